@@ -1,0 +1,58 @@
+"""regraft: checkpoint surgery that proves its work.
+
+Each command is a function of the same name, which takes the same options and returns the result that the command
+prints. Only the names in `__all__` are public. They are imported on first use, because torch costs seconds.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from regraft.version import __version__
+
+if TYPE_CHECKING:
+    from regraft.checks.diff import diff
+    from regraft.checks.inspect import inspect
+    from regraft.checks.results import DiffResult, InspectResult, VerifyResult
+    from regraft.checks.verify import verify
+    from regraft.errors import RegraftError
+    from regraft.lora.apply import apply
+    from regraft.lora.extract import extract
+    from regraft.lora.results import ApplyResult, ExtractResult
+
+__all__ = [
+    "ApplyResult",
+    "DiffResult",
+    "ExtractResult",
+    "InspectResult",
+    "RegraftError",
+    "VerifyResult",
+    "__version__",
+    "apply",
+    "diff",
+    "extract",
+    "inspect",
+    "verify",
+]
+
+_HOMES = {
+    "checks.diff": ["diff"],
+    "checks.inspect": ["inspect"],
+    "checks.results": ["DiffResult", "InspectResult", "VerifyResult"],
+    "checks.verify": ["verify"],
+    "errors": ["RegraftError"],
+    "lora.apply": ["apply"],
+    "lora.extract": ["extract"],
+    "lora.results": ["ApplyResult", "ExtractResult"],
+}
+
+if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{home}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The commands that only look: inspect, diff and verify."""

@@ -1,0 +1,29 @@
+"""`regraft diff`."""
+
+from regraft.checks.headstart import likely_layers, start_torch
+from regraft.checks.results import DiffResult
+from regraft.engine.options import PathLike
+from regraft.engine.runner import Job, Runner
+from regraft.sources.opening import open_models
+
+
+def diff(
+    base: PathLike,
+    tuned: PathLike,
+    *,
+    device: str = "auto",
+    workers: int | None = None,
+    seed: int = 0,
+    trust_remote_code: bool = False,
+) -> DiffResult:
+    """Say what changed between two models, by how much, and at what rank."""
+    old, new = open_models(f"{tuned} cannot be compared with {base}", base, tuned)
+    with Runner(workers) as runner:
+        start_torch(runner, device, old, new)
+        from regraft.checks.measuring import measure
+
+        with runner.ahead(Job(measure, (matrix, True), 0) for _, matrix in likely_layers(old, new, seed)):
+            from regraft.checks.differences import differences
+            from regraft.models.classes import Classes
+
+        return differences(runner, Classes(trust_remote_code), old, new, seed)

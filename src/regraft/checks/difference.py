@@ -1,0 +1,171 @@
+"""The difference between two weights, as a matrix that is read block by block, and the rounding noise in it."""
+
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from regraft.engine.reader import Reader, as_bytes
+from regraft.sources.adapted import squared_norm, working_dtype
+from regraft.store.hashing import narrowest
+from regraft.store.spec import BLOCK_ELEMENTS, FLOATS
+from regraft.store.values import Value
+
+# A larger difference is read again for each product rather than kept.
+KEPT_ELEMENTS = 64 * BLOCK_ELEMENTS
+_EXPONENT_BITS = 0x7F80_0000
+# The mean of (2^floor(log2 x) / x)²: what a value's square says about the square of its spacing.
+_MEAN_SQUARED_FLOOR = 0.54
+
+_buffers = threading.local()
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Two tensors of one size, both taken as `rows` rows."""
+
+    base: Value
+    tuned: Value
+    rows: int
+    seed: int
+
+    @property
+    def columns(self) -> int:
+        return self.base.spec.numel // self.rows
+
+    @property
+    def nbytes(self) -> int:
+        return self.base.spec.nbytes + self.tuned.spec.nbytes
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What rounding the fine-tune to its dtype would add to a difference."""
+
+    energy: float
+    """Its squared norm."""
+    edge: float
+    """Its largest singular value."""
+
+
+class Difference:
+    """tuned − base in fp32. Building one reads both once, and measures them on the way.
+
+    A thread's instances share their memory, so each is valid until the thread builds the next.
+    """
+
+    def __init__(self, reader: Reader, matrix: Matrix, *, weigh_base: bool = False) -> None:
+        self.reader, self.matrix = reader, matrix
+        self.rows, self.columns = matrix.rows, matrix.columns
+        self._step = max(1, BLOCK_ELEMENTS // self.columns)
+        self._kept = self.rows * self.columns <= KEPT_ELEMENTS
+        self._values = _buffer("values", self.rows if self._kept else self._step, self.columns, reader.device)
+        self._scratch = _buffer("scratch", self._step, self.columns, reader.device)
+
+        self.energy = self.base_energy = 0.0
+        self.only_cast = True
+        """Whether the fine-tune is the base rounded to another dtype."""
+        precisions: tuple[set[str], set[str]] = (set(), set())
+        by_row, by_column = (torch.zeros(size, device=reader.device) for size in (self.rows, self.columns))
+        for rows in self._row_ranges():
+            base, tuned = self._read(rows)
+            for seen, block in zip(precisions, (base, tuned), strict=True):
+                seen.add(_precision(block))
+            self.only_cast = self.only_cast and _is_cast(base, tuned)
+            self.base_energy += squared_norm(base.to(reader.device, torch.float32)) if weigh_base else 0
+            self.energy += squared_norm(self._subtract(rows, base, tuned))
+            floors = self._scratch[: len(tuned)]
+            floors.view(torch.int32).bitwise_and_(_EXPONENT_BITS)
+            floors.mul_(floors)
+            by_row[rows] = floors.sum(1)
+            by_column += floors.sum(0)
+        base_precision, self.precision = (max(seen, key=FLOATS.index) for seen in precisions)
+        self.noise = self._noise(by_row, by_column, rounded_first=base_precision not in (self.precision, "bfloat16"))
+
+    def times(self, right: Tensor) -> Tensor:
+        """Δ applied to each row of `right`."""
+        return torch.cat([right @ block.T for _, block in self.blocks()], dim=1)
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        """Δᵀ applied to each row of `left`."""
+        total = left.new_zeros(len(left), self.columns)
+        for rows, block in self.blocks():
+            total.addmm_(left[:, rows], block)
+        return total
+
+    def residual(self, left: Tensor, right: Tensor) -> float:
+        """The squared norm of Δ − left @ right."""
+        return sum(
+            squared_norm(torch.addmm(block, left[rows], right, alpha=-1, out=self._scratch[: len(block)]))
+            for rows, block in self.blocks()
+        )
+
+    def sample(self, rows: int, columns: int) -> Tensor:
+        """A submatrix of about this size, spread evenly over the whole."""
+        picked_rows, picked_columns = (
+            torch.linspace(0, size - 1, min(wanted, size), device=self.reader.device).long()
+            for wanted, size in ((rows, self.rows), (columns, self.columns))
+        )
+        pieces = []
+        for span, block in self.blocks():
+            inside = picked_rows[(picked_rows >= span.start) & (picked_rows < span.stop)]
+            pieces.append(block[inside - span.start][:, picked_columns])
+        return torch.cat(pieces)
+
+    def blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        for rows in self._row_ranges():
+            yield rows, self._values[rows] if self._kept else self._subtract(rows, *self._read(rows))
+
+    def _row_ranges(self) -> Iterator[slice]:
+        return (slice(top, min(top + self._step, self.rows)) for top in range(0, self.rows, self._step))
+
+    def _read(self, rows: slice) -> tuple[Tensor, Tensor]:
+        span = range(rows.start * self.columns, rows.stop * self.columns)
+        base, tuned = (value.read(self.reader, span) for value in (self.matrix.base, self.matrix.tuned))
+        return base.view(-1, self.columns), tuned.view(-1, self.columns)
+
+    def _subtract(self, rows: slice, base: Tensor, tuned: Tensor) -> Tensor:
+        """Leaves the fine-tune's values in the scratch buffer."""
+        block = self._values[rows] if self._kept else self._values[: len(base)]
+        widened = self._scratch[: len(base)].copy_(tuned)
+        if working_dtype(self.matrix.base.spec, self.matrix.tuned.spec) == torch.float64:
+            return block.copy_(tuned.cpu().double() - base.cpu().double())
+        return torch.sub(widened, block.copy_(base), out=block)
+
+    def _noise(self, by_row: Tensor, by_column: Tensor, *, rounded_first: bool) -> Noise:
+        """Rounding adds a variance of spacing²/12 to each element, and the edge follows from its row and column sums."""
+        limits = torch.finfo(getattr(torch, self.precision))
+        # A merge may round the change before adding it, and subnormal values have a spacing of their own.
+        even = _MEAN_SQUARED_FLOOR * self.energy / (self.rows * self.columns) + limits.smallest_normal**2
+        # A base that is stored wider was itself rounded when it was loaded for training.
+        variance = (2 if rounded_first else 1) * limits.eps**2 / 12
+        energy = variance * (float(by_row.sum()) + even * self.rows * self.columns)
+        edge = math.sqrt(variance * (float(by_row.max()) + even * self.columns)) + math.sqrt(
+            variance * (float(by_column.max()) + even * self.rows)
+        )
+        # A change far below the spacing leaves most elements as they were, and then the noise is less.
+        shrink = min(1.0, self.energy / energy) if energy else 1.0
+        return Noise(energy * shrink, edge * math.sqrt(shrink))
+
+
+def _buffer(name: str, rows: int, columns: int, device: str) -> Tensor:
+    """Reused memory. Fresh pages for every weight would cost more than the arithmetic on them."""
+    held: dict[tuple[str, str], Tensor] = _buffers.__dict__.setdefault("held", {})
+    if (name, device) not in held or len(held[name, device]) < rows * columns:
+        held.pop((name, device), None)
+        held[name, device] = torch.empty(rows * columns, dtype=torch.float32, device=device)
+    return held[name, device][: rows * columns].view(rows, columns)
+
+
+def _precision(block: Tensor) -> str:
+    """The narrowest dtype that holds these values, which for an upcast model is the one that it was rounded to."""
+    dtype = str(block.dtype).removeprefix("torch.")
+    return dtype if dtype == FLOATS[0] else narrowest(as_bytes(block), dtype)[0]
+
+
+def _is_cast(base: Tensor, tuned: Tensor) -> bool:
+    dtypes = {tuned.dtype, getattr(torch, _precision(tuned))}
+    return any(torch.equal(base.to(tuned.device, dtype), tuned.to(dtype)) for dtype in dtypes)

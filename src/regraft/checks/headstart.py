@@ -1,0 +1,43 @@
+"""Work on a pair of models that can start before their class is known.
+
+Importing torch and a model class takes seconds, on one core. Meanwhile the other cores hash the inputs, and then
+measure the weights that have one name and shape on both sides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from regraft.engine.digests import hash_jobs
+from regraft.engine.runner import Runner, seed_for
+from regraft.sources.opening import Model
+from regraft.store.values import Value
+
+if TYPE_CHECKING:
+    from regraft.checks.difference import Matrix
+
+
+def start_torch(runner: Runner, device: str, base: Model, tuned: Model) -> None:
+    values = (value for _, *pair in _namesakes(base, tuned) for value in pair)
+    with runner.ahead(job for value in values for job in hash_jobs(value)):
+        runner.use_torch(device)
+
+
+def likely_layers(base: Model, tuned: Model, seed: int) -> list[tuple[str, Matrix]]:
+    """A guess at the weights of inner layers. A wrong one costs a little time and nothing else."""
+    from regraft.checks.difference import KEPT_ELEMENTS, Matrix
+
+    if base.adapters or tuned.adapters:
+        return []
+    return [
+        (key, Matrix(old, new, new.spec.shape[0], seed_for(seed, key)))
+        for key, old, new in _namesakes(base, tuned)
+        if len(new.spec.shape) == 2 and 0 < new.spec.numel <= KEPT_ELEMENTS and any(map(str.isdecimal, key.split(".")))
+    ]
+
+
+def _namesakes(base: Model, tuned: Model) -> Iterator[tuple[str, Value, Value]]:
+    for key, new in tuned.base.tensors.items():
+        if (old := base.base.tensors.get(key)) and old.spec.shape == new.spec.shape:
+            yield key, old, new

@@ -1,0 +1,116 @@
+"""What inspect, diff and verify return."""
+
+from typing import Any, Literal
+
+from regraft.results import Record, Result
+
+
+class TensorInfo(Record):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    file: str | None
+    """None for a tensor that an adapter changes as it is read."""
+
+
+class ShardInfo(Record):
+    name: str
+    size: int
+    tensors: int
+
+
+class AdapterInfo(Record):
+    base: str | None
+    task_type: str | None
+    modules: int
+    ranks: list[int]
+    targets: list[str]
+    whole_tensors: list[str]
+    settings: dict[str, Any]
+    """adapter_config.json, less what is switched off."""
+
+
+class InspectResult(Result):
+    command: Literal["inspect"] = "inspect"
+    source: str
+    kind: Literal["model", "adapter"]
+    architecture: str | None
+    quantisation: str | None
+    parameters: int
+    size: int
+    """Bytes of tensor data."""
+    dtypes: dict[str, int]
+    """The number of parameters in each."""
+    tied_embedding: str | None
+    """The embedding that also serves as the output head, as far as the config and the shapes show."""
+    shards: list[ShardInfo]
+    files: list[str]
+    adapter: AdapterInfo | None
+    tensors: list[TensorInfo]
+
+
+class FieldChange(Record):
+    field: str
+    base: Any
+    tuned: Any
+
+
+class SideChanges(Record):
+    config: list[FieldChange]
+    generation_config: list[FieldChange]
+    tokenizer: list[str]
+    chat_template: bool
+    processors: list[str]
+
+    @property
+    def changed(self) -> list[str]:
+        """The parts that differ, in words."""
+        return [name.replace("_", " ") for name, differs in self if differs]
+
+
+Status = Literal["equal", "cast", "changed", "added", "removed", "reshaped", "ignored"]
+
+
+class TensorChange(Record):
+    name: str
+    status: Status
+    """`cast` is a difference of rounding only; `ignored` is on one side only, and skipped by loading anyway."""
+    base_shape: tuple[int, ...] | None
+    tuned_shape: tuple[int, ...] | None
+    norm: float | None = None
+    """The Frobenius norm of the change."""
+    relative: float | None = None
+    """That norm over the base's."""
+    rank: int | None = None
+    """The rank of the LoRA that explains the change, if one does."""
+    rank_above_noise: int | None = None
+    """The number of singular values above `noise_edge`; None if it is over 256, or this is no matrix."""
+    noise_edge: float | None = None
+    singular_values: list[float] = []
+    """The leading ones; for a stack of experts, of the one that changed most."""
+
+
+class DiffResult(Result):
+    command: Literal["diff"] = "diff"
+    base: str
+    tuned: str
+    verdict: str
+    counts: dict[Status, int]
+    sides: SideChanges
+    tensors: list[TensorChange]
+
+
+class VerifyResult(Result):
+    command: Literal["verify"] = "verify"
+    folder: str
+    ok: bool
+    faults: list[str]
+    made_by: str | None = None
+    """The command that wrote the folder."""
+    files: int = 0
+    size: int = 0
+    inputs: dict[str, str] = {}
+    """The role that each given input had, where it matches the receipt."""
+    recorded_inputs: list[tuple[str, str]] = []
+    """Every input's role and source."""

@@ -1,0 +1,98 @@
+"""`regraft verify`."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from regraft import wording
+from regraft.checks.results import VerifyResult
+from regraft.engine.digests import digest_files
+from regraft.engine.options import PathLike
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
+from regraft.sources.adapter import is_adapter, read_adapter
+from regraft.sources.locations import locate, split_stack
+from regraft.store import sidefiles
+from regraft.store.folders import open_checkpoint, read_weights, require_inside
+from regraft.store.jsonfiles import parse_versioned
+from regraft.store.receipt import FileDigest, Receipt
+
+# Files that appear beside an output without being part of it.
+_BYSTANDERS = (sidefiles.RECEIPT, "report.html", "Thumbs.db", "desktop.ini")
+
+
+def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | None = None) -> VerifyResult:
+    """Hash an output again and compare it with its receipt, and likewise any of its inputs that are given."""
+    label, path = os.fspath(folder), Path(folder).expanduser()
+    if not (path / sidefiles.RECEIPT).is_file():
+        cause = f"has no {sidefiles.RECEIPT}, so regraft did not write it" if path.is_dir() else "is not a folder"
+        raise RegraftError(f"{label} {cause}.")
+    receipt = parse_versioned(Receipt, (path / sidefiles.RECEIPT).read_bytes(), f"{sidefiles.RECEIPT} in {label}")
+    given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    with Runner(workers) as runner:
+        faults = list(_output_faults(runner, path, receipt))
+        matched = {}
+        for part in (part for argument in given for part in split_stack(argument)):
+            found = _digest_input(runner, part)
+            recorded = min(receipt.inputs, key=lambda one: _distance(one.files, found), default=None)
+            if recorded is None:
+                faults.append(f"{part} was no input: the receipt lists none.")
+            elif differences := list(_differences(recorded.files, found)):
+                faults += [f"{part} is not the {recorded.role} input ({recorded.source}): {d}" for d in differences]
+            else:
+                matched[part] = recorded.role
+    return VerifyResult(
+        folder=label,
+        ok=not faults,
+        faults=faults,
+        made_by=receipt.command,
+        files=len(receipt.files),
+        size=sum(file.size for file in receipt.files.values()),
+        inputs=matched,
+        recorded_inputs=[(one.role, one.source) for one in receipt.inputs],
+    )
+
+
+def _output_faults(runner: Runner, folder: Path, receipt: Receipt) -> Iterator[str]:
+    weights, files, unreadable = {}, {}, set()
+    for name, recorded in receipt.files.items():
+        require_inside(name, sidefiles.RECEIPT)
+        if not (folder / name).is_file():
+            continue
+        if recorded.tensors is None:
+            files[name] = folder / name
+            continue
+        try:
+            weights[name] = read_weights(folder / name, name)
+        except RegraftError as error:
+            unreadable.add(name)
+            yield str(error).removesuffix(" Download it again.")
+    expected = {name: digest for name, digest in receipt.files.items() if name not in unreadable}
+    yield from _differences(expected, digest_files(runner, weights, files))
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        is_hidden = any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
+        if not (path.is_dir() or is_hidden or name in receipt.files or name in _BYSTANDERS):
+            yield f"{name} is not in the receipt."
+
+
+def _digest_input(runner: Runner, argument: str) -> dict[str, FileDigest]:
+    checkpoint = open_checkpoint(locate(argument))
+    (source,) = (read_adapter(checkpoint).checkpoint if is_adapter(checkpoint) else checkpoint).sources
+    return digest_files(runner, source.weights, source.files)
+
+
+def _differences(expected: Mapping[str, FileDigest], found: Mapping[str, FileDigest]) -> Iterator[str]:
+    for name, recorded in expected.items():
+        if name not in found:
+            yield f"{name} is missing."
+        elif (found[name].digest, found[name].size) != (recorded.digest, recorded.size):
+            old, new = recorded.tensors or {}, found[name].tensors or {}
+            tensors = [key for key in old | new if old.get(key) != new.get(key)]
+            yield f"{name} has changed{f', in {wording.listing(tensors, 3)}' if tensors else ''}."
+
+
+def _distance(expected: Mapping[str, FileDigest], found: Mapping[str, FileDigest]) -> tuple[int, int]:
+    """How far an input is from a recorded one, by its tensors first and then by its files."""
+    old, new = ({item for file in side.values() for item in (file.tensors or {}).items()} for side in (expected, found))
+    return len(old ^ new), len(list(_differences(expected, found)))

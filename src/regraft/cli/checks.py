@@ -1,0 +1,60 @@
+"""The commands that only look."""
+
+from typing import Annotated
+
+from typer import Argument, Typer
+
+import regraft
+from regraft.cli.options import MODEL_FORMS, AsJson, Base, Device, Seed, TrustRemoteCode, Tuned, Workers
+from regraft.cli.running import run
+
+commands = Typer()
+
+
+@commands.command(epilog="Example: regraft inspect HuggingFaceTB/SmolLM2-135M")
+def inspect(
+    model: Annotated[str, Argument(metavar="MODEL", help=f"A model or an adapter. {MODEL_FORMS}")],
+    as_json: AsJson = False,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Say what a model or an adapter holds, from its headers alone."""
+    from regraft.views.checks import show_inspect
+
+    run(lambda: regraft.inspect(model, trust_remote_code=trust_remote_code), show_inspect, as_json)
+
+
+@commands.command(epilog="Example: regraft diff base/ tuned/")
+def diff(
+    base: Base,
+    tuned: Tuned,
+    as_json: AsJson = False,
+    device: Device = "auto",
+    workers: Workers = None,
+    seed: Seed = 0,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Say what changed between two models, by how much, and at what rank."""
+    from regraft.views.checks import show_diff
+
+    run(
+        lambda: regraft.diff(
+            base, tuned, device=device, workers=workers, seed=seed, trust_remote_code=trust_remote_code
+        ),
+        show_diff,
+        as_json,
+    )
+
+
+@commands.command(epilog="Example: regraft verify adapter/ base/ tuned/")
+def verify(
+    folder: Annotated[str, Argument(metavar="DIR", help="A folder that regraft wrote.")],
+    inputs: Annotated[
+        list[str] | None, Argument(metavar="[INPUT]...", help="Any of its inputs, to check them as well.")
+    ] = None,
+    as_json: AsJson = False,
+    workers: Workers = None,
+) -> None:
+    """Check an output against its receipt. Exits with 1 if they differ."""
+    from regraft.views.checks import show_verify
+
+    run(lambda: regraft.verify(folder, inputs or (), workers=workers), show_verify, as_json)

@@ -1,0 +1,99 @@
+"""The LoRA commands."""
+
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+import regraft
+from regraft.cli import options
+from regraft.cli.running import run
+
+commands = Typer()
+
+
+@commands.command(epilog="Example: regraft extract base/ tuned/ -o adapter/")
+def extract(
+    base: options.Base,
+    tuned: options.Tuned,
+    output: options.Output,
+    rank: Annotated[
+        str, Option(metavar="N|auto", help="auto finds a merged LoRA's rank, and gives any other change 64.")
+    ] = "auto",
+    include: Annotated[
+        list[str] | None, Option(metavar="REGEX", help="Extract only tensors whose names hold this. May repeat.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="REGEX", help="Leave out tensors whose names hold this. May repeat.")
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="Refuse anything but a pure LoRA merge.")] = False,
+    dtype: Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="That of the factors; fp32 by default.")] = None,
+    dry_run: options.DryRun = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+    device: options.Device = "auto",
+    workers: options.Workers = None,
+    seed: options.Seed = 0,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Write the PEFT adapter that turns BASE into TUNED."""
+    from regraft.views.lora import show_extract
+
+    run(
+        lambda: regraft.extract(
+            base,
+            tuned,
+            output,
+            rank=rank,  # type: ignore[arg-type]  # extract checks it.
+            include=include or (),
+            exclude=exclude or (),
+            strict=strict,
+            dtype=dtype,
+            dry_run=dry_run,
+            overwrite=overwrite,
+            device=device,
+            workers=workers,
+            seed=seed,
+            trust_remote_code=trust_remote_code,
+        ),
+        show_extract,
+        as_json,
+    )
+
+
+@commands.command(epilog="Example: regraft apply base/ adapter/ -o merged/")
+def apply(
+    base: options.Base,
+    adapter: Annotated[str, Argument(metavar="ADAPTER", help="A PEFT LoRA: a folder, or org/name on the Hub.")],
+    output: options.Output,
+    scale: Annotated[float, Option(metavar="X", help="Multiplies the low-rank change, but not whole tensors.")] = 1.0,
+    dtype: Annotated[
+        str | None, Option(metavar="fp32|fp16|bf16", help="That of the output; by default the base's.")
+    ] = None,
+    shard_size: options.ShardSize = "5GB",
+    dry_run: options.DryRun = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+    device: options.Device = "auto",
+    workers: options.Workers = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Merge a PEFT LoRA into its base, and write the full model."""
+    from regraft.views.lora import show_apply
+
+    run(
+        lambda: regraft.apply(
+            base,
+            adapter,
+            output,
+            scale=scale,
+            dtype=dtype,
+            shard_size=shard_size,
+            dry_run=dry_run,
+            overwrite=overwrite,
+            device=device,
+            workers=workers,
+            trust_remote_code=trust_remote_code,
+        ),
+        show_apply,
+        as_json,
+    )

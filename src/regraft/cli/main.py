@@ -1,0 +1,46 @@
+"""The `regraft` command."""
+
+import gc
+import signal
+from typing import Annotated
+
+import typer
+
+from regraft.cli import checks, lora
+from regraft.version import __version__
+
+app = typer.Typer(
+    help="Checkpoint surgery that proves its work.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.add_typer(lora.commands)
+app.add_typer(checks.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"regraft {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # torch and transformers create a million long-lived objects. By default the collector walks them again and again
+    # while they are imported, and once more on exit.
+    gc.set_threshold(200_000, 50, 50)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="regraft")
+    finally:
+        gc.freeze()

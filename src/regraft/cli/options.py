@@ -1,0 +1,22 @@
+"""The arguments that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+MODEL_FORMS = "A folder, a weights file, org/name[@revision] on the Hub, or BASE+ADAPTER."
+
+Base = Annotated[str, Argument(metavar="BASE", help=f"The base model. {MODEL_FORMS}")]
+Tuned = Annotated[str, Argument(metavar="TUNED", help="The fine-tune, in any of the same forms.")]
+Output = Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output, whole.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Check the inputs and say what would be done.")]
+ShardSize = Annotated[str, Option(metavar="SIZE", help="The most tensor data in one file.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda|mps", help="Where to compute.")]
+Workers = Annotated[
+    int | None,
+    Option(metavar="N", help="Threads; by default one for each core, up to 8."),
+]
+Seed = Annotated[int, Option(metavar="N", help="Seeds all randomness.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with a model.")]

@@ -1,0 +1,49 @@
+"""Calling an operation from the command line: its progress, its result or error, and the exit status."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+import typer
+
+from regraft.errors import RegraftError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from regraft.results import Result
+
+_Result = TypeVar("_Result", bound="Result")
+FAULT_FOUND, REFUSED, INTERRUPTED = 1, 2, 130
+
+
+def run(operation: Callable[[], _Result], view: Callable[[_Result], Iterable[RenderableType]], as_json: bool) -> None:
+    from regraft.engine import progress
+    from regraft.views.progress import show_progress
+    from regraft.views.text import console, labelled
+
+    stdout, stderr = console(), console(stderr=True)
+    shown = progress.display.set(show_progress)
+    try:
+        result = operation()
+    except (RegraftError, OSError) as error:
+        stderr.print(labelled("error", str(error), "bold red"))
+        raise typer.Exit(REFUSED) from None
+    except KeyboardInterrupt:
+        stderr.print("Interrupted.")
+        raise typer.Exit(INTERRUPTED) from None
+    finally:
+        progress.display.reset(shown)
+
+    for note in result.notes:
+        stderr.print(labelled("note", note, "cyan"))
+    for warning in result.warnings:
+        stderr.print(labelled("warning", warning, "bold yellow"))
+    if as_json:
+        typer.echo(result.model_dump_json(indent=2))
+    else:
+        for part in view(result):
+            stdout.print(part)
+    if not getattr(result, "ok", True):
+        raise typer.Exit(FAULT_FOUND)

@@ -1,0 +1,91 @@
+"""Hashing rounds. They read only the blocks that no earlier job has hashed, and they need no torch."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from regraft.engine.reader import Reader, refuse_non_finite
+from regraft.engine.runner import Job, Runner
+from regraft.store import sidefiles
+from regraft.store.checkpoint import Checkpoint, Source
+from regraft.store.hashing import BlockHash, combine, file_digest, weights_digest
+from regraft.store.headers import WeightsFile
+from regraft.store.receipt import FileDigest, Input
+from regraft.store.values import Stored, Value
+
+_BLOCKS_PER_JOB = 16
+_PROBE_ELEMENTS = 4096
+
+
+def hash_jobs(value: Value) -> list[Job[list[BlockHash]]]:
+    blocks = value.spec.blocks()
+    runs = (tuple(blocks[start : start + _BLOCKS_PER_JOB]) for start in range(0, len(blocks), _BLOCKS_PER_JOB))
+    return [Job(_hash_blocks, (value, run), sum(map(len, run)) * value.spec.itemsize) for run in runs]
+
+
+def block_hashes(runner: Runner, values: Iterable[Value]) -> dict[Value, list[BlockHash]]:
+    hashes: dict[Value, list[BlockHash]] = {}
+    jobs = {}
+    for value in values:
+        blocks = value.spec.blocks()
+        if isinstance(value, Stored) and all((value, block.start) in runner.ledger for block in blocks):
+            hashes[value] = [runner.ledger[value, block.start] for block in blocks]
+        else:
+            jobs[value] = hash_jobs(value)
+    results = iter(runner.run("Hashing", [job for own in jobs.values() for job in own]))
+    return hashes | {value: [block for _ in own for block in next(results)] for value, own in jobs.items()}
+
+
+def digest_files(
+    runner: Runner, weights: Mapping[str, WeightsFile], files: Mapping[str, Path]
+) -> dict[str, FileDigest]:
+    hashes = block_hashes(runner, [value for content in weights.values() for value in content.tensors.values()])
+    digests = {}
+    for name, content in weights.items():
+        tensors = {key: combine(block.stored for block in hashes[value]) for key, value in content.tensors.items()}
+        digest = weights_digest(content.header, tensors.values())
+        digests[name] = FileDigest(size=content.file.size, digest=digest, tensors=tensors)
+    for name, path in files.items():
+        digests[name] = FileDigest(size=sidefiles.size_of(path), digest=file_digest(path))
+    return digests
+
+
+def describe_inputs(runner: Runner, role: str, checkpoint: Checkpoint, fingerprint: str | None = None) -> list[Input]:
+    """A checkpoint's sources, for a receipt. Any of their values that is not finite is refused."""
+    require_finite(runner, checkpoint.sources)
+    return [
+        Input(
+            role=role if place == 0 else f"{role} adapter",
+            source=source.location.label,
+            revision=source.location.revision,
+            fingerprint=fingerprint,
+            files=digest_files(runner, source.weights, source.files),
+        )
+        for place, source in enumerate(checkpoint.sources)
+    ]
+
+
+def require_finite(runner: Runner, sources: tuple[Source, ...]) -> None:
+    stored = [value for source in sources for value in source.stored]
+    hashes = block_hashes(runner, stored)
+    for value in stored:
+        if not all(block.finite for block in hashes[value]):
+            refuse_non_finite(value)
+
+
+def same_values(reader: Reader, first: Value, second: Value) -> bool:
+    """Whether two tensors hold the same numbers, in whichever dtypes."""
+    if first == second:
+        return True
+    if first.spec.shape != second.spec.shape:
+        return False
+    if isinstance(first, Stored) and isinstance(second, Stored) and first.spec == second.spec:
+        probe = range(min(first.spec.numel, _PROBE_ELEMENTS))
+        if first.read_bytes(probe).tobytes() != second.read_bytes(probe).tobytes():
+            return False
+    return all(
+        reader.block_hash(first, block).value == reader.block_hash(second, block).value for block in first.spec.blocks()
+    )
+
+
+def _hash_blocks(reader: Reader, value: Value, blocks: tuple[range, ...]) -> list[BlockHash]:
+    return [reader.block_hash(value, block) for block in blocks]

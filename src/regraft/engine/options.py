@@ -1,0 +1,60 @@
+"""Options that several operations share."""
+
+import os
+from dataclasses import dataclass
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from regraft.errors import RegraftError
+from regraft.store.spec import DTYPES, Spec
+
+PathLike = str | os.PathLike[str]
+DEFAULT_SHARD_SIZE = "5GB"
+
+_DTYPE_NAMES = {
+    "float32": ("float32", "fp32", "f32"),
+    "float16": ("float16", "fp16", "f16"),
+    "bfloat16": ("bfloat16", "bf16"),
+}
+
+
+def parse_dtype(dtype: object) -> str | None:
+    """The full name of a dtype given as text or as a torch dtype."""
+    if dtype is None:
+        return None
+    typed = str(dtype).lower().removeprefix("torch.")
+    for name, forms in _DTYPE_NAMES.items():
+        if typed in forms:
+            return name
+    raise RegraftError(f"--dtype must be float32, float16 or bfloat16 (or fp32, fp16, bf16), not {dtype!r}.")
+
+
+def parse_size(size: int | str, option: str) -> int:
+    try:
+        nbytes = int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        nbytes = 0
+    # ByteSize reads a leading number and unit, and would take "1,5GB" for one byte.
+    if nbytes <= 0 or not str(size).replace(".", "", 1).replace(" ", "").isalnum():
+        raise RegraftError(f"{option} must be a size such as 500MB, 1.5GB or 4GiB, not {size!r}.")
+    return nbytes
+
+
+@dataclass(frozen=True)
+class DTypeRule:
+    """What `--dtype` does to each tensor of a model.
+
+    It spares a tensor that is stored wider than the rest, since that is so for a reason: rounding an fp32 router bias
+    changes which experts run.
+    """
+
+    main: str
+    wanted: str | None
+
+    def spares(self, spec: Spec) -> bool:
+        if self.wanted is None or not spec.is_float:
+            return False
+        return DTYPES[spec.dtype].bits > max(DTYPES[self.main].bits, DTYPES[self.wanted].bits)
+
+    def of(self, spec: Spec) -> str:
+        return self.wanted if self.wanted and spec.is_float and not self.spares(spec) else spec.dtype

@@ -1,0 +1,134 @@
+"""The writing round."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from regraft.engine.digests import digest_files
+from regraft.engine.reader import Reader, as_bytes
+from regraft.engine.runner import Job, Runner
+from regraft.results import Result
+from regraft.store import shards, sidefiles
+from regraft.store.hashing import BlockHash, hash_block
+from regraft.store.headers import WeightsFile, encode_header, read_safetensors
+from regraft.store.jsonfiles import dump_json
+from regraft.store.receipt import Entry, FileDigest, Input, Receipt
+from regraft.store.sidefiles import SideFiles
+from regraft.store.spec import BLOCK_ELEMENTS
+from regraft.store.staging import Stage
+from regraft.store.values import File, Stored, Value
+
+_ELEMENTS_PER_JOB = 16 * BLOCK_ELEMENTS
+
+Tallies = dict[tuple[str, str], float]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything in an output but its receipt."""
+
+    weights: Mapping[str, Mapping[str, Value]]
+    """The tensors of each safetensors file."""
+    files: SideFiles
+
+    @classmethod
+    def for_model(cls, tensors: Mapping[str, Value], files: SideFiles, shard_size: int) -> "Plan":
+        specs = {name: value.spec for name, value in tensors.items()}
+        split = shards.split(specs, shard_size)
+        weights = {shard: {name: tensors[name] for name in names} for shard, names in split.items()}
+        return cls(weights, {**files, **shards.index_of(split, specs)})
+
+    @property
+    def nbytes(self) -> int:
+        specs = [{name: value.spec for name, value in tensors.items()} for tensors in self.weights.values()]
+        weights = sum(len(encode_header(file)) + sum(spec.nbytes for spec in file.values()) for file in specs)
+        return weights + sum(map(sidefiles.size_of, self.files.values()))
+
+
+@dataclass(frozen=True)
+class Written:
+    """A complete output that is still on its stage."""
+
+    stage: Stage
+    weights: Mapping[str, WeightsFile]
+    digests: dict[str, FileDigest]
+    tallies: Tallies
+
+    @property
+    def tensors(self) -> dict[str, Stored]:
+        return {name: value for content in self.weights.values() for name, value in content.tensors.items()}
+
+    def publish(
+        self, command: str, options: dict[str, Any], inputs: list[Input], account: list[Entry], result: Result
+    ) -> None:
+        receipt = Receipt(
+            command=command,
+            options=options,
+            inputs=inputs,
+            account=account,
+            result=result.model_dump(mode="json"),
+            files=self.digests,
+        )
+        content = dump_json(receipt.model_dump(mode="json", exclude_none=True))
+        sidefiles.write_file(self.stage.output / sidefiles.RECEIPT, content)
+        self.stage.publish()
+
+
+class _Piece(NamedTuple):
+    shard: str
+    name: str
+    value: Value
+    block: range
+    slot: shards.Slot
+
+
+def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
+    stage.require_space(plan.nbytes)
+    pieces = []
+    for shard, tensors in plan.weights.items():
+        slots = shards.create(stage.output / shard, {name: value.spec for name, value in tensors.items()})
+        for name, value in tensors.items():
+            pieces += [_Piece(shard, name, value, block, slots[name]) for block in value.spec.blocks()]
+    jobs = [
+        Job(_write_pieces, (batch,), sum(len(piece.block) * piece.value.spec.itemsize for piece in batch))
+        for batch in _batches(pieces)
+    ]
+    results = runner.run("Writing", jobs)
+
+    # Reading the headers back checks them, and pairing each block with a hash confirms that no slot was left empty.
+    weights = {shard: read_safetensors(File.at(stage.output / shard, shard)) for shard in plan.weights}
+    for piece, block_hash in zip(pieces, (found for hashes, _ in results for found in hashes), strict=True):
+        runner.ledger[weights[piece.shard].tensors[piece.name], piece.block.start] = block_hash
+    tallies: Counter[tuple[str, str]] = Counter()
+    for _, own in results:
+        tallies.update(own)
+    for name, content in plan.files.items():
+        sidefiles.write_file(stage.output / name, content)
+    digests = digest_files(runner, weights, {name: stage.output / name for name in sorted(plan.files)})
+    return Written(stage, weights, digests, dict(tallies))
+
+
+def _batches(pieces: list[_Piece]) -> Iterator[tuple[_Piece, ...]]:
+    batch: list[_Piece] = []
+    elements = 0
+    for piece in pieces:
+        batch.append(piece)
+        elements += len(piece.block)
+        if elements >= _ELEMENTS_PER_JOB:
+            yield tuple(batch)
+            batch, elements = [], 0
+    if batch:
+        yield tuple(batch)
+
+
+def _write_pieces(reader: Reader, pieces: tuple[_Piece, ...]) -> tuple[list[BlockHash], Tallies]:
+    hashes = []
+    for _, name, value, block, slot in pieces:
+        data = as_bytes(value.read(reader, block))
+        if len(data) != len(block) * value.spec.itemsize:
+            raise RuntimeError(f"{name} yielded {len(data)} bytes for {len(block)} elements of {value.spec.dtype}")
+        slot.write(block.start * value.spec.itemsize, data)
+        copied = isinstance(value, Stored)
+        hashes.append(reader.block_hash(value, block) if copied else hash_block(data, value.spec.dtype))
+    return hashes, reader.tallies

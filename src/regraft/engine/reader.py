@@ -1,0 +1,108 @@
+"""A job's window on its inputs. It hashes and checks stored bytes as they stream past."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from regraft.errors import RegraftError
+from regraft.store.hashing import BlockHash, hash_block, is_finite
+from regraft.store.values import Bytes, Stored, Value
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Ledger = dict[tuple[Stored, int], BlockHash]
+"""The blocks hashed so far, by tensor and first element."""
+
+_T = TypeVar("_T")
+
+
+class Cancelled(Exception):
+    """The run is over, so the job's result is no longer wanted."""
+
+
+class Reader:
+    def __init__(
+        self,
+        device: str = "cpu",
+        known: Mapping[tuple[Stored, int], BlockHash] | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
+        self.device = device
+        self.hashed: Ledger = {}
+        self.tallies: dict[tuple[str, str], float] = {}
+        self._known = {} if known is None else known
+        self._stop = stop
+        self._memo: dict[Hashable, Any] = {}
+
+    def stored(self, value: Stored, span: range) -> Tensor:
+        """Elements of a stored tensor, on the CPU. NaN and infinity are refused."""
+        data = self._bytes(value, span)
+        whole = value.spec.is_block(span)
+        if not (self._hash(value, span, data).finite if whole else is_finite(data, value.spec.dtype)):
+            refuse_non_finite(value)
+        return as_tensor(data, value)
+
+    def whole(self, value: Value) -> Tensor:
+        """A tensor in its own shape, on the job's device. It is kept until the job ends."""
+        return self.once(value, lambda: self._assemble(value))
+
+    def once(self, key: Hashable, compute: Callable[[], _T]) -> _T:
+        if key not in self._memo:
+            self._memo[key] = compute()
+        result: _T = self._memo[key]
+        return result
+
+    def block_hash(self, value: Value, block: range) -> BlockHash:
+        if isinstance(value, Stored):
+            return self._hash(value, block)
+        return hash_block(as_bytes(value.read(self, block)), value.spec.dtype)
+
+    def tally(self, tensor: str, measure: str, amount: float) -> None:
+        """Add to a sum that the writing round returns."""
+        self.tallies[tensor, measure] = self.tallies.get((tensor, measure), 0.0) + amount
+
+    def _assemble(self, value: Value) -> Tensor:
+        import torch
+
+        flat = torch.empty(value.spec.numel, dtype=value.spec.torch_dtype, device=self.device)
+        for block in value.spec.blocks():
+            flat[block.start : block.stop] = value.read(self, block)
+        return flat.view(value.spec.shape)
+
+    def _bytes(self, value: Stored, span: range) -> Bytes:
+        if self._stop is not None and self._stop.is_set():
+            raise Cancelled
+        return value.read_bytes(span)
+
+    def _hash(self, value: Stored, block: range, data: Bytes | None = None) -> BlockHash:
+        key = (value, block.start)
+        found = self.hashed.get(key) or self._known.get(key)
+        if found is None:
+            found = self.hashed[key] = hash_block(self._bytes(value, block) if data is None else data, value.spec.dtype)
+        return found
+
+
+def refuse_non_finite(value: Stored) -> None:
+    # A lone infinity is how some models store "no limit" for a clipping bound.
+    if value.spec.numel == 1 and not as_tensor(value.read_bytes(range(1)), value).isnan():
+        return
+    raise RegraftError(f"{value.name} in {value.file.label} holds NaN or infinite values, so the file is damaged.")
+
+
+def as_tensor(data: Bytes, like: Value) -> Tensor:
+    import torch
+
+    dtype = like.spec.torch_dtype
+    return torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
+
+
+def as_bytes(tensor: Tensor) -> Bytes:
+    import torch
+
+    flat = tensor.detach().cpu().reshape(-1)
+    return flat.contiguous().view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)

@@ -1,0 +1,102 @@
+"""The planner behind `apply`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from regraft import wording
+from regraft.engine.digests import describe_inputs
+from regraft.engine.plan import Plan, Tallies, write
+from regraft.engine.runner import Runner
+from regraft.lora.results import ApplyResult
+from regraft.models.classes import Classes
+from regraft.models.view import view_of
+from regraft.sources.adapted import CHANGE, LOST
+from regraft.sources.adapter import Adapter
+from regraft.sources.alignment import unchecked_warning
+from regraft.sources.applying import apply_adapter
+from regraft.sources.identity import fingerprint, identify
+from regraft.sources.opening import Model
+from regraft.store.spec import main_dtype
+from regraft.store.staging import Stage, Target
+
+_WORRYING_LOSS = 0.25
+
+
+class Application:
+    def __init__(
+        self,
+        runner: Runner,
+        base: Model,
+        adapter: Adapter,
+        scale: float,
+        dtype: str | None,
+        shard_size: int,
+        trust_remote_code: bool,
+    ) -> None:
+        self.runner, self.classes, self.adapter, self.scale = runner, Classes(trust_remote_code), adapter, scale
+        self.options = {"scale": scale, "dtype": dtype, "shard_size": shard_size, "device": runner.device}
+        self.base = base.checkpoint(runner, self.classes)
+        self.applied = apply_adapter(runner, self.classes, self.base, adapter, strength=scale, dtype=dtype)
+        self.output = self.applied.checkpoint
+        self.plan = Plan.for_model(self.output.tensors, self.output.files, shard_size)
+
+    def preview(self, target: Target) -> ApplyResult:
+        named: dict[str, list[str]] = {action: [] for action in ("merged", "replaced", "dropped", "copied")}
+        for entry in self.applied.account:
+            named[entry.action].append(entry.tensor)
+        view = view_of(self.runner, self.base, self.classes.own(self.base))
+        return ApplyResult(
+            base=self.base.label,
+            adapter=self.adapter.label,
+            output=target.label,
+            dry_run=True,
+            scale=self.scale,
+            dtype=main_dtype(value.spec for value in self.output.tensors.values()),
+            size=self.plan.nbytes,
+            shards=len(self.plan.weights),
+            merged=named["merged"],
+            replaced=named["replaced"],
+            dropped=named["dropped"],
+            copied=len(named["copied"]),
+            spared=self.applied.spared,
+            notes=[*self.output.notes, *self._notes()],
+            warnings=[*self.output.warnings, *unchecked_warning(view)],
+        )
+
+    def run(self, stage: Stage) -> ApplyResult:
+        written = write(self.runner, stage, self.plan)
+        saved = replace(self.output, tensors=written.tensors)
+        lost = _lost_share(written.tallies)
+        result = self.preview(stage.target)
+        warnings = result.warnings
+        if lost is not None and lost > _WORRYING_LOSS:
+            warnings = [
+                *warnings,
+                f"The change is small for {result.dtype}: rounding puts it off by {wording.percent(lost)}. "
+                "Use --dtype float32 to keep it.",
+            ]
+        identity = fingerprint(self.runner, view_of(self.runner, saved, self.classes.own(saved)))
+        result = result.model_copy(
+            update={"dry_run": False, "lost_to_rounding": lost, "fingerprint": identity.id, "warnings": warnings}
+        )
+        inputs = describe_inputs(self.runner, "base", self.base, identify(self.runner, self.classes, self.base))
+        inputs += describe_inputs(self.runner, "adapter", self.adapter.checkpoint)
+        written.publish("apply", self.options, inputs, self.applied.account, result)
+        return result
+
+    def _notes(self) -> Iterator[str]:
+        placement = self.applied.placement
+        if self.scale != 1 and (whole := [*placement.replacements, *placement.token_rows, *self.adapter.extra]):
+            yield f"--scale changed only the low-rank part. These were replaced in full: {wording.listing(whole, 3)}."
+        if self.scale != 1 and self.adapter.config.use_dora:
+            yield "--scale multiplied the whole DoRA change, of magnitude and of direction alike."
+        if self.adapter.files:
+            yield f"Took {wording.listing(self.adapter.files)} from the adapter."
+        if self.applied.spared:
+            yield f"--dtype spared what is stored wider than the rest: {wording.listing(self.applied.spared, 3)}."
+
+
+def _lost_share(tallies: Tallies) -> float | None:
+    change, lost = (sum(amount for (_, kind), amount in tallies.items() if kind == own) for own in (CHANGE, LOST))
+    return math.sqrt(lost / change) if change else None

@@ -1,0 +1,57 @@
+"""`regraft apply`."""
+
+import math
+
+from regraft.engine.digests import hash_jobs
+from regraft.engine.options import DEFAULT_SHARD_SIZE, PathLike, parse_dtype, parse_size
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
+from regraft.lora.results import ApplyResult
+from regraft.sources.opening import open_adapter, open_model
+from regraft.store.staging import Target, staged
+
+
+def apply(
+    base: PathLike,
+    adapter: PathLike,
+    output: PathLike,
+    *,
+    scale: float = 1.0,
+    dtype: str | None = None,
+    shard_size: int | str = DEFAULT_SHARD_SIZE,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    device: str = "auto",
+    workers: int | None = None,
+    trust_remote_code: bool = False,
+) -> ApplyResult:
+    """Merge a PEFT LoRA into its base, and write the full model.
+
+    Args:
+        base: The model that the adapter belongs to.
+        adapter: A PEFT LoRA.
+        output: The folder to write.
+        scale: Multiplies the low-rank change. Tensors that the adapter stores whole are not scaled.
+        dtype: That of the output. By default each tensor keeps the base's.
+        shard_size: The most tensor data in one file, in bytes or as in `"2GB"`.
+        dry_run: Check that the adapter fits and say what would be written.
+        overwrite: Replace an earlier output.
+        device: `auto`, `cpu`, `cuda` or `mps`.
+        workers: The number of threads. The result does not depend on it.
+        trust_remote_code: Run the model's own code to learn its module names.
+    """
+    if not math.isfinite(scale):
+        raise RegraftError(f"--scale must be a finite number, not {scale}.")
+    dtype, shard_size = parse_dtype(dtype), parse_size(shard_size, "--shard-size")
+    model, lora = open_model(base), open_adapter(adapter)
+    target = Target.checked(output, model.sources + lora.checkpoint.sources, overwrite=overwrite)
+    with Runner(workers) as runner:
+        with runner.ahead(job for value in model.base.tensors.values() for job in hash_jobs(value) if not dry_run):
+            runner.use_torch(device)
+            from regraft.lora.application import Application
+
+            application = Application(runner, model, lora, scale, dtype, shard_size, trust_remote_code)
+        if dry_run:
+            return application.preview(target)
+        with staged(target) as stage:
+            return application.run(stage)

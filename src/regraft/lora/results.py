@@ -1,0 +1,62 @@
+"""What the LoRA operations return."""
+
+from typing import Literal
+
+from regraft.checks.results import SideChanges
+from regraft.results import Record, Result
+
+
+class ModuleFit(Record):
+    name: str
+    rank: int
+    error: float
+    """‖change − BA‖ / ‖change‖, with the factors as they are saved."""
+    within_rounding: bool
+    """Whether the error is no more than the rounding in the fine-tune's saved weights."""
+
+
+class ExtractResult(Result):
+    command: Literal["extract"] = "extract"
+    base: str
+    tuned: str
+    output: str
+    task_type: str | None
+    compared: int
+    """The number of tensors that the two models share."""
+    sides: SideChanges
+    carried: list[str]
+    """The tensors that are stored whole."""
+    dry_run: bool = False
+    """In a dry run no weights are read, so the fields below are empty and `carried` has only what is new."""
+    verdict: str | None = None
+    rank: int | None = None
+    """The most common rank."""
+    error: float | None = None
+    """Of all the modules together."""
+    worst_error: float | None = None
+    worst_module: str | None = None
+    parameters: int | None = None
+    size: int | None = None
+    modules: list[ModuleFit] = []
+
+
+class ApplyResult(Result):
+    command: Literal["apply"] = "apply"
+    base: str
+    adapter: str
+    output: str
+    dry_run: bool
+    scale: float
+    dtype: str
+    size: int
+    shards: int
+    merged: list[str]
+    """The tensors that got a low-rank change."""
+    replaced: list[str]
+    dropped: list[str]
+    copied: int
+    spared: list[str]
+    """The tensors that stayed wider than `dtype`."""
+    lost_to_rounding: float | None = None
+    """‖saved − exact‖ / ‖change‖, over the merged tensors."""
+    fingerprint: str | None = None

@@ -1,0 +1,1 @@
+"""What transformers knows about a model: its module names, ties, config and tokenizer."""

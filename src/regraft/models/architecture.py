@@ -1,0 +1,156 @@
+"""A model's skeleton: its parameters, modules and ties, from its class or else from its names on disk."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from regraft.models.configs import TIE_FLAG, NoClass
+from regraft.models.conversions import Group, Renamed, Rules
+from regraft.models.modules import Layer, Module, describe_modules
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.spec import Spec
+
+# Buffers that older versions of transformers saved, and that every class now recomputes.
+_STALE_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
+_EMBEDDING_NAME = re.compile(r"(^|\.)(\w*emb\w*|wte|wpe|shared)$")
+_HEAD = "lm_head"
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    shapes: Mapping[str, tuple[int, ...]]
+    """Every parameter and stored buffer, by the name that it has in memory."""
+    modules: Mapping[str, Module]
+    ties: Mapping[str, str]
+    """Each tied alias's source."""
+    embedding: str | None
+    head: str | None
+    model: Any = field(default=None, repr=False)
+    """The model on the meta device, where transformers has a class for it."""
+    unchecked: str | None = None
+    """Otherwise, why it has none."""
+
+    @classmethod
+    def of_model(cls, model: Any) -> "Architecture":
+        parameters = model.state_dict(keep_vars=True)
+        ties = dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+        first: dict[int, str] = {}
+        for name in sorted(parameters, key=ties.__contains__):
+            if (source := first.setdefault(id(parameters[name]), name)) != name:
+                ties[name] = source
+        return cls(
+            shapes={name: tuple(tensor.shape) for name, tensor in parameters.items()},
+            modules=describe_modules(model),
+            ties={alias: source for alias, source in ties.items() if alias in parameters and source in parameters},
+            embedding=_name_of(model, "get_input_embeddings"),
+            head=_name_of(model, "get_output_embeddings"),
+            model=model,
+        )
+
+    @classmethod
+    def from_names(cls, checkpoint: Checkpoint, reason: NoClass) -> "Architecture":
+        shapes = {name: value.spec.shape for name, value in checkpoint.tensors.items()}
+        rows = checkpoint.config.get("vocab_size")
+        tables = [
+            name.removesuffix(".weight")
+            for name, shape in shapes.items()
+            if len(shape) == 2 and shape[0] == rows and _EMBEDDING_NAME.search(name.removesuffix(".weight"))
+        ]
+        embedding = tables[0] if len(tables) == 1 else None
+        ties = {}
+        if embedding and checkpoint.config.get(TIE_FLAG):
+            ties[f"{_HEAD}.weight"] = f"{embedding}.weight"
+            shapes.setdefault(f"{_HEAD}.weight", shapes[f"{embedding}.weight"])
+        owned: dict[str, list[str]] = {}
+        for name in shapes:
+            *path, parameter = name.split(".")
+            for depth in range(len(path) + 1):
+                owned.setdefault(".".join(path[:depth]), [])
+            owned[".".join(path)].append(parameter)
+        modules = {
+            name: Module(_guess_layer(name, shapes.get(f"{name}.weight", ())), tuple(parameters), called=bool(name))
+            for name, parameters in owned.items()
+        }
+        return cls(shapes, modules, ties, embedding, _HEAD if _HEAD in modules else None, unchecked=str(reason))
+
+    @property
+    def class_name(self) -> str | None:
+        return None if self.model is None else type(self.model).__name__
+
+    @property
+    def trunk(self) -> str:
+        """The prefix of everything but the task's head."""
+        prefix = getattr(self.model, "base_model_prefix", "")
+        return f"{prefix}." if prefix and prefix in self.modules else ""
+
+    @cached_property
+    def _rules(self) -> Rules | None:
+        return None if self.model is None else Rules(self.model)
+
+    def groups(self, specs: Mapping[str, Spec], label: str) -> list[Group]:
+        if self._rules:
+            return self._rules.groups(specs, label)
+        return [Renamed({name: spec}, {name: spec}) for name, spec in specs.items() if name in self.shapes]
+
+    def saved_groups(self, parameters: Mapping[str, Spec]) -> list[Group]:
+        """The groups in which `save_pretrained` would write these parameters."""
+        saved = self._rules.saved_specs(parameters) if self._rules else parameters
+        groups = [group for group in self.groups(saved, "the model") if parameters.keys() >= group.loaded.keys()]
+        covered = {name for group in groups for name in group.loaded}
+        return groups + [
+            Renamed({name: spec}, {name: spec}) for name, spec in parameters.items() if name not in covered
+        ]
+
+    def renamed(self, key: str) -> str | None:
+        """The parameter that a key on disk is, if it is one whole and unconverted."""
+        name, pattern = self._rules.rename(key) if self._rules else (key, None)
+        return name if pattern is None and name in self.shapes else None
+
+    def tied_to(self, name: str) -> list[str]:
+        """Every name of this parameter, its source first."""
+        source = self.ties.get(name, name)
+        return [source, *(alias for alias, other in self.ties.items() if other == source)]
+
+    def is_stale(self, key: str) -> bool:
+        """Whether this key on disk is a leftover in a module of the class, which loading skips.
+
+        A class also skips whole sub-models, such as a draft head. Those are weights all the same.
+        """
+        if any(re.search(pattern, key) for pattern in _STALE_BUFFERS):
+            return True
+        skipped = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        in_module = any(prefix + owner_of(key) in self.modules for prefix in ("", self.trunk))
+        return in_module and any(re.search(pattern, key) for pattern in skipped)
+
+    def may_lack(self, name: str) -> bool:
+        patterns = getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()
+        return any(re.search(pattern, name) for pattern in patterns)
+
+    def tensors_under(self, module: str) -> list[str]:
+        return [name for name in self.shapes if name.startswith(f"{module}.")]
+
+
+def owner_of(name: str) -> str:
+    """The module that holds a parameter."""
+    return name.rpartition(".")[0]
+
+
+def is_inner(name: str) -> bool:
+    """Whether a module or parameter is in a numbered layer."""
+    return any(part.isdecimal() for part in name.split("."))
+
+
+def _name_of(model: Any, getter: str) -> str | None:
+    try:
+        wanted = getattr(model, getter)()
+    except (NotImplementedError, AttributeError):
+        return None
+    return next((name for name, module in model.named_modules() if module is wanted), None)
+
+
+def _guess_layer(module: str, weight: tuple[int, ...]) -> Layer | None:
+    if len(weight) != 2:
+        return None  # A convolution cannot be told from a transposed or grouped one.
+    return Layer.EMBEDDING if _EMBEDDING_NAME.search(module) else Layer.LINEAR

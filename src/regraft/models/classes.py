@@ -1,0 +1,145 @@
+"""Finding and building the class that a checkpoint loads as."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto as auto
+
+from regraft.models.architecture import Architecture
+from regraft.models.configs import NoClass, load_config, normalised, or_no_class
+from regraft.store import sidefiles
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.jsonfiles import Json, dump_json
+
+# PEFT's task types, and the class that serves each for a model_type.
+_TASKS = {
+    "CAUSAL_LM": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_2_SEQ_LM": auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_CLS": auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "TOKEN_CLS": auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "QUESTION_ANS": auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+    "FEATURE_EXTRACTION": auto.MODEL_MAPPING_NAMES,
+}
+_AUTO_CLASS_TASKS = {
+    "AutoModelForCausalLM": "CAUSAL_LM",
+    "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
+    "AutoModelForSequenceClassification": "SEQ_CLS",
+    "AutoModelForTokenClassification": "TOKEN_CLS",
+}
+_LIKELY = (*_TASKS.values(), auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Builds architectures on the meta device, each once."""
+
+    trust_remote_code: bool = False
+    _built: dict[tuple[str, bytes], Architecture] = field(default_factory=dict)
+
+    def own(self, checkpoint: Checkpoint) -> Architecture:
+        """The class that the config names, else the one that fits the tensors best, else none."""
+        try:
+            return self.build(checkpoint, checkpoint.declared_class)
+        except NoClass as error:
+            reason = error
+        candidates = list(self._buildable(checkpoint, _names_for(checkpoint.config, _LIKELY)))
+        best = min(candidates, key=lambda candidate: _misfit(candidate, checkpoint), default=None)
+        if best is None or _misfit(best, checkpoint) >= len(checkpoint.tensors):
+            return Architecture.from_names(checkpoint, reason)
+        return best
+
+    def like(self, checkpoint: Checkpoint, other: Architecture) -> Architecture:
+        """The other's class under this checkpoint's config, which is how an adapter's user loads the base."""
+        if other.class_name is None:
+            return Architecture.from_names(checkpoint, NoClass(other.unchecked))
+        if not checkpoint.config:
+            return other
+        try:
+            return self.build(checkpoint, other.class_name)
+        except NoClass:
+            return self.own(checkpoint)
+
+    def candidates(self, checkpoint: Checkpoint, named: str | None, task: str | None) -> Iterator[Architecture]:
+        """The classes that an adapter may have been trained on, likeliest first."""
+        own = self.own(checkpoint)
+        first = [named] if named else []
+        if task in _TASKS and task != task_type(own):
+            first += _names_for(checkpoint.config, [_TASKS[task]])
+        yield from self._buildable(checkpoint, first)
+        yield own
+        yield from self._buildable(checkpoint, _names_for(checkpoint.config, _LIKELY))
+
+    def build(self, checkpoint: Checkpoint, name: str | None) -> Architecture:
+        key = (name or "", dump_json(checkpoint.config))
+        if key not in self._built:
+            config = load_config(checkpoint.config, checkpoint.files, trust_remote_code=self.trust_remote_code)
+            with or_no_class():
+                model_class = self._find(checkpoint, name)
+                with torch.device("meta"), torch.random.fork_rng(devices=[]):
+                    model = model_class._from_config(_part_for(model_class, config), attn_implementation="eager")
+            self._built[key] = Architecture.of_model(model)
+        return self._built[key]
+
+    def normalised(self, checkpoint: Checkpoint) -> Json:
+        return normalised(checkpoint.config, checkpoint.files, trust_remote_code=self.trust_remote_code)
+
+    def _buildable(self, checkpoint: Checkpoint, names: list[str]) -> Iterator[Architecture]:
+        for name in names:
+            with suppress(NoClass):
+                yield self.build(checkpoint, name)
+
+    def _find(self, checkpoint: Checkpoint, name: str | None) -> Any:
+        if name is None:
+            raise NoClass("its config names no class")
+        for reference in checkpoint.config.get("auto_map", {}).values() if self.trust_remote_code else ():
+            if isinstance(reference, str) and reference.endswith(f".{name}"):
+                with sidefiles.as_folder(sidefiles.select(checkpoint.files, sidefiles.CODE)) as folder:
+                    return get_class_from_dynamic_module(reference, folder)
+        found = getattr(transformers, name, None)
+        if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+            raise NoClass(f"{name} is not one of its classes")
+        return found
+
+
+def task_type(architecture: Architecture) -> str | None:
+    """PEFT's name for the class's task. None is right for any model; a wrong name breaks its forward pass."""
+    model, name = architecture.model, architecture.class_name
+    if model is None:
+        return None
+    if model.is_custom_code():
+        served = (getattr(model.config, "auto_map", None) or {}).items()
+        return next((_AUTO_CLASS_TASKS.get(key) for key, value in served if str(value).endswith(f".{name}")), None)
+    if not {"input_ids", "inputs_embeds"} <= inspect.signature(model.forward).parameters.keys():
+        return None
+    task = next((task for task, classes in _TASKS.items() if name in classes.values()), None)
+    return None if task == "SEQ_2_SEQ_LM" and not model.config.is_encoder_decoder else task
+
+
+def _names_for(config: Json, tables: Any) -> list[str]:
+    entries = (table.get(str(config.get("model_type"))) for table in tables)
+    return list(dict.fromkeys(entry if isinstance(entry, str) else entry[0] for entry in entries if entry))
+
+
+def _part_for(model_class: Any, config: Any) -> Any:
+    """A text-only class on a multimodal checkpoint takes its own section of the config."""
+    wanted = model_class.config_class
+    for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+        # By name, because custom code is imported afresh for each folder.
+        if wanted is None or type(part).__name__ == wanted.__name__:
+            return part
+    if isinstance(config, wanted):
+        return config
+    raise NoClass(f"{model_class.__name__} does not take a {config.model_type} config")
+
+
+def _misfit(architecture: Architecture, checkpoint: Checkpoint) -> int:
+    groups = architecture.groups({key: value.spec for key, value in checkpoint.tensors.items()}, checkpoint.label)
+    loaded = {name for group in groups for name in group.loaded}
+    unknown = len(checkpoint.tensors) - sum(len(group.stored) for group in groups)
+    return unknown + sum(loaded.isdisjoint(architecture.tied_to(name)) for name in architecture.shapes)

@@ -1,0 +1,115 @@
+"""Model configs, as transformers understands them."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import transformers
+
+from regraft.store import sidefiles
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.jsonfiles import Json, dump_json
+from regraft.store.sidefiles import SideFiles
+
+TIE_FLAG = "tie_word_embeddings"
+_GENERATION_DEFAULTS = {"use_cache": True, "output_attentions": False, "output_hidden_states": False}
+
+
+class NoClass(Exception):
+    """transformers cannot build this model. The message says why."""
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back transformers' advice, which is about running a model that is only being looked at."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def or_no_class() -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except NoClass:
+        raise
+    except Exception as error:  # Configs and constructors raise whatever they like.
+        raise NoClass(" ".join(str(error).split())[:200] or type(error).__name__) from error
+
+
+def load_config(content: Json, files: SideFiles, *, trust_remote_code: bool) -> Any:
+    """The config object, with its defaults filled in and old field names translated."""
+    if "auto_map" in content and trust_remote_code:
+        files = sidefiles.select(files, sidefiles.CODE)
+    elif content.get("model_type") in list(transformers.CONFIG_MAPPING.keys()):
+        files = {}
+    elif "auto_map" in content:
+        raise NoClass("its code is its own; pass --trust-remote-code to use it")
+    else:
+        raise NoClass(f"its model_type is {content.get('model_type')!r}" if content else "it has no config.json")
+    with or_no_class(), sidefiles.as_folder({**files, sidefiles.CONFIG: dump_json(content)}) as folder:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def normalised(content: Json, files: SideFiles, *, trust_remote_code: bool) -> Json:
+    """A config in the one form that every way of writing it loads as."""
+    try:
+        full: Json = load_config(content, files, trust_remote_code=trust_remote_code).to_dict()
+    except NoClass:
+        return content
+    return full
+
+
+def generation_settings(checkpoint: Checkpoint) -> Json:
+    """What `generate` would start from, less the defaults that newer versions write out."""
+    content = checkpoint.json(sidefiles.GENERATION_CONFIG)
+    if sidefiles.GENERATION_CONFIG not in checkpoint.files:
+        with suppress(NoClass), or_no_class():
+            config = load_config(checkpoint.config, checkpoint.files, trust_remote_code=False)
+            content = transformers.GenerationConfig.from_model_config(config).to_diff_dict()
+    return {key: value for key, value in content.items() if _GENERATION_DEFAULTS.get(key) != value}
+
+
+def section_for(content: Json, model_type: object) -> str | None:
+    """The section of a composite config that describes a sub-model of this type, if the whole is of another."""
+    if content.get("model_type") == model_type:
+        return None
+    return next((key for key, part in content.items() if isinstance(part, dict) and _is_a(part, model_type)), None)
+
+
+def with_field(content: Json, field: str, value: object) -> Json:
+    """The config with a field set wherever the text model would look for it."""
+    text = content.get("text_config")
+    if not isinstance(text, dict):
+        return content | {field: value}
+    return content | {"text_config": text | {field: value}} | ({field: value} if field in content else {})
+
+
+def with_dtype(content: Json, dtype: str) -> Json:
+    """The config with every dtype that it states replaced."""
+    return {
+        key: with_dtype(value, dtype)
+        if isinstance(value, dict)
+        else dtype
+        if key in ("dtype", "torch_dtype") and value is not None
+        else value
+        for key, value in content.items()
+    }
+
+
+def untied(content: Json, files: SideFiles, *, trust_remote_code: bool) -> Json:
+    """The config for a model whose embedding and head have parted."""
+    changed = with_field(content, TIE_FLAG, False) | {TIE_FLAG: False}
+    # T5 reads the flag as its output scaling, and ties whatever it says. Tensors that differ stay apart all the same.
+    return content if normalised(changed, files, trust_remote_code=trust_remote_code).get(TIE_FLAG) else changed
+
+
+def _is_a(section: Json, model_type: object) -> bool:
+    return model_type is not None and section.get("model_type") == model_type

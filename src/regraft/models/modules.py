@@ -1,0 +1,126 @@
+"""What a model's modules are, as far as surgery on their weights is concerned."""
+
+import copy
+import inspect
+import re
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from types import FunctionType
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+# A read of a child's weight for its values, rather than to learn its dtype, device or shape.
+_WEIGHT_READ = re.compile(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape|size|is_meta)|, torch\.Tensor)")
+_NOT_FORWARD = re.compile(r"init|resize|tie|prune|weight_norm|^[gs]et_(in|out)put_embeddings")
+
+
+class Layer(Enum):
+    """The layers that PEFT can wrap."""
+
+    LINEAR = auto()
+    CONV1D = auto()
+    """GPT-2's linear layer, whose weight is stored as [in, out]."""
+    EMBEDDING = auto()
+    CONVOLUTION = auto()
+    ATTENTION = auto()
+    """torch's MultiheadAttention."""
+
+
+_LAYERS: dict[type[nn.Module], Layer] = {
+    nn.Linear: Layer.LINEAR,
+    Conv1D: Layer.CONV1D,
+    nn.Embedding: Layer.EMBEDDING,
+    nn.Conv1d: Layer.CONVOLUTION,
+    nn.Conv2d: Layer.CONVOLUTION,
+    nn.Conv3d: Layer.CONVOLUTION,
+    nn.MultiheadAttention: Layer.ATTENTION,
+}
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+@dataclass(frozen=True)
+class Module:
+    layer: Layer | None
+    parameters: tuple[str, ...]
+    """Its own, in order."""
+    called: bool = True
+    """Its weights act only through a call of this very module, so a wrapper around it takes effect."""
+    standard: bool = True
+    """It computes what its `layer` does, and no more."""
+    container: bool = False
+    grouped: bool = False
+    holds_experts: bool = False
+    """A three-dimensional parameter of its own would be a stack of matrices."""
+    transposed: bool = False
+    """Its experts are stored as [experts, in, out]."""
+    submodel: bool = False
+
+
+def describe_modules(model: nn.Module) -> dict[str, Module]:
+    named = dict(model.named_modules(remove_duplicate=False))
+    places = Counter(map(id, named.values()))
+    described = {}
+    for name, module in named.items():
+        parent, _, child = name.rpartition(".")
+        kind = next((kind for kind in _LAYERS if isinstance(module, kind)), None)
+        container = isinstance(module, _CONTAINERS)
+        described[name] = Module(
+            layer=_LAYERS[kind] if kind else None,
+            parameters=tuple(own for own, _ in module.named_parameters(recurse=False)),
+            called=bool(name)
+            and not container
+            and places[id(module)] == 1
+            and not isinstance(named[parent], nn.MultiheadAttention)
+            and child not in _children_read_directly(type(named[parent]).__mro__),
+            standard=kind is not None and _is_standard(module, kind),
+            container=container,
+            grouped=getattr(module, "groups", 1) != 1 and kind is not None,
+            holds_experts=not (container or isinstance(module, nn.modules.conv._ConvNd))
+            and all(next(inner.parameters(), None) is None for inner in module.children()),
+            transposed=bool(getattr(module, "is_transposed", False)),
+            submodel=hasattr(module, "base_model_prefix"),
+        )
+    return described
+
+
+def _is_standard(module: nn.Module, kind: type[nn.Module]) -> bool:
+    if kind is nn.Embedding and hasattr(module, "embed_scale"):
+        return True  # PEFT applies this scale to its own term too.
+    if type(module).forward is kind.forward:
+        return getattr(module, "padding_mode", "zeros") == "zeros"
+    return kind is nn.Linear and _multiplies(module)
+
+
+def _multiplies(module: nn.Module) -> bool:
+    """Try a subclass of Linear on a small weight: Falcon's only multiplies, while a router also picks experts."""
+    weight, inputs = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(4, 3)
+    small = copy.copy(module)
+    small._parameters = {"weight": nn.Parameter(weight), "bias": None}
+    try:
+        return torch.equal(small.forward(inputs), inputs @ weight.T)
+    except Exception:
+        return False
+
+
+@cache
+def _children_read_directly(classes: tuple[type, ...]) -> frozenset[str]:
+    """Children whose weight their parent uses itself, as Mamba's mixer does. A LoRA on one would be skipped."""
+    names: set[str] = set()
+    for base in classes[: classes.index(nn.Module)]:
+        for name, member in vars(base).items():
+            if inspect.isfunction(member) and not _NOT_FORWARD.search(name):
+                function = inspect.unwrap(member)
+                if "weight" in function.__code__.co_names:
+                    names.update(_weights_read_by(function))
+    return frozenset(names)
+
+
+def _weights_read_by(function: FunctionType) -> list[str]:
+    try:
+        return _WEIGHT_READ.findall(inspect.getsource(function))
+    except OSError:
+        return list(function.__code__.co_names)

@@ -1,0 +1,41 @@
+"""What a tokenizer is once loaded. Saving one again rewrites its files, so their bytes say little."""
+
+import json
+from typing import Any
+
+import transformers
+
+from regraft.models.configs import quietly
+from regraft.store import sidefiles
+from regraft.store.jsonfiles import Json
+from regraft.store.sidefiles import SideFiles
+
+_FILES = (sidefiles.CONFIG, *sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.CODE)
+_SETTINGS = ("padding_side", "truncation_side", "model_max_length", "clean_up_tokenization_spaces")
+
+
+def load_tokenizer(files: SideFiles, *, trust_remote_code: bool) -> Any | None:
+    """The tokenizer as a user would load it, or None if there is none that loads."""
+    if not sidefiles.select(files, sidefiles.VOCABULARY):
+        return None
+    with quietly(), sidefiles.as_folder(sidefiles.select(files, _FILES)) as folder:
+        try:
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except Exception:  # The causes range from a missing library to a damaged file.
+            return None
+
+
+def describe(tokenizer: Any) -> Json:
+    """Everything that decides how it turns text into ids, apart from the chat template."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = json.loads(backend.to_str()) if backend else {}
+    # The last call's padding and truncation are saved too, though no later call inherits them.
+    for key in ("padding", "truncation", "added_tokens"):
+        rules.pop(key, None)
+    rules.get("model", {}).pop("vocab", None)
+    return {
+        "vocabulary": tokenizer.get_vocab(),
+        "rules": rules,
+        **tokenizer.special_tokens_map,
+        **{setting: getattr(tokenizer, setting, None) for setting in _SETTINGS},
+    }

@@ -1,0 +1,19 @@
+"""What all results share. Result types import no torch, so that showing one is quick."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    """Immutable data that converts to and from JSON."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Result(Record):
+    """What a function returns and its command prints."""
+
+    version: int = 1
+    notes: list[str] = []
+    """What regraft did on its own account."""
+    warnings: list[str] = []
+    """What may make the outcome differ from what was wanted."""

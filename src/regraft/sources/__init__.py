@@ -1,0 +1,1 @@
+"""From an argument to a checkpoint or an adapter."""

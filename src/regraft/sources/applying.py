@@ -1,0 +1,252 @@
+"""A base and an adapter as one checkpoint. Nothing is computed until its tensors are read."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from regraft import wording
+from regraft.engine.derived import Computed, cast
+from regraft.engine.options import DTypeRule
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError, refuse_if
+from regraft.models import configs
+from regraft.models.architecture import Architecture, owner_of
+from regraft.models.classes import Classes
+from regraft.models.view import ModelView, holding_ties, view_of
+from regraft.sources.adapted import Adapted, WithRows, shifted
+from regraft.sources.adapter import Adapter
+from regraft.sources.placement import Change, Placement, place
+from regraft.store import sidefiles
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.jsonfiles import Json
+from regraft.store.receipt import Entry
+from regraft.store.spec import Spec, main_dtype
+from regraft.store.values import Value
+
+
+@dataclass(frozen=True)
+class Applied:
+    checkpoint: Checkpoint
+    placement: Placement
+    account: list[Entry]
+    spared: list[str]
+    """The tensors that keep a wider dtype than the one asked for."""
+
+
+def apply_adapter(
+    runner: Runner,
+    classes: Classes,
+    base: Checkpoint,
+    adapter: Adapter,
+    *,
+    strength: float = 1.0,
+    dtype: str | None = None,
+) -> Applied:
+    summary = f"{adapter.label} cannot be applied to {base.label}"
+    refuse_if(adapter.config.unmergeable(), summary)
+    placement = best_placement(runner, classes, base, adapter)
+    refuse_if(placement.problems, summary)
+    rule = DTypeRule(main_dtype(value.spec for value in base.tensors.values()), dtype)
+    applied = _Application(runner, classes, adapter, placement, rule, strength).finish()
+    refuse_if(_faults(runner, classes, base, applied.checkpoint, adapter), summary)
+    return applied
+
+
+def best_placement(runner: Runner, classes: Classes, base: Checkpoint, adapter: Adapter) -> Placement:
+    """An adapter seldom names the class that it was trained on, so try the likely ones until all of it fits."""
+    first = None
+    for architecture in classes.candidates(base, adapter.model_class, adapter.config.task_type):
+        placement = place(adapter, view_of(runner, base, architecture))
+        if not placement.problems:
+            return placement
+        first = first or placement
+    assert first is not None
+    return first
+
+
+class _Application:
+    def __init__(
+        self,
+        runner: Runner,
+        classes: Classes,
+        adapter: Adapter,
+        placement: Placement,
+        rule: DTypeRule,
+        strength: float,
+    ) -> None:
+        self.runner, self.classes, self.adapter, self.placement = runner, classes, adapter, placement
+        self.rule, self.strength = rule, strength
+        self.view, self.base = placement.view, placement.view.checkpoint
+        self.notes = [*self.base.notes, *adapter.checkpoint.notes, *placement.notes]
+        self.tensors = dict(self.base.tensors)
+        self.actions = {key: Entry(tensor=key, action="copied") for key in self.tensors}
+
+    def finish(self) -> Applied:
+        changed = self._changed_parameters()
+        config = self._config(changed)
+        if self.base.with_config(config).declared_class != self.base.declared_class:
+            self._drop_old_head()
+        config = self._store(changed, config)
+        for key, change in self.placement.on_disk.items():
+            weight = self.tensors[key]
+            self._put({key: self._adapted(self._spec_after(weight, weight), key, weight, change)}, "merged")
+        for key, value in self.adapter.extra.items():
+            self._put({key: cast(value, self._spec_after(value, self.tensors.get(key)).dtype, key)}, "replaced")
+
+        spared = [key for key, value in self.tensors.items() if self.rule.spares(value.spec)]
+        tensors = {key: cast(value, self.rule.of(value.spec), key) for key, value in self.tensors.items()}
+        files = sidefiles.overlay(self.base.files, self.adapter.files, self.adapter.label)
+        checkpoint = Checkpoint(
+            label=f"{self.base.label}+{self.adapter.label}",
+            tensors=tensors,
+            files=files,
+            sources=self.base.sources + self.adapter.checkpoint.sources,
+            notes=tuple(self.notes),
+            warnings=self.base.warnings + self.adapter.checkpoint.warnings,
+        )
+        if self.rule.wanted or self.adapter.sidecar.config:
+            config = configs.with_dtype(config, self.rule.wanted or self.rule.main)
+        unused = [Entry(tensor=key, action="dropped", reason="PEFT's spare copy") for key in self.placement.unused]
+        return Applied(checkpoint.with_config(config), self.placement, [*self.actions.values(), *unused], spared)
+
+    def _changed_parameters(self) -> dict[str, Value]:
+        """In PEFT's order: replacements first, then token rows, then the low-rank changes on top."""
+        placement = self.placement
+        values = {**self.view.tensors, **placement.replacements}
+        changed = {name: cast(value, self._spec(name).dtype, name) for name, value in placement.replacements.items()}
+        for name, (indices, rows) in placement.token_rows.items():
+            changed[name] = values[name] = WithRows(self._spec(name), name, values[name], indices, rows)
+        for name, change in placement.changes.items():
+            changed[name] = self._adapted(self._spec(name), name, values[name], change)
+            if change.factors.bias is not None:
+                bias = f"{owner_of(name)}.bias"
+                settings = (change.scale * self.strength, self._spec(bias).dtype, bias)
+                changed[bias] = Computed(self._spec(bias), shifted, (values[bias], change.factors.bias), settings)
+        return changed
+
+    def _adapted(self, spec: Spec, name: str, weight: Value, change: Change) -> Adapted:
+        return Adapted(spec, name, weight, change.factors, change.form, change.scale, self.strength)
+
+    def _spec(self, name: str) -> Spec:
+        old = self.view.tensors.get(name)
+        return self._spec_after(self.placement.replacements.get(name) or self.view.tensors[name], old)
+
+    def _spec_after(self, new: Value, old: Value | None) -> Spec:
+        """PEFT trains its copies in fp32; the model keeps the dtypes that it had."""
+        if not new.spec.is_float:
+            return new.spec
+        return new.spec.as_dtype(self.rule.of(old.spec if old else new.spec.as_dtype(self.rule.main)))
+
+    def _config(self, changed: Mapping[str, Value]) -> Json:
+        config, carried, architecture = self.base.config, self.adapter.sidecar.config, self.view.architecture
+        if carried is not None:
+            self.notes.append("Restored the fine-tune's config.")
+            if section := configs.section_for(config, carried.get("model_type")):
+                return config | {section: {key: value for key, value in carried.items() if key != "architectures"}}
+            # A sub-model that the fine-tune was saved without is kept, and so is its section.
+            return carried | {key: part for key, part in config.items() if _is_section(part) and not carried.get(key)}
+        if architecture.class_name is None:
+            return config
+        own = self.classes.own(self.base)
+        if own.class_name != architecture.class_name and any(name not in self.view.tensors for name in changed):
+            self.notes.append(f"The output is a {architecture.class_name}, with the adapter's head.")
+            config = config | {"architectures": [architecture.class_name]}
+        for name, value in changed.items():
+            if value.spec.shape[:1] != architecture.shapes[name][:1]:
+                config = _with_rows(config, architecture, name, value.spec.shape[0])
+        return config
+
+    def _drop_old_head(self) -> None:
+        old = view_of(self.runner, self.base, self.classes.own(self.base))
+        for group in old.groups:
+            for key in group.stored.keys() & self.view.unknown.keys():
+                del self.tensors[key]
+                reason = f"{self.view.architecture.class_name} has no use for it"
+                self.actions[key] = Entry(tensor=key, action="dropped", reason=reason)
+
+    def _store(self, changed: Mapping[str, Value], config: Json) -> Json:
+        """Put the changed parameters in the base's layout, and untie the config if tied ones have parted."""
+        view = self.view
+        parameters = {**view.tensors, **changed}
+        architecture = self.classes.like(self.base.with_config(config), view.architecture)
+        expected = {
+            alias: source
+            for alias, source in architecture.ties.items()
+            if source in parameters and (alias in view.ties or alias not in view.tensors or self.adapter.sidecar.config)
+        }
+        holding = holding_ties(self.runner, parameters, expected.items())
+        parted = [alias for alias in expected if alias not in holding]
+        if parted:
+            config = configs.untied(config, self.base.files, trust_remote_code=self.classes.trust_remote_code)
+            self.notes.append(f"{wording.listing(parted)} is no longer tied to {expected[parted[0]]}; both are stored.")
+
+        for group in view.groups:
+            if not changed.keys().isdisjoint(group.loaded):
+                stored = group.store(parameters)
+                for key in group.stored.keys() - stored.keys():
+                    del self.tensors[key], self.actions[key]
+                self._put(stored, self._action(group.loaded))
+        unstored = {
+            name: value.spec
+            for name, value in parameters.items()
+            if name not in view.group_of and (parted or not _covered(name, architecture, view))
+        }
+        for group in view.architecture.saved_groups(unstored):
+            self._put(group.store(parameters), self._action(group.loaded))
+        if unstored:
+            self._add_prefix(view)
+        return config
+
+    def _add_prefix(self, view: ModelView) -> None:
+        """A trunk stored without its prefix (GPT-2 as published) gets it, since some loaders would skip a new head."""
+        trunk = view.architecture.trunk
+        bare = {key for key in self.tensors if trunk and view.architecture.renamed(key) == trunk + key}
+        self.tensors = {trunk * (key in bare) + key: value for key, value in self.tensors.items()}
+        for key in bare:
+            self.actions[key] = self.actions[key].model_copy(update={"tensor": trunk + key})
+
+    def _action(self, names: Mapping[str, object]) -> str:
+        placement = self.placement
+        if any(name in placement.changes for name in names):
+            return "merged"
+        if any(name in placement.replacements or name in placement.token_rows for name in names):
+            return "replaced"
+        return "merged" if any(f"{owner_of(name)}.weight" in placement.changes for name in names) else "copied"
+
+    def _put(self, tensors: Mapping[str, Value], action: str) -> None:
+        self.tensors |= tensors
+        self.actions |= {key: Entry(tensor=key, action=action) for key in tensors}
+
+
+def _covered(name: str, architecture: Architecture, view: ModelView) -> bool:
+    """Whether loading gets this parameter from a tie to one that is stored."""
+    return name in architecture.ties or any(other in view.group_of for other in architecture.tied_to(name))
+
+
+def _is_section(part: object) -> bool:
+    return isinstance(part, dict) and "model_type" in part
+
+
+def _with_rows(config: Json, architecture: Architecture, name: str, rows: int) -> Json:
+    """The config for a replacement that has another number of tokens or labels."""
+    if owner_of(name) in (architecture.embedding, architecture.head):
+        return configs.with_field(config, "vocab_size", rows)
+    if architecture.trunk and not name.startswith(architecture.trunk) and rows != config.get("vocab_size"):
+        labels = {str(index): f"LABEL_{index}" for index in range(rows)}
+        kept = {key: value for key, value in config.items() if key not in ("num_labels", "_num_labels")}
+        return kept | {"id2label": labels, "label2id": {label: int(index) for index, label in labels.items()}}
+    return config
+
+
+def _faults(runner: Runner, classes: Classes, base: Checkpoint, output: Checkpoint, adapter: Adapter) -> Iterator[str]:
+    """Ways in which the output would load worse than the base did."""
+    architecture = classes.own(output)
+    if architecture.unchecked:
+        if not classes.own(base).unchecked:
+            raise RegraftError(f"The config that {adapter.label} carries does not load: {architecture.unchecked}.")
+        return
+    before, after = view_of(runner, base, classes.own(base)), view_of(runner, output, architecture)
+    if missing := [name for name in after.missing if name not in before.missing]:
+        yield f"Neither holds {wording.listing(missing)}, which {architecture.class_name} would fill with random values."
+    for name, value in after.tensors.items():
+        if value.spec.shape != architecture.shapes[name] and value != before.tensors.get(name):
+            yield f"{name} would have shape {list(value.spec.shape)}, where the model needs {list(architecture.shapes[name])}."

@@ -1,0 +1,69 @@
+"""From what the user typed to a folder or a file on this machine."""
+
+import os
+import re
+from pathlib import Path
+
+from regraft import wording
+from regraft.engine.options import PathLike
+from regraft.errors import RegraftError
+from regraft.store import sidefiles
+from regraft.store.checkpoint import Location
+
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[^:]+))?(?::(?P<path>.+))?")
+_CACHE_PREFIX = "models--"
+
+
+def split_stack(argument: PathLike) -> list[str]:
+    """`BASE+ADAPTER+...` as its parts. A plus sign in the name of an existing path does not split it."""
+    pieces = os.fspath(argument).split("+")
+    parts = []
+    while pieces:
+        length = next((n for n in range(len(pieces), 1, -1) if _exists("+".join(pieces[:n]))), 1)
+        parts.append("+".join(pieces[:length]))
+        del pieces[:length]
+    if not all(parts):
+        raise RegraftError(f"{os.fspath(argument)!r} names no model. Give a folder, a weights file or a Hub id.")
+    return parts
+
+
+def locate(argument: PathLike, *, prefer_adapter: bool = False) -> Location:
+    """An existing local path wins, and never touches the network."""
+    label = os.fspath(argument)
+    if _exists(label):
+        return _local(label)
+    hub_id = _HUB_ID.fullmatch(label) if isinstance(argument, str) else None
+    if hub_id is None or sidefiles.matches(Path(hub_id["repo"]).name, sidefiles.WEIGHTS):
+        raise RegraftError(f"{label} does not exist.")
+    from regraft.sources import hub
+
+    repo, revision, inside = hub_id["repo"], hub_id["revision"], (hub_id["path"] or "").strip("/")
+    snapshot = hub.fetch(label, repo, revision, inside, prefer_adapter=prefer_adapter)
+    return Location(label, snapshot / inside, None if inside else repo, snapshot.name)
+
+
+def snapshot_in(cache_folder: Path, revision: str | None) -> Path | None:
+    """A revision's folder in one model's part of the Hub cache."""
+    reference = cache_folder / "refs" / (revision or "main")
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    snapshots = list((cache_folder / "snapshots").glob("*"))
+    if commit is None:
+        return snapshots[0] if len(snapshots) == 1 else None
+    return next((snapshot for snapshot in snapshots if snapshot.name == commit), None)
+
+
+def _exists(label: str) -> bool:
+    return os.path.exists(os.path.expanduser(label))  # noqa: PTH110, PTH111 - pathlib raises on some mistyped names.
+
+
+def _local(label: str) -> Location:
+    path = Path(label).expanduser().absolute()
+    if (path / "snapshots").is_dir() and not (path / sidefiles.CONFIG).exists():
+        if (snapshot := snapshot_in(path, None)) is None:
+            found = wording.listing(sorted(child.name for child in (path / "snapshots").iterdir())) or "none"
+            raise RegraftError(f"{label} has no main revision. Name one of the folders in its snapshots: {found}.")
+        path = snapshot
+    cache_name = path.parent.parent.name
+    if path.parent.name == "snapshots" and cache_name.startswith(_CACHE_PREFIX):
+        return Location(label, path, cache_name.removeprefix(_CACHE_PREFIX).replace("--", "/"), path.name)
+    return Location(label, path)

@@ -1,0 +1,141 @@
+"""`adapter_config.json`, and PEFT's rules for which module each setting reaches."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat, PositiveInt
+
+from regraft.errors import refuse_if
+from regraft.store.jsonfiles import Json, validated
+
+NO_TARGETS = "dummy-target-modules"
+"""PEFT's own value of `target_modules` for an adapter that only replaces tensors."""
+
+# PEFT adds these to modules_to_save for a task, whatever the config lists.
+_CLASSIFIERS = ("classifier", "score", "pre_classifier")
+TASK_HEADS = {"SEQ_CLS": _CLASSIFIERS, "TOKEN_CLS": _CLASSIFIERS, "QUESTION_ANS": ("qa_outputs",)}
+
+# Initialisations that leave the base's weights alone.
+_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+# Fields that only steer training or record history.
+_HARMLESS = {
+    *("lora_dropout", "fan_in_fan_out", "inference_mode", "runtime_config", "megatron_core", "megatron_config"),
+    *("qalora_group_size", "eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config"),
+    *("modules_to_tie", "target_modules_to_tie", "merge_weights"),
+}
+_NOT_A_MERGE = {
+    "alora_invocation_tokens": "an activated LoRA acts only after its invocation tokens",
+    "layer_replication": "it adds layers to the model",
+    "use_qalora": "QALoRA pools its inputs",
+    "use_bdlora": "its factors are block-diagonal",
+    "arrow_config": "Arrow routes among several adapters",
+}
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(f"(.*\\.)?({pattern})$")
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression ({error})") from None
+    return pattern
+
+
+_Pattern = Annotated[str, AfterValidator(_compiles)]
+
+
+class PeftConfig(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    peft_type: str = "LORA"
+    peft_version: str | None = None
+    task_type: str | None = None
+    auto_mapping: dict[str, Any] | None = None
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    r: PositiveInt = 8
+    lora_alpha: FiniteFloat = 8
+    rank_pattern: dict[_Pattern, PositiveInt] | None = None
+    alpha_pattern: dict[_Pattern, FiniteFloat] | None = None
+    target_modules: list[str] | _Pattern | None = None
+    exclude_modules: list[str] | _Pattern | None = None
+    target_parameters: list[str] | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[_Pattern] | _Pattern | None = None
+    modules_to_save: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+    bias: Literal["none", "all", "lora_only"] = "none"
+    init_lora_weights: bool | str = True
+    use_rslora: bool = False
+    use_dora: bool = False
+    lora_bias: bool = False
+    ensure_weight_tying: bool = False
+
+    def rank_of(self, name: str) -> int:
+        return int(_first_match(self.rank_pattern, name, self.r))
+
+    def scale_of(self, name: str) -> float:
+        rank = self.rank_of(name)
+        return _first_match(self.alpha_pattern, name, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+    @property
+    def saved_modules(self) -> list[str]:
+        return [*(self.modules_to_save or []), *TASK_HEADS.get(self.task_type or "", ())]
+
+    def saves(self, name: str) -> bool:
+        """Whether a module or tensor is at or under one that is stored whole."""
+        return any(f".{module}." in f".{name}." for module in self.saved_modules)
+
+    def targets(self, module: str) -> bool | None:
+        """Whether a module gets a LoRA; None where the config leaves that to PEFT's defaults."""
+        if self.saves(module) or _selects(self.exclude_modules, module):
+            return False
+        if self.target_modules == "all-linear" or (self.target_modules is None and not self.target_parameters):
+            return None
+        if not isinstance(self.target_modules, list) or module in self.target_modules:
+            return _selects(self.target_modules, module)
+        return _selects(self.target_modules, module) and self._in_chosen_layers(module)
+
+    def targets_parameter(self, name: str) -> bool:
+        return _selects(self.target_parameters, name)
+
+    def unmergeable(self) -> Iterator[str]:
+        """Why W + BA would not be what this adapter computes."""
+        start = self.init_lora_weights
+        if isinstance(start, str) and start.lower() not in _PLAIN_INITS:
+            yield (
+                f"init_lora_weights is {start!r}, so its factors belong to a modified base. Save it from PEFT with "
+                "path_initial_model_for_weight_conversion, which turns it into a plain LoRA."
+            )
+        for field, value in (self.model_extra or {}).items():
+            if value and field not in _HARMLESS:
+                reason = _NOT_A_MERGE.get(field, "regraft does not know whether it changes the maths")
+                yield f"{field} is set: {reason}."
+
+    def _in_chosen_layers(self, module: str) -> bool:
+        chosen = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
+        if not chosen:
+            return True
+        lists = [self.layers_pattern] if isinstance(self.layers_pattern, str) else self.layers_pattern
+        found = (re.search(rf"(?:^|\.)(?:{name})\.(?P<index>\d+)\.", module) for name in lists or [r"(?<=\.)[^.]*"])
+        return next((int(match["index"]) in chosen for match in found if match), False)
+
+
+def read_peft_config(content: Json, label: str) -> PeftConfig:
+    kind = str(content.get("peft_type") or "LORA")
+    refuse_if([f"its peft_type is {kind}, and regraft reads only LORA."] * (kind != "LORA"), f"{label} is not a LoRA")
+    return validated(PeftConfig, {key: value for key, value in content.items() if value is not None}, label)
+
+
+def has_suffix(name: str, suffixes: Iterable[str]) -> bool:
+    """PEFT's match for a list of names: the whole name, or its end after a dot."""
+    return f".{name}".endswith(tuple(f".{suffix}" for suffix in suffixes))
+
+
+def _selects(selector: list[str] | str | None, name: str) -> bool:
+    return bool(re.fullmatch(selector, name)) if isinstance(selector, str) else has_suffix(name, selector or [])
+
+
+def _first_match(patterns: dict[str, int] | dict[str, float] | None, name: str, default: float) -> float:
+    return next((value for key, value in (patterns or {}).items() if re.match(f"(.*\\.)?({key})$", name)), default)

@@ -1,0 +1,1 @@
+"""Bytes on disk: headers, checkpoints, hashes, staging and receipts."""

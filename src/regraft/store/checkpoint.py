@@ -1,0 +1,70 @@
+"""A model's tensors and side files, and the stored inputs that they come from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from regraft.store import sidefiles
+from regraft.store.headers import WeightsFile
+from regraft.store.jsonfiles import Json, dump_json
+from regraft.store.sidefiles import SideFiles
+from regraft.store.values import Stored, Value
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where an argument led."""
+
+    label: str
+    """The argument as it was typed."""
+    path: Path
+    hub_id: str | None = None
+    revision: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+
+@dataclass(frozen=True)
+class Source:
+    """One input on disk."""
+
+    location: Location
+    weights: Mapping[str, WeightsFile]
+    files: Mapping[str, Path]
+
+    @property
+    def stored(self) -> list[Stored]:
+        return [value for weights in self.weights.values() for value in weights.tensors.values()]
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    label: str
+    tensors: Mapping[str, Value]
+    """By their names on disk."""
+    files: SideFiles
+    sources: tuple[Source, ...]
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def config(self) -> Json:
+        return self.json(sidefiles.CONFIG)
+
+    @property
+    def declared_class(self) -> str | None:
+        match self.config.get("architectures"):
+            case [str(name), *_]:
+                return name
+        return None
+
+    def with_config(self, config: Json) -> "Checkpoint":
+        if config == self.config:
+            return self
+        return replace(self, files={**self.files, sidefiles.CONFIG: dump_json(config)})
+
+    def json(self, name: str) -> Json:
+        return sidefiles.read_json(self.files, name, self.label)

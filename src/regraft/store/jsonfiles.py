@@ -1,0 +1,45 @@
+"""JSON files, read and written one way."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from regraft.errors import RegraftError
+
+Json = dict[str, Any]
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def parse_json(data: bytes, label: str) -> Json:
+    try:
+        parsed = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise RegraftError(f"{label} is not valid JSON: {error}. Repair it or download it again.") from None
+    if not isinstance(parsed, dict):
+        raise RegraftError(f"{label} must hold a JSON object, in braces.")
+    return parsed
+
+
+def dump_json(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
+
+
+def validated(model: type[_Model], content: Json, label: str) -> _Model:
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        problems = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
+        raise RegraftError(f"{label} is not valid", problems) from None
+
+
+def parse_versioned(model: type[_Model], data: bytes, label: str) -> _Model:
+    """Read one of regraft's own formats, whose `version` field defaults to the newest that it knows."""
+    content = parse_json(data, label)
+    version, newest = content.get("version"), model.model_fields["version"].default
+    if type(version) is not int or version < 1:
+        raise RegraftError(f"{label} has no valid format version, so it is damaged or was not written by regraft.")
+    if version > newest:
+        raise RegraftError(f"{label} has format version {version}; this regraft reads up to {newest}. Upgrade regraft.")
+    return validated(model, content, label)

@@ -1,0 +1,67 @@
+"""`pytorch_model.bin` and its kin, read with `weights_only`."""
+
+import pickle
+import zipfile
+from dataclasses import dataclass, field
+
+import torch
+
+from regraft.errors import RegraftError
+from regraft.store.headers import WeightsFile, encode_header, refuse_other_contents
+from regraft.store.spec import DTYPES, Spec
+from regraft.store.values import Bytes, File, Ref, Stored
+
+
+@dataclass(frozen=True)
+class Unpickled(Stored):
+    """A tensor that is no plain byte range: it is strided, or in the format that torch wrote before 1.6."""
+
+    tensor: torch.Tensor = field(compare=False)
+
+    def read_bytes(self, span: range) -> Bytes:
+        return self.tensor[span.start : span.stop].view(torch.uint8).numpy()
+
+
+def read_pickle(file: File) -> WeightsFile:
+    refuse_other_contents(file)
+    tensors: dict[str, Stored] = {}
+    if zipfile.is_zipfile(file.path):
+        for name, tensor in _load(file, "meta").items():
+            # Loading onto the meta device reads no data, and leaves each storage's place in the file here.
+            start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+            if start is None or not tensor.is_contiguous():
+                tensors.clear()
+                break
+            spec = Spec.of(tensor)
+            offset = start + tensor.storage_offset() * spec.itemsize
+            if offset + spec.nbytes > file.size:
+                raise RegraftError(f"{file.label} is damaged: {name} runs past its end. Download it again.")
+            tensors[name] = Ref(spec, file, name, offset)
+    if not tensors:
+        loaded = _load(file, "cpu")
+        while loaded:
+            name, tensor = loaded.popitem()
+            tensors[name] = Unpickled(Spec.of(tensor), file, name, tensor.detach().contiguous().view(-1))
+    tensors = dict(sorted(tensors.items()))
+    return WeightsFile(file, encode_header({name: value.spec for name, value in tensors.items()}), tensors)
+
+
+def _load(file: File, device: str) -> dict[str, torch.Tensor]:
+    try:
+        content = torch.load(file.path, map_location=device, weights_only=True)
+    except pickle.UnpicklingError:
+        raise RegraftError(
+            f"{file.label} is damaged or holds objects other than tensors, which could run code when loaded. "
+            "Save the model as safetensors."
+        ) from None
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        cause = str(error).partition(". ")[0] or type(error).__name__
+        raise RegraftError(f"{file.label} is truncated or damaged ({cause}). Download it again.") from None
+    if not isinstance(content, dict):
+        raise RegraftError(f"{file.label} holds a {type(content).__name__}, not a state dict.")
+    for name, tensor in content.items():
+        if not (isinstance(name, str) and isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided):
+            raise RegraftError(f"{file.label} is not a state dict: {name!r} is not a tensor. Save the model alone.")
+        if (dtype := Spec.of(tensor).dtype) not in DTYPES:
+            raise RegraftError(f"{file.label} stores {name} as {dtype}, a dtype that regraft does not read.")
+    return content

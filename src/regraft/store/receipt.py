@@ -1,0 +1,41 @@
+"""`regraft.json`: what went into an output, what was done, and what came out."""
+
+from typing import Any, Literal
+
+from regraft.results import Record
+from regraft.version import __version__
+
+
+class FileDigest(Record):
+    size: int
+    digest: str
+    tensors: dict[str, str] | None = None
+    """Each tensor's hash, for a weights file."""
+
+
+class Input(Record):
+    role: str
+    source: str
+    revision: str | None = None
+    fingerprint: str | None = None
+    files: dict[str, FileDigest]
+
+
+class Entry(Record):
+    """What became of one tensor."""
+
+    tensor: str
+    action: str
+    reason: str | None = None
+
+
+class Receipt(Record):
+    format: Literal["regraft-receipt"] = "regraft-receipt"
+    version: int = 1
+    regraft: str = __version__
+    command: str
+    options: dict[str, Any]
+    inputs: list[Input]
+    account: list[Entry]
+    result: dict[str, Any]
+    files: dict[str, FileDigest]

@@ -1,0 +1,66 @@
+"""The results of the LoRA operations, for the terminal."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from regraft import wording
+from regraft.lora.results import ApplyResult, ExtractResult
+from regraft.views.checks import side_facts
+from regraft.views.text import facts, next_step, span, text
+
+
+def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
+    carried = _names(result.carried)
+    if result.dry_run:
+        yield text(
+            f"Dry run: an adapter from {result.base} to {result.tuned} can be written to {result.output}", "bold"
+        )
+        rows = [("to compare", wording.count(result.compared, "tensor")), ("ranks, size", "not known until compared")]
+        yield facts([*rows, ("stored whole", carried), ("task", result.task_type), *side_facts(result.sides)])
+        return
+    yield text(f"{result.tuned} is {result.verdict}", "bold")
+    ranks = sorted(module.rank for module in result.modules)
+    yield facts(
+        [
+            ("wrote", f"{result.output}: {wording.size(result.size or 0)}, {result.parameters:,} parameters"),
+            ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
+            ("error", _errors(result)),
+            ("stored whole", carried),
+            ("also carried", wording.listing(result.sides.changed)),
+            ("task", result.task_type),
+        ]
+    )
+    yield next_step("apply", result.base, result.output, "-o", "merged")
+
+
+def show_apply(result: ApplyResult) -> Iterator[RenderableType]:
+    contents = f"{wording.size(result.size)} of {result.dtype} in {wording.count(result.shards, 'weights file')}"
+    yield text(f"{'Dry run: would write' if result.dry_run else 'Wrote'} {result.output}: {contents}", "bold")
+    merged = wording.count(len(result.merged), "tensor") + (f", at scale {result.scale:g}" if result.scale != 1 else "")
+    lost = result.lost_to_rounding
+    yield facts(
+        [
+            ("merged", merged),
+            ("rounding", f"puts the change off by {wording.percent(lost)}" if lost else None),
+            ("replaced", _names(result.replaced)),
+            ("dropped", _names(result.dropped)),
+            ("copied", wording.count(result.copied, "tensor")),
+        ]
+    )
+    if not result.dry_run:
+        yield next_step("verify", result.output)
+
+
+def _errors(result: ExtractResult) -> str | None:
+    if result.error is None or result.worst_error is None:
+        return None
+    line = f"{wording.percent(result.error)} of the change; worst {wording.percent(result.worst_error)}"
+    is_noise = all(module.within_rounding for module in result.modules)
+    return f"{line} ({result.worst_module})" + "\nno more than the rounding in the fine-tune's weights" * is_noise
+
+
+def _names(names: list[str]) -> str | None:
+    if len(names) <= 3:
+        return wording.listing(names)
+    return f"{len(names):,} tensors: {wording.listing(dict.fromkeys(map(wording.without_indexes, names)), 3)}"

@@ -1,0 +1,54 @@
+"""Building blocks for the terminal. Names and paths come from users' files, so none is ever read as markup."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+# Control characters could move the cursor or retitle the window, and lone surrogates cannot be printed.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def text(content: str, style: str = "") -> Text:
+    return Text(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], content), style)
+
+
+def labelled(label: str, content: str, style: str) -> Text:
+    return Text.assemble((f"{label}: ", style), text(content))
+
+
+def facts(rows: Iterable[tuple[str, str | None]]) -> Text:
+    """Labelled lines. One without a value is left out."""
+    shown = [(label, value) for label, value in rows if value]
+    width = max((len(label) for label, _ in shown), default=0)
+    return Text("\n").join(
+        Text.assemble(text(f"  {label if not index else '':{width}}  ", "dim"), text(line))
+        for label, value in shown
+        for index, line in enumerate(value.split("\n"))
+    )
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Text:
+    """The first column holds names; the others are set flush right. A name is never wrapped or cut."""
+    lines = [headings, *rows]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return Text("\n").join(
+        text("  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip(), "" if index else "dim")
+        for index, (name, *cells) in enumerate(lines)
+    )
+
+
+def next_step(*arguments: str) -> Text:
+    return labelled("next", shlex.join(["regraft", *arguments]), "dim")
+
+
+def span(values: Iterable[str]) -> str:
+    """Sorted values as one value, or as a range."""
+    first, *rest = values
+    return f"{first} to {rest[-1]}" if rest and rest[-1] != first else first

@@ -1,0 +1,40 @@
+"""Sizes, counts and lists of names, as people write and read them."""
+
+import re
+from collections.abc import Iterable
+
+_UNITS = ("B", "KB", "MB", "GB", "TB")
+
+
+def size(nbytes: float) -> str:
+    power = 0
+    while nbytes >= 999.5 and power < len(_UNITS) - 1:
+        nbytes /= 1000
+        power += 1
+    return f"{nbytes:.3g} {_UNITS[power]}" if nbytes < 1000 else f"{nbytes:,.0f} {_UNITS[power]}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def listing(names: Iterable[str], most: int = 4) -> str:
+    """The first few names, and how many were left out."""
+    items = list(names)
+    if len(items) <= most + 1:
+        return ", ".join(items)
+    return f"{', '.join(items[:most])} and {len(items) - most:,} more"
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+
+
+def without_indexes(name: str) -> str:
+    """`layers.3.mlp` as `layers.*.mlp`, so that one line can stand for every layer."""
+    return ".".join("*" if part.isdecimal() else part for part in name.split("."))
