@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from regraft.engine.reader import Reader, as_bytes
+from regraft.errors import RegraftError
 from regraft.sources.adapted import squared_norm, working_dtype
 from regraft.store.hashing import narrowest
 from regraft.store.spec import BLOCK_ELEMENTS, FLOATS
@@ -65,23 +66,25 @@ class Difference:
         self._values = _buffer("values", self.rows if self._kept else self._step, self.columns, reader.device)
         self._scratch = _buffer("scratch", self._step, self.columns, reader.device)
 
-        self.energy = self.base_energy = 0.0
+        self.base_energy = 0.0
         self.only_cast = True
         """Whether the fine-tune is the base rounded to another dtype."""
         precisions: tuple[set[str], set[str]] = (set(), set())
-        by_row, by_column = (torch.zeros(size, device=reader.device) for size in (self.rows, self.columns))
+        energies, by_row, by_column = (
+            torch.zeros(size, dtype=torch.float32, device=reader.device) for size in (self.rows, self.rows, self.columns)
+        )
+        add_sums = self._fused_sums if is_fused(matrix, reader.device) else self._sums
         for rows in self._row_ranges():
             base, tuned = self._read(rows)
             for seen, block in zip(precisions, (base, tuned), strict=True):
                 seen.add(_precision(block))
             self.only_cast = self.only_cast and _is_cast(base, tuned)
-            self.base_energy += squared_norm(base.to(reader.device, torch.float32)) if weigh_base else 0
-            self.energy += squared_norm(self._subtract(rows, base, tuned))
-            floors = self._scratch[: len(tuned)]
-            floors.view(torch.int32).bitwise_and_(_EXPONENT_BITS)
-            floors.mul_(floors)
-            by_row[rows] = floors.sum(1)
-            by_column += floors.sum(0)
+            if weigh_base:
+                self.base_energy += squared_norm(self._scratch[: len(base)].copy_(base))
+            add_sums(rows, base, tuned, energies[rows], by_row[rows], by_column)
+        self.energy = float(energies.cpu().double().sum())
+        if not math.isfinite(self.energy):
+            raise RegraftError(f"{getattr(matrix.tuned, 'name', 'A tensor')} changes by more than float32 can hold, so it is damaged.")
         base_precision, self.precision = (max(seen, key=FLOATS.index) for seen in precisions)
         self.noise = self._noise(by_row, by_column, rounded_first=base_precision not in (self.precision, "bfloat16"))
 
@@ -127,13 +130,30 @@ class Difference:
         base, tuned = (value.read(self.reader, span) for value in (self.matrix.base, self.matrix.tuned))
         return base.view(-1, self.columns), tuned.view(-1, self.columns)
 
+    def _block(self, rows: slice) -> Tensor:
+        return self._values[rows] if self._kept else self._values[: rows.stop - rows.start]
+
     def _subtract(self, rows: slice, base: Tensor, tuned: Tensor) -> Tensor:
         """Leaves the fine-tune's values in the scratch buffer."""
-        block = self._values[rows] if self._kept else self._values[: len(base)]
-        widened = self._scratch[: len(base)].copy_(tuned)
+        block, widened = self._block(rows), self._scratch[: len(base)].copy_(tuned)
         if working_dtype(self.matrix.base.spec, self.matrix.tuned.spec) == torch.float64:
             return block.copy_(tuned.cpu().double() - base.cpu().double())
         return torch.sub(widened, block.copy_(base), out=block)
+
+    def _sums(self, rows: slice, base: Tensor, tuned: Tensor, *sums: Tensor) -> None:
+        """Subtract, and sum the squares of the change and of the fine-tune's values floored to powers of two."""
+        energies, by_row, by_column = sums
+        torch.linalg.vector_norm(self._subtract(rows, base, tuned), dim=1, out=energies).square_()
+        floors = self._scratch[: len(tuned)]
+        floors.view(torch.int32).bitwise_and_(_EXPONENT_BITS)
+        torch.sum(floors.square_(), dim=1, out=by_row)
+        by_column += floors.sum(0)
+
+    def _fused_sums(self, rows: slice, base: Tensor, tuned: Tensor, *sums: Tensor) -> None:
+        from regraft.checks.kernels import subtract_bfloat16
+
+        arrays = (base.view(torch.uint16), tuned.view(torch.uint16), self._block(rows), *sums)
+        subtract_bfloat16(*(tensor.numpy() for tensor in arrays))
 
     def _noise(self, by_row: Tensor, by_column: Tensor, *, rounded_first: bool) -> Noise:
         """Rounding adds a variance of spacing²/12 to each element, and the edge follows from its row and column sums."""
@@ -149,6 +169,12 @@ class Difference:
         # A change far below the spacing leaves most elements as they were, and then the noise is less.
         shrink = min(1.0, self.energy / energy) if energy else 1.0
         return Noise(energy * shrink, edge * math.sqrt(shrink))
+
+
+def is_fused(matrix: Matrix, device: str) -> bool:
+    """Whether the compiled loop takes this matrix. Small models would not earn back the time to load it."""
+    is_bfloat16 = matrix.base.spec.dtype == matrix.tuned.spec.dtype == "bfloat16"
+    return device == "cpu" and is_bfloat16 and matrix.base.spec.numel >= BLOCK_ELEMENTS
 
 
 def _buffer(name: str, rows: int, columns: int, device: str) -> Tensor:

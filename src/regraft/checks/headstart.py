@@ -22,6 +22,11 @@ def start_torch(runner: Runner, device: str, base: Model, tuned: Model) -> None:
     values = (value for _, *pair in _namesakes(base, tuned) for value in pair)
     with runner.ahead(job for value in values for job in hash_jobs(value)):
         runner.use_torch(device)
+        from regraft.checks.difference import is_fused
+
+        # Here rather than in a job, where it would be imported at the same time as transformers.
+        if any(is_fused(matrix, runner.device) for _, matrix in likely_layers(base, tuned, seed=0)):
+            import regraft.checks.kernels  # noqa: F401
 
 
 def likely_layers(base: Model, tuned: Model, seed: int) -> list[tuple[str, Matrix]]:

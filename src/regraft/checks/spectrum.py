@@ -20,6 +20,7 @@ _ARITHMETIC_NOISE = 1e-6
 # Iterating stops when what is left to gain is this share of the squared error: 0.15% of the error itself.
 _TOLERANCE = 0.003
 _MOST_ITERATIONS = 12
+_RELIABLE_SHARE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,15 @@ class Sketch:
         to_left = (self._u[:, :rank] * root).float().to(self._left.device)
         to_right = (root.unsqueeze(1) * self._vh[:rank]).float().to(self._left.device)
         return self._left.T @ to_left, to_right @ self._right
+
+    def residual(self, left: Tensor, right: Tensor) -> float:
+        """The squared norm of what these factors, from `factors` and perhaps rounded since, leave of the change."""
+        energy = self.difference.energy
+        # Unrounded factors are a projection, so Pythagoras gives it, unless the subtraction would lose its digits.
+        left_over = energy - sum(value**2 for value in self.values[: len(right)])
+        if left.dtype == torch.float32 and left_over > _RELIABLE_SHARE * energy:
+            return left_over
+        return self.difference.residual(left.float(), right.float())
 
     def _iterate(self) -> None:
         self._right, earlier = _orthonormal(self.difference.transposed_times(self._left))

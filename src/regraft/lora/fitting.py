@@ -60,7 +60,7 @@ def fit(reader: Reader, matrix: Matrix, request: Request) -> tuple[Measurement, 
     sketch.converge(rank)
     dtype = Spec(request.dtype, ()).torch_dtype
     left, right = (rounded(factor, dtype, "A factor of the adapter") for factor in sketch.factors(rank))
-    residual = difference.residual(left.float(), right.float())
+    residual = sketch.residual(left, right)
     return measurement, Fit(spill(request.scratch, left), spill(request.scratch, right), residual)
 
 

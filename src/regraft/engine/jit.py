@@ -1,0 +1,24 @@
+"""Compiling the few hot loops."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import numba
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def kernel(signature: str) -> Callable[[_Function], _Function]:
+    """Compile on import, to run without the interpreter lock.
+
+    Reassociation lets sums use vector registers; their order is still fixed by the build.
+    """
+
+    def compile_now(function: _Function) -> _Function:
+        try:
+            compiled = numba.njit(signature, nogil=True, fastmath={"reassoc"}, cache=True)(function)
+        except RuntimeError:  # There is nowhere to keep the compiled code, as in a read-only container.
+            compiled = numba.njit(signature, nogil=True, fastmath={"reassoc"})(function)
+        return cast(_Function, compiled)
+
+    return compile_now
