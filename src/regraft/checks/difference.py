@@ -71,7 +71,8 @@ class Difference:
         """Whether the fine-tune is the base rounded to another dtype."""
         precisions: tuple[set[str], set[str]] = (set(), set())
         energies, by_row, by_column = (
-            torch.zeros(size, dtype=torch.float32, device=reader.device) for size in (self.rows, self.rows, self.columns)
+            torch.zeros(size, dtype=torch.float32, device=reader.device)
+            for size in (self.rows, self.rows, self.columns)
         )
         add_sums = self._fused_sums if is_fused(matrix, reader.device) else self._sums
         for rows in self._row_ranges():
@@ -84,7 +85,9 @@ class Difference:
             add_sums(rows, base, tuned, energies[rows], by_row[rows], by_column)
         self.energy = float(energies.cpu().double().sum())
         if not math.isfinite(self.energy):
-            raise RegraftError(f"{getattr(matrix.tuned, 'name', 'A tensor')} changes by more than float32 can hold, so it is damaged.")
+            raise RegraftError(
+                f"{getattr(matrix.tuned, 'name', 'A tensor')} changes by more than float32 can hold, so it is damaged."
+            )
         base_precision, self.precision = (max(seen, key=FLOATS.index) for seen in precisions)
         self.noise = self._noise(by_row, by_column, rounded_first=base_precision not in (self.precision, "bfloat16"))
 

@@ -33,7 +33,7 @@ def differences(runner: Runner, classes: Classes, base: Model, tuned: Model, see
     tensors = list(_changes(pairing, findings))
     counts = Counter(tensor.status for tensor in tensors)
     verdict = verdict_on(pairing, findings)
-    if counts["removed"]:
+    if counts["removed"] and pairing.same_family:
         verdict += f"; {counts['removed']:,} of the base's tensors {'is' if counts['removed'] == 1 else 'are'} gone"
     return DiffResult(
         base=base.label,

@@ -101,4 +101,4 @@ def _tied_embedding(checkpoint: Checkpoint) -> str | None:
     ]
     if len(tables) != 1 and not config.get("tie_word_embeddings"):
         return None
-    return min(tables, key=lambda name: ("head" in name, len(name)), default=None)
+    return min(tables, key=lambda name: ("head" in name, "pos" in name or "wpe" in name, len(name)), default=None)

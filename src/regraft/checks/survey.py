@@ -114,9 +114,7 @@ def findings_of(subjects: Sequence[Subject], measured: Mapping[Matrix, Measureme
 
 def verdict_on(pairing: Pairing, findings: Mapping[str, Finding]) -> str:
     """What happened between the two models, in one line."""
-    if not any(finding.subject.kind is not Kind.OTHER for finding in findings.values()) and (
-        pairing.added or pairing.reshaped or not findings
-    ):
+    if not pairing.same_family:
         return "different architectures"
     changed = [finding for finding in findings.values() if finding.status == "changed"]
     low = [finding for finding in changed if finding.rank]

@@ -37,7 +37,9 @@ class Application:
         self.runner, self.classes, self.adapter, self.scale = runner, Classes(trust_remote_code), adapter, scale
         self.options = {"scale": scale, "dtype": dtype, "shard_size": shard_size, "device": runner.device}
         self.base = base.checkpoint(runner, self.classes)
-        self.applied = apply_adapter(runner, self.classes, self.base, adapter, strength=scale, dtype=dtype)
+        self.applied = apply_adapter(
+            runner, self.classes, self.base, adapter, strength=scale, dtype=dtype, tallied=True
+        )
         self.output = self.applied.checkpoint
         self.plan = Plan.for_model(self.output.tensors, self.output.files, shard_size)
 

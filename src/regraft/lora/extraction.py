@@ -29,6 +29,7 @@ from regraft.lora.packing import Packer, can_factor
 from regraft.lora.results import ExtractResult, ModuleFit
 from regraft.lora.selection import Selection
 from regraft.lora.settings import Settings
+from regraft.models import configs
 from regraft.models.classes import Classes, task_type
 from regraft.sources.alignment import Pairing
 from regraft.sources.identity import identify
@@ -64,7 +65,7 @@ class Extraction:
             carried=self.pairing.added + self.pairing.reshaped,
             dry_run=True,
             notes=self.pairing.notes(),
-            warnings=self.pairing.warnings(),
+            warnings=[*self.pairing.warnings(), *self._config_warning()],
         )
 
     def run(self, stage: Stage, request: Request) -> ExtractResult:
@@ -99,7 +100,11 @@ class Extraction:
                 "size": plan.nbytes,
                 "modules": modules,
                 "notes": [*self.pairing.notes(), *selection.notes(packer)],
-                "warnings": [*self.pairing.warnings(), *selection.warnings(), *self._losses(selection, error)],
+                "warnings": [
+                    *self.preview(stage.target).warnings,
+                    *selection.warnings(),
+                    *self._losses(selection, error),
+                ],
             }
         )
         inputs = []
@@ -192,6 +197,13 @@ class Extraction:
             error=error,
             within_rounding=error < _NEGLIGIBLE_ERROR or bool(finding.rank and residual <= _NOISE_MARGIN * noise),
         )
+
+    def _config_warning(self) -> Iterator[str]:
+        if fields := [change.field for change in self.sides.changes.config if configs.affects_outputs(change.field)]:
+            yield (
+                f"The fine-tune's config differs in {wording.listing(fields)}. `regraft apply` restores that; "
+                "stock PEFT runs the adapter under the base's config."
+            )
 
     def _losses(self, selection: Selection, error: float | None) -> Iterator[str]:
         """Say what a rank that is too low for the change has cost."""

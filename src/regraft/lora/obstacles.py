@@ -12,7 +12,7 @@ from regraft.sources.alignment import Pairing
 def obstacles(pairing: Pairing, settings: Settings) -> Iterator[str]:
     base, tuned = pairing.base, pairing.tuned
     old, new = base.checkpoint.label, tuned.checkpoint.label
-    if base.architecture.class_name != tuned.architecture.class_name or not pairing.shared + pairing.reshaped:
+    if not pairing.same_family:
         kinds = [view.architecture.class_name or "model of no known class" for view in (base, tuned)]
         yield f"{old} is a {kinds[0]} and {new} is a {kinds[1]}, with other tensors. Give the model that was fine-tuned."
         return

@@ -1,6 +1,7 @@
 """Model configs, as transformers understands them."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,11 @@ from regraft.store.jsonfiles import Json, dump_json
 from regraft.store.sidefiles import SideFiles
 
 TIE_FLAG = "tie_word_embeddings"
+_INERT_FIELD = re.compile(
+    r"(_token_id|label|label2id|labels|vocab_size|architectures|use_cache|problem_type|finetuning_task|output_past"
+    r"|initializer_range|tie_word_embeddings|dropout|drop|dropout_prob|dropout_rate)$"
+    r"|^(transformers\.js_config|task_specific_params|unsloth_)"
+)
 _GENERATION_DEFAULTS = {"use_cache": True, "output_attentions": False, "output_hidden_states": False}
 
 
@@ -75,6 +81,11 @@ def generation_settings(checkpoint: Checkpoint) -> Json:
             config = load_config(checkpoint.config, checkpoint.files, trust_remote_code=False)
             content = transformers.GenerationConfig.from_model_config(config).to_diff_dict()
     return {key: value for key, value in content.items() if _GENERATION_DEFAULTS.get(key) != value}
+
+
+def affects_outputs(field: str) -> bool:
+    """Whether a config field may change what a model computes at inference, given its tensors."""
+    return not _INERT_FIELD.search(field)
 
 
 def section_for(content: Json, model_type: object) -> str | None:

@@ -13,8 +13,11 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-# A read of a child's weight for its values, rather than to learn its dtype, device or shape.
-_WEIGHT_READ = re.compile(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape|size|is_meta)|, torch\.Tensor)")
+# PEFT's wrapper hides a layer's own attributes, and its `weight` is the base's. A dtype or shape is safe to ask for.
+_HIDDEN = ("stride", "kernel_size", "padding", "dilation", "num_embeddings", "embedding_dim", "padding_idx")
+_REACH = re.compile(
+    rf"self\.([\w.]+)\.(?:{'|'.join(_HIDDEN)}|weight(?!\.(?:dtype|device|shape|size|is_meta)|, torch\.Tensor))\b"
+)
 _NOT_FORWARD = re.compile(r"init|resize|tie|prune|weight_norm|^[gs]et_(in|out)put_embeddings")
 
 
@@ -63,9 +66,12 @@ class Module:
 def describe_modules(model: nn.Module) -> dict[str, Module]:
     named = dict(model.named_modules(remove_duplicate=False))
     places = Counter(map(id, named.values()))
+    reached = {
+        f"{name}.{inner}".lstrip(".") for name, module in named.items() for inner in _reached_into(type(module).__mro__)
+    }
     described = {}
     for name, module in named.items():
-        parent, _, child = name.rpartition(".")
+        parent = name.rpartition(".")[0]
         kind = next((kind for kind in _LAYERS if isinstance(module, kind)), None)
         container = isinstance(module, _CONTAINERS)
         described[name] = Module(
@@ -75,7 +81,7 @@ def describe_modules(model: nn.Module) -> dict[str, Module]:
             and not container
             and places[id(module)] == 1
             and not isinstance(named[parent], nn.MultiheadAttention)
-            and child not in _children_read_directly(type(named[parent]).__mro__),
+            and name not in reached,
             standard=kind is not None and _is_standard(module, kind),
             container=container,
             grouped=getattr(module, "groups", 1) != 1 and kind is not None,
@@ -107,20 +113,20 @@ def _multiplies(module: nn.Module) -> bool:
 
 
 @cache
-def _children_read_directly(classes: tuple[type, ...]) -> frozenset[str]:
-    """Children whose weight their parent uses itself, as Mamba's mixer does. A LoRA on one would be skipped."""
+def _reached_into(classes: tuple[type, ...]) -> frozenset[str]:
+    """The layers whose insides a class uses itself, as Mamba's mixer does. A LoRA on one is skipped, or crashes."""
     names: set[str] = set()
     for base in classes[: classes.index(nn.Module)]:
         for name, member in vars(base).items():
             if inspect.isfunction(member) and not _NOT_FORWARD.search(name):
                 function = inspect.unwrap(member)
-                if "weight" in function.__code__.co_names:
-                    names.update(_weights_read_by(function))
+                if not {"weight", *_HIDDEN}.isdisjoint(function.__code__.co_names):
+                    names.update(_reached_by(function))
     return frozenset(names)
 
 
-def _weights_read_by(function: FunctionType) -> list[str]:
+def _reached_by(function: FunctionType) -> list[str]:
     try:
-        return _WEIGHT_READ.findall(inspect.getsource(function))
-    except OSError:
+        return _REACH.findall(inspect.getsource(function))
+    except OSError:  # Without the source, any name that it uses may be one.
         return list(function.__code__.co_names)

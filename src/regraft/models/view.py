@@ -35,6 +35,11 @@ class ModelView:
         architecture = self.architecture
         return [name for name in architecture.shapes if name not in self.tensors and not architecture.may_lack(name)]
 
+    @property
+    def misshapen(self) -> list[str]:
+        """The parameters whose shapes disagree with the config, which loading refuses."""
+        return [name for name, value in self.tensors.items() if value.spec.shape != self.architecture.shapes[name]]
+
     def tied_to(self, name: str) -> list[str]:
         source = self.ties.get(name, name)
         return [source, *(alias for alias, other in self.ties.items() if other == source)]

@@ -65,6 +65,7 @@ class Adapted(Value):
     form: Form
     scale: float
     strength: float
+    tallied: bool
 
     def read(self, reader: Reader, span: range) -> Tensor:
         _, rows, columns = self.form.matrices(self.spec.shape)
@@ -86,10 +87,11 @@ class Adapted(Value):
             change = direction * gain - weight
         if self.strength != 1:
             change *= self.strength
-        reader.tally(self.name, CHANGE, squared_norm(change))
+        if self.tallied:
+            reader.tally(self.name, CHANGE, squared_norm(change))
         exact = change.add_(weight)
         merged = rounded(exact, self.spec.torch_dtype, self.name)
-        if merged is not exact:
+        if self.tallied and merged is not exact:
             reader.tally(self.name, LOST, squared_norm(exact.sub_(merged)))
         return merged
 

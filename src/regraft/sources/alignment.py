@@ -45,6 +45,12 @@ class Pairing:
     def removed(self) -> list[str]:
         return [name for name in self.base.tensors if name not in self.tuned.tensors]
 
+    @property
+    def same_family(self) -> bool:
+        """Whether the base loads as the fine-tune's class, with most of the tensors that it needs."""
+        classes = {view.architecture.class_name for view in (self.base, self.tuned)}
+        return len(classes) == 1 and 4 * len(self.shared + self.reshaped) > len(self.tuned.tensors)
+
     def names_of(self, name: str) -> list[str]:
         """Every name of a parameter that is tied on both sides, its source first."""
         on_base = self.base.tied_to(name) if name in self.base.tensors else None
@@ -85,3 +91,5 @@ def unchecked_warning(view: ModelView) -> Iterator[str]:
         )
     elif missing := view.missing:
         yield f"{view.checkpoint.label} lacks {wording.listing(missing, 3)}, which its class expects."
+    elif misshapen := view.misshapen:
+        yield f"The config of {view.checkpoint.label} disagrees with the shape of {wording.listing(misshapen, 3)}."

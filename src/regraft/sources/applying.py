@@ -40,23 +40,25 @@ def apply_adapter(
     *,
     strength: float = 1.0,
     dtype: str | None = None,
+    tallied: bool = False,
 ) -> Applied:
+    """`tallied` has each merged tensor report, as it is read, how much of its change rounding loses."""
     summary = f"{adapter.label} cannot be applied to {base.label}"
     refuse_if(adapter.config.unmergeable(), summary)
     placement = best_placement(runner, classes, base, adapter)
     refuse_if(placement.problems, summary)
     rule = DTypeRule(main_dtype(value.spec for value in base.tensors.values()), dtype)
-    applied = _Application(runner, classes, adapter, placement, rule, strength).finish()
+    applied = _Application(runner, classes, adapter, placement, rule, strength, tallied).finish()
     refuse_if(_faults(runner, classes, base, applied.checkpoint, adapter), summary)
     return applied
 
 
 def best_placement(runner: Runner, classes: Classes, base: Checkpoint, adapter: Adapter) -> Placement:
-    """An adapter seldom names the class that it was trained on, so try the likely ones until all of it fits."""
+    """An adapter seldom names the class that it was trained on, so try the likely ones until one has all its modules."""
     first = None
     for architecture in classes.candidates(base, adapter.model_class, adapter.config.task_type):
         placement = place(adapter, view_of(runner, base, architecture))
-        if not placement.problems:
+        if not placement.strangers:
             return placement
         first = first or placement
     assert first is not None
@@ -72,9 +74,10 @@ class _Application:
         placement: Placement,
         rule: DTypeRule,
         strength: float,
+        tallied: bool,
     ) -> None:
         self.runner, self.classes, self.adapter, self.placement = runner, classes, adapter, placement
-        self.rule, self.strength = rule, strength
+        self.rule, self.strength, self.tallied = rule, strength, tallied
         self.view, self.base = placement.view, placement.view.checkpoint
         self.notes = [*self.base.notes, *adapter.checkpoint.notes, *placement.notes]
         self.tensors = dict(self.base.tensors)
@@ -124,7 +127,7 @@ class _Application:
         return changed
 
     def _adapted(self, spec: Spec, name: str, weight: Value, change: Change) -> Adapted:
-        return Adapted(spec, name, weight, change.factors, change.form, change.scale, self.strength)
+        return Adapted(spec, name, weight, change.factors, change.form, change.scale, self.strength, self.tallied)
 
     def _spec(self, name: str) -> Spec:
         old = self.view.tensors.get(name)
@@ -247,6 +250,7 @@ def _faults(runner: Runner, classes: Classes, base: Checkpoint, output: Checkpoi
     before, after = view_of(runner, base, classes.own(base)), view_of(runner, output, architecture)
     if missing := [name for name in after.missing if name not in before.missing]:
         yield f"Neither holds {wording.listing(missing)}, which {architecture.class_name} would fill with random values."
-    for name, value in after.tensors.items():
-        if value.spec.shape != architecture.shapes[name] and value != before.tensors.get(name):
-            yield f"{name} would have shape {list(value.spec.shape)}, where the model needs {list(architecture.shapes[name])}."
+    for name in after.misshapen:
+        if name not in before.misshapen:
+            shape, needed = list(after.tensors[name].spec.shape), list(architecture.shapes[name])
+            yield f"{name} would have shape {shape}, where the model needs {needed}."

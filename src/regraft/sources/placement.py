@@ -44,13 +44,15 @@ class Placement:
     replacements: dict[str, Value] = field(default_factory=dict)
     token_rows: dict[str, tuple[tuple[int, ...], Value]] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
+    strangers: list[str] = field(default_factory=list)
+    """The adapter's names that the model does not have."""
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
 def place(adapter: Adapter, view: ModelView) -> Placement:
     placement = _Placer(adapter, view).place()
-    if not placement.problems:
+    if not placement.strangers:
         return placement
     # A text model's adapter names `model.layers...` where a multimodal wrapper has `model.language_model.layers...`.
     moved = {move: _Placer(adapter, view, move).place() for move in _moves(adapter, view)}
@@ -83,7 +85,7 @@ class _Placer:
         self.view, self.architecture = view, view.architecture
         self.placement = Placement(view)
         self.problem = self.placement.problems.append
-        self.strangers: list[str] = []
+        self.strangers = self.placement.strangers
         self.renamed: list[str] = []
 
     def place(self) -> Placement:

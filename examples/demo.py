@@ -1,0 +1,79 @@
+"""The main job from start to finish: train a LoRA, merge it, lose it, and get it back."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+import regraft
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+RANK, STEPS = 8, 10
+LESSON = "To graft an apple tree, bind a shoot of one variety to the rootstock of another and wait for spring."
+
+
+def fetch_base(folder: Path) -> tuple[str, torch.Tensor]:
+    """The base model's name, and the lesson as its token ids."""
+    try:
+        regraft.inspect(MODEL)
+    except regraft.RegraftError as error:
+        print(f"{error}\nUsing a tiny local model instead.")
+        config = LlamaConfig(vocab_size=256, hidden_size=128, intermediate_size=256, num_hidden_layers=2)
+        LlamaForCausalLM(config).save_pretrained(folder / "base")
+        return str(folder / "base"), torch.tensor([list(LESSON.encode())])
+    return MODEL, AutoTokenizer.from_pretrained(MODEL)(LESSON, return_tensors="pt").input_ids
+
+
+def load(base: str) -> torch.nn.Module:
+    return AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+
+
+def train_and_merge(base: str, ids: torch.Tensor) -> torch.nn.Module:
+    model = get_peft_model(load(base), LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=["q_proj", "v_proj"]))
+    optimiser = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    losses = []
+    for _ in range(STEPS):
+        loss = model(ids, labels=ids).loss
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        losses.append(loss.item())
+    print(f"   loss {losses[0]:.2f} → {losses[-1]:.2f}")
+    return model.merge_and_unload().eval()
+
+
+def main(folder: Path) -> None:
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    print(f"1. Fetching {MODEL}")
+    base, ids = fetch_base(folder)
+
+    print(f"2. Training a rank-{RANK} LoRA for {STEPS} steps, merging it, and throwing the adapter away")
+    tuned = train_and_merge(base, ids)
+    tuned.save_pretrained(folder / "tuned")
+
+    print(f"3. regraft extract {base} tuned -o adapter\n", flush=True)
+    subprocess.run([sys.executable, "-m", "regraft", "extract", base, "tuned", "-o", "adapter"], cwd=folder, check=True)
+
+    print("\n4. Loading the adapter in stock PEFT")
+    with torch.no_grad():
+        model, expected = load(base), tuned(ids).logits
+        without = (model(ids).logits - expected).abs().max()
+        restored = PeftModel.from_pretrained(model, folder / "adapter", strict_adapter_check="error")
+        remaining = (restored(ids).logits - expected).abs().max()
+    adapter, whole = (regraft.inspect(folder / name).size / 1e6 for name in ("adapter", "tuned"))
+    print(f"   rank found: {restored.peft_config['default'].r} (trained: {RANK})")
+    print(f"   size: {adapter:.2f} MB, against {whole:.1f} MB for the fine-tune")
+    print(f"   largest difference from the fine-tune's logits: {remaining:.1e} (the base alone: {without:.1f})")
+    if remaining > 1e-3:
+        sys.exit("The adapter does not reproduce the fine-tune.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -1,0 +1,67 @@
+import os
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from hypothesis import settings
+
+settings.register_profile("regraft", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("regraft")
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="what device='auto' means in the tests")
+
+
+@pytest.fixture(autouse=True)
+def chosen_device(request, monkeypatch):
+    """Pin `auto`, so that the suite tests the device that was asked for."""
+    from regraft.engine.runner import Runner
+
+    use_torch, chosen = Runner.use_torch, request.config.getoption("--device")
+    monkeypatch.setattr(
+        Runner, "use_torch", lambda self, device: use_torch(self, chosen if device == "auto" else device)
+    )
+
+
+@pytest.fixture
+def base(tmp_path):
+    return tiny.save(tiny.build(), tmp_path / "base")
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    """`base` with a LoRA of rank 2 merged into q and v."""
+    return tiny.save(tiny.plant(tiny.build(), "q_proj", "v_proj"), tmp_path / "tuned")
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    """A LoRA for `base`, as PEFT saves it."""
+    return tiny.save(tiny.with_lora(tiny.build(), target_modules=["q_proj", "v_proj"]), tmp_path / "adapter")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Gives a real model's folder."""
+
+    def download(name):
+        patterns = ["*.json", "*.txt", "*.model", "*.jinja", "model.safetensors"]
+        try:
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        except Exception as error:
+            pytest.skip(f"{name} cannot be downloaded: {error}")
+
+    return download

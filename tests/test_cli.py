@@ -1,0 +1,88 @@
+import inspect
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from typer.main import get_command
+from typer.testing import CliRunner
+
+import regraft
+from regraft.cli.main import app
+
+COMMANDS = get_command(app).commands
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def test_the_main_job(base, tuned, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "LlamaForCausalLM" in run("inspect", "base").stdout
+    assert "base → tuned: a merged LoRA of rank 2 on q_proj, v_proj" in run("diff", "base", "tuned").stdout
+    assert "Dry run" in run("extract", "base", "tuned", "-o", "lora", "--dry-run").stdout
+    assert "4 modules at rank 2" in run("extract", "base", "tuned", "-o", "lora").stdout
+    assert "q_proj, v_proj" in run("inspect", "lora").stdout
+    assert "Wrote merged" in run("apply", "base", "lora", "-o", "merged", "--shard-size", "30KB").stdout
+    assert "merged is whole" in run("verify", "merged", "base", "lora").stdout
+    tiny.assert_same_outputs(tiny.load(tmp_path / "merged"), tiny.load(tuned))
+    (tmp_path / "merged" / "config.json").write_text("{}")
+    assert "config.json has changed" in run("verify", "merged", status=1).stdout
+
+
+def test_json_is_alone_on_stdout(base, tuned, out):
+    result = run("extract", base, tuned, "-o", out, "--rank", 1, "--json")
+    assert "warning:" in result.stderr
+    assert regraft.ExtractResult.model_validate_json(result.stdout).rank == 1
+    for arguments in (
+        ["inspect", base],
+        ["diff", base, tuned],
+        ["verify", out],
+        ["apply", base, out, "-o", out.parent / "m"],
+    ):
+        printed = json.loads(run(*arguments, "--json").stdout)
+        assert (printed["version"], printed["command"]) == (1, arguments[0])
+
+
+def test_a_mistake_is_one_message_with_the_path_as_typed(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = run("diff", "base", "./[b]nowhere/", status=2)
+    assert (result.stdout, result.stderr) == ("", "error: ./[b]nowhere/ does not exist.\n")
+
+
+def test_names_from_a_file_stay_text(base):
+    tiny.edit_tensors(base, lambda own: own | {"[red]x[/blue]:smile:\x1b[2J": torch.ones(1)})
+    assert r"[red]x[/blue]:smile:\x1b[2J" in run("inspect", base).stdout
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_and_its_function_take_the_same_options(name):
+    function = inspect.signature(getattr(regraft, name)).parameters
+    options = {option.name: option.default for option in COMMANDS[name].params if option.name != "as_json"}
+    assert options.keys() == function.keys()
+    for option, parameter in function.items():
+        if parameter.default is not parameter.empty:
+            assert (options[option] or None) == (parameter.default or None)
+    assert "Example: regraft" in run(name, "--help").stdout
+
+
+def test_the_quick_commands_import_no_torch(base, adapter, out):
+    regraft.apply(base, adapter, out)
+    script = (
+        "import sys; from regraft.cli.main import app\n"
+        "base, adapter, out = sys.argv[1:]\n"
+        "for line in (['--help'], ['inspect', base], ['inspect', adapter], ['verify', out, base, adapter]):\n"
+        "    assert not app(line, standalone_mode=False)\n"
+        "assert not {'torch', 'transformers', 'huggingface_hub'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script, base, adapter, out], check=True, capture_output=True)
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(regraft, name) for name in regraft.__all__)
+    assert not hasattr(regraft, "extrakt")
