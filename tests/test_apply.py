@@ -199,8 +199,12 @@ class TestOtherHeads:
     @pytest.mark.parametrize("family", ["llama", "qwen2-tied"])
     @pytest.mark.parametrize(
         "settings",
-        [QV, {"target_modules": ["embed_tokens"]}, QV | {"modules_to_save": ["embed_tokens", "lm_head"]}]
-        + [QV | {"trainable_token_indices": [64, 65]}],
+        [
+            QV,
+            {"target_modules": ["embed_tokens"]},
+            QV | {"modules_to_save": ["embed_tokens", "lm_head"]},
+            QV | {"trainable_token_indices": [64, 65]},
+        ],
     )
     def test_a_resized_vocabulary(self, family, settings, tmp_path, out):
         model = tiny.build(family)

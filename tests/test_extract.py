@@ -278,7 +278,7 @@ class TestPrecision:
 
 class TestRefusals:
     def test_identical_models(self, base, out, tmp_path):
-        with pytest.raises(RegraftError, match="nothing to extract.* has the same weights as"):
+        with pytest.raises(RegraftError, match=r"nothing to extract.* has the same weights as"):
             regraft.extract(base, shutil.copytree(base, tmp_path / "copy"), out)
         assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "copy"]
 
@@ -302,7 +302,7 @@ class TestRefusals:
             regraft.extract(base, tiny.save(tiny.build(**settings), tmp_path / "tuned"), out)
 
     def test_another_architecture(self, base, out, tmp_path):
-        with pytest.raises(RegraftError, match="is a LlamaForCausalLM and .* is a GPT2LMHeadModel"):
+        with pytest.raises(RegraftError, match=r"is a LlamaForCausalLM and .* is a GPT2LMHeadModel"):
             regraft.extract(base, tiny.save(tiny.build("gpt2"), tmp_path / "tuned"), out)
 
     def test_a_fine_tune_with_a_tensor_missing(self, base, tuned, out):

@@ -53,7 +53,7 @@ FAMILIES = {
     "gpt-neox": Family("GPTNeoXForCausalLM", TEXT, IDS, "CAUSAL_LM"),
     "opt": Family("OPTForCausalLM", TEXT | {"ffn_dim": 48, "word_embed_proj_dim": 32}, IDS, "CAUSAL_LM"),
     "falcon": Family("FalconForCausalLM", TEXT, IDS, "CAUSAL_LM"),
-    "mamba": Family("MambaForCausalLM", {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2}, IDS, "CAUSAL_LM"),
+    "mamba": Family("MambaForCausalLM", TEXT, IDS, "CAUSAL_LM"),
     "bert": Family("BertForMaskedLM", TEXT, IDS),
     "bert-classifier": Family("BertForSequenceClassification", TEXT, IDS, "SEQ_CLS"),
     "nomic-bert": Family("NomicBertModel", TEXT, IDS, "FEATURE_EXTRACTION"),

@@ -159,7 +159,7 @@ class Difference:
         subtract_bfloat16(*(tensor.numpy() for tensor in arrays))
 
     def _noise(self, by_row: Tensor, by_column: Tensor, *, rounded_first: bool) -> Noise:
-        """Rounding adds a variance of spacing²/12 to each element, and the edge follows from its row and column sums."""
+        """Rounding adds a variance of spacing²/12 to each element, whose row and column sums give the edge."""
         limits = torch.finfo(getattr(torch, self.precision))
         # A merge may round the change before adding it, and subnormal values have a spacing of their own.
         even = _MEAN_SQUARED_FLOOR * self.energy / (self.rows * self.columns) + limits.smallest_normal**2

@@ -67,12 +67,12 @@ class Runner:
         """Import torch and choose the device. Until this is called, jobs may only hash."""
         import torch
 
-        available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+        available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
         if device == "auto":
-            device = next(name for name, is_there in available.items() if is_there())
+            device = next(name for name, is_there in available.items() if is_there)
         elif device not in available:
             raise RegraftError(f"--device must be auto, cpu, cuda or mps, not {device!r}.")
-        elif not available[device]():
+        elif not available[device]:
             raise RegraftError(
                 f"--device {device} was asked for, but torch finds no such device here. Use cpu or auto."
             )

@@ -14,7 +14,7 @@ def obstacles(pairing: Pairing, settings: Settings) -> Iterator[str]:
     old, new = base.checkpoint.label, tuned.checkpoint.label
     if not pairing.same_family:
         kinds = [view.architecture.class_name or "model of no known class" for view in (base, tuned)]
-        yield f"{old} is a {kinds[0]} and {new} is a {kinds[1]}, with other tensors. Give the model that was fine-tuned."
+        yield f"{old} is a {kinds[0]} and {new} is a {kinds[1]}, with other tensors. Is that the base?"
         return
     if inner := [name for name in pairing.added if not _is_new_head(pairing, name)]:
         yield f"{new} has {_grouped(inner)}, which {old} lacks. An adapter cannot add to a model's inner layers."
@@ -65,7 +65,7 @@ def _grouped(names: list[str]) -> str:
     """Whole layers by their own names, where that is shorter than naming their tensors."""
     if len(names) <= 4:
         return wording.listing(names)
-    layers = {}
+    layers: dict[str, None] = {}
     for name in names:
         parts = name.split(".")
         depth = next((index + 1 for index, part in enumerate(parts) if part.isdecimal()), len(parts))

@@ -112,7 +112,8 @@ class Selection:
 
     def warnings(self) -> Iterator[str]:
         if self.left_out:
-            yield f"Left out {wording.count(len(self.left_out), 'changed tensor')}: {wording.listing(self.left_out, 2)}."
+            names = wording.listing(self.left_out, 2)
+            yield f"Left out {wording.count(len(self.left_out), 'changed tensor')}: {names}."
         if self.extra:
             yield (
                 f"The model's class does not load {wording.listing(self.extra, 2)}. "

@@ -1,5 +1,6 @@
 """Weights with an adapter's change added as they are read: in fp32, and rounded once."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -71,7 +72,7 @@ class Adapted(Value):
         _, rows, columns = self.form.matrices(self.spec.shape)
         first, last = span.start // columns, -(-span.stop // columns)
         edges = [first, *range((first // rows + 1) * rows, last, rows), last]
-        pieces = [self._merged(reader, range(*pair)) for pair in zip(edges, edges[1:], strict=False)]
+        pieces = [self._merged(reader, range(*pair)) for pair in itertools.pairwise(edges)]
         merged = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         return merged.view(-1)[span.start - first * columns : span.stop - first * columns]
 

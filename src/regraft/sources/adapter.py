@@ -89,7 +89,8 @@ def read_adapter(checkpoint: Checkpoint) -> Adapter:
                 raise RegraftError(f"{label} is a {name} adapter. regraft reads PEFT adapters only.")
         raise RegraftError(f"{label} is not a PEFT adapter: it has no {ADAPTER_CONFIG}.")
     config = read_peft_config(checkpoint.json(ADAPTER_CONFIG), f"{ADAPTER_CONFIG} in {label}")
-    sidecar, extra = Sidecar(), {}
+    sidecar = Sidecar()
+    extra: dict[str, Value] = {}
     if SIDECAR in checkpoint.files:
         sidecar = parse_versioned(Sidecar, sidefiles.read_bytes(checkpoint.files[SIDECAR]), f"{SIDECAR} in {label}")
     if sidecar.extra_tensors:

@@ -54,7 +54,7 @@ def apply_adapter(
 
 
 def best_placement(runner: Runner, classes: Classes, base: Checkpoint, adapter: Adapter) -> Placement:
-    """An adapter seldom names the class that it was trained on, so try the likely ones until one has all its modules."""
+    """An adapter seldom names its class, so try the likely ones until one has all its modules."""
     first = None
     for architecture in classes.candidates(base, adapter.model_class, adapter.config.task_type):
         placement = place(adapter, view_of(runner, base, architecture))
@@ -249,7 +249,7 @@ def _faults(runner: Runner, classes: Classes, base: Checkpoint, output: Checkpoi
         return
     before, after = view_of(runner, base, classes.own(base)), view_of(runner, output, architecture)
     if missing := [name for name in after.missing if name not in before.missing]:
-        yield f"Neither holds {wording.listing(missing)}, which {architecture.class_name} would fill with random values."
+        yield f"Neither holds {wording.listing(missing)}, so {architecture.class_name} would get random values."
     for name in after.misshapen:
         if name not in before.misshapen:
             shape, needed = list(after.tensors[name].spec.shape), list(architecture.shapes[name])

@@ -56,7 +56,7 @@ def place(adapter: Adapter, view: ModelView) -> Placement:
         return placement
     # A text model's adapter names `model.layers...` where a multimodal wrapper has `model.language_model.layers...`.
     moved = {move: _Placer(adapter, view, move).place() for move in _moves(adapter, view)}
-    fitting = [move for move, attempt in moved.items() if not attempt.problems]
+    fitting = list({new: (old, new) for (old, new), attempt in moved.items() if not attempt.problems}.values())
     if len(fitting) == 1:
         old, new = fitting[0]
         moved[old, new].notes.append(f"The adapter's {old}* modules were matched to {new}* in the base.")
