@@ -92,7 +92,7 @@ def test_the_error_is_within_a_percent_of_a_full_svds(rank, decay):
     left, right = sketch.factors(rank)
     error = float((change.double() - left.double() @ right.double()).norm())
     assert error <= 1.01 * values[rank:].norm()
-    assert sketch.residual(left, right) ** 0.5 == pytest.approx(error, rel=1e-3)
+    assert sketch.residual(sketch.difference, left, right) ** 0.5 == pytest.approx(error, rel=1e-3)
 
 
 @given(rows=st.integers(1, 40), columns=st.integers(1, 40), rank=st.integers(1, 50))

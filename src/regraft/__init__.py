@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from regraft.version import __version__
 
 if TYPE_CHECKING:
+    from regraft.checks.compare import compare
     from regraft.checks.diff import diff
     from regraft.checks.inspect import inspect
-    from regraft.checks.results import DiffResult, InspectResult, VerifyResult
+    from regraft.checks.results import CompareResult, DiffResult, InspectResult, VerifyResult
     from regraft.checks.verify import verify
     from regraft.errors import RegraftError
     from regraft.lora.apply import apply
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ApplyResult",
+    "CompareResult",
     "DiffResult",
     "ExtractResult",
     "InspectResult",
@@ -28,6 +30,7 @@ __all__ = [
     "VerifyResult",
     "__version__",
     "apply",
+    "compare",
     "diff",
     "extract",
     "inspect",
@@ -35,9 +38,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "checks.compare": ["compare"],
     "checks.diff": ["diff"],
     "checks.inspect": ["inspect"],
-    "checks.results": ["DiffResult", "InspectResult", "VerifyResult"],
+    "checks.results": ["CompareResult", "DiffResult", "InspectResult", "VerifyResult"],
     "checks.verify": ["verify"],
     "errors": ["RegraftError"],
     "lora.apply": ["apply"],

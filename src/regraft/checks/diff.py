@@ -11,13 +11,14 @@ def diff(
     base: PathLike,
     tuned: PathLike,
     *,
+    any_base: bool = False,
     device: str = "auto",
     workers: int | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> DiffResult:
     """Say what changed between two models, by how much, and at what rank."""
-    old, new = open_models(f"{tuned} cannot be compared with {base}", base, tuned)
+    old, new = open_models(f"{tuned} cannot be compared with {base}", base, tuned, any_base=any_base)
     with Runner(workers) as runner:
         start_torch(runner, device, old, new)
         from regraft.checks.measuring import measure

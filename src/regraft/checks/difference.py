@@ -59,7 +59,7 @@ class Difference:
     """
 
     def __init__(self, reader: Reader, matrix: Matrix, *, weigh_base: bool = False) -> None:
-        self.reader, self.matrix = reader, matrix
+        self.reader, self.matrix, self.seed, self.device = reader, matrix, matrix.seed, reader.device
         self.rows, self.columns = matrix.rows, matrix.columns
         self._step = max(1, BLOCK_ELEMENTS // self.columns)
         self._kept = self.rows * self.columns <= KEPT_ELEMENTS
@@ -124,6 +124,12 @@ class Difference:
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         for rows in self._row_ranges():
             yield rows, self._values[rows] if self._kept else self._subtract(rows, *self._read(rows))
+
+    def pairs(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """The base's and the fine-tune's own values, in fp32."""
+        for rows in self._row_ranges():
+            base, tuned = (block.to(self.device, torch.float32) for block in self._read(rows))
+            yield rows, base, tuned
 
     def _row_ranges(self) -> Iterator[slice]:
         return (slice(top, min(top + self._step, self.rows)) for top in range(0, self.rows, self._step))

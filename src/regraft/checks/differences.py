@@ -26,7 +26,7 @@ def differences(runner: Runner, classes: Classes, base: Model, tuned: Model, see
         for subject in subjects
         for matrix in subject.matrices
     }
-    findings = findings_of(subjects, dict(zip(jobs, runner.run("Comparing", list(jobs.values())), strict=True)))
+    findings = findings_of(subjects, runner.run_keyed("Comparing", jobs))
     require_finite(runner, base.sources + tuned.sources)
     sides = compare_sides(classes, pairing.base.checkpoint, pairing.tuned.checkpoint).changes
 

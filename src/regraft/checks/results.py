@@ -1,4 +1,4 @@
-"""What inspect, diff and verify return."""
+"""What inspect, diff, compare and verify return."""
 
 from typing import Any, Literal
 
@@ -99,6 +99,44 @@ class DiffResult(Result):
     counts: dict[Status, int]
     sides: SideChanges
     tensors: list[TensorChange]
+
+
+class Estimate(Record):
+    """A figure and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class WorstPassage(Record):
+    text: str
+    kl: float | None
+    extra_bits_per_byte: float | None
+
+
+class Comparison(Record):
+    kind: str
+    passages: int
+    predictions: int | None
+    kl: Estimate | None
+    """KL(A ‖ B) in nats for each prediction. Like `top1_agreement`, it is None where the tokenizers differ."""
+    top1_agreement: Estimate | None
+    bits_per_byte_a: Estimate | None
+    """None for models that do not predict text."""
+    bits_per_byte_b: Estimate | None
+    bits_per_byte_difference: Estimate | None
+    """B − A, on the same passages."""
+    worst: list[WorstPassage]
+
+
+class CompareResult(Comparison, Result):
+    command: Literal["compare"] = "compare"
+    a: str
+    b: str
+    text: str
+    max_kl: float | None
+    ok: bool
 
 
 class VerifyResult(Result):

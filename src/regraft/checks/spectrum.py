@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -35,17 +36,31 @@ class Spectrum:
     """Whether the values drop to the noise at once. If they fade into it, the true rank may be higher."""
 
 
+class Operator(Protocol):
+    """A matrix that is known by its products."""
+
+    rows: int
+    columns: int
+    energy: float
+    seed: int
+    device: str
+
+    def times(self, right: Tensor) -> Tensor: ...
+
+    def transposed_times(self, left: Tensor) -> Tensor: ...
+
+
 class Sketch:
     """Randomised subspace iteration (Halko, Martinsson and Tropp, 2011), for up to `rank` singular triples."""
 
-    def __init__(self, difference: Difference, rank: int) -> None:
+    def __init__(self, difference: Operator, rank: int) -> None:
         self.difference = difference
         self.side = min(difference.rows, difference.columns)
         self.width = min(rank + SPARE, self.side)
         # Drawn on the CPU, so that every device starts from the same numbers.
-        generator = torch.Generator().manual_seed(difference.matrix.seed)
+        generator = torch.Generator().manual_seed(difference.seed)
         start = torch.randn(self.width, difference.columns, generator=generator, dtype=torch.float32)
-        self._left, _ = _orthonormal(difference.times(start.to(difference.reader.device)))
+        self._left, _ = _orthonormal(difference.times(start.to(difference.device)))
         self._iterations = 0
         self._iterate()
 
@@ -71,14 +86,18 @@ class Sketch:
         to_right = (root.unsqueeze(1) * self._vh[:rank]).float().to(self._left.device)
         return self._left.T @ to_left, to_right @ self._right
 
-    def residual(self, left: Tensor, right: Tensor) -> float:
+    def left_vectors(self, rank: int) -> Tensor:
+        """As rows."""
+        return torch.mm(self._u[:, :rank].T.float().to(self._left.device), self._left)
+
+    def residual(self, difference: Difference, left: Tensor, right: Tensor) -> float:
         """The squared norm of what these factors, from `factors` and perhaps rounded since, leave of the change."""
-        energy = self.difference.energy
+        energy = difference.energy
         # Unrounded factors are a projection, so Pythagoras gives it, unless the subtraction would lose its digits.
         left_over = energy - sum(value**2 for value in self.values[: len(right)])
         if left.dtype == torch.float32 and left_over > _RELIABLE_SHARE * energy:
             return left_over
-        return self.difference.residual(left.float(), right.float())
+        return difference.residual(left.float(), right.float())
 
     def _iterate(self) -> None:
         self._right, earlier = _orthonormal(self.difference.transposed_times(self._left))
@@ -93,10 +112,10 @@ def analyse(difference: Difference, first_rank: int = FIRST_RANK) -> tuple[Spect
     """Find the rank, widening the sketch only while the change could still turn out to be of low rank."""
     energy, noise = difference.energy, difference.noise
     sketch = Sketch(difference, first_rank)
-    rank = _settled_rank(sketch)
-    while rank is None and sketch.width < MAX_RANK + SPARE and (least := _least_rank(sketch)) <= MAX_RANK:
+    rank = _settled_rank(difference, sketch)
+    while rank is None and sketch.width < MAX_RANK + SPARE and (least := _least_rank(difference, sketch)) <= MAX_RANK:
         sketch = Sketch(difference, min(max(least, 2 * sketch.width), MAX_RANK))
-        rank = _settled_rank(sketch)
+        rank = _settled_rank(difference, sketch)
     values = [*sketch.values, 0.0]
     is_low = bool(rank and 2 * rank <= sketch.side and 3 * sum(value**2 for value in values[:rank]) >= energy)
     is_sharp = bool(rank and values[rank - 1] >= 2 * values[rank])
@@ -122,9 +141,8 @@ def _edge(energy: float, noise: Noise) -> float:
     return max(_EDGE_MARGIN * noise.edge, _ARITHMETIC_NOISE * math.sqrt(energy))
 
 
-def _settled_rank(sketch: Sketch) -> int | None:
+def _settled_rank(difference: Difference, sketch: Sketch) -> int | None:
     """The rank, if the sketch reaches far enough beyond it to be sure."""
-    difference = sketch.difference
     rank = count_above_noise(sketch.values, difference.energy, difference.noise)
     if sketch.covers(rank):
         # The estimates rise as they converge, which can lift more of them over the edge.
@@ -133,9 +151,9 @@ def _settled_rank(sketch: Sketch) -> int | None:
     return rank if sketch.covers(rank) and rank <= MAX_RANK else None
 
 
-def _least_rank(sketch: Sketch) -> int:
+def _least_rank(difference: Difference, sketch: Sketch) -> int:
     """A cheap lower bound on the rank of a change that fills the sketch."""
-    difference, values = sketch.difference, sketch.values
+    values = sketch.values
     unseen = difference.energy - sum(value**2 for value in values) - 1.5 * difference.noise.energy
     # No direction that is still unseen holds more than the weakest one seen.
     by_energy = sketch.width + int(max(unseen - 1e-4 * difference.energy, 0) / max(values[-1] ** 2, 1e-300))

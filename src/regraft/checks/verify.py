@@ -77,7 +77,10 @@ def _output_faults(runner: Runner, folder: Path, receipt: Receipt) -> Iterator[s
 
 
 def _digest_input(runner: Runner, argument: str) -> dict[str, FileDigest]:
-    checkpoint = open_checkpoint(locate(argument))
+    location = locate(argument)
+    if location.path.is_file() and not sidefiles.matches(location.path.name, sidefiles.WEIGHTS):
+        return digest_files(runner, {}, {location.path.name: location.path})
+    checkpoint = open_checkpoint(location)
     (source,) = (read_adapter(checkpoint).checkpoint if is_adapter(checkpoint) else checkpoint).sources
     return digest_files(runner, source.weights, source.files)
 

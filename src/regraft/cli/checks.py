@@ -2,10 +2,21 @@
 
 from typing import Annotated
 
-from typer import Argument, Typer
+from typer import Argument, Option, Typer
 
 import regraft
-from regraft.cli.options import MODEL_FORMS, AsJson, Base, Device, Seed, TrustRemoteCode, Tuned, Workers
+from regraft.cli.options import (
+    MODEL_FORMS,
+    AnyBase,
+    AsJson,
+    Base,
+    Device,
+    MaxTokens,
+    Seed,
+    TrustRemoteCode,
+    Tuned,
+    Workers,
+)
 from regraft.cli.running import run
 
 commands = Typer()
@@ -27,6 +38,7 @@ def inspect(
 def diff(
     base: Base,
     tuned: Tuned,
+    any_base: AnyBase = False,
     as_json: AsJson = False,
     device: Device = "auto",
     workers: Workers = None,
@@ -38,9 +50,52 @@ def diff(
 
     run(
         lambda: regraft.diff(
-            base, tuned, device=device, workers=workers, seed=seed, trust_remote_code=trust_remote_code
+            base,
+            tuned,
+            any_base=any_base,
+            device=device,
+            workers=workers,
+            seed=seed,
+            trust_remote_code=trust_remote_code,
         ),
         show_diff,
+        as_json,
+    )
+
+
+@commands.command(epilog="Example: regraft compare tuned/ base/+adapter/ --max-kl 0.01")
+def compare(
+    a: Annotated[str, Argument(metavar="A", help=f"The reference. {MODEL_FORMS}")],
+    b: Annotated[str, Argument(metavar="B", help="The model to judge, in any of the same forms.")],
+    text: Annotated[
+        str, Option(metavar="FILE|self", help="Plain text or JSON Lines; self has A write the text.")
+    ] = "self",
+    max_kl: Annotated[float | None, Option(metavar="X", help="Exit with 1 if the KL divergence is above this.")] = None,
+    max_tokens: MaxTokens = 8000,
+    any_base: AnyBase = False,
+    as_json: AsJson = False,
+    device: Device = "auto",
+    workers: Workers = None,
+    seed: Seed = 0,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Run two models on the same text, and say how far B's predictions are from A's."""
+    from regraft.views.checks import show_compare
+
+    run(
+        lambda: regraft.compare(
+            a,
+            b,
+            text=text,
+            max_kl=max_kl,
+            max_tokens=max_tokens,
+            any_base=any_base,
+            device=device,
+            workers=workers,
+            seed=seed,
+            trust_remote_code=trust_remote_code,
+        ),
+        show_compare,
         as_json,
     )
 

@@ -19,6 +19,14 @@ def extract(
     rank: Annotated[
         str, Option(metavar="N|auto", help="auto finds a merged LoRA's rank, and gives any other change 64.")
     ] = "auto",
+    exact: Annotated[bool, Option("--exact", help="Add a patch, with which apply rebuilds TUNED bit for bit.")] = False,
+    text: Annotated[
+        str | None,
+        Option(metavar="FILE|self", help="Keep the layers' outputs on this text, or on text that TUNED writes."),
+    ] = None,
+    max_tokens: options.MaxTokens = 8000,
+    budget: Annotated[str | None, Option(metavar="SIZE", help="Choose the ranks to fit a file of this size.")] = None,
+    portable: options.Portable = False,
     include: Annotated[
         list[str] | None, Option(metavar="REGEX", help="Extract only tensors whose names hold this. May repeat.")
     ] = None,
@@ -27,6 +35,7 @@ def extract(
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Refuse anything but a pure LoRA merge.")] = False,
     dtype: Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="That of the factors; fp32 by default.")] = None,
+    any_base: options.AnyBase = False,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
@@ -44,10 +53,16 @@ def extract(
             tuned,
             output,
             rank=rank,  # type: ignore[arg-type]  # extract checks it.
+            exact=exact,
+            text=text,
+            max_tokens=max_tokens,
+            budget=budget,
+            portable=portable,
             include=include or (),
             exclude=exclude or (),
             strict=strict,
             dtype=dtype,
+            any_base=any_base,
             dry_run=dry_run,
             overwrite=overwrite,
             device=device,
@@ -70,6 +85,7 @@ def apply(
         str | None, Option(metavar="fp32|fp16|bf16", help="That of the output; by default the base's.")
     ] = None,
     shard_size: options.ShardSize = "5GB",
+    any_base: options.AnyBase = False,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
@@ -88,6 +104,7 @@ def apply(
             scale=scale,
             dtype=dtype,
             shard_size=shard_size,
+            any_base=any_base,
             dry_run=dry_run,
             overwrite=overwrite,
             device=device,

@@ -12,6 +12,11 @@ Output = Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output, whole.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check the inputs and say what would be done.")]
 ShardSize = Annotated[str, Option(metavar="SIZE", help="The most tensor data in one file.")]
+AnyBase = Annotated[bool, Option("--any-base", help="Apply a bound adapter to a base other than its own.")]
+MaxTokens = Annotated[int, Option(metavar="N", help="About how much of the text to use.")]
+Portable = Annotated[
+    bool, Option("--portable", help="Write only what every runtime reads the same way: linear layers, at one rank.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda|mps", help="Where to compute.")]
 Workers = Annotated[

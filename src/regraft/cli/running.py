@@ -20,11 +20,12 @@ FAULT_FOUND, REFUSED, INTERRUPTED = 1, 2, 130
 
 def run(operation: Callable[[], _Result], view: Callable[[_Result], Iterable[RenderableType]], as_json: bool) -> None:
     from regraft.engine import progress
-    from regraft.views.progress import show_progress
+    from regraft.views.progress import TerminalDisplay
     from regraft.views.text import console, labelled
 
     stdout, stderr = console(), console(stderr=True)
-    shown = progress.display.set(show_progress)
+    display = TerminalDisplay()
+    shown = progress.display.set(display)
     try:
         result = operation()
     except (RegraftError, OSError) as error:
@@ -39,7 +40,7 @@ def run(operation: Callable[[], _Result], view: Callable[[_Result], Iterable[Ren
     for note in result.notes:
         stderr.print(labelled("note", note, "cyan"))
     for warning in result.warnings:
-        stderr.print(labelled("warning", warning, "bold yellow"))
+        display.warn(warning)
     if as_json:
         typer.echo(result.model_dump_json(indent=2))
     else:

@@ -9,6 +9,7 @@ from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint, Source
 from regraft.store.hashing import BlockHash, combine, file_digest, weights_digest
 from regraft.store.headers import WeightsFile
+from regraft.store.passages import TextFile
 from regraft.store.receipt import FileDigest, Input
 from regraft.store.values import Stored, Value
 
@@ -62,6 +63,13 @@ def describe_inputs(runner: Runner, role: str, checkpoint: Checkpoint, fingerpri
         )
         for place, source in enumerate(checkpoint.sources)
     ]
+
+
+def describe_text(text: TextFile | None) -> list[Input]:
+    if text is None:
+        return []
+    digest = FileDigest(size=sidefiles.size_of(text.path), digest=file_digest(text.path))
+    return [Input(role="text", source=text.label, files={text.path.name: digest})]
 
 
 def require_finite(runner: Runner, sources: tuple[Source, ...]) -> None:

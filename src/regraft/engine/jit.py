@@ -8,17 +8,19 @@ import numba
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def kernel(signature: str) -> Callable[[_Function], _Function]:
+def kernel(signature: str, *, reorder_sums: bool = True) -> Callable[[_Function], _Function]:
     """Compile on import, to run without the interpreter lock.
 
-    Reassociation lets sums use vector registers; their order is still fixed by the build.
+    Reordering lets sums use vector registers; their order is still fixed by the build.
     """
+
+    liberties = {"reassoc"} if reorder_sums else False
 
     def compile_now(function: _Function) -> _Function:
         try:
-            compiled = numba.njit(signature, nogil=True, fastmath={"reassoc"}, cache=True)(function)
+            compiled = numba.njit(signature, nogil=True, fastmath=liberties, cache=True)(function)
         except RuntimeError:  # There is nowhere to keep the compiled code, as in a read-only container.
-            compiled = numba.njit(signature, nogil=True, fastmath={"reassoc"})(function)
+            compiled = numba.njit(signature, nogil=True, fastmath=liberties)(function)
         return cast(_Function, compiled)
 
     return compile_now

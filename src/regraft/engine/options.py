@@ -10,6 +10,7 @@ from regraft.store.spec import DTYPES, Spec
 
 PathLike = str | os.PathLike[str]
 DEFAULT_SHARD_SIZE = "5GB"
+DEFAULT_TOKENS = 8000
 
 _DTYPE_NAMES = {
     "float32": ("float32", "fp32", "f32"),
@@ -38,6 +39,11 @@ def parse_size(size: int | str, option: str) -> int:
     if nbytes <= 0 or not str(size).replace(".", "", 1).replace(" ", "").isalnum():
         raise RegraftError(f"{option} must be a size such as 500MB, 1.5GB or 4GiB, not {size!r}.")
     return nbytes
+
+
+def require_tokens(max_tokens: int, least: int) -> None:
+    if max_tokens < least:
+        raise RegraftError(f"--max-tokens must be at least {least}, not {max_tokens}.")
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,26 @@
-"""Where the runner reports progress. A library call is silent; the command line installs a display."""
+"""Where work reports its progress. A library call is silent; the command line installs a display."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 Advance = Callable[[int], None]
-Display = Callable[[str, int], AbstractContextManager[Advance]]
-"""Shows one round, given its title and its total bytes."""
 
 
-@contextmanager
-def _silent(title: str, total: int) -> Iterator[Advance]:
-    yield lambda nbytes: None
+class Display:
+    """Shows nothing."""
+
+    @contextmanager
+    def track(self, title: str, total: int, *, in_bytes: bool) -> Iterator[Advance]:
+        yield lambda amount: None
+
+    def warn(self, message: str) -> None:
+        """A warning that should not wait for the result."""
 
 
-display: ContextVar[Display] = ContextVar("display", default=_silent)
+display: ContextVar[Display] = ContextVar("display", default=Display())  # noqa: B039 - it has no state.
+
+
+def steps(title: str, total: int) -> AbstractContextManager[Advance]:
+    """Track work that is counted in steps, such as forward passes."""
+    return display.get().track(title, total, in_bytes=False)

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from regraft.engine.reader import Ledger, Reader
 from regraft.errors import RegraftError
 
 _T = TypeVar("_T")
+_Key = TypeVar("_Key")
 _MOST_DEFAULT_WORKERS = 8  # Beyond this the disk is the limit, and each worker costs memory.
 _QUICK_SWITCH_SECONDS = 5e-5
 
@@ -87,7 +88,7 @@ class Runner:
                 self._started[job] = self._pool.submit(self._execute, job)
         results = []
         try:
-            with progress.display.get()(title, sum(job.nbytes for job in jobs)) as advance:
+            with progress.display.get().track(title, sum(job.nbytes for job in jobs), in_bytes=True) as advance:
                 for job in jobs:
                     results.append(self._started[job].result())
                     advance(job.nbytes)
@@ -97,6 +98,9 @@ class Runner:
         for job in jobs:
             self._started.pop(job, None)
         return results
+
+    def run_keyed(self, title: str, jobs: Mapping[_Key, Job[_T]]) -> dict[_Key, _T]:
+        return dict(zip(jobs, self.run(title, list(jobs.values())), strict=True))
 
     @contextmanager
     def ahead(self, jobs: Iterable[Job[Any]]) -> Iterator[None]:

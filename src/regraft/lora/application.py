@@ -8,6 +8,7 @@ from regraft import wording
 from regraft.engine.digests import describe_inputs
 from regraft.engine.plan import Plan, Tallies, write
 from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
 from regraft.lora.results import ApplyResult
 from regraft.models.classes import Classes
 from regraft.models.view import view_of
@@ -17,6 +18,8 @@ from regraft.sources.alignment import unchecked_warning
 from regraft.sources.applying import apply_adapter
 from regraft.sources.identity import fingerprint, identify
 from regraft.sources.opening import Model
+from regraft.sources.rebuilding import unlike_the_fine_tune
+from regraft.store.checkpoint import Checkpoint
 from regraft.store.spec import main_dtype
 from regraft.store.staging import Stage, Target
 
@@ -35,10 +38,16 @@ class Application:
         trust_remote_code: bool,
     ) -> None:
         self.runner, self.classes, self.adapter, self.scale = runner, Classes(trust_remote_code), adapter, scale
-        self.options = {"scale": scale, "dtype": dtype, "shard_size": shard_size, "device": runner.device}
+        self.options = {
+            "scale": scale,
+            "dtype": dtype,
+            "shard_size": shard_size,
+            "any_base": base.any_base,
+            "device": runner.device,
+        }
         self.base = base.checkpoint(runner, self.classes)
         self.applied = apply_adapter(
-            runner, self.classes, self.base, adapter, strength=scale, dtype=dtype, tallied=True
+            runner, self.classes, self.base, adapter, strength=scale, dtype=dtype, any_base=base.any_base, tallied=True
         )
         self.output = self.applied.checkpoint
         self.plan = Plan.for_model(self.output.tensors, self.output.files, shard_size)
@@ -79,13 +88,32 @@ class Application:
                 "Use --dtype float32 to keep it.",
             ]
         identity = fingerprint(self.runner, view_of(self.runner, saved, self.classes.own(saved)))
+        self._check_rebuilt(saved)
         result = result.model_copy(
-            update={"dry_run": False, "lost_to_rounding": lost, "fingerprint": identity.id, "warnings": warnings}
+            update={
+                "dry_run": False,
+                "lost_to_rounding": lost,
+                "fingerprint": identity.id,
+                "exact": bool(self.applied.rebuilt) and not self.options["dtype"],
+                "warnings": warnings,
+            }
         )
         inputs = describe_inputs(self.runner, "base", self.base, identify(self.runner, self.classes, self.base))
         inputs += describe_inputs(self.runner, "adapter", self.adapter.checkpoint)
         written.publish("apply", self.options, inputs, self.applied.account, result)
         return result
+
+    def _check_rebuilt(self, saved: Checkpoint) -> None:
+        patch, rebuilt = self.adapter.sidecar.patch, self.applied.rebuilt
+        if patch is None or rebuilt is None:
+            return
+        model = rebuilt if self.options["dtype"] else saved
+        view = view_of(self.runner, model, self.classes.like(model, self.applied.placement.view.architecture))
+        if wrong := unlike_the_fine_tune(self.runner, patch, view):
+            raise RegraftError(
+                f"{self.adapter.label} does not rebuild its fine-tune: {wording.listing(wrong, 3)} came out different. "
+                "Its patch is damaged; download it again."
+            )
 
     def _notes(self) -> Iterator[str]:
         placement = self.applied.placement

@@ -17,6 +17,7 @@ def apply(
     output: PathLike,
     *,
     scale: float = 1.0,
+    any_base: bool = False,
     dtype: str | None = None,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     dry_run: bool = False,
@@ -32,6 +33,7 @@ def apply(
         adapter: A PEFT LoRA.
         output: The folder to write.
         scale: Multiplies the low-rank change. Tensors that the adapter stores whole are not scaled.
+        any_base: Apply a bound adapter to a base other than its own.
         dtype: That of the output. By default each tensor keeps the base's.
         shard_size: The most tensor data in one file, in bytes or as in `"2GB"`.
         dry_run: Check that the adapter fits and say what would be written.
@@ -43,7 +45,7 @@ def apply(
     if not math.isfinite(scale):
         raise RegraftError(f"--scale must be a finite number, not {scale}.")
     dtype, shard_size = parse_dtype(dtype), parse_size(shard_size, "--shard-size")
-    model, lora = open_model(base), open_adapter(adapter)
+    model, lora = open_model(base, any_base=any_base), open_adapter(adapter)
     target = Target.checked(output, model.sources + lora.checkpoint.sources, overwrite=overwrite)
     with Runner(workers) as runner:
         with runner.ahead(job for value in model.base.tensors.values() for job in hash_jobs(value) if not dry_run):

@@ -1,14 +1,16 @@
 """`regraft extract`."""
 
+import os
 from collections.abc import Sequence
 from typing import Literal
 
 from regraft.checks.headstart import likely_layers, start_torch
-from regraft.engine.options import PathLike
+from regraft.engine.options import DEFAULT_TOKENS, PathLike, parse_dtype, parse_size
 from regraft.engine.runner import Runner
 from regraft.lora.results import ExtractResult
-from regraft.lora.settings import Settings
+from regraft.lora.settings import LEAST_TOKENS, Settings, parse_patterns, parse_rank
 from regraft.sources.opening import open_models
+from regraft.store.passages import read_text
 from regraft.store.staging import Target, staged
 
 
@@ -18,10 +20,16 @@ def extract(
     output: PathLike,
     *,
     rank: int | Literal["auto"] = "auto",
+    exact: bool = False,
+    text: PathLike | None = None,
+    max_tokens: int = DEFAULT_TOKENS,
+    budget: int | str | None = None,
+    portable: bool = False,
     include: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     strict: bool = False,
     dtype: str | None = None,
+    any_base: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
     device: str = "auto",
@@ -36,20 +44,39 @@ def extract(
         tuned: The fine-tune.
         output: The folder to write.
         rank: The rank of every module. `"auto"` finds that of a merged LoRA, and gives any other change 64.
+        exact: Add a patch with which `apply` rebuilds the fine-tune bit for bit.
+        text: Keep each layer's outputs on this file's text, or on what the fine-tune writes itself (`"self"`).
+        max_tokens: About how much of the text to use.
+        budget: The most that the adapter's file may take, in bytes or as in `"20MB"`. It sets each module's rank.
+        portable: Write only what every runtime reads the same way: linear layers, at one rank.
         include: Regular expressions; only tensors whose names hold one are extracted.
         exclude: Regular expressions; tensors whose names hold one are left out.
         strict: Refuse anything but a pure LoRA merge.
         dtype: That of the factors; float32 by default.
+        any_base: In `BASE+ADAPTER`, apply a bound adapter to a base other than its own.
         dry_run: Check the two models' headers and configs, and write nothing.
         overwrite: Replace an earlier output.
         device: `auto`, `cpu`, `cuda` or `mps`.
         workers: The number of threads. The result does not depend on it.
-        seed: For the randomised SVD.
+        seed: For the randomised SVD and the text.
         trust_remote_code: Run the model's own code to learn its module names.
     """
-    settings = Settings.checked(rank, include, exclude, strict, dtype, seed)
-    old, new = open_models(f"No adapter can be extracted from {tuned}", base, tuned)
-    target = Target.checked(output, old.sources + new.sources, overwrite=overwrite)
+    settings = Settings(
+        rank=parse_rank(rank),
+        exact=exact,
+        text=None if text is None else os.fspath(text),
+        max_tokens=max_tokens,
+        budget=None if budget is None else parse_size(budget, "--budget"),
+        portable=portable,
+        include=parse_patterns(include, "--include"),
+        exclude=parse_patterns(exclude, "--exclude"),
+        strict=strict,
+        dtype=parse_dtype(dtype) or "float32",
+        seed=seed,
+    )
+    file = None if text is None else read_text(text, LEAST_TOKENS)
+    old, new = open_models(f"No adapter can be extracted from {tuned}", base, tuned, any_base=any_base)
+    target = Target.checked(output, old.sources + new.sources, overwrite=overwrite, also=[file.path] if file else [])
     if dry_run:
         with Runner(workers) as runner:
             runner.use_torch(device)
@@ -61,10 +88,10 @@ def extract(
         start_torch(runner, device, old, new)
         from regraft.lora.fitting import Request, fit_job
 
-        request = Request(settings.rank, settings.dtype, stage.scratch)
+        request = Request(settings.rank, settings.dtype, stage.scratch, only_if_low=bool(text or budget))
         likely = [matrix for key, matrix in likely_layers(old, new, seed) if settings.selects([key])]
         with runner.ahead(fit_job(matrix, request) for matrix in likely):
             from regraft.lora.extraction import Extraction
 
             extraction = Extraction(runner, old, new, settings, trust_remote_code)
-        return extraction.run(stage, request)
+        return extraction.run(stage, request, file)

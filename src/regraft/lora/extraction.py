@@ -1,47 +1,48 @@
 """The planner behind `extract`: measure every change, decide how each travels, and write the adapter."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 from regraft import wording
-from regraft.checks.difference import Matrix
-from regraft.checks.measuring import Measurement, measure
+from regraft.checks.comparison import compare_live
+from regraft.checks.results import Comparison
 from regraft.checks.sides import compare_sides
-from regraft.checks.survey import (
-    Finding,
-    Kind,
-    Subject,
-    classify,
-    findings_of,
-    subjects_of,
-    unloaded_subjects,
-    verdict_on,
-)
-from regraft.engine.digests import describe_inputs
+from regraft.checks.survey import subjects_of, unloaded_subjects, verdict_on
+from regraft.engine import progress
+from regraft.engine.digests import describe_inputs, describe_text
 from regraft.engine.plan import Plan, write
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
-from regraft.lora.fitting import FULL_FINE_TUNE_RANK, Fit, Request, fit_job
-from regraft.lora.lowrank import LowRank
+from regraft.lora.factoring import Factoring, Unit
+from regraft.lora.fitting import Request
 from regraft.lora.obstacles import obstacles
-from regraft.lora.packing import Packer, can_factor
-from regraft.lora.results import ExtractResult, ModuleFit
-from regraft.lora.selection import Selection
-from regraft.lora.settings import Settings
+from regraft.lora.packing import Packer
+from regraft.lora.patching import Corrections, make_corrections
+from regraft.lora.results import ExtractResult, PatchSummary
+from regraft.lora.selection import Selection, factorable
+from regraft.lora.settings import LEAST_TOKENS, Settings
+from regraft.lora.sizing import room_for_factors
+from regraft.lora.tailoring import Reading, fit_at_rank, fit_within
 from regraft.models import configs
 from regraft.models.classes import Classes, task_type
+from regraft.models.live import load_live
+from regraft.models.probes import gather
+from regraft.sources.adapter import read_adapter
 from regraft.sources.alignment import Pairing
-from regraft.sources.identity import identify
+from regraft.sources.applying import apply_adapter
+from regraft.sources.identity import fingerprint, identify
 from regraft.sources.opening import Model
-from regraft.sources.sidecar import EXTRA_TENSORS, SIDECAR, Sidecar
-from regraft.store.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from regraft.sources.rebuilding import patch_digest
+from regraft.sources.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Binding, Patch, Sidecar
+from regraft.store import sidefiles
+from regraft.store.checkpoint import Location
+from regraft.store.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_checkpoint
 from regraft.store.jsonfiles import dump_json
+from regraft.store.passages import Passage, TextFile
 from regraft.store.staging import Stage, Target
 
-# An error up to this multiple of the expected rounding noise, or this small, counts as rounding.
-_NOISE_MARGIN = 1.5
-_NEGLIGIBLE_ERROR = 1e-5
+_HELD_OUT_SHARE = 4  # One passage in this many is kept back, to judge the adapter on.
 
 
 class Extraction:
@@ -52,7 +53,8 @@ class Extraction:
         refuse_if(obstacles(self.pairing, settings), f"{tuned.label} cannot be made from {base.label} by an adapter")
         self.subjects = subjects_of(self.pairing, settings.seed) + unloaded_subjects(self.pairing)
         self.sides = compare_sides(self.classes, self.base, self.tuned)
-        self.fits: dict[Matrix, Fit] = {}
+        self.notes = self.pairing.notes()
+        self.warnings = [*self.pairing.warnings(), *self._config_warning()]
 
     def preview(self, target: Target) -> ExtractResult:
         return ExtractResult(
@@ -64,139 +66,166 @@ class Extraction:
             sides=self.sides.changes,
             carried=self.pairing.added + self.pairing.reshaped,
             dry_run=True,
-            notes=self.pairing.notes(),
-            warnings=[*self.pairing.warnings(), *self._config_warning()],
+            notes=self.notes,
+            warnings=self.warnings,
         )
 
-    def run(self, stage: Stage, request: Request) -> ExtractResult:
-        findings = self._measure(request)
+    def run(self, stage: Stage, request: Request, text: TextFile | None) -> ExtractResult:
+        runner, settings = self.runner, self.settings
+        reading, held_out = self._read(text) if settings.text else (None, [])
+        factoring = Factoring(runner, self.pairing, request)
+        findings = factoring.survey(self.subjects, factorable(self.pairing, self.subjects, settings))
         verdict = verdict_on(self.pairing, findings)
-        selection = Selection.of(self.pairing, findings, self.settings, self._can_factor)
+        selection = Selection.of(self.pairing, findings, settings)
         self._refuse_if_unwanted(selection, verdict)
-        self._refit(selection.factored, request)
+        selection = self._factor(factoring, selection, reading)
 
-        factors = {
-            name: self._low_rank(finding, name)
-            for finding in selection.factored
-            for name in selection.names_of(finding)
-        }
-        packer = Packer(self.pairing, factors, selection.whole)
-        plan = self._plan(packer, selection)
-        written = write(self.runner, stage, plan)
-        modules = [self._module_fit(finding) for finding in selection.factored]
-        worst = max(modules, key=lambda module: module.error, default=None)
-        energy = sum(finding.energy for finding in selection.factored)
-        error = math.sqrt(sum(map(self._residual, selection.factored)) / energy) if energy else None
-        result = self.preview(stage.target).model_copy(
-            update={
-                "dry_run": False,
-                "verdict": verdict,
-                "carried": [*selection.whole, *selection.extra],
-                "rank": packer.config()["r"] if modules else None,
-                "error": error,
-                "worst_error": worst and worst.error,
-                "worst_module": worst and worst.name,
-                "parameters": sum(value.spec.numel for file in plan.weights.values() for value in file.values()),
-                "size": plan.nbytes,
-                "modules": modules,
-                "notes": [*self.pairing.notes(), *selection.notes(packer)],
-                "warnings": [
-                    *self.preview(stage.target).warnings,
-                    *selection.warnings(),
-                    *self._losses(selection, error),
-                ],
-            }
-        )
-        inputs = []
-        for role, checkpoint in (("base", self.base), ("tuned", self.tuned)):
-            inputs += describe_inputs(self.runner, role, checkpoint, identify(self.runner, self.classes, checkpoint))
-        options = asdict(self.settings) | {"rank": self.settings.rank or "auto", "device": self.runner.device}
+        rounds_twice = settings.exact and self._refine(factoring)
+        changes = factoring.changes()
+        packer = Packer(self.pairing, changes, selection.whole, portable=settings.portable)
+        corrections = None
+        if settings.exact:
+            corrections = make_corrections(runner, stage.scratch, self.pairing, changes, selection.whole, rounds_twice)
+        plan = self._plan(packer, selection, corrections)
+        written = write(runner, stage, plan)
+
+        self.notes += selection.notes(packer)
+        self.warnings += selection.warnings()
+        comparison = self._judge(stage, reading, held_out) if reading and reading.live.predicts else None
+        result = self._result(stage.target, verdict, factoring, selection, packer, plan, corrections, comparison)
+        inputs = describe_text(text)
+        for role, checkpoint in (("tuned", self.tuned), ("base", self.base)):
+            inputs[:0] = describe_inputs(runner, role, checkpoint, identify(runner, self.classes, checkpoint))
+        options = settings.as_options() | {"device": runner.device}
         written.publish("extract", options, inputs, list(selection.account(packer)), result)
         return result
 
-    def _can_factor(self, subject: Subject) -> bool:
-        if subject.kind is Kind.OTHER:
-            return False
-        names = self.pairing.names_of(subject.name)
-        return self.settings.selects(names) and all(can_factor(self.pairing.tuned.architecture, name) for name in names)
-
-    def _measure(self, request: Request) -> dict[str, Finding]:
-        """One round, in which each matrix is also factored at the rank that it would choose for itself."""
-        fitting, measuring = {}, {}
-        for subject in self.subjects:
-            for matrix in subject.matrices:
-                if not self._can_factor(subject):
-                    ranked = subject.kind is not Kind.OTHER
-                    measuring[matrix] = Job(measure, (matrix, ranked), matrix.nbytes)
-                else:
-                    fitting[matrix] = fit_job(matrix, replace(request, only_if_low=subject.kind is Kind.TABLE))
-        measured = self._fit("Factoring", fitting)
-        measured |= zip(measuring, self.runner.run("Comparing", list(measuring.values())), strict=True)
-        return findings_of(self.subjects, measured)
-
-    def _refit(self, factored: list[Finding], request: Request) -> None:
-        """A second round, for the matrices whose own rank the vote overruled."""
-        jobs = {}
-        for finding in factored:
-            for matrix, part in zip(finding.subject.matrices, finding.parts, strict=True):
-                rank = min(self.settings.rank or finding.rank or FULL_FINE_TUNE_RANK, matrix.rows, matrix.columns)
-                if part.status == "changed" and self.fits[matrix].rank != rank:
-                    jobs[matrix] = fit_job(matrix, replace(request, rank=rank))
-        self._fit("Factoring again", jobs)
-
-    def _fit(self, title: str, jobs: Mapping[Matrix, Job[tuple[Measurement, Fit | None]]]) -> dict[Matrix, Measurement]:
-        results = dict(zip(jobs, self.runner.run(title, list(jobs.values())), strict=True))
-        self.fits |= {matrix: fit for matrix, (_, fit) in results.items() if fit}
-        return {matrix: measurement for matrix, (measurement, _) in results.items()}
+    def _read(self, text: TextFile | None) -> tuple[Reading, list[Passage]]:
+        settings = self.settings
+        live = load_live(self.runner, self.classes, self.tuned, self.base.files)
+        probe = gather(live, text, least=LEAST_TOKENS, most=settings.max_tokens, seed=settings.seed)
+        self.notes += probe.notes
+        kept = max(len(probe.passages) // _HELD_OUT_SHARE, 1)
+        examples = [example for passage in probe.passages[kept:] for example in live.examples(passage)]
+        return Reading(live, examples, settings.seed), probe.passages[:kept]
 
     def _refuse_if_unwanted(self, selection: Selection, verdict: str) -> None:
         base, tuned = self.base.label, self.tuned.label
-        if not (selection.factored or selection.whole or selection.extra):
+        if not (selection.units or selection.whole or selection.extra):
             if selection.left_out:
-                raise RegraftError("There is nothing to extract: --include and --exclude leave out every change.")
+                raise RegraftError(f"There is nothing to extract: {selection.left_out_by} leave out every change.")
             sides = self.sides.changes.changed
             others = f" They differ in their {wording.listing(sides)}; `regraft diff` shows how." if sides else ""
-            relation = "has" if verdict == "the same weights" else "is"
-            raise RegraftError(
-                f"There is nothing to extract: {tuned} {relation} {verdict} {'as' if relation == 'has' else 'of'} "
-                f"{base}.{others}"
-            )
+            relation = f"has {verdict} as" if verdict == "the same weights" else f"is {verdict} of"
+            raise RegraftError(f"There is nothing to extract: {tuned} {relation} {base}.{others}")
         if self.settings.strict:
             refuse_if(selection.impurities(), f"--strict: {tuned} is not a pure LoRA merge of {base}")
 
-    def _low_rank(self, finding: Finding, name: str) -> LowRank:
-        fits = {index: self.fits.get(matrix) for index, matrix in enumerate(finding.subject.matrices)}
-        parts = {index: (fit.left, fit.right) for index, fit in fits.items() if fit}
-        # Each name of a tied weight reads it its own way: an embedding by rows, a head by columns.
-        tensor = self.pairing.tuned.tensors[name]
-        _, form = classify(self.pairing.tuned.architecture, name, tensor, tensor)
-        return LowRank(form, tensor.spec.shape, parts)
+    def _factor(self, factoring: Factoring, selection: Selection, reading: Reading | None) -> Selection:
+        if self.settings.budget is None:
+            unreached = fit_at_rank(factoring, selection.units, self.settings.rank, reading)
+        else:
+            selection, nbytes = room_for_factors(selection, self.settings)
+            unreached = fit_within(factoring, selection.units, nbytes, reading)
+        if unreached:
+            names = dict.fromkeys(wording.without_indexes(unit.names[0]) for unit in unreached)
+            self.notes.append(
+                f"The text does not show the inputs of {wording.listing(names, 2)}: they got a plain SVD."
+            )
+        return selection
 
-    def _plan(self, packer: Packer, selection: Selection) -> Plan:
+    def _refine(self, factoring: Factoring) -> bool:
+        if beyond := [unit for unit in factoring.fits if not factoring.covers(unit)]:
+            nbytes = sum(self.pairing.tuned.tensors[unit.names[0]].spec.nbytes for unit in beyond)
+            self.warnings.append(
+                f"The factors do not hold the whole change to {wording.count(len(beyond), 'module')}. The result will "
+                f"be exact, but the patch will be large: up to {wording.size(nbytes)}."
+            )
+            progress.display.get().warn(self.warnings[-1])
+        return factoring.refine()
+
+    def _plan(self, packer: Packer, selection: Selection, corrections: Corrections | None) -> Plan:
+        runner, pairing, tensors = self.runner, self.pairing, packer.tensors()
+        patch = (
+            None
+            if corrections is None
+            else Patch(
+                tensors=corrections.entries,
+                keys=list(self.tuned.tensors),
+                fingerprint=fingerprint(runner, pairing.tuned),
+                digest=patch_digest(runner, tensors, selection.extra, corrections.tensors),
+            )
+        )
+        # Without its new head or token rows, the adapter is for the base's own config and tokenizer.
+        is_complete = selection.left_out.keys().isdisjoint(pairing.added + pairing.reshaped)
         sidecar = Sidecar(
-            model_class=self.pairing.tuned.architecture.class_name,
-            config=self.tuned.config if self.sides.changes.config else None,
+            model_class=pairing.tuned.architecture.class_name,
+            config=self.tuned.config if self.sides.changes.config and is_complete else None,
             overwrites=packer.overwrites,
             extra_tensors=list(selection.extra),
+            base=Binding(fingerprint=fingerprint(runner, pairing.base), source=self.base.label),
+            patch=patch,
         )
-        weights = {ADAPTER_WEIGHTS: packer.tensors()} | ({EXTRA_TENSORS: selection.extra} if selection.extra else {})
-        files = {ADAPTER_CONFIG: dump_json(packer.config()), SIDECAR: dump_json(sidecar.model_dump())}
-        return Plan(weights, self.sides.files | files)
+        weights = {ADAPTER_WEIGHTS: tensors} | ({EXTRA_TENSORS: selection.extra} if selection.extra else {})
+        weights |= {PATCH: corrections.tensors} if corrections else {}
+        files = {ADAPTER_CONFIG: dump_json(packer.config()), SIDECAR: sidecar.as_file()}
+        return Plan(weights, (self.sides.files if is_complete else {}) | files)
 
-    def _residual(self, finding: Finding) -> float:
-        parts = zip(finding.subject.matrices, finding.parts, strict=True)
-        return sum(self.fits[matrix].residual if matrix in self.fits else part.energy for matrix, part in parts)
+    def _judge(self, stage: Stage, reading: Reading, held_out: list[Passage]) -> Comparison:
+        """The adapter as it was saved and as PEFT will use it, on text that it was not fitted to."""
+        saved = read_adapter(open_checkpoint(Location(stage.target.label, stage.output)))
+        plain = replace(saved, sidecar=saved.sidecar.model_copy(update={"patch": None, "base": None}))
+        dtype = str(reading.live.model.dtype).removeprefix("torch.")
+        merged = apply_adapter(self.runner, self.classes, self.base, plain, dtype=dtype).checkpoint
+        files = sidefiles.overlay(self.base.files, self.sides.files, self.tuned.label)
+        restored = load_live(self.runner, self.classes, merged, files)
+        return compare_live(reading.live, restored, held_out, self.settings.seed)[0]
 
-    def _module_fit(self, finding: Finding) -> ModuleFit:
-        residual = self._residual(finding)
-        error = math.sqrt(residual / finding.energy) if finding.energy else 0.0
-        noise = sum(part.noise_energy for part in finding.parts)
-        return ModuleFit(
-            name=finding.subject.name.removesuffix(".weight"),
-            rank=max(self.fits[matrix].rank for matrix in finding.subject.matrices if matrix in self.fits),
-            error=error,
-            within_rounding=error < _NEGLIGIBLE_ERROR or bool(finding.rank and residual <= _NOISE_MARGIN * noise),
+    def _result(
+        self,
+        target: Target,
+        verdict: str,
+        factoring: Factoring,
+        selection: Selection,
+        packer: Packer,
+        plan: Plan,
+        corrections: Corrections | None,
+        comparison: Comparison | None,
+    ) -> ExtractResult:
+        modules = [factoring.report(unit) for unit in selection.units]
+        worst = max(modules, key=lambda module: module.error, default=None)
+        energy = sum(unit.finding.energy for unit in selection.units)
+        error = math.sqrt(sum(map(factoring.residual, selection.units)) / energy) if energy else None
+        cut = [unit for unit, own in zip(selection.units, modules, strict=True) if not own.within_rounding]
+        if error is not None and not corrections:
+            self.warnings += self._losses(factoring, [unit for unit in cut if not factoring.covers(unit)], error)
+        patch = (
+            None
+            if corrections is None
+            else PatchSummary(
+                size=Plan({PATCH: corrections.tensors}, {}).nbytes,
+                elements=corrections.elements,
+                corrected=corrections.corrected,
+            )
         )
+        config = packer.config()
+        measured = {
+            "dry_run": False,
+            "verdict": verdict,
+            "task_type": config["task_type"],
+            "carried": [*selection.whole, *selection.extra],
+            "left_out": list(selection.left_out),
+            "rank": config["r"] if modules else None,
+            "error": error,
+            "worst_error": worst and worst.error,
+            "worst_module": worst and worst.name,
+            "parameters": sum(value.spec.numel for value in plan.weights[ADAPTER_WEIGHTS].values()),
+            "size": plan.nbytes,
+            "modules": modules,
+            "patch": patch,
+            "comparison": comparison,
+        }
+        return self.preview(target).model_copy(update=measured)
 
     def _config_warning(self) -> Iterator[str]:
         if fields := [change.field for change in self.sides.changes.config if configs.affects_outputs(change.field)]:
@@ -205,18 +234,15 @@ class Extraction:
                 "stock PEFT runs the adapter under the base's config."
             )
 
-    def _losses(self, selection: Selection, error: float | None) -> Iterator[str]:
+    def _losses(self, factoring: Factoring, cut: list[Unit], error: float) -> Iterator[str]:
         """Say what a rank that is too low for the change has cost."""
-        cut = [
-            finding
-            for finding in selection.factored
-            if (finding.rank or math.inf) > (fit := self._module_fit(finding)).rank and not fit.within_rounding
-        ]
-        if cut and error is not None:
-            rank = self.settings.rank or FULL_FINE_TUNE_RANK
-            needed = max(finding.rank or math.inf for finding in cut)
-            nature = "is not of low rank" if needed == math.inf else f"has rank {needed}"
-            yield (
-                f"The change to {wording.count(len(cut), 'module')} {nature}. At rank {rank} the adapter loses "
-                f"{wording.percent(error**2)} of the change's energy, so it only approximates the fine-tune."
-            )
+        if not cut:
+            return
+        needed = max(unit.finding.rank or math.inf for unit in cut)
+        nature = "is not of low rank" if needed == math.inf else f"has rank {needed}"
+        limit = "Within this budget" if self.settings.budget else f"At rank {max(map(factoring.rank_of, cut))}"
+        advice = "" if self.settings.text else " `--text self` usually keeps far more of what matters."
+        yield (
+            f"The change to {wording.count(len(cut), 'module')} {nature}. {limit} the adapter loses "
+            f"{wording.percent(error**2)} of the change's energy, so it only approximates the fine-tune.{advice}"
+        )

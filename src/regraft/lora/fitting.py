@@ -6,12 +6,13 @@ from uuid import uuid4
 
 from torch import Tensor
 
-from regraft.checks.difference import Matrix
+from regraft.checks.difference import Difference, Matrix
 from regraft.checks.measuring import Measurement, first_look
 from regraft.checks.spectrum import FIRST_RANK, Sketch, analyse
 from regraft.engine.derived import rounded
 from regraft.engine.reader import Reader, as_bytes
 from regraft.engine.runner import Job
+from regraft.lora.refining import refine
 from regraft.store.spec import Spec
 from regraft.store.values import File, Ref
 
@@ -58,10 +59,33 @@ def fit(reader: Reader, matrix: Matrix, request: Request) -> tuple[Measurement, 
     if not sketch.covers(rank):
         sketch = Sketch(difference, rank)
     sketch.converge(rank)
-    dtype = Spec(request.dtype, ()).torch_dtype
-    left, right = (rounded(factor, dtype, "A factor of the adapter") for factor in sketch.factors(rank))
-    residual = sketch.residual(left, right)
-    return measurement, Fit(spill(request.scratch, left), spill(request.scratch, right), residual)
+    left, right = _as_saved(sketch.factors(rank), request)
+    return measurement, Fit(
+        spill(request.scratch, left), spill(request.scratch, right), sketch.residual(difference, left, right)
+    )
+
+
+def truncate(reader: Reader, matrix: Matrix, fit: Fit, request: Request) -> Fit:
+    factors = reader.whole(fit.left)[:, : request.rank], reader.whole(fit.right)[: request.rank]
+    return _measured(Difference(reader, matrix), factors, request)
+
+
+def refit_exactly(reader: Reader, matrix: Matrix, fit: Fit, request: Request) -> tuple[Fit, bool]:
+    """The refined factors, and whether the merge rounded twice."""
+    difference = Difference(reader, matrix)
+    left, right, rounds_twice = refine(difference, reader.whole(fit.left).float(), reader.whole(fit.right).float())
+    return _measured(difference, (left, right), request), rounds_twice
+
+
+def _as_saved(factors: tuple[Tensor, Tensor], request: Request) -> tuple[Tensor, Tensor]:
+    left, right = (rounded(own, Spec(request.dtype, ()).torch_dtype, "A factor of the adapter") for own in factors)
+    return left, right
+
+
+def _measured(difference: Difference, factors: tuple[Tensor, Tensor], request: Request) -> Fit:
+    left, right = _as_saved(factors, request)
+    residual = difference.residual(left.float(), right.float())
+    return Fit(spill(request.scratch, left), spill(request.scratch, right), residual)
 
 
 def spill(folder: Path, tensor: Tensor) -> Ref:

@@ -17,10 +17,12 @@ class LowRank:
     shape: tuple[int, ...]
     parts: Mapping[int, tuple[Value, Value]]
     """`left @ right` for each expert that changed. Any other weight is expert 0 of one."""
+    least_rank: int = 0
+    """The rank to pad to, with zeros."""
 
     @property
     def rank(self) -> int:
-        return max(right.spec.shape[0] for _, right in self.parts.values())
+        return max(self.least_rank, *(right.spec.shape[0] for _, right in self.parts.values()))
 
     def packed(self) -> tuple[Value, Value]:
         """A and B: the inverse of `Form.unpack`."""

@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from regraft.lora.lowrank import LowRank
-from regraft.models.architecture import Architecture, owner_of
+from regraft.models.architecture import Architecture, ancestors, owner_of
 from regraft.models.classes import task_type
 from regraft.models.modules import Layer
 from regraft.sources.adapter import PREFIX
@@ -16,24 +17,38 @@ from regraft.store.jsonfiles import Json
 from regraft.store.values import Value
 
 # The version of PEFT whose file format is written.
-_PEFT_VERSION = "0.22.0"
+PEFT_VERSION = "0.22.0"
 
 
 def can_factor(architecture: Architecture, name: str) -> bool:
     """Whether a LoRA on this parameter takes effect in stock PEFT."""
     module = architecture.modules[owner_of(name)]
-    if not module.called or any(has_suffix(above, _task_heads(architecture)) for above in _ancestors(name)):
+    if not module.called or any(has_suffix(above, _task_heads(architecture)) for above in ancestors(name)):
         return False
     if module.layer in (None, Layer.LINEAR):
         return True
     return module.standard and not module.grouped and module.layer is not Layer.ATTENTION
 
 
+def is_portable(architecture: Architecture, name: str) -> bool:
+    """Whether this is a plain linear layer's weight, the one thing that every runtime can adapt."""
+    module = architecture.modules[owner_of(name)]
+    return module.layer in (Layer.LINEAR, Layer.CONV1D) and module.standard and can_factor(architecture, name)
+
+
 class Packer:
     """Gives each tensor the key under which PEFT loads it, and writes the config that makes PEFT expect it."""
 
-    def __init__(self, pairing: Pairing, factors: Mapping[str, LowRank], whole: Iterable[str]) -> None:
+    def __init__(
+        self, pairing: Pairing, factors: Mapping[str, LowRank], whole: Iterable[str], *, portable: bool = False
+    ) -> None:
         self.pairing, self.architecture = pairing, pairing.tuned.architecture
+        self.task = task_type(self.architecture)
+        if portable:
+            highest = max((change.rank for change in factors.values()), default=0)
+            factors = {name: replace(change, least_rank=highest) for name, change in factors.items()}
+            # With such a task PEFT would insist on the head.
+            self.task = None if self.task in TASK_HEADS else self.task
         self.factors, self.whole = factors, list(whole)
         self.parameters = [name for name in self.architecture.shapes if name in factors and not self._on_module(name)]
         self.modules = [
@@ -45,7 +60,7 @@ class Packer:
     def saved_modules(self) -> list[str]:
         """Modules that PEFT copies and replaces whole. It wants all of such a module's tensors, changed or not."""
         architecture, base, tuned = self.architecture, self.pairing.base, self.pairing.tuned
-        heads = [name for name in architecture.modules if has_suffix(name, _task_heads(architecture))]
+        heads = [name for name in architecture.modules if has_suffix(name, TASK_HEADS.get(self.task or "", ()))]
         wanted = [name for name in self.whole if not self._is_listed_bias(name)]
         # Overwriting a parameter would also reach one that is tied to it in the base alone.
         wanted += [other for name in self.whole if name in base.tensors for other in base.tied_to(name)
@@ -81,16 +96,15 @@ class Packer:
         architecture = self.architecture
         ranks = {owner_of(name) if self._on_module(name) else name: own.rank for name, own in self.factors.items()}
         usual = Counter(ranks.values()).most_common(1)[0][0] if ranks else 1
-        pattern = _rank_pattern(ranks, usual)
+        pattern = rank_pattern(ranks, usual)
         biases = [name for name in self.whole if self._is_listed_bias(name) and not self._is_saved(name)]
         layers = {architecture.modules[module].layer for module in self.modules} - {Layer.EMBEDDING}
         location = self.pairing.base.checkpoint.sources[0].location
         is_plain = len(self.pairing.base.checkpoint.sources) == 1
-        task = task_type(architecture)
         config: Json = {
             "peft_type": "LORA",
-            "peft_version": _PEFT_VERSION,
-            "task_type": task,
+            "peft_version": PEFT_VERSION,
+            "task_type": self.task,
             "base_model_name_or_path": (location.hub_id or str(location.folder.resolve())) if is_plain else None,
             "revision": location.revision if is_plain and location.hub_id and "@" in location.label else None,
             "inference_mode": True,
@@ -105,7 +119,7 @@ class Packer:
             "bias": "none" if not biases else "lora_only" if all(map(self._is_wrapped, biases)) else "all",
             "fan_in_fan_out": layers == {Layer.CONV1D} and not self.parameters,
         }
-        if task is None and architecture.model is not None and not architecture.model.is_custom_code():
+        if self.task is None and architecture.model is not None and not architecture.model.is_custom_code():
             config["auto_mapping"] = {
                 "base_model_class": architecture.class_name,
                 "parent_library": type(architecture.model).__module__,
@@ -121,7 +135,7 @@ class Packer:
         return owner_of(name) in self._wrappers
 
     def _is_saved(self, name: str) -> bool:
-        return not set(self.saved_modules).isdisjoint(_ancestors(name))
+        return not set(self.saved_modules).isdisjoint(ancestors(name))
 
     def _is_listed_bias(self, name: str) -> bool:
         """Whether the `bias` setting covers it. A new layer's bias has nothing in the base to replace."""
@@ -170,12 +184,7 @@ def _task_heads(architecture: Architecture) -> Sequence[str]:
     return TASK_HEADS.get(task_type(architecture) or "", ())
 
 
-def _ancestors(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[:depth]) for depth in range(1, len(parts))]
-
-
-def _rank_pattern(ranks: Mapping[str, int], usual: int) -> dict[str, int]:
+def rank_pattern(ranks: Mapping[str, int], usual: int) -> dict[str, int]:
     """A short name where all the modules that have it agree, else each one's full name, anchored."""
     by_short: dict[str, set[int]] = {}
     for name, rank in ranks.items():

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from regraft.checks.results import SideChanges
+from regraft.checks.results import Comparison, SideChanges
 from regraft.results import Record, Result
 
 
@@ -13,6 +13,14 @@ class ModuleFit(Record):
     """‖change − BA‖ / ‖change‖, with the factors as they are saved."""
     within_rounding: bool
     """Whether the error is no more than the rounding in the fine-tune's saved weights."""
+
+
+class PatchSummary(Record):
+    size: int
+    elements: int
+    """In the tensors that the patch covers."""
+    corrected: int
+    """Those that the factors alone would get wrong."""
 
 
 class ExtractResult(Result):
@@ -38,6 +46,11 @@ class ExtractResult(Result):
     parameters: int | None = None
     size: int | None = None
     modules: list[ModuleFit] = []
+    left_out: list[str] = []
+    """Changed tensors that the adapter does not hold."""
+    patch: PatchSummary | None = None
+    comparison: Comparison | None = None
+    """With `text`: the fine-tune (A) against base + adapter (B), on text that was not fitted."""
 
 
 class ApplyResult(Result):
@@ -60,3 +73,5 @@ class ApplyResult(Result):
     lost_to_rounding: float | None = None
     """‖saved − exact‖ / ‖change‖, over the merged tensors."""
     fingerprint: str | None = None
+    exact: bool = False
+    """Whether a patch rebuilt the fine-tune, and the result matched its fingerprint."""

@@ -1,60 +1,91 @@
 """How each tensor travels: as factors, whole, or not at all. This is the receipt's account."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from regraft import wording
 from regraft.checks.survey import Finding, Kind, Subject
-from regraft.lora.packing import Packer
+from regraft.lora.factoring import Unit
+from regraft.lora.packing import Packer, can_factor, is_portable
 from regraft.lora.settings import Settings
 from regraft.sources.alignment import Pairing
 from regraft.store.receipt import Entry
 from regraft.store.values import Value
+
+_FILTERS, _PORTABLE = "--include and --exclude", "--portable and its limits"
+
+
+def factorable(pairing: Pairing, subjects: Sequence[Subject], settings: Settings) -> set[str]:
+    """The subjects that may travel as factors."""
+    return {
+        subject.name
+        for subject in subjects
+        if subject.kind is not Kind.OTHER
+        and not _reason_to_leave_out(pairing, subject, settings)
+        and all(can_factor(pairing.tuned.architecture, name) for name in pairing.names_of(subject.name))
+    }
 
 
 @dataclass(frozen=True)
 class Selection:
     pairing: Pairing
     findings: Mapping[str, Finding]
-    factored: list[Finding]
+    settings: Settings
+    units: list[Unit]
     whole: dict[str, str]
     """Parameters that are stored whole, aliases included, each with the reason."""
     extra: dict[str, Value]
     """Changed or new tensors that the class does not load, by their names on disk."""
-    left_out: list[str]
+    left_out: dict[str, str]
 
     @classmethod
-    def of(
-        cls,
-        pairing: Pairing,
-        findings: Mapping[str, Finding],
-        settings: Settings,
-        can_factor: Callable[[Subject], bool],
-    ) -> "Selection":
+    def of(cls, pairing: Pairing, findings: Mapping[str, Finding], settings: Settings) -> "Selection":
         tuned = pairing.tuned
-        whole = dict.fromkeys(pairing.added, "new") | dict.fromkeys(pairing.reshaped, "it has other rows")
-        factored, left_out = [], []
+        allowed = factorable(pairing, [finding.subject for finding in findings.values()], settings)
+        whole = dict.fromkeys(pairing.added, "it is new") | dict.fromkeys(pairing.reshaped, "it has other rows")
+        units, extra, left_out = [], {}, {}
+        if settings.portable:
+            whole, left_out = {}, dict.fromkeys(whole, _PORTABLE)
         for name, finding in findings.items():
-            if finding.status != "changed" or name in tuned.unknown:
+            is_cast = finding.status == "cast" and name in tuned.unknown and settings.exact
+            if finding.status != "changed" and not is_cast:
                 continue
             fits_rank = finding.rank is not None and finding.rank <= (settings.rank or finding.rank)
-            if not settings.selects(pairing.names_of(name)):
-                left_out.append(name)
-            elif can_factor(finding.subject) and (finding.subject.kind is Kind.LAYER or fits_rank):
-                factored.append(finding)
+            if reason := _reason_to_leave_out(pairing, finding.subject, settings):
+                left_out[name] = reason
+            elif name in tuned.unknown:
+                extra[name] = tuned.unknown[name]
+            elif name in allowed and (finding.subject.kind is Kind.LAYER or fits_rank):
+                units.append(Unit(finding, tuple(pairing.names_of(name))))
             else:
-                whole |= dict.fromkeys(pairing.names_of(name), _why_whole(finding, can_factor(finding.subject)))
-        extra = {}
+                whole |= dict.fromkeys(pairing.names_of(name), _why_whole(finding, name in allowed))
         for key, value in tuned.unknown.items():
-            if findings[key].status == "changed" if key in findings else not tuned.architecture.is_stale(key):
-                if settings.selects([key]):
-                    extra[key] = value
+            old = pairing.base.unknown.get(key)
+            if settings.exact and (old is None or old.spec != value.spec):
+                extra[key] = value
+            elif key not in findings and not tuned.architecture.is_stale(key):
+                if settings.portable or not settings.selects([key]):
+                    left_out[key] = _PORTABLE if settings.portable else _FILTERS
                 else:
-                    left_out.append(key)
-        return cls(pairing, findings, factored, whole, extra, left_out)
+                    extra[key] = value
+        return cls(pairing, findings, settings, units, whole, extra, left_out)
 
-    def names_of(self, finding: Finding) -> list[str]:
-        return self.pairing.names_of(finding.subject.name)
+    def with_tables_factored(self) -> "Selection":
+        """With embeddings and heads as factors. Text gives each side of a tied pair its own, for its own inputs."""
+        stored = [finding.subject for name, finding in self.findings.items() if name in self.whole]
+        units, whole = list(self.units), dict(self.whole)
+        allowed = factorable(self.pairing, stored, self.settings)
+        for subject in (subject for subject in stored if subject.name in allowed):
+            names = self.pairing.names_of(subject.name)
+            groups = [(name,) for name in names] if self.settings.text else [tuple(names)]
+            units += [Unit(self.findings[subject.name], group) for group in groups]
+            for name in names:
+                del whole[name]
+        return replace(self, units=units, whole=whole)
+
+    @property
+    def left_out_by(self) -> str:
+        return ", ".join(dict.fromkeys(self.left_out.values()))
 
     @property
     def only_in_base(self) -> list[str]:
@@ -67,19 +98,19 @@ class Selection:
             if self.pairing.first_name(name) == name:
                 yield f"{name} would be stored whole: {reason}."
         yield from (f"{key} is changed or new, and is no part of the class." for key in self.extra)
-        yield from (f"{own.subject.name} changed at more than a low rank." for own in self.factored if not own.rank)
+        yield from (f"{unit.names[0]} changed at more than a low rank." for unit in self.units if not unit.finding.rank)
 
     def account(self, packer: Packer) -> Iterator[Entry]:
-        factored = {finding.subject.name for finding in self.factored}
-        companions, left_out = set(packer.companions), set(self.left_out)
+        factored = {name for unit in self.units for name in unit.names}
+        companions = set(packer.companions)
         for name in (*self.pairing.tuned.tensors, *self.pairing.tuned.unknown):
             first = self.pairing.first_name(name)
-            if first in factored:
+            if name in factored:
                 yield Entry(tensor=name, action="factored")
             elif name in self.whole or name in self.extra:
                 yield Entry(tensor=name, action="carried", reason=self.whole.get(name, "the class does not load it"))
-            elif first in left_out:
-                yield Entry(tensor=name, action="dropped", reason="left out by --include or --exclude")
+            elif first in self.left_out:
+                yield Entry(tensor=name, action="dropped", reason=f"left out by {self.left_out[first]}")
             elif name in companions:
                 yield Entry(tensor=name, action="carried", reason="unchanged, but PEFT needs all of its module")
             elif first in self.findings:
@@ -100,19 +131,19 @@ class Selection:
                 f"PEFT has no setting for {wording.listing(packer.overwrites, 2)}. It loads such tensors over the "
                 "base's own, so disabling the adapter does not undo them."
             )
-        if tied := [names for finding in self.factored if len(names := self.names_of(finding)) > 1]:
+        if tied := [names for unit in self.units if len(names := pairing.base.tied_to(unit.names[0])) > 1]:
             yield (
-                f"{wording.listing(tied[0])} are one tied weight. Merge this adapter with `regraft apply`: "
-                "PEFT's merge_and_unload would add the change once for each name."
+                f"{wording.listing(tied[0])} are one tied weight in the base. Merge this adapter with `regraft apply`: "
+                "PEFT's merge_and_unload would add every name's change to all of them."
             )
         embedding = f"{pairing.tuned.architecture.embedding}.weight"
-        if embedding in pairing.reshaped:
+        if embedding in pairing.reshaped and embedding in self.whole:
             rows = pairing.tuned.tensors[embedding].spec.shape[0]
             yield f"To load this in PEFT, first call resize_token_embeddings({rows}) on the base."
 
     def warnings(self) -> Iterator[str]:
         if self.left_out:
-            names = wording.listing(self.left_out, 2)
+            names = wording.listing(dict.fromkeys(map(wording.without_indexes, self.left_out)))
             yield f"Left out {wording.count(len(self.left_out), 'changed tensor')}: {names}."
         if self.extra:
             yield (
@@ -121,9 +152,17 @@ class Selection:
             )
 
 
-def _why_whole(finding: Finding, can_factor: bool) -> str:
+def _reason_to_leave_out(pairing: Pairing, subject: Subject, settings: Settings) -> str | None:
+    if not settings.selects(pairing.names_of(subject.name)):
+        return _FILTERS
+    if settings.portable and not (subject.kind is Kind.LAYER and is_portable(pairing.tuned.architecture, subject.name)):
+        return _PORTABLE
+    return None
+
+
+def _why_whole(finding: Finding, allowed: bool) -> str:
     if finding.subject.kind is Kind.OTHER:
         return "it changed, and is no layer's matrix"
-    if not can_factor:
+    if not allowed:
         return "it changed, and PEFT cannot give it a LoRA"
     return f"its change has rank {finding.rank}" if finding.rank else "its change is not of low rank"

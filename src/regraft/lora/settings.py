@@ -2,40 +2,43 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from regraft.engine.options import parse_dtype
-from regraft.errors import RegraftError
+from regraft.engine.options import require_tokens
+from regraft.errors import RegraftError, refuse_if
+
+LEAST_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class Settings:
     rank: int | None
     """None is auto."""
+    exact: bool
+    text: str | None
+    max_tokens: int
+    budget: int | None
+    portable: bool
     include: tuple[str, ...]
     exclude: tuple[str, ...]
     strict: bool
     dtype: str
     seed: int
 
-    @classmethod
-    def checked(
-        cls,
-        rank: int | str,
-        include: str | Sequence[str],
-        exclude: str | Sequence[str],
-        strict: bool,
-        dtype: str | None,
-        seed: int,
-    ) -> "Settings":
-        return cls(
-            None if str(rank).lower() == "auto" else parse_rank(rank),
-            _patterns(include, "--include"),
-            _patterns(exclude, "--exclude"),
-            strict,
-            parse_dtype(dtype) or "float32",
-            seed,
-        )
+    def __post_init__(self) -> None:
+        require_tokens(self.max_tokens, LEAST_TOKENS)
+        clashes = {
+            "--budget chooses the ranks, so leave out --rank.": self.budget and self.rank,
+            "--budget gives each module its own rank, which --portable forbids.": self.budget and self.portable,
+            "--exact cannot keep to a --budget.": self.exact and self.budget,
+            "--exact keeps every change, so it cannot go with --include, --exclude or --portable.": self.exact
+            and (self.include or self.exclude or self.portable),
+        }
+        refuse_if((message for message, clash in clashes.items() if clash), "These options do not go together")
+
+    def as_options(self) -> dict[str, Any]:
+        return asdict(self) | {"rank": self.rank or "auto"}
 
     def selects(self, names: Iterable[str]) -> bool:
         """Whether a parameter with these names (several if it is tied) is to be extracted."""
@@ -49,13 +52,15 @@ def finds(pattern: str, names: Iterable[str]) -> bool:
     return any(re.search(pattern, name) or re.search(pattern, name.rpartition(".")[0]) for name in names)
 
 
-def parse_rank(rank: int | str) -> int:
+def parse_rank(rank: int | str | None) -> int | None:
+    if rank is None or str(rank).lower() == "auto":
+        return None
     if not str(rank).isdecimal() or int(rank) < 1:
         raise RegraftError(f"--rank must be auto or a whole number from 1 up, not {rank!r}.")
     return int(rank)
 
 
-def _patterns(given: str | Sequence[str], option: str) -> tuple[str, ...]:
+def parse_patterns(given: str | Sequence[str], option: str) -> tuple[str, ...]:
     patterns = (given,) if isinstance(given, str) else tuple(given)
     for pattern in patterns:
         try:

@@ -137,6 +137,12 @@ def owner_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def ancestors(name: str) -> list[str]:
+    """The modules around a parameter, outermost first."""
+    parts = name.split(".")
+    return [".".join(parts[:depth]) for depth in range(1, len(parts))]
+
+
 def is_inner(name: str) -> bool:
     """Whether a module or parameter is in a numbered layer."""
     return any(part.isdecimal() for part in name.split("."))

@@ -29,14 +29,18 @@ class NoClass(Exception):
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hold back transformers' advice, which is about running a model that is only being looked at."""
+    """Hold back transformers' advice and progress bars, which are about calls that the user did not make."""
     verbosity = transformers.logging.get_verbosity()
+    had_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity(logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers.logging.enable_progress_bar()
 
 
 @contextmanager
@@ -81,6 +85,12 @@ def generation_settings(checkpoint: Checkpoint) -> Json:
             config = load_config(checkpoint.config, checkpoint.files, trust_remote_code=False)
             content = transformers.GenerationConfig.from_model_config(config).to_diff_dict()
     return {key: value for key, value in content.items() if _GENERATION_DEFAULTS.get(key) != value}
+
+
+def stop_tokens(checkpoint: Checkpoint) -> Json:
+    """The ids at which generation starts and stops. The other settings are the owner's taste in sampling."""
+    settings = checkpoint.json(sidefiles.GENERATION_CONFIG)
+    return {key: settings[key] for key in ("eos_token_id", "decoder_start_token_id") if settings.get(key) is not None}
 
 
 def affects_outputs(field: str) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -55,6 +56,25 @@ class Form(Enum):
         a, b = a.flatten(1)[expert * rank : (expert + 1) * rank], b.flatten(1)[:, expert::experts]
         return (a.T, b.T) if self.is_transposed else (b, a)
 
+    def factors_for(
+        self, reader: Reader, factors: Factors, shape: tuple[int, ...], rows: range
+    ) -> tuple[Tensor, Tensor]:
+        """`left` and `right` for some rows that lie within one matrix."""
+        experts, height, _ = self.matrices(shape)
+        expert, top = divmod(rows.start, height)
+        left, right = self.unpack(reader.whole(factors.a), reader.whole(factors.b), experts, expert)
+        return left[top : top + len(rows)], right
+
+
+def read_by_rows(form: Form, shape: tuple[int, ...], span: range, compute: Callable[[range], Tensor]) -> Tensor:
+    """These elements, from a function that gives whole rows of one matrix at a time."""
+    _, rows, columns = form.matrices(shape)
+    first, last = span.start // columns, -(-span.stop // columns)
+    edges = [first, *range((first // rows + 1) * rows, last, rows), last]
+    pieces = [compute(range(*pair)) for pair in itertools.pairwise(edges)]
+    joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    return joined.view(-1)[span.start - first * columns : span.stop - first * columns]
+
 
 @dataclass(frozen=True)
 class Adapted(Value):
@@ -69,12 +89,7 @@ class Adapted(Value):
     tallied: bool
 
     def read(self, reader: Reader, span: range) -> Tensor:
-        _, rows, columns = self.form.matrices(self.spec.shape)
-        first, last = span.start // columns, -(-span.stop // columns)
-        edges = [first, *range((first // rows + 1) * rows, last, rows), last]
-        pieces = [self._merged(reader, range(*pair)) for pair in itertools.pairwise(edges)]
-        merged = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        return merged.view(-1)[span.start - first * columns : span.stop - first * columns]
+        return read_by_rows(self.form, self.spec.shape, span, lambda rows: self._merged(reader, rows))
 
     def _merged(self, reader: Reader, rows: range) -> Tensor:
         weight, change = self._terms(reader, rows)
@@ -98,13 +113,12 @@ class Adapted(Value):
 
     def _terms(self, reader: Reader, rows: range) -> tuple[Tensor, Tensor]:
         """W and scale · BA, for rows that lie within one matrix."""
-        experts, height, columns = self.form.matrices(self.spec.shape)
-        expert, top = divmod(rows.start, height)
+        columns = self.form.matrices(self.spec.shape)[2]
         dtype = working_dtype(self.base.spec)
         weight = self.base.read(reader, range(rows.start * columns, rows.stop * columns))
-        left, right = self.form.unpack(reader.whole(self.factors.a), reader.whole(self.factors.b), experts, expert)
+        left, right = self.form.factors_for(reader, self.factors, self.spec.shape, rows)
         # Contiguous operands take the same path through BLAS, so tied weights with mirrored factors stay equal.
-        change = left[top : top + len(rows)].to(dtype).contiguous() @ right.to(dtype).contiguous()
+        change = left.to(dtype).contiguous() @ right.to(dtype).contiguous()
         return weight.to(reader.device, dtype).view(-1, columns), change if self.scale == 1 else change.mul_(self.scale)
 
     def _column_norms(self, reader: Reader) -> Tensor:
@@ -126,14 +140,16 @@ class WithRows(Value):
     rows: Value
 
     def read(self, reader: Reader, span: range) -> Tensor:
+        return read_by_rows(Form.PLAIN, self.spec.shape, span, lambda rows: self._rows(reader, rows))
+
+    def _rows(self, reader: Reader, rows: range) -> Tensor:
         width, dtype = self.spec.shape[1], self.spec.torch_dtype
-        first, last = span.start // width, -(-span.stop // width)
-        table = self.table.read(reader, range(first * width, last * width))
+        table = self.table.read(reader, range(rows.start * width, rows.stop * width))
         block = rounded(table.to(reader.device), dtype, self.name).view(-1, width).clone()
         for position, index in enumerate(self.indices):
-            if first <= index < last:
-                block[index - first] = rounded(reader.whole(self.rows)[position], dtype, self.name)
-        return block.view(-1)[span.start - first * width : span.stop - first * width]
+            if index in rows:
+                block[index - rows.start] = rounded(reader.whole(self.rows)[position], dtype, self.name)
+        return block
 
 
 def shifted(inputs: list[Tensor], scale: float, dtype: str, name: str) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from regraft import wording
 from regraft.errors import RegraftError, refuse_if
 from regraft.sources.peft_config import PeftConfig, read_peft_config
-from regraft.sources.sidecar import EXTRA_TENSORS, SIDECAR, Sidecar
+from regraft.sources.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Sidecar
 from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.folders import ADAPTER_CONFIG, read_weights
@@ -59,6 +59,7 @@ class Adapter:
     token_rows: Mapping[str, Value]
     whole: Mapping[str, Value]
     extra: Mapping[str, Value]
+    corrections: Mapping[str, Value]
 
     @property
     def label(self) -> str:
@@ -90,11 +91,11 @@ def read_adapter(checkpoint: Checkpoint) -> Adapter:
         raise RegraftError(f"{label} is not a PEFT adapter: it has no {ADAPTER_CONFIG}.")
     config = read_peft_config(checkpoint.json(ADAPTER_CONFIG), f"{ADAPTER_CONFIG} in {label}")
     sidecar = Sidecar()
-    extra: dict[str, Value] = {}
     if SIDECAR in checkpoint.files:
         sidecar = parse_versioned(Sidecar, sidefiles.read_bytes(checkpoint.files[SIDECAR]), f"{SIDECAR} in {label}")
-    if sidecar.extra_tensors:
-        checkpoint, extra = _with_extra(checkpoint, sidecar)
+    checkpoint, extra = _with_file(checkpoint, EXTRA_TENSORS, sidecar.extra_tensors or None)
+    patched = [name for entry in sidecar.patch.tensors for name in entry.names[:1]] if sidecar.patch else None
+    checkpoint, corrections = _with_file(checkpoint, PATCH, patched)
 
     problems = []
     if misprefixed := [key for key in checkpoint.tensors if not key.startswith(PREFIX)]:
@@ -120,7 +121,7 @@ def read_adapter(checkpoint: Checkpoint) -> Adapter:
         except ValueError as error:
             problems.append(f"{path} {error}.")
     refuse_if(problems, f"{label} is not a sound adapter")
-    return Adapter(checkpoint, config, sidecar, factors, token_rows, whole, extra)
+    return Adapter(checkpoint, config, sidecar, factors, token_rows, whole, extra, corrections)
 
 
 def _factors(parts: dict[str, Value], config: PeftConfig) -> Factors:
@@ -136,11 +137,13 @@ def _factors(parts: dict[str, Value], config: PeftConfig) -> Factors:
     return Factors(parts[a], parts[b], for_embedding, parts.get("bias"), parts.get("magnitude"))
 
 
-def _with_extra(checkpoint: Checkpoint, sidecar: Sidecar) -> tuple[Checkpoint, dict[str, Value]]:
+def _with_file(checkpoint: Checkpoint, name: str, listed: list[str] | None) -> tuple[Checkpoint, dict[str, Value]]:
+    """Open one of the weights files that only the sidecar knows of."""
+    if listed is None:
+        return checkpoint, {}
     (source,) = checkpoint.sources
-    path = source.location.folder / EXTRA_TENSORS
-    weights = read_weights(path, f"{EXTRA_TENSORS} in {checkpoint.label}")
-    if set(weights.tensors) != set(sidecar.extra_tensors):
-        raise RegraftError(f"{weights.file.label} does not hold the tensors that {SIDECAR} lists.")
-    source = replace(source, weights={**source.weights, EXTRA_TENSORS: weights})
+    weights = read_weights(source.location.folder / name, f"{name} in {checkpoint.label}")
+    if set(weights.tensors) != set(listed):
+        raise RegraftError(f"{weights.file.label} does not hold the tensors that {SIDECAR} lists. Download it again.")
+    source = replace(source, weights={**source.weights, name: weights})
     return replace(checkpoint, sources=(source,)), dict(weights.tensors)

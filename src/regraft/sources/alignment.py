@@ -6,7 +6,7 @@ from functools import cached_property
 
 from regraft import wording
 from regraft.engine.runner import Runner
-from regraft.models.architecture import is_inner
+from regraft.models.architecture import ancestors, is_inner
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView, view_of
 from regraft.store.checkpoint import Checkpoint
@@ -61,9 +61,7 @@ class Pairing:
 
     def outermost_absent(self, name: str) -> str:
         """The largest part of the model around one of the base's tensors that the fine-tune has nothing of."""
-        parts = name.split(".")
-        paths = (".".join(parts[:depth]) for depth in range(1, len(parts)))
-        return next((path for path in paths if path not in self._tuned_modules), name)
+        return next((module for module in ancestors(name) if module not in self._tuned_modules), name)
 
     def in_dropped_submodel(self, name: str) -> bool:
         """Whether the fine-tune lacks a whole sub-model around this tensor, as opposed to a layer or a piece of one."""
@@ -72,8 +70,7 @@ class Pairing:
 
     @cached_property
     def _tuned_modules(self) -> set[str]:
-        paths = [name.split(".") for name in self.tuned.tensors]
-        return {".".join(path[:depth]) for path in paths for depth in range(1, len(path))}
+        return {module for name in self.tuned.tensors for module in ancestors(name)}
 
     def notes(self) -> list[str]:
         return [*self.base.checkpoint.notes, *self.tuned.checkpoint.notes]

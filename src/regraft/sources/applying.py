@@ -1,7 +1,7 @@
 """A base and an adapter as one checkpoint. Nothing is computed until its tensors are read."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from regraft import wording
 from regraft.engine.derived import Computed, cast
@@ -14,7 +14,10 @@ from regraft.models.classes import Classes
 from regraft.models.view import ModelView, holding_ties, view_of
 from regraft.sources.adapted import Adapted, WithRows, shifted
 from regraft.sources.adapter import Adapter
+from regraft.sources.identity import check_binding, fingerprint
 from regraft.sources.placement import Change, Placement, place
+from regraft.sources.rebuilding import patch_faults, rebuilt_parameters, under_tuned_names
+from regraft.sources.sidecar import Patch
 from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.jsonfiles import Json
@@ -30,6 +33,8 @@ class Applied:
     account: list[Entry]
     spared: list[str]
     """The tensors that keep a wider dtype than the one asked for."""
+    rebuilt: Checkpoint | None
+    """Where a patch was used: the fine-tune, before any change of dtype."""
 
 
 def apply_adapter(
@@ -40,6 +45,7 @@ def apply_adapter(
     *,
     strength: float = 1.0,
     dtype: str | None = None,
+    any_base: bool = False,
     tallied: bool = False,
 ) -> Applied:
     """`tallied` has each merged tensor report, as it is read, how much of its change rounding loses."""
@@ -47,8 +53,23 @@ def apply_adapter(
     refuse_if(adapter.config.unmergeable(), summary)
     placement = best_placement(runner, classes, base, adapter)
     refuse_if(placement.problems, summary)
+    patch, warnings = adapter.sidecar.patch, []
+    if binding := adapter.sidecar.base:
+        identity = check_binding(binding, fingerprint(runner, placement.view), placement.usage)
+        if identity.matches:
+            placement.notes += identity.notes
+        elif any_base:
+            patch = None
+            warnings.append(f"{adapter.label} was applied all the same. {identity.problem(binding)}")
+        else:
+            raise RegraftError(summary, [f"{identity.problem(binding)} Use its own base, or pass --any-base."])
+    patch = patch if strength == 1 else None
+    if patch:
+        refuse_if(patch_faults(runner, adapter, placement), summary)
+    elif adapter.sidecar.patch:
+        warnings.append("The patch was not used: it holds only for the adapter's own base, at scale 1.")
     rule = DTypeRule(main_dtype(value.spec for value in base.tensors.values()), dtype)
-    applied = _Application(runner, classes, adapter, placement, rule, strength, tallied).finish()
+    applied = _Application(runner, classes, adapter, placement, rule, strength, tallied).finish(patch, warnings)
     refuse_if(_faults(runner, classes, base, applied.checkpoint, adapter), summary)
     return applied
 
@@ -83,8 +104,8 @@ class _Application:
         self.tensors = dict(self.base.tensors)
         self.actions = {key: Entry(tensor=key, action="copied") for key in self.tensors}
 
-    def finish(self) -> Applied:
-        changed = self._changed_parameters()
+    def finish(self, patch: Patch | None, warnings: list[str]) -> Applied:
+        changed = rebuilt_parameters(self.adapter, patch, self.placement) if patch else self._changed_parameters()
         config = self._config(changed)
         if self.base.with_config(config).declared_class != self.base.declared_class:
             self._drop_old_head()
@@ -93,23 +114,47 @@ class _Application:
             weight = self.tensors[key]
             self._put({key: self._adapted(self._spec_after(weight, weight), key, weight, change)}, "merged")
         for key, value in self.adapter.extra.items():
-            self._put({key: cast(value, self._spec_after(value, self.tensors.get(key)).dtype, key)}, "replaced")
+            dtype = value.spec.dtype if patch else self._spec_after(value, self.tensors.get(key)).dtype
+            self._put({key: cast(value, dtype, key)}, "replaced")
 
-        spared = [key for key, value in self.tensors.items() if self.rule.spares(value.spec)]
-        tensors = {key: cast(value, self.rule.of(value.spec), key) for key, value in self.tensors.items()}
-        files = sidefiles.overlay(self.base.files, self.adapter.files, self.adapter.label)
         checkpoint = Checkpoint(
             label=f"{self.base.label}+{self.adapter.label}",
-            tensors=tensors,
-            files=files,
+            tensors=self.tensors,
+            files=sidefiles.overlay(self.base.files, self.adapter.files, self.adapter.label),
             sources=self.base.sources + self.adapter.checkpoint.sources,
             notes=tuple(self.notes),
-            warnings=self.base.warnings + self.adapter.checkpoint.warnings,
-        )
-        if self.rule.wanted or self.adapter.sidecar.config:
-            config = configs.with_dtype(config, self.rule.wanted or self.rule.main)
+            warnings=(*self.base.warnings, *self.adapter.checkpoint.warnings, *warnings),
+        ).with_config(config)
+        rule = self.rule
+        if patch:
+            checkpoint = self._as_the_fine_tune(patch, checkpoint)
+            rule = replace(rule, main=main_dtype(value.spec for value in checkpoint.tensors.values()))
+        if rule.wanted or self.adapter.sidecar.config or rule != self.rule:
+            config = configs.with_dtype(config, rule.wanted or rule.main)
+        tensors = {key: cast(value, rule.of(value.spec), key) for key, value in checkpoint.tensors.items()}
         unused = [Entry(tensor=key, action="dropped", reason="PEFT's spare copy") for key in self.placement.unused]
-        return Applied(checkpoint.with_config(config), self.placement, [*self.actions.values(), *unused], spared)
+        return Applied(
+            checkpoint=replace(checkpoint, tensors=tensors).with_config(config),
+            placement=self.placement,
+            account=[*self.actions.values(), *unused],
+            spared=[key for key, value in checkpoint.tensors.items() if rule.spares(value.spec)],
+            rebuilt=checkpoint if patch else None,
+        )
+
+    def _as_the_fine_tune(self, patch: Patch, checkpoint: Checkpoint) -> Checkpoint:
+        architecture = self.classes.own(checkpoint)
+        tensors = under_tuned_names(patch, view_of(self.runner, checkpoint, architecture))
+        actions = {architecture.renamed(own.tensor) or own.tensor: own.action for own in self.actions.values()}
+        kept = {architecture.renamed(key) or key: key for key in tensors}
+        dropped = {
+            key: own if own.action == "dropped" else Entry(tensor=key, action="dropped", reason="not in the fine-tune")
+            for key, own in self.actions.items()
+            if (architecture.renamed(own.tensor) or own.tensor) not in kept
+        }
+        self.actions = {
+            key: Entry(tensor=key, action=actions.get(architecture.renamed(key) or key, "copied")) for key in tensors
+        } | dropped
+        return replace(checkpoint, tensors=tensors)
 
     def _changed_parameters(self) -> dict[str, Value]:
         """In PEFT's order: replacements first, then token rows, then the low-rank changes on top."""

@@ -8,6 +8,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 from regraft.errors import RegraftError
 from regraft.sources.locations import snapshot_in
+from regraft.sources.sidecar import EXTRA_TENSORS, PATCH
 from regraft.store import folders, sidefiles
 
 
@@ -58,6 +59,7 @@ def _download(
     shards = set(folders.read_index(path, label).values()) if entry.endswith(folders.INDEX_SUFFIX) else set()
     if sidefiles.MODULES in local:
         get(sidefiles.MODULES)
+    shards |= {EXTRA_TENSORS, PATCH}
     for name in sorted(shards.intersection(local)) + sidefiles.choose(local, path.parent):
         get(name)
     return path.parents[len(folder.parts)]

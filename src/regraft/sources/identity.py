@@ -1,36 +1,27 @@
-"""Fingerprints: which model this is, however it was sharded, saved or upcast."""
+"""Taking a model's fingerprint, and deciding whether a model is the base that an adapter is bound to."""
 
-from typing import Literal
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
+from regraft import wording
 from regraft.engine.digests import block_hashes
 from regraft.engine.runner import Runner
+from regraft.models.architecture import Architecture, ancestors, is_inner
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView, view_of
-from regraft.results import Record
+from regraft.sources.sidecar import Binding
 from regraft.store.checkpoint import Checkpoint
+from regraft.store.fingerprint import Fingerprint, TensorPrint
 from regraft.store.hashing import combine
-
-
-class TensorPrint(Record):
-    shape: tuple[int, ...]
-    hash: str
-
-
-class Fingerprint(Record):
-    version: Literal[1] = 1
-    tensors: dict[str, TensorPrint]
-
-    @property
-    def id(self) -> str:
-        """The whole table as one hash."""
-        rows = sorted(self.tensors.items())
-        lines = (f"{name} {','.join(map(str, row.shape))} {row.hash}\n".encode() for name, row in rows)
-        return f"{self.version}:{combine(lines)}"
+from regraft.store.values import Value
 
 
 def fingerprint(runner: Runner, view: ModelView) -> Fingerprint:
     """It covers what the class loads. Stale masks and other keys that loading skips are no part of the model."""
-    tensors = view.as_saved()
+    return table_of(runner, view.as_saved())
+
+
+def table_of(runner: Runner, tensors: Mapping[str, Value]) -> Fingerprint:
     hashes = block_hashes(runner, tensors.values())
     return Fingerprint(
         tensors={
@@ -45,3 +36,67 @@ def identify(runner: Runner, classes: Classes, checkpoint: Checkpoint) -> str | 
     if len(checkpoint.sources) > 1:
         return None
     return fingerprint(runner, view_of(runner, checkpoint, classes.own(checkpoint))).id
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What an adapter does to a model, by the names of its parameters."""
+
+    architecture: Architecture
+    replaced: Collection[str]
+    adapted: Collection[str]
+    moved: Callable[[str], str] = str
+    """From a name in the adapter's own base to the same part of this model."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    differing: list[str]
+    notes: list[str]
+
+    @property
+    def matches(self) -> bool:
+        return not self.differing
+
+    def problem(self, binding: Binding) -> str:
+        base = binding.label or binding.source
+        count = wording.count(len(self.differing), "tensor")
+        return (
+            f"It is bound to another base{f' ({base})' if base else ''}. "
+            f"This one differs in {count}: {wording.listing(self.differing, 3)}."
+        )
+
+
+def check_binding(binding: Binding, actual: Fingerprint, usage: Usage) -> Identity:
+    identity = compare_fingerprints(binding.fingerprint, actual, usage)
+    if not identity.matches and binding.origin:
+        origin = compare_fingerprints(binding.origin, actual, usage)
+        if origin.matches:
+            note = f"The adapter was trained on this checkpoint loaded as {binding.loaded_as}, not on its exact values."
+            return Identity([], [note, *origin.notes])
+    return identity
+
+
+def compare_fingerprints(recorded: Fingerprint, actual: Fingerprint, usage: Usage) -> Identity:
+    architecture = usage.architecture
+    old = {architecture.renamed(usage.moved(key)) or key: row for key, row in recorded.tensors.items()}
+    new = {architecture.renamed(key) or key: row for key, row in actual.tensors.items()}
+    modules = [{module for name in side for module in ancestors(name)} for side in (old, new)]
+    touched = {module for name in (*usage.adapted, *usage.replaced) for module in ancestors(name)}
+    differing, excused = [], {}
+    for name in sorted(old.keys() | new.keys(), key=wording.natural_order):
+        if old.get(name) == new.get(name):
+            continue
+        absent = next((module for module in ancestors(name) if module not in modules[name in old]), name)
+        is_submodel = name.count(".") > absent.count(".") + 1 and not is_inner(absent)
+        is_alias = name == f"{architecture.head}.weight" and (name not in old or name not in new)
+        if name in usage.replaced:
+            excused[name] = "the adapter replaces it"
+        elif is_submodel and absent not in touched:
+            excused[absent] = "the adapter does not touch it"
+        elif is_alias and (old | new)[name] == new.get(f"{architecture.embedding}.weight"):
+            excused[name] = "it is a copy of the embedding"
+        else:
+            differing.append(name)
+    listed = wording.listing(f"{name} ({reason})" for name, reason in excused.items())
+    return Identity(differing, [f"The base differs from the adapter's own only in {listed}."] if excused else [])

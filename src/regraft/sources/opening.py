@@ -33,6 +33,7 @@ class Model:
     label: str
     base: Checkpoint
     adapters: tuple[Adapter, ...]
+    any_base: bool
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -44,11 +45,11 @@ class Model:
         for adapter in self.adapters:
             from regraft.sources.applying import apply_adapter
 
-            checkpoint = apply_adapter(runner, classes, checkpoint, adapter).checkpoint
+            checkpoint = apply_adapter(runner, classes, checkpoint, adapter, any_base=self.any_base).checkpoint
         return replace(checkpoint, label=self.label)
 
 
-def open_model(argument: PathLike) -> Model:
+def open_model(argument: PathLike, *, any_base: bool = False) -> Model:
     first, *rest = parts = split_stack(argument)
     base = open_checkpoint(locate(argument if len(parts) == 1 else first))
     if is_adapter(base):
@@ -57,19 +58,19 @@ def open_model(argument: PathLike) -> Model:
         raise RegraftError(
             f"{first} is quantised ({scheme}): it stores codes, not weights. Use the model's unquantised release."
         )
-    return Model(os.fspath(argument), base, tuple(map(open_adapter, rest)))
+    return Model(os.fspath(argument), base, tuple(map(open_adapter, rest)), any_base)
 
 
 def open_adapter(argument: PathLike) -> Adapter:
     return read_adapter(open_checkpoint(locate(argument, prefer_adapter=True), prefer_adapter=True))
 
 
-def open_models(summary: str, *arguments: PathLike) -> list[Model]:
+def open_models(summary: str, *arguments: PathLike, any_base: bool = False) -> list[Model]:
     """Open every argument before giving up, so that one error lists all that is wrong."""
     models, failures = [], []
     for argument in arguments:
         try:
-            models.append(open_model(argument))
+            models.append(open_model(argument, any_base=any_base))
         except RegraftError as error:
             failures.append(error)
     if len(failures) == 1:

@@ -11,6 +11,7 @@ from regraft.models.modules import Layer
 from regraft.models.view import ModelView
 from regraft.sources.adapted import Form
 from regraft.sources.adapter import Adapter, Factors
+from regraft.sources.identity import Usage
 from regraft.sources.peft_config import has_suffix
 from regraft.store.values import Value
 
@@ -38,6 +39,8 @@ class Placement:
     """Everything is keyed by the names of the model's parameters, except `on_disk`."""
 
     view: ModelView
+    move: tuple[str, str]
+    """A prefix of the adapter's names, and the one that the model has in its place."""
     changes: dict[str, Change] = field(default_factory=dict)
     on_disk: dict[str, Change] = field(default_factory=dict)
     """Changes to experts that are separate in the adapter and on disk, though fused in memory."""
@@ -48,6 +51,16 @@ class Placement:
     """The adapter's names that the model does not have."""
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+
+    def moved(self, name: str) -> str:
+        (old, new), architecture = self.move, self.view.architecture
+        outside = name in architecture.shapes and not name.startswith(old or architecture.trunk)
+        return new + name.removeprefix(old) if name.startswith(old) and not outside else name
+
+    @property
+    def usage(self) -> Usage:
+        adapted = [*self.changes, *self.token_rows, *self.on_disk]
+        return Usage(self.view.architecture, self.replacements, adapted, self.moved)
 
 
 def place(adapter: Adapter, view: ModelView) -> Placement:
@@ -81,9 +94,9 @@ def _moves(adapter: Adapter, view: ModelView) -> list[tuple[str, str]]:
 
 class _Placer:
     def __init__(self, adapter: Adapter, view: ModelView, move: tuple[str, str] = ("", "")) -> None:
-        self.adapter, self.config, self.move = adapter, adapter.config, move
+        self.adapter, self.config = adapter, adapter.config
         self.view, self.architecture = view, view.architecture
-        self.placement = Placement(view)
+        self.placement = Placement(view, move)
         self.problem = self.placement.problems.append
         self.strangers = self.placement.strangers
         self.renamed: list[str] = []
@@ -102,14 +115,9 @@ class _Placer:
             self.placement.notes.append(f"The adapter uses names as stored on disk, such as {self.renamed[0]}.")
         return self.placement
 
-    def _moved(self, name: str) -> str:
-        old, new = self.move
-        outside = name in self.architecture.shapes and not name.startswith(old or self.architecture.trunk)
-        return new + name.removeprefix(old) if name.startswith(old) and not outside else name
-
     def _parameter(self, name: str) -> str | None:
         """The model's name for what the adapter calls `name`."""
-        if (moved := self._moved(name)) in self.architecture.shapes:
+        if (moved := self.placement.moved(name)) in self.architecture.shapes:
             return moved
         if renamed := self.architecture.renamed(moved):
             self.renamed.append(name)
@@ -184,7 +192,7 @@ class _Placer:
 
     def _place_factors(self, path: str, factors: Factors) -> None:
         own = unwrapped(path)
-        module = self.architecture.modules.get(self._moved(f"{own}.")[:-1])
+        module = self.architecture.modules.get(self.placement.moved(f"{own}.")[:-1])
         if module and (targeted := [p for p in module.parameters if self.config.targets_parameter(f"{own}.{p}")]):
             # Several targets on one module nest, the first deepest.
             position = len(targeted) - 1 - path.count(_NESTING)
@@ -192,7 +200,7 @@ class _Placer:
                 self.problem(f"{path} has no entry in target_parameters.")
                 return
             setting = f"{own}.{targeted[position]}"
-            name = self._moved(setting)
+            name = self.placement.moved(setting)
             stack = Form.EXPERTS_TRANSPOSED if module.transposed else Form.EXPERTS
             self._add(name, setting, factors, stack if len(self.architecture.shapes[name]) == 3 else Form.PLAIN)
         elif found := self._parameter(f"{own}.weight") or self._parameter(f"{own}.in_proj_weight"):
@@ -237,7 +245,7 @@ class _Placer:
         return Form.PLAIN if factors.b.spec.shape[:1] == shape[:1] else Form.TRANSPOSED
 
     def _stored_expert(self, name: str) -> str | None:
-        keys = (self._moved(name), name.removeprefix(self.architecture.trunk))
+        keys = (self.placement.moved(name), name.removeprefix(self.architecture.trunk))
         return next((key for key in keys if key in self.view.checkpoint.tensors and key not in self.view.unknown), None)
 
     def _add(
@@ -267,7 +275,7 @@ class _Placer:
     def _check_complete(self) -> None:
         """PEFT only warns of a missing tensor, and leaves its module as it was initialised."""
         placement, config = self.placement, self.config
-        old, new = self.move
+        old, new = placement.move
         scope = {
             name: old + name.removeprefix(new) for name in self.architecture.shapes if name.startswith(new)
         }.items()

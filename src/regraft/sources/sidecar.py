@@ -2,10 +2,81 @@
 
 from typing import Any, Literal
 
+from pydantic import NonNegativeInt
+
 from regraft.results import Record
+from regraft.store.fingerprint import Fingerprint
+from regraft.store.jsonfiles import dump_json
 
 SIDECAR = "regraft_adapter.json"
 EXTRA_TENSORS = "regraft_extra.safetensors"
+PATCH = "regraft_patch.safetensors"
+
+FloatName = Literal["bfloat16", "float16", "float32", "float64"]
+
+
+class Binding(Record):
+    """The base that an adapter belongs to."""
+
+    fingerprint: Fingerprint
+    source: str | None = None
+    """What it was called, for messages."""
+    label: str | None = None
+    """The caller's own id for it."""
+    loaded_as: str | None = None
+    """A live base's dtype or quantisation."""
+    origin: Fingerprint | None = None
+    """That of the checkpoint which a live base was loaded from, where loading changed the values."""
+
+
+class PatchedTensor(Record):
+    names: list[str]
+    """Several, if it is tied."""
+    dtype: FloatName
+    precision: FloatName
+    """The dtype that it was rounded to, which is narrower than `dtype` in a model that was upcast."""
+    rounds_twice: bool
+    lengths: list[NonNegativeInt]
+    """The bytes of each block's corrections; 0 where there are none."""
+
+
+class Patch(Record):
+    """How to get from base + adapter to the fine-tune, bit for bit."""
+
+    tensors: list[PatchedTensor]
+    keys: list[str]
+    """The fine-tune's names on disk."""
+    fingerprint: Fingerprint
+    """The fine-tune's."""
+    digest: str
+    """Of every tensor in the adapter's folder."""
+
+
+class AdapterTarget(Record):
+    """One adapted module or parameter of a live model."""
+
+    name: str
+    rank: int
+    scale: float
+    """The multiplier of BA, with alpha and rsLoRA folded in."""
+    dropout: float
+    base_shape: tuple[int, ...] | None = None
+    base_dtype: str | None = None
+
+
+class TensorSchema(Record):
+    shape: tuple[int, ...]
+    dtype: str
+    """In the live model, whatever it is stored as."""
+    trainable: bool | None = None
+
+
+class Schema(Record):
+    """What a live model must look like to take the adapter."""
+
+    layers: int | None
+    targets: list[AdapterTarget]
+    tensors: dict[str, TensorSchema]
 
 
 class Sidecar(Record):
@@ -19,3 +90,9 @@ class Sidecar(Record):
     """Parameters that the adapter replaces though no PEFT setting can list them."""
     extra_tensors: list[str] = []
     """Tensors that the class does not load, stored in a file of their own under their names on disk."""
+    base: Binding | None = None
+    patch: Patch | None = None
+    live: Schema | None = None
+
+    def as_file(self) -> bytes:
+        return dump_json(self.model_dump(mode="json"))

@@ -22,6 +22,11 @@ class BlockHash:
     """Of the values, whichever dtype holds them."""
     finite: bool
 
+    @property
+    def precision(self) -> str:
+        """The narrowest dtype that holds the values, whose name `value` starts with."""
+        return self.value[: -len(self.stored)].decode()
+
 
 def hash_block(data: Bytes, dtype: str) -> BlockHash:
     stored = blake3(data.data).digest()

@@ -1,4 +1,4 @@
-"""The results of inspect, diff and verify, for the terminal."""
+"""The results of inspect, diff, compare and verify, for the terminal."""
 
 import json
 from collections import defaultdict
@@ -7,7 +7,17 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.checks.results import DiffResult, FieldChange, InspectResult, SideChanges, TensorChange, VerifyResult
+from regraft.checks.results import (
+    CompareResult,
+    Comparison,
+    DiffResult,
+    Estimate,
+    FieldChange,
+    InspectResult,
+    SideChanges,
+    TensorChange,
+    VerifyResult,
+)
 from regraft.views.text import facts, labelled, next_step, span, table, text
 
 _FIELDS_SHOWN = 8
@@ -77,6 +87,37 @@ def show_diff(result: DiffResult) -> Iterator[RenderableType]:
     if "changed" in result.counts and result.verdict != "different architectures":
         yield ""
         yield next_step("extract", result.base, result.tuned, "-o", "adapter")
+
+
+def show_compare(result: CompareResult) -> Iterator[RenderableType]:
+    source = f"text that {result.a} wrote" if result.text == "self" else result.text
+    yield text(f"{result.b} against {result.a}, on {wording.count(result.passages, 'passage')} of {source}", "bold")
+    yield facts(comparison_facts(result))
+    if worst := [one for one in result.worst[:3] if (one.kl or one.extra_bits_per_byte or 0) > 0]:
+        yield ""
+        yield text("  worst passages", "dim")
+        yield facts(
+            (f"KL {one.kl:.3g}" if one.kl else f"{one.extra_bits_per_byte:+.3g} bits", _value(one.text))
+            for one in worst
+        )
+    if result.max_kl is not None:
+        verdict = f"The KL divergence is {'within' if result.ok else 'above'} --max-kl {result.max_kl:g}."
+        yield text(verdict, "green" if result.ok else "bold red")
+
+
+def comparison_facts(comparison: Comparison) -> list[tuple[str, str | None]]:
+    def shown(estimate: Estimate | None, form: str, unit: str = "") -> str | None:
+        if estimate is None:
+            return None
+        return f"{estimate.value:{form}}{unit} (95%: {estimate.low:{form}} to {estimate.high:{form}})"
+
+    a, b = comparison.bits_per_byte_a, comparison.bits_per_byte_b
+    change = shown(comparison.bits_per_byte_difference, "+.3f")
+    return [
+        ("KL divergence", shown(comparison.kl, ".3g", " nats")),
+        ("top-1 agreement", shown(comparison.top1_agreement, ".1%")),
+        ("bits per byte", f"{a.value:.3f} → {b.value:.3f}, a change of {change}" if a and b else None),
+    ]
 
 
 def show_verify(result: VerifyResult) -> Iterator[RenderableType]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.lora.results import ApplyResult, ExtractResult
-from regraft.views.checks import side_facts
+from regraft.lora.results import ApplyResult, ExtractResult, PatchSummary
+from regraft.views.checks import comparison_facts, side_facts
 from regraft.views.text import facts, next_step, span, text
 
 
@@ -26,6 +26,9 @@ def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
             ("wrote", f"{result.output}: {wording.size(result.size or 0)}, {result.parameters:,} parameters"),
             ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
             ("error", _errors(result)),
+            ("patch", _patch(result.patch)),
+            ("held-out text", wording.count(result.comparison.passages, "passage") if result.comparison else None),
+            *(comparison_facts(result.comparison) if result.comparison else []),
             ("stored whole", carried),
             ("also carried", wording.listing(result.sides.changed)),
             ("task", result.task_type),
@@ -42,6 +45,7 @@ def show_apply(result: ApplyResult) -> Iterator[RenderableType]:
     yield facts(
         [
             ("merged", merged),
+            ("exact", "it matches the fine-tune's fingerprint" if result.exact else None),
             ("rounding", f"puts the change off by {wording.percent(lost)}" if lost else None),
             ("replaced", _names(result.replaced)),
             ("dropped", _names(result.dropped)),
@@ -58,6 +62,13 @@ def _errors(result: ExtractResult) -> str | None:
     line = f"{wording.percent(result.error)} of the change; worst {wording.percent(result.worst_error)}"
     is_noise = all(module.within_rounding for module in result.modules)
     return f"{line} ({result.worst_module})" + "\nno more than the rounding in the fine-tune's weights" * is_noise
+
+
+def _patch(patch: PatchSummary | None) -> str | None:
+    if patch is None:
+        return None
+    share = wording.percent(patch.corrected / max(patch.elements, 1))
+    return f"{wording.size(patch.size)}, for the {share} of elements that the factors miss"
 
 
 def _names(names: list[str]) -> str | None:

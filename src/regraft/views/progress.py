@@ -1,4 +1,4 @@
-"""A round's progress on stderr: a bar in a terminal, and plain lines anywhere else."""
+"""Progress on stderr: a bar in a terminal, and plain lines anywhere else."""
 
 import time
 from collections.abc import Iterator
@@ -8,35 +8,50 @@ from datetime import timedelta
 from rich import progress as bars
 
 from regraft import wording
-from regraft.engine.progress import Advance
-from regraft.views.text import console, text
+from regraft.engine.progress import Advance, Display
+from regraft.views.text import console, labelled, text
 
 _SECONDS_BETWEEN_LINES = 5
-_SMALLEST_SHOWN = 1_000_000
+_FEWEST_BYTES_SHOWN = 1_000_000
 
 
-@contextmanager
-def show_progress(title: str, total: int) -> Iterator[Advance]:
-    stderr = console(stderr=True)
-    if total < _SMALLEST_SHOWN:
-        yield lambda nbytes: None
-    elif stderr.is_terminal:
-        columns = (bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn())
-        with bars.Progress(title, *columns, console=stderr, transient=True) as bar:
-            task = bar.add_task(title, total=total)
-            yield lambda nbytes: bar.advance(task, nbytes)
-    else:
+class TerminalDisplay(Display):
+    def __init__(self) -> None:
+        self.stderr = console(stderr=True)
+        self._warned: set[str] = set()
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.stderr.print(labelled("warning", message, "bold yellow"))
+
+    @contextmanager
+    def track(self, title: str, total: int, *, in_bytes: bool) -> Iterator[Advance]:
+        if in_bytes and total < _FEWEST_BYTES_SHOWN:
+            yield lambda amount: None
+        elif self.stderr.is_terminal:
+            amounts: tuple[bars.ProgressColumn, ...] = (
+                (bars.DownloadColumn(), bars.TransferSpeedColumn()) if in_bytes else (bars.MofNCompleteColumn(),)
+            )
+            columns = (bars.BarColumn(), *amounts, bars.TimeRemainingColumn())
+            with bars.Progress(title, *columns, console=self.stderr, transient=True) as bar:
+                task = bar.add_task(title, total=total)
+                yield lambda amount: bar.advance(task, amount)
+        else:
+            yield self._lines(title, total, in_bytes)
+
+    def _lines(self, title: str, total: int, in_bytes: bool) -> Advance:
         started = last = time.monotonic()
         done = 0
 
-        def advance(nbytes: int) -> None:
+        def advance(amount: int) -> None:
             nonlocal done, last
-            done += nbytes
-            if done and (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES:
+            done += amount
+            if 0 < done < total and (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES:
                 last, rate = now, done / (now - started)
+                sizes = f"{wording.size(done)} of {wording.size(total)}, {wording.size(rate)}/s"
                 left = timedelta(seconds=round((total - done) / rate))
-                sizes = f"{wording.size(done)} of {wording.size(total)}"
-                stderr.print(text(f"{title}: {sizes}, {wording.size(rate)}/s, {left} left"))
+                self.stderr.print(text(f"{title}: {sizes if in_bytes else f'{done} of {total}'}, {left} left"))
 
-        stderr.print(text(f"{title}: {wording.size(total)}"))
-        yield advance
+        self.stderr.print(text(f"{title}: {wording.size(total)}" if in_bytes else title))
+        return advance

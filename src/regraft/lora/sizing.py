@@ -1,0 +1,48 @@
+"""What a budget leaves for factors, once everything else in the adapter's file is paid for."""
+
+from regraft import wording
+from regraft.engine.derived import Joined
+from regraft.engine.plan import Plan
+from regraft.errors import RegraftError
+from regraft.lora.factoring import form_of
+from regraft.lora.lowrank import LowRank
+from regraft.lora.packing import Packer
+from regraft.lora.selection import Selection
+from regraft.lora.settings import Settings
+from regraft.lora.tailoring import costs_of
+from regraft.store.spec import Spec
+
+# An embedding or head stays whole only if the layers can still have this rank on average.
+_USEFUL_RANK = 8
+
+
+def room_for_factors(selection: Selection, settings: Settings) -> tuple[Selection, int]:
+    """The selection, with embeddings and heads factored if they would not fit whole, and the bytes for factors."""
+    assert settings.budget is not None
+    costs = costs_of(selection.units, settings.dtype)
+    useful = sum(cost * min(unit.finding.rank or unit.side, _USEFUL_RANK) for unit, cost in costs.items())
+    options = [selection, selection.with_tables_factored()]
+    overheads = [_overhead(option, settings) for option in options]
+    least = [
+        overhead + sum(costs_of(option.units, settings.dtype).values())
+        for option, overhead in zip(options, overheads, strict=True)
+    ]
+    if settings.budget < min(least):
+        raise RegraftError(
+            f"--budget {wording.size(settings.budget)} is too small. The minimum, with every module at rank 1, is "
+            f"{wording.size(min(least))} ({min(least)} bytes)."
+        )
+    chosen = int(settings.budget < overheads[0] + useful and least[1] < least[0])
+    return options[chosen], settings.budget - overheads[chosen]
+
+
+def _overhead(selection: Selection, settings: Settings) -> int:
+    """The header and the whole tensors. The header is sized for full ranks, which have the most digits."""
+    pairing, changes = selection.pairing, {}
+    for unit in selection.units:
+        blank = Joined(Spec(settings.dtype, (unit.side, 0)), ())
+        for name in unit.names:
+            changes[name] = LowRank(form_of(pairing, name), pairing.tuned.tensors[name].spec.shape, {0: (blank, blank)})
+    files = {"adapter": Packer(pairing, changes, selection.whole).tensors()}
+    factors = sum(cost * unit.side for unit, cost in costs_of(selection.units, settings.dtype).items())
+    return Plan(files | ({"extra": selection.extra} if selection.extra else {}), {}).nbytes - factors

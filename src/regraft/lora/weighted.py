@@ -1,0 +1,97 @@
+"""Factors that keep a layer's outputs on real text, rather than its weights.
+
+With C = LLᵀ the second moment of the layer's inputs, the error in its outputs is ‖(Δ − BA)L‖. That is least when B
+holds the top left singular vectors of ΔL and A = BᵀΔ (EoRA, arXiv 2410.21271). Where it is known how much each output
+matters, the rows of Δ are scaled by that first.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from regraft.checks.difference import Difference, Matrix
+from regraft.checks.spectrum import Sketch
+from regraft.engine.reader import Reader
+from regraft.lora.fitting import Fit, spill
+from regraft.sources.adapted import squared_norm
+from regraft.store.values import Value
+
+# Directions that the text never used still get this share of the mean weight.
+_INPUT_DAMPING = 0.02
+_OUTPUT_DAMPING = 0.1
+_ENERGY_PROBES = 32
+
+
+@dataclass(frozen=True)
+class Weights:
+    moment: Value
+    """Of the inputs: a matrix, or its diagonal."""
+    sensitivity: Value | None
+    inputs_are_rows: bool
+
+
+def fit_in_order(
+    reader: Reader, matrix: Matrix, rank: int, weights: Weights | None, scratch: Path
+) -> tuple[Fit, list[float]]:
+    """Factors whose first k components are the best of rank k, and what each component gains.
+
+    Without text a gain is relative to the weight's size, which is the best guess at its effect on the outputs.
+    """
+    difference = Difference(reader, matrix, weigh_base=weights is None)
+    operator = _Weighted(difference, weights) if weights else None
+    sketch = Sketch(operator or difference, rank)
+    sketch.converge(rank)
+    left, right = operator.factors(sketch.left_vectors(rank)) if operator else sketch.factors(rank)
+    scale = 1.0 if operator else difference.base_energy or difference.energy or 1.0
+    fit = Fit(spill(scratch, left), spill(scratch, right), difference.residual(left, right))
+    return fit, [value**2 / scale for value in sketch.values[:rank]]
+
+
+class _Weighted:
+    """D·Δ·L, with Δ taken as outputs by inputs."""
+
+    def __init__(self, difference: Difference, weights: Weights) -> None:
+        self.seed, self.device, self._flipped = difference.seed, difference.device, weights.inputs_are_rows
+        step = -1 if self._flipped else 1
+        products: list[Callable[[Tensor], Tensor]] = [difference.times, difference.transposed_times]
+        self.rows, self.columns = (difference.rows, difference.columns)[::step]
+        self._forward, self._backward = products[::step]
+
+        whole = difference.reader.whole
+        self._root = _root(whole(weights.moment))
+        self._scale = torch.ones(self.rows, device=self.device)
+        if weights.sensitivity is not None:
+            self._scale = _damped(whole(weights.sensitivity), _OUTPUT_DAMPING).sqrt()
+        # An estimate is enough to decide when to stop iterating.
+        probes = torch.randn(_ENERGY_PROBES, self.rows, generator=torch.Generator().manual_seed(self.seed + 1))
+        self.energy = squared_norm(self.transposed_times(probes.sign().to(self.device))) / _ENERGY_PROBES
+
+    def times(self, right: Tensor) -> Tensor:
+        return self._forward(right * self._root if self._root.ndim == 1 else right @ self._root.T) * self._scale
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        product = self._backward(left * self._scale)
+        return product * self._root if self._root.ndim == 1 else product @ self._root
+
+    def factors(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """Δ projected onto these output directions, in the stored weight's own orientation."""
+        b, a = vectors / self._scale, self._backward(vectors * self._scale)
+        balance = (a.norm(dim=1, keepdim=True) / b.norm(dim=1, keepdim=True)).sqrt().clamp(min=1e-20)
+        b, a = b * balance, a / balance
+        return (a.T, b) if self._flipped else (b.T, a)
+
+
+def _damped(diagonal: Tensor, share: float) -> Tensor:
+    return diagonal + share * diagonal.mean() + 1e-20
+
+
+def _root(moment: Tensor) -> Tensor:
+    if moment.ndim == 1:
+        return _damped(moment, _INPUT_DAMPING).sqrt()
+    damped = moment.cpu().clone()
+    damped.diagonal().copy_(_damped(damped.diagonal(), _INPUT_DAMPING))
+    root: Tensor = torch.linalg.cholesky(damped)
+    return root.to(moment.device)

@@ -1,0 +1,129 @@
+"""A user's probe text: plain text, or JSON Lines with `text` or `messages`."""
+
+import json
+import os
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regraft.errors import RegraftError
+
+SELF = "self"
+_MOST_BYTES = 16_000_000
+_FORMS = "plain UTF-8 text, or JSON Lines with `text` or `messages`"
+_LONGEST, _SHORTEST, _PASSAGES_WANTED = 1200, 60, 32
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A text or a conversation. A model is scored on what the assistant says, and reads the rest as context."""
+
+    turns: tuple[Turn, ...]
+    is_chat: bool = False
+
+    @classmethod
+    def of(cls, text: str, context: str = "") -> "Passage":
+        return cls((Turn("user", context),) * bool(context) + (Turn("assistant", text),))
+
+    @property
+    def scored(self) -> str:
+        return " ".join(turn.content for turn in self.turns if turn.role == "assistant")
+
+
+@dataclass(frozen=True)
+class TextFile:
+    label: str
+    path: Path
+    rows: list[Passage]
+    """One for each line."""
+    is_prose: bool
+    is_cut: bool
+    """Whether the file goes on beyond what was read."""
+
+    def passages(self) -> list[Passage]:
+        """Pieces of a length that suits a language model. Lines of prose run on; rows of JSON Lines stay apart."""
+        size = min(max(sum(len(row.scored) for row in self.rows) // _PASSAGES_WANTED, _SHORTEST), _LONGEST)
+        passages: list[Passage] = []
+        for row in self.rows:
+            if row.is_chat or not (self.is_prose or len(row.scored) > _LONGEST):
+                passages.append(row)
+                continue
+            width = size if self.is_prose else _LONGEST
+            pieces = textwrap.wrap(row.scored, width, expand_tabs=False, replace_whitespace=False)
+            if self.is_prose and passages and len(passages[-1].scored) + len(pieces[0]) < size:
+                pieces[0] = f"{passages.pop().scored}\n{pieces[0]}"
+            passages += map(Passage.of, pieces)
+        return passages
+
+
+def read_text(argument: str | os.PathLike[str], least_tokens: int) -> TextFile | None:
+    """The file's passages, or None for `self`."""
+    if argument == SELF:
+        return None
+    label, path = os.fspath(argument), Path(argument).expanduser()
+    needed = f"--text needs {_FORMS}, of at least {least_tokens} tokens (about {least_tokens * 3 // 4} words)."
+    if not path.is_file():
+        raise RegraftError(f"{label} is not a file. --text takes a file, or `self`.")
+    if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
+        raise RegraftError(f"{label} is a table; export the column that holds the text. {needed}")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines, is_cut = file.readlines(_MOST_BYTES), bool(file.read(1))
+    except UnicodeDecodeError:
+        raise RegraftError(f"{label} is binary, or not saved as UTF-8. {needed}") from None
+    if any("\0" in line for line in lines):
+        raise RegraftError(f"{label} is binary, or not saved as UTF-8. {needed}")
+    filled = [(number, line.rstrip()) for number, line in enumerate(lines, 1) if line.strip()]
+    starts_as_json = bool(filled) and filled[0][1].lstrip().startswith('{"')
+    is_prose = not starts_as_json and path.suffix.lower() not in (".jsonl", ".ndjson", ".json")
+    rows = [Passage.of(line) for _, line in filled] if is_prose else list(_json_rows(filled, label))
+    if not rows:
+        raise RegraftError(f"{label} holds no text. {needed}")
+    return TextFile(label, path, rows, is_prose, is_cut)
+
+
+def _json_rows(lines: list[tuple[int, str]], label: str) -> Iterator[Passage]:
+    for number, line in lines:
+        try:
+            row = _row(json.loads(line))
+        except (json.JSONDecodeError, RecursionError):
+            raise RegraftError(f"Line {number} of {label} is not JSON. Put one whole object on each line.") from None
+        except ValueError as error:
+            raise RegraftError(f"Line {number} of {label} {error}.") from None
+        if row.scored.strip():
+            yield row
+
+
+def _row(content: Any) -> Passage:
+    match _lowered(content):
+        case {"messages": [_, *_] as messages}:
+            turns = tuple(map(_turn, messages))
+            if not any(turn.role == "assistant" for turn in turns):
+                raise ValueError("has no assistant message, and models are compared on what the assistant says")
+            return Passage(turns, is_chat=True)
+        case {"text": str(text)}:
+            return Passage.of(text)
+        case dict(fields):
+            raise ValueError(f"needs a string `text` or a list of `messages`; it has {', '.join(fields) or 'nothing'}")
+    raise ValueError("is not an object. Put one object, with `text` or `messages`, on each line")
+
+
+def _turn(message: Any) -> Turn:
+    match _lowered(message):
+        case {"role": str(role), "content": str(content)}:
+            return Turn(role.strip().lower(), content)
+        case {"role": str(role), "content": list(parts)} if all(isinstance(part, dict) for part in parts):
+            return Turn(role.strip().lower(), "".join(str(part.get("text", "")) for part in parts))
+    raise ValueError("has a message without a `role` and a `content` that is text")
+
+
+def _lowered(content: Any) -> Any:
+    return {key.strip().lower(): value for key, value in content.items()} if isinstance(content, dict) else content
