@@ -17,22 +17,40 @@ if TYPE_CHECKING:
     from regraft.checks.verify import verify
     from regraft.errors import RegraftError
     from regraft.lora.apply import apply
+    from regraft.lora.editing.bind import adapter_bind
+    from regraft.lora.editing.check import adapter_check
+    from regraft.lora.editing.commands import adapter_combine, adapter_resize
     from regraft.lora.extract import extract
-    from regraft.lora.results import ApplyResult, ExtractResult
+    from regraft.lora.live.callback import BindingCallback
+    from regraft.lora.live.fingerprints import fingerprint
+    from regraft.lora.live.record import AdapterRecord
+    from regraft.lora.live.training import TrainingState
+    from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
 
 __all__ = [
+    "AdapterRecord",
     "ApplyResult",
+    "BindResult",
+    "BindingCallback",
+    "CheckResult",
     "CompareResult",
     "DiffResult",
     "ExtractResult",
     "InspectResult",
     "RegraftError",
+    "RewriteResult",
+    "TrainingState",
     "VerifyResult",
     "__version__",
+    "adapter_bind",
+    "adapter_check",
+    "adapter_combine",
+    "adapter_resize",
     "apply",
     "compare",
     "diff",
     "extract",
+    "fingerprint",
     "inspect",
     "verify",
 ]
@@ -45,8 +63,15 @@ _HOMES = {
     "checks.verify": ["verify"],
     "errors": ["RegraftError"],
     "lora.apply": ["apply"],
+    "lora.editing.bind": ["adapter_bind"],
+    "lora.editing.check": ["adapter_check"],
+    "lora.editing.commands": ["adapter_combine", "adapter_resize"],
     "lora.extract": ["extract"],
-    "lora.results": ["ApplyResult", "ExtractResult"],
+    "lora.live.callback": ["BindingCallback"],
+    "lora.live.fingerprints": ["fingerprint"],
+    "lora.live.record": ["AdapterRecord"],
+    "lora.live.training": ["TrainingState"],
+    "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ExtractResult", "RewriteResult"],
 }
 
 if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.

@@ -112,7 +112,7 @@ class Difference:
     def sample(self, rows: int, columns: int) -> Tensor:
         """A submatrix of about this size, spread evenly over the whole."""
         picked_rows, picked_columns = (
-            torch.linspace(0, size - 1, min(wanted, size), device=self.reader.device).long()
+            torch.arange(min(wanted, size), device=self.device) * size // min(wanted, size)
             for wanted, size in ((rows, self.rows), (columns, self.columns))
         )
         pieces = []

@@ -7,7 +7,7 @@ from regraft.checks.results import AdapterInfo, InspectResult, ShardInfo, Tensor
 from regraft.engine.options import PathLike
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.sources.adapter import is_adapter, read_adapter
+from regraft.sources.adapter import is_adapter, read_adapter, unwrapped
 from regraft.sources.locations import locate, split_stack
 from regraft.sources.opening import open_model, quantisation_of
 from regraft.store.checkpoint import Checkpoint
@@ -74,15 +74,12 @@ def _open(model: PathLike, trust_remote_code: bool) -> Checkpoint:
 def _describe_adapter(checkpoint: Checkpoint) -> AdapterInfo:
     adapter = read_adapter(checkpoint)
     config = adapter.config
-    # A stack of experts has a rank for each, which its shape alone does not show.
-    ranks = {own.a.spec.shape[0] for path, own in adapter.factors.items() if config.targets(path) is not False}
-    ranks |= {config.rank_of(f"model.{name}") for name in config.target_parameters or []}
     return AdapterInfo(
         base=config.base_model_name_or_path,
         task_type=config.task_type,
         modules=len(adapter.factors),
-        ranks=sorted(ranks),
-        targets=sorted({path.replace(".base_layer", "").rpartition(".")[2] for path in adapter.factors}),
+        ranks=adapter.ranks,
+        targets=sorted({unwrapped(path).rpartition(".")[2] for path in adapter.factors}),
         whole_tensors=[*adapter.whole, *adapter.token_rows, *adapter.extra],
         settings={key: value for key, value in checkpoint.json(ADAPTER_CONFIG).items() if value},
     )

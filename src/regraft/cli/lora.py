@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Option, Typer
 
 import regraft
 from regraft.cli import options
@@ -34,7 +34,7 @@ def extract(
         list[str] | None, Option(metavar="REGEX", help="Leave out tensors whose names hold this. May repeat.")
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Refuse anything but a pure LoRA merge.")] = False,
-    dtype: Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="That of the factors; fp32 by default.")] = None,
+    dtype: options.FactorDType = None,
     any_base: options.AnyBase = False,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
@@ -78,7 +78,7 @@ def extract(
 @commands.command(epilog="Example: regraft apply base/ adapter/ -o merged/")
 def apply(
     base: options.Base,
-    adapter: Annotated[str, Argument(metavar="ADAPTER", help="A PEFT LoRA: a folder, or org/name on the Hub.")],
+    adapter: options.Adapter,
     output: options.Output,
     scale: Annotated[float, Option(metavar="X", help="Multiplies the low-rank change, but not whole tensors.")] = 1.0,
     dtype: Annotated[

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from regraft.cli import checks, lora
+from regraft.cli import adapter, checks, lora
 from regraft.version import __version__
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.add_typer(lora.commands)
 app.add_typer(checks.commands)
+app.add_typer(adapter.commands, name="adapter")
 
 
 def _print_version(wanted: bool) -> None:

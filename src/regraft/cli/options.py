@@ -8,6 +8,8 @@ MODEL_FORMS = "A folder, a weights file, org/name[@revision] on the Hub, or BASE
 
 Base = Annotated[str, Argument(metavar="BASE", help=f"The base model. {MODEL_FORMS}")]
 Tuned = Annotated[str, Argument(metavar="TUNED", help="The fine-tune, in any of the same forms.")]
+Adapter = Annotated[str, Argument(metavar="ADAPTER", help="A PEFT LoRA: a folder, or org/name on the Hub.")]
+FactorDType = Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="That of the factors; fp32 by default.")]
 Output = Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output, whole.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check the inputs and say what would be done.")]

@@ -1,15 +1,17 @@
 """Values that are computed from other values on reading."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from uuid import uuid4
 
 import torch
 from torch import Tensor
 
-from regraft.engine.reader import Reader
+from regraft.engine.reader import Reader, as_bytes
 from regraft.errors import RegraftError
 from regraft.store.spec import Spec
-from regraft.store.values import Value
+from regraft.store.values import File, Ref, Value
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,29 @@ class Computed(Value):
             return result.to(self.spec.torch_dtype).reshape(self.spec.numel)
 
         return reader.once((Computed, self), compute)[span.start : span.stop]
+
+
+@dataclass(frozen=True)
+class Resident(Value):
+    """A tensor that is in memory already."""
+
+    tensor: Tensor = field(compare=False)
+    identity: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Resident":
+        return cls(Spec.of(tensor), tensor, id(tensor))
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        plain = self.tensor.detach().as_subclass(Tensor)
+        return reader.once((self, "flat"), lambda: plain.reshape(-1))[span.start : span.stop]
+
+
+def spill(folder: Path, tensor: Tensor) -> Ref:
+    """Move a job's result to disk, so that memory does not grow with the model."""
+    path = folder / uuid4().hex
+    path.write_bytes(as_bytes(tensor).data)
+    return Ref(Spec.of(tensor), File.at(path, "the staging folder"), "A result", 0)
 
 
 def part_of(whole: Value, start: int, shape: Sequence[int]) -> Value:

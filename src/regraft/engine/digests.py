@@ -7,6 +7,7 @@ from regraft.engine.reader import Reader, refuse_non_finite
 from regraft.engine.runner import Job, Runner
 from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint, Source
+from regraft.store.fingerprint import Fingerprint, TensorPrint
 from regraft.store.hashing import BlockHash, combine, file_digest, weights_digest
 from regraft.store.headers import WeightsFile
 from regraft.store.passages import TextFile
@@ -34,6 +35,16 @@ def block_hashes(runner: Runner, values: Iterable[Value]) -> dict[Value, list[Bl
             jobs[value] = hash_jobs(value)
     results = iter(runner.run("Hashing", [job for own in jobs.values() for job in own]))
     return hashes | {value: [block for _ in own for block in next(results)] for value, own in jobs.items()}
+
+
+def table_of(runner: Runner, tensors: Mapping[str, Value]) -> Fingerprint:
+    hashes = block_hashes(runner, tensors.values())
+    return Fingerprint(
+        tensors={
+            name: TensorPrint(shape=value.spec.shape, hash=combine(block.value for block in hashes[value]))
+            for name, value in tensors.items()
+        }
+    )
 
 
 def digest_files(

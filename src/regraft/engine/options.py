@@ -1,6 +1,8 @@
 """Options that several operations share."""
 
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -39,6 +41,27 @@ def parse_size(size: int | str, option: str) -> int:
     if nbytes <= 0 or not str(size).replace(".", "", 1).replace(" ", "").isalnum():
         raise RegraftError(f"{option} must be a size such as 500MB, 1.5GB or 4GiB, not {size!r}.")
     return nbytes
+
+
+def parse_weights(weights: str | Sequence[float] | None, count: int) -> list[float]:
+    """One number for each input; 1 by default."""
+    if weights is None:
+        return [1.0] * count
+    try:
+        numbers = [float(weight) for weight in (weights.split(",") if isinstance(weights, str) else weights)]
+    except (TypeError, ValueError):
+        numbers = [math.nan]
+    if len(numbers) != count or not all(map(math.isfinite, numbers)):
+        raise RegraftError(f"--weights must be {count} numbers with commas between, such as 1,-0.5, not {weights!r}.")
+    return numbers
+
+
+def parse_rank(rank: int | str | None) -> int | None:
+    if rank is None or str(rank).lower() == "auto":
+        return None
+    if not str(rank).isdecimal() or int(rank) < 1:
+        raise RegraftError(f"--rank must be a whole number from 1 up, not {rank!r}.")
+    return int(rank)
 
 
 def require_tokens(max_tokens: int, least: int) -> None:

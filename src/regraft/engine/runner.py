@@ -23,7 +23,10 @@ _QUICK_SWITCH_SECONDS = 5e-5
 
 @dataclass(frozen=True)
 class Job(Generic[_T]):
-    """A call of a pure top-level function, `function(reader, *arguments)`. Equal jobs give equal results."""
+    """A call of a pure top-level function, `function(reader, *arguments)`. Equal jobs give equal results.
+
+    It states the dtype of every tensor that it creates: torch's default is global, and building a model changes it.
+    """
 
     function: Callable[..., _T]
     arguments: tuple[Hashable, ...]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 from regraft.checks.headstart import likely_layers, start_torch
-from regraft.engine.options import DEFAULT_TOKENS, PathLike, parse_dtype, parse_size
+from regraft.engine.options import DEFAULT_TOKENS, PathLike, parse_dtype, parse_rank, parse_size
 from regraft.engine.runner import Runner
+from regraft.lora.extracting.settings import LEAST_TOKENS, Settings, parse_patterns
 from regraft.lora.results import ExtractResult
-from regraft.lora.settings import LEAST_TOKENS, Settings, parse_patterns, parse_rank
 from regraft.sources.opening import open_models
 from regraft.store.passages import read_text
 from regraft.store.staging import Target, staged
@@ -80,18 +80,18 @@ def extract(
     if dry_run:
         with Runner(workers) as runner:
             runner.use_torch(device)
-            from regraft.lora.extraction import Extraction
+            from regraft.lora.extracting.extraction import Extraction
 
             return Extraction(runner, old, new, settings, trust_remote_code).preview(target)
 
     with staged(target) as stage, Runner(workers) as runner:
         start_torch(runner, device, old, new)
-        from regraft.lora.fitting import Request, fit_job
+        from regraft.lora.extracting.fitting import Request, fit_job
 
         request = Request(settings.rank, settings.dtype, stage.scratch, only_if_low=bool(text or budget))
         likely = [matrix for key, matrix in likely_layers(old, new, seed) if settings.selects([key])]
         with runner.ahead(fit_job(matrix, request) for matrix in likely):
-            from regraft.lora.extraction import Extraction
+            from regraft.lora.extracting.extraction import Extraction
 
             extraction = Extraction(runner, old, new, settings, trust_remote_code)
         return extraction.run(stage, request, file)

@@ -53,6 +53,48 @@ class ExtractResult(Result):
     """With `text`: the fine-tune (A) against base + adapter (B), on text that was not fitted."""
 
 
+class BindResult(Result):
+    command: Literal["adapter bind"] = "adapter bind"
+    base: str
+    adapter: str
+    output: str
+    dry_run: bool
+    fingerprint: str
+
+
+class CheckResult(Result):
+    command: Literal["adapter check"] = "adapter check"
+    base: str
+    adapter: str
+    runtime: str | None
+    ok: bool
+    faults: list[str]
+    bound: bool = False
+    differing: list[str] = []
+    """The tensors in which this base is not the adapter's own."""
+
+
+class ModuleRank(Record):
+    name: str
+    rank: int
+    error: float
+    """‖exact change − BA‖ / ‖exact change‖, with the factors as they are saved."""
+
+
+class RewriteResult(Result):
+    command: Literal["adapter combine", "adapter resize"]
+    adapters: list[str]
+    weights: list[float]
+    output: str
+    dry_run: bool
+    size: int
+    error: float
+    worst_error: float
+    modules: list[ModuleRank]
+    carried: list[str]
+    left_out: list[str]
+
+
 class ApplyResult(Result):
     command: Literal["apply"] = "apply"
     base: str

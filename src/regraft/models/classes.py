@@ -1,5 +1,6 @@
 """Finding and building the class that a checkpoint loads as."""
 
+import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
@@ -81,9 +82,7 @@ class Classes:
             config = load_config(checkpoint.config, checkpoint.files, trust_remote_code=self.trust_remote_code)
             with or_no_class():
                 model_class = self._find(checkpoint, name)
-                with torch.device("meta"), torch.random.fork_rng(devices=[]):
-                    model = model_class._from_config(_part_for(model_class, config), attn_implementation="eager")
-            self._built[key] = Architecture.of_model(model)
+            self._built[key] = _on_meta(model_class, config)
         return self._built[key]
 
     def normalised(self, checkpoint: Checkpoint) -> Json:
@@ -105,6 +104,22 @@ class Classes:
         if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
             raise NoClass(f"{name} is not one of its classes")
         return found
+
+
+def twin_of(model: Any, checkpoint: Checkpoint) -> Architecture:
+    """A live model's architecture as its class builds it, without whatever has been wrapped around its layers."""
+    try:
+        if not isinstance(model, transformers.PreTrainedModel):
+            raise NoClass("it is not a transformers model")
+        return _on_meta(type(model), copy.deepcopy(model.config))
+    except NoClass as reason:
+        return Architecture.from_names(checkpoint, reason)
+
+
+def _on_meta(model_class: Any, config: Any) -> Architecture:
+    with or_no_class(), torch.device("meta"), torch.random.fork_rng(devices=[]):
+        model = model_class._from_config(_part_for(model_class, config), attn_implementation="eager")
+    return Architecture.of_model(model)
 
 
 def task_type(architecture: Architecture) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from regraft import wording
 from regraft.engine import progress
 from regraft.errors import RegraftError
 from regraft.models.configs import quietly
@@ -24,7 +25,9 @@ class Probe:
     notes: list[str]
 
 
-def gather(live: LiveModel, text: TextFile | None, *, least: int, most: int, seed: int) -> Probe:
+def gather(
+    live: LiveModel, text: TextFile | None, *, least: int, most: int, seed: int, fewest_passages: int = 2
+) -> Probe:
     """Between `least` and about `most` tokens."""
     notes = []
     if text is not None:
@@ -38,18 +41,18 @@ def gather(live: LiveModel, text: TextFile | None, *, least: int, most: int, see
 
     rows = live.model.get_input_embeddings().weight.shape[0]
     passages, tokens, used = [], 0, 0
-    while used < len(offered) and tokens < most:
+    while used < len(offered) and (tokens < most or len(passages) < fewest_passages):
         examples = [example for example in live.examples(offered[used]) if all(example.inputs.values())]
         if any(max(ids) >= rows for example in examples for ids in example.inputs.values()):
             raise RegraftError(f"The tokenizer of {live.label} gives ids beyond the {rows} rows of its embedding.")
         passages += [offered[used]] * bool(examples)
         tokens += sum(example.tokens for example in examples)
         used += 1
-    if tokens < least or len(passages) < 2:
+    if tokens < least or len(passages) < fewest_passages:
         source = text.label if text else f"What {live.label} wrote"
         raise RegraftError(
-            f"{source} is too short: it has {tokens} tokens in {len(passages)} passages. "
-            f"At least {least} tokens (about {least * 3 // 4} words) in 2 passages are needed."
+            f"{source} is too short: it has {wording.count(tokens, 'token')} in {wording.count(len(passages), 'passage')}. "
+            f"At least {least} tokens (about {least * 3 // 4} words) in {fewest_passages} passages are needed."
         )
     if text and (used < len(offered) or text.is_cut):
         notes.append(f"Used a sample of {tokens:,} tokens from {text.label}; --max-tokens sets how many.")

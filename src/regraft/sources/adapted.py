@@ -123,7 +123,7 @@ class Adapted(Value):
 
     def _column_norms(self, reader: Reader) -> Tensor:
         columns = self.spec.shape[1]
-        total = torch.zeros(columns, device=reader.device)
+        total = torch.zeros(columns, dtype=working_dtype(self.base.spec), device=reader.device)
         for block in self.spec.blocks():
             weight, change = self._terms(reader, range(block.start // columns, block.stop // columns))
             total += (weight + change).square().sum(0)

@@ -20,7 +20,8 @@ PREFIX = "base_model.model."
 TRAVELLING = (*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.PROCESSOR, sidefiles.GENERATION_CONFIG)
 """The side files that an adapter may bring to its base."""
 
-_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+_WRAPPER_PARTS = ("base_layer", "token_adapter")
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _ROLES = {
     ".lora_A.weight": "a",
     ".lora_B.weight": "b",
@@ -70,9 +71,21 @@ class Adapter:
         return sidefiles.select(self.checkpoint.files, TRAVELLING)
 
     @property
+    def ranks(self) -> list[int]:
+        # A stack of experts has a rank for each, which its shape alone does not show.
+        config = self.config
+        ranks = {own.a.spec.shape[0] for path, own in self.factors.items() if config.targets(path) is not False}
+        return sorted(ranks | {config.rank_of(name) for name in config.target_parameters or []})
+
+    @property
     def model_class(self) -> str | None:
         named = self.sidecar.model_class or (self.config.auto_mapping or {}).get("base_model_class")
         return named if isinstance(named, str) else None
+
+
+def unwrapped(path: str) -> str:
+    """A path without the parts that PEFT's wrappers insert."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPER_PARTS)
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
@@ -110,8 +123,8 @@ def read_adapter(checkpoint: Checkpoint) -> Adapter:
                 problems.append(f"{name} is {'not floating-point' if value.spec.numel else 'empty'}.")
         elif _LORA_PART.search(name):
             problems.append(f"{name} is not named as PEFT saves it. Save the adapter with save_pretrained.")
-        elif name.endswith(_TOKEN_ROWS):
-            token_rows[name.removesuffix(_TOKEN_ROWS)] = value
+        elif name.endswith(TOKEN_ROWS):
+            token_rows[name.removesuffix(TOKEN_ROWS)] = value
         else:
             whole[name] = value
     factors = {}

@@ -3,11 +3,10 @@
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub import errors
 
 from regraft.errors import RegraftError
-from regraft.sources.locations import snapshot_in
+from regraft.sources.locations import cached
 from regraft.sources.sidecar import EXTRA_TENSORS, PATCH
 from regraft.store import folders, sidefiles
 
@@ -31,9 +30,8 @@ def fetch(label: str, repo: str, revision: str | None, inside: str, *, prefer_ad
             f"{label} is neither a local path nor a model on the Hub. If it is private, run `hf auth login`."
         ) from None
     except Exception as error:  # Offline mode, and whatever the HTTP client of the day raises.
-        cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
-        if (snapshot := snapshot_in(cache, revision)) and (snapshot / inside).exists():
-            return snapshot
+        if (location := cached(repo, revision)) and (location.path / inside).exists():
+            return location.path
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise RegraftError(f"{label} is not a local path, and could not be fetched from the Hub: {cause}") from error
 

@@ -1,34 +1,22 @@
 """Taking a model's fingerprint, and deciding whether a model is the base that an adapter is bound to."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from regraft import wording
-from regraft.engine.digests import block_hashes
+from regraft.engine.digests import table_of
 from regraft.engine.runner import Runner
 from regraft.models.architecture import Architecture, ancestors, is_inner
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView, view_of
 from regraft.sources.sidecar import Binding
 from regraft.store.checkpoint import Checkpoint
-from regraft.store.fingerprint import Fingerprint, TensorPrint
-from regraft.store.hashing import combine
-from regraft.store.values import Value
+from regraft.store.fingerprint import Fingerprint
 
 
 def fingerprint(runner: Runner, view: ModelView) -> Fingerprint:
     """It covers what the class loads. Stale masks and other keys that loading skips are no part of the model."""
     return table_of(runner, view.as_saved())
-
-
-def table_of(runner: Runner, tensors: Mapping[str, Value]) -> Fingerprint:
-    hashes = block_hashes(runner, tensors.values())
-    return Fingerprint(
-        tensors={
-            name: TensorPrint(shape=value.spec.shape, hash=combine(block.value for block in hashes[value]))
-            for name, value in tensors.items()
-        }
-    )
 
 
 def identify(runner: Runner, classes: Classes, checkpoint: Checkpoint) -> str | None:

@@ -42,6 +42,16 @@ def locate(argument: PathLike, *, prefer_adapter: bool = False) -> Location:
     return Location(label, snapshot / inside, None if inside else repo, snapshot.name)
 
 
+def cached(name: str, revision: str | None) -> Location | None:
+    """A model that is on this machine already, as a folder or in the Hub's cache."""
+    if not name or _exists(name):
+        return _local(name) if name else None
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    snapshot = snapshot_in(Path(HF_HUB_CACHE) / f"{_CACHE_PREFIX}{name.replace('/', '--')}", revision)
+    return snapshot and Location(name, snapshot, name, snapshot.name)
+
+
 def snapshot_in(cache_folder: Path, revision: str | None) -> Path | None:
     """A revision's folder in one model's part of the Hub cache."""
     reference = cache_folder / "refs" / (revision or "main")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat, PositiveInt
@@ -10,6 +10,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat, Positiv
 from regraft.errors import refuse_if
 from regraft.store.jsonfiles import Json, validated
 
+PEFT_VERSION = "0.22.0"
+"""The version whose file format is written."""
 NO_TARGETS = "dummy-target-modules"
 """PEFT's own value of `target_modules` for an adapter that only replaces tensors."""
 
@@ -21,7 +23,7 @@ TASK_HEADS = {"SEQ_CLS": _CLASSIFIERS, "TOKEN_CLS": _CLASSIFIERS, "QUESTION_ANS"
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 # Fields that only steer training or record history.
 _HARMLESS = {
-    *("lora_dropout", "fan_in_fan_out", "inference_mode", "runtime_config", "megatron_core", "megatron_config"),
+    *("fan_in_fan_out", "inference_mode", "runtime_config", "megatron_core", "megatron_config"),
     *("qalora_group_size", "eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config"),
     *("modules_to_tie", "target_modules_to_tie", "merge_weights"),
 }
@@ -55,6 +57,7 @@ class PeftConfig(BaseModel):
     base_model_name_or_path: str | None = None
     revision: str | None = None
     r: PositiveInt = 8
+    lora_dropout: FiniteFloat = 0
     lora_alpha: FiniteFloat = 8
     rank_pattern: dict[_Pattern, PositiveInt] | None = None
     alpha_pattern: dict[_Pattern, FiniteFloat] | None = None
@@ -75,13 +78,21 @@ class PeftConfig(BaseModel):
     def rank_of(self, name: str) -> int:
         return int(_first_match(self.rank_pattern, name, self.r))
 
+    def alpha_of(self, name: str) -> float:
+        return _first_match(self.alpha_pattern, name, self.lora_alpha)
+
     def scale_of(self, name: str) -> float:
         rank = self.rank_of(name)
-        return _first_match(self.alpha_pattern, name, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+        return self.alpha_of(name) / (math.sqrt(rank) if self.use_rslora else rank)
+
+    @property
+    def saved_by_name(self) -> list[str]:
+        """With `ensure_weight_tying`, PEFT moves a saved embedding's tied partners to a list of their own."""
+        return [*(self.modules_to_save or []), *((self.model_extra or {}).get("modules_to_tie") or [])]
 
     @property
     def saved_modules(self) -> list[str]:
-        return [*(self.modules_to_save or []), *TASK_HEADS.get(self.task_type or "", ())]
+        return [*self.saved_by_name, *TASK_HEADS.get(self.task_type or "", ())]
 
     def saves(self, name: str) -> bool:
         """Whether a module or tensor is at or under one that is stored whole."""
@@ -126,6 +137,19 @@ def read_peft_config(content: Json, label: str) -> PeftConfig:
     kind = str(content.get("peft_type") or "LORA")
     refuse_if([f"its peft_type is {kind}, and regraft reads only LORA."] * (kind != "LORA"), f"{label} is not a LoRA")
     return validated(PeftConfig, {key: value for key, value in content.items() if value is not None}, label)
+
+
+def rank_pattern(ranks: Mapping[str, int], usual: int) -> dict[str, int]:
+    """A short name where all the modules that have it agree, else each one's full name, anchored."""
+    by_short: dict[str, set[int]] = {}
+    for name, rank in ranks.items():
+        by_short.setdefault(name.rpartition(".")[2], set()).add(rank)
+    pattern = {}
+    for name, rank in ranks.items():
+        short = name.rpartition(".")[2]
+        if rank != usual:
+            pattern[re.escape(short) if len(by_short[short]) == 1 else f"^{re.escape(name)}"] = rank
+    return pattern
 
 
 def has_suffix(name: str, suffixes: Iterable[str]) -> bool:

@@ -10,13 +10,12 @@ from regraft.models.architecture import is_inner, owner_of
 from regraft.models.modules import Layer
 from regraft.models.view import ModelView
 from regraft.sources.adapted import Form
-from regraft.sources.adapter import Adapter, Factors
+from regraft.sources.adapter import Adapter, Factors, unwrapped
 from regraft.sources.identity import Usage
 from regraft.sources.peft_config import has_suffix
 from regraft.store.values import Value
 
 _NESTING = ".base_layer"
-_WRAPPER_PARTS = ("base_layer", "token_adapter")
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 _FORMS = {
     Layer.LINEAR: Form.PLAIN,
@@ -77,11 +76,6 @@ def place(adapter: Adapter, view: ModelView) -> Placement:
     if fitting:
         placement.problems = [f"Its modules fit several sub-models: {wording.listing(new for _, new in fitting)}"]
     return placement
-
-
-def unwrapped(path: str) -> str:
-    """A path without the parts that PEFT's wrappers insert."""
-    return ".".join(part for part in path.split(".") if part not in _WRAPPER_PARTS)
 
 
 def _moves(adapter: Adapter, view: ModelView) -> list[tuple[str, str]]:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 
 from regraft import wording
+from regraft.engine.digests import table_of
 from regraft.engine.runner import Runner
 from regraft.models.view import ModelView
 from regraft.sources.adapted import Form
 from regraft.sources.adapter import Adapter
-from regraft.sources.identity import fingerprint, table_of
+from regraft.sources.identity import fingerprint
 from regraft.sources.patched import Patched, Predicted
 from regraft.sources.placement import Placement
 from regraft.sources.sidecar import PATCH, SIDECAR, Patch

@@ -1,12 +1,16 @@
 """What an adapter needs and PEFT's files have no place for. Stock PEFT ignores all of it."""
 
+import json
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt
 
 from regraft.results import Record
 from regraft.store.fingerprint import Fingerprint
-from regraft.store.jsonfiles import dump_json
+from regraft.store.hashing import file_digest
+from regraft.store.jsonfiles import Json, dump_json
+from regraft.store.values import Value
 
 SIDECAR = "regraft_adapter.json"
 EXTRA_TENSORS = "regraft_extra.safetensors"
@@ -27,6 +31,8 @@ class Binding(Record):
     """A live base's dtype or quantisation."""
     origin: Fingerprint | None = None
     """That of the checkpoint which a live base was loaded from, where loading changed the values."""
+    seal: str | None = None
+    """A hash of the names, shapes and configs that were found to fit. While they stand, they need no second look."""
 
 
 class PatchedTensor(Record):
@@ -93,6 +99,13 @@ class Sidecar(Record):
     base: Binding | None = None
     patch: Patch | None = None
     live: Schema | None = None
+
+    def sealed(self, tensors: Mapping[str, Value], config: Json, base_config: Json) -> "Sidecar":
+        assert self.base is not None
+        specs = {name: (value.spec.dtype, value.spec.shape) for name, value in tensors.items()}
+        own = self.model_dump(mode="json", exclude={"base", "live"})
+        seal = file_digest(json.dumps([specs, config, base_config, own], sort_keys=True).encode())
+        return self.model_copy(update={"base": self.base.model_copy(update={"seal": seal})})
 
     def as_file(self) -> bytes:
         return dump_json(self.model_dump(mode="json"))

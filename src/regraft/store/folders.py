@@ -24,7 +24,7 @@ _MODEL_ENTRIES = (
 _ADAPTER_ENTRIES = (ADAPTER_WEIGHTS, "adapter_model.bin")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 # What torch.compile, FSDP and activation checkpointing insert into a name.
-_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Checkpoint:
@@ -64,7 +64,7 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
         raise RegraftError(f"{label} holds no tensors.")
 
     notes, warnings = [], []
-    if stripped := sorted({part for value in tensors.values() for part in value.name.split(".") if part in _WRAPPERS}):
+    if stripped := sorted({part for value in tensors.values() for part in value.name.split(".") if part in WRAPPERS}):
         notes.append(f"Stripped {', '.join(stripped)} from the tensor names of {label}.")
     if index and (unused := [name for name in names if _is_beside(entry, name) and name not in weights]):
         warnings.append(f"Ignored {wording.listing(unused)} in {label}: the index does not name them.")
@@ -145,7 +145,7 @@ def _gather(weights: dict[str, WeightsFile], index: dict[str, str], problems: li
     )
     tensors: dict[str, Stored] = {}
     for value in sorted(found, key=lambda value: wording.natural_order(value.name)):
-        name = ".".join(part for part in value.name.split(".") if part not in _WRAPPERS)
+        name = ".".join(part for part in value.name.split(".") if part not in WRAPPERS)
         if (other := tensors.setdefault(name, value)) is not value:
             problems.append(
                 f"{name} is stored twice: as {other.name} in {other.file.label} and {value.name} in {value.file.label}."

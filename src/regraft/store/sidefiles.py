@@ -17,6 +17,7 @@ SideFiles = Mapping[str, Path | bytes]
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+CARD = "README.md"
 RECEIPT = "regraft.json"
 MODULES = "modules.json"
 
@@ -26,7 +27,7 @@ WEIGHTS = (
 )
 # These describe one particular set of weights or its training, so they would be untrue of an output.
 _NOT_THE_MODEL = (
-    *(".*", "README.md", "report.html", RECEIPT, "__pycache__", "runs", "wandb", "checkpoint-*"),
+    *(".*", CARD, "report.html", RECEIPT, "__pycache__", "runs", "wandb", "checkpoint-*"),
     *("trainer_state.json", "*_results.json", "events.out.tfevents.*"),
 )
 

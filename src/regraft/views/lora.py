@@ -7,11 +7,11 @@ from rich.console import RenderableType
 from regraft import wording
 from regraft.lora.results import ApplyResult, ExtractResult, PatchSummary
 from regraft.views.checks import comparison_facts, side_facts
-from regraft.views.text import facts, next_step, span, text
+from regraft.views.text import facts, names, next_step, span, text
 
 
 def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
-    carried = _names(result.carried)
+    carried = names(result.carried)
     if result.dry_run:
         yield text(
             f"Dry run: an adapter from {result.base} to {result.tuned} can be written to {result.output}", "bold"
@@ -25,7 +25,7 @@ def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
         [
             ("wrote", f"{result.output}: {wording.size(result.size or 0)}, {result.parameters:,} parameters"),
             ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
-            ("error", _errors(result)),
+            ("weight error", _errors(result)),
             ("patch", _patch(result.patch)),
             ("held-out text", wording.count(result.comparison.passages, "passage") if result.comparison else None),
             *(comparison_facts(result.comparison) if result.comparison else []),
@@ -47,8 +47,8 @@ def show_apply(result: ApplyResult) -> Iterator[RenderableType]:
             ("merged", merged),
             ("exact", "it matches the fine-tune's fingerprint" if result.exact else None),
             ("rounding", f"puts the change off by {wording.percent(lost)}" if lost else None),
-            ("replaced", _names(result.replaced)),
-            ("dropped", _names(result.dropped)),
+            ("replaced", names(result.replaced)),
+            ("dropped", names(result.dropped)),
             ("copied", wording.count(result.copied, "tensor")),
         ]
     )
@@ -69,9 +69,3 @@ def _patch(patch: PatchSummary | None) -> str | None:
         return None
     share = wording.percent(patch.corrected / max(patch.elements, 1))
     return f"{wording.size(patch.size)}, for the {share} of elements that the factors miss"
-
-
-def _names(names: list[str]) -> str | None:
-    if len(names) <= 3:
-        return wording.listing(names)
-    return f"{len(names):,} tensors: {wording.listing(dict.fromkeys(map(wording.without_indexes, names)), 3)}"

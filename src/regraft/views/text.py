@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from regraft import wording
+
 # Control characters could move the cursor or retitle the window, and lone surrogates cannot be printed.
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -46,6 +48,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Text:
 
 def next_step(*arguments: str) -> Text:
     return labelled("next", shlex.join(["regraft", *arguments]), "dim")
+
+
+def names(tensors: list[str]) -> str:
+    if len(tensors) <= 3:
+        return wording.listing(tensors)
+    return f"{len(tensors):,} tensors: {wording.listing(dict.fromkeys(map(wording.without_indexes, tensors)), 3)}"
 
 
 def span(values: Iterable[str]) -> str:

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import torch
 
-from regraft.engine.derived import Joined
+from regraft.engine.derived import Joined, spill
 from regraft.engine.digests import block_hashes
 from regraft.engine.reader import Reader
 from regraft.engine.runner import Job, Runner
-from regraft.lora.fitting import spill
 from regraft.lora.lowrank import LowRank
 from regraft.sources.adapted import Form
 from regraft.sources.adapter import Factors

@@ -2,19 +2,18 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from uuid import uuid4
 
 from torch import Tensor
 
 from regraft.checks.difference import Difference, Matrix
 from regraft.checks.measuring import Measurement, first_look
 from regraft.checks.spectrum import FIRST_RANK, Sketch, analyse
-from regraft.engine.derived import rounded
-from regraft.engine.reader import Reader, as_bytes
+from regraft.engine.derived import rounded, spill
+from regraft.engine.reader import Reader
 from regraft.engine.runner import Job
-from regraft.lora.refining import refine
+from regraft.lora.extracting.refining import refine
 from regraft.store.spec import Spec
-from regraft.store.values import File, Ref
+from regraft.store.values import Ref
 
 FULL_FINE_TUNE_RANK = 64
 """What `--rank auto` gives a change that is not of low rank."""
@@ -86,9 +85,3 @@ def _measured(difference: Difference, factors: tuple[Tensor, Tensor], request: R
     left, right = _as_saved(factors, request)
     residual = difference.residual(left.float(), right.float())
     return Fit(spill(request.scratch, left), spill(request.scratch, right), residual)
-
-
-def spill(folder: Path, tensor: Tensor) -> Ref:
-    path = folder / uuid4().hex
-    path.write_bytes(as_bytes(tensor).data)
-    return Ref(Spec.of(tensor), File.at(path, "the staging folder"), "a factor", 0)

@@ -12,12 +12,9 @@ from regraft.models.classes import task_type
 from regraft.models.modules import Layer
 from regraft.sources.adapter import PREFIX
 from regraft.sources.alignment import Pairing
-from regraft.sources.peft_config import NO_TARGETS, TASK_HEADS, has_suffix
+from regraft.sources.peft_config import NO_TARGETS, PEFT_VERSION, TASK_HEADS, has_suffix, rank_pattern
 from regraft.store.jsonfiles import Json
 from regraft.store.values import Value
-
-# The version of PEFT whose file format is written.
-PEFT_VERSION = "0.22.0"
 
 
 def can_factor(architecture: Architecture, name: str) -> bool:
@@ -182,16 +179,3 @@ class Packer:
 
 def _task_heads(architecture: Architecture) -> Sequence[str]:
     return TASK_HEADS.get(task_type(architecture) or "", ())
-
-
-def rank_pattern(ranks: Mapping[str, int], usual: int) -> dict[str, int]:
-    """A short name where all the modules that have it agree, else each one's full name, anchored."""
-    by_short: dict[str, set[int]] = {}
-    for name, rank in ranks.items():
-        by_short.setdefault(name.rpartition(".")[2], set()).add(rank)
-    pattern = {}
-    for name, rank in ranks.items():
-        short = name.rpartition(".")[2]
-        if rank != usual:
-            pattern[re.escape(short) if len(by_short[short]) == 1 else f"^{re.escape(name)}"] = rank
-    return pattern

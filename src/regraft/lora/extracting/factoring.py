@@ -9,10 +9,10 @@ from regraft.checks.difference import Matrix
 from regraft.checks.measuring import Measurement, measure
 from regraft.checks.survey import Finding, Kind, Subject, classify, findings_of
 from regraft.engine.runner import Job, Runner
-from regraft.lora.fitting import Fit, Request, fit_job, refit_exactly, truncate
+from regraft.lora.extracting.fitting import Fit, Request, fit_job, refit_exactly, truncate
+from regraft.lora.extracting.weighted import Weights, fit_in_order
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import ModuleFit
-from regraft.lora.weighted import Weights, fit_in_order
 from regraft.sources.adapted import Form
 from regraft.sources.alignment import Pairing
 

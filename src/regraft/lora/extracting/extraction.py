@@ -14,16 +14,16 @@ from regraft.engine.digests import describe_inputs, describe_text
 from regraft.engine.plan import Plan, write
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
-from regraft.lora.factoring import Factoring, Unit
-from regraft.lora.fitting import Request
-from regraft.lora.obstacles import obstacles
-from regraft.lora.packing import Packer
-from regraft.lora.patching import Corrections, make_corrections
+from regraft.lora.extracting.factoring import Factoring, Unit
+from regraft.lora.extracting.fitting import Request
+from regraft.lora.extracting.obstacles import obstacles
+from regraft.lora.extracting.packing import Packer
+from regraft.lora.extracting.patching import Corrections, make_corrections
+from regraft.lora.extracting.selection import Selection, factorable
+from regraft.lora.extracting.settings import LEAST_TOKENS, Settings
+from regraft.lora.extracting.sizing import room_for_factors
+from regraft.lora.extracting.tailoring import Reading, fit_at_rank, fit_within
 from regraft.lora.results import ExtractResult, PatchSummary
-from regraft.lora.selection import Selection, factorable
-from regraft.lora.settings import LEAST_TOKENS, Settings
-from regraft.lora.sizing import room_for_factors
-from regraft.lora.tailoring import Reading, fit_at_rank, fit_within
 from regraft.models import configs
 from regraft.models.classes import Classes, task_type
 from regraft.models.live import load_live
@@ -103,9 +103,9 @@ class Extraction:
     def _read(self, text: TextFile | None) -> tuple[Reading, list[Passage]]:
         settings = self.settings
         live = load_live(self.runner, self.classes, self.tuned, self.base.files)
-        probe = gather(live, text, least=LEAST_TOKENS, most=settings.max_tokens, seed=settings.seed)
+        probe = gather(live, text, least=LEAST_TOKENS, most=settings.max_tokens, seed=settings.seed, fewest_passages=4)
         self.notes += probe.notes
-        kept = max(len(probe.passages) // _HELD_OUT_SHARE, 1)
+        kept = max(len(probe.passages) // _HELD_OUT_SHARE, 2)
         examples = [example for passage in probe.passages[kept:] for example in live.examples(passage)]
         return Reading(live, examples, settings.seed), probe.passages[:kept]
 
@@ -168,7 +168,11 @@ class Extraction:
         )
         weights = {ADAPTER_WEIGHTS: tensors} | ({EXTRA_TENSORS: selection.extra} if selection.extra else {})
         weights |= {PATCH: corrections.tensors} if corrections else {}
-        files = {ADAPTER_CONFIG: dump_json(packer.config()), SIDECAR: sidecar.as_file()}
+        config = packer.config()
+        files = {
+            ADAPTER_CONFIG: dump_json(config),
+            SIDECAR: sidecar.sealed(tensors, config, self.base.config).as_file(),
+        }
         return Plan(weights, (self.sides.files if is_complete else {}) | files)
 
     def _judge(self, stage: Stage, reading: Reading, held_out: list[Passage]) -> Comparison:
@@ -241,8 +245,9 @@ class Extraction:
         needed = max(unit.finding.rank or math.inf for unit in cut)
         nature = "is not of low rank" if needed == math.inf else f"has rank {needed}"
         limit = "Within this budget" if self.settings.budget else f"At rank {max(map(factoring.rank_of, cut))}"
-        advice = "" if self.settings.text else " `--text self` usually keeps far more of what matters."
+        loss = f"loses {wording.percent(error**2)} of the change's energy, so it " * (not self.settings.text)
+        advice = " `--text self` usually keeps far more of what matters." * (not self.settings.text)
         yield (
-            f"The change to {wording.count(len(cut), 'module')} {nature}. {limit} the adapter loses "
-            f"{wording.percent(error**2)} of the change's energy, so it only approximates the fine-tune.{advice}"
+            f"The change to {wording.count(len(cut), 'module')} {nature}. {limit} the adapter {loss}only "
+            f"approximates the fine-tune.{advice}"
         )

@@ -106,7 +106,9 @@ def _accumulate(
     live: LiveModel, sites: Mapping[str, Site], calls: list[str], examples: list[Example], title: str
 ) -> dict[str, Tensor]:
     sums = {
-        name: torch.zeros((site.inputs,) * (1 if site.is_embedding else 2), device=live.model.device)
+        name: torch.zeros(
+            (site.inputs,) * (1 if site.is_embedding else 2), dtype=torch.float32, device=live.model.device
+        )
         for name, site in sites.items()
     }
     counts = dict.fromkeys(sites, 0)

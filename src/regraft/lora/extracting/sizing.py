@@ -4,12 +4,12 @@ from regraft import wording
 from regraft.engine.derived import Joined
 from regraft.engine.plan import Plan
 from regraft.errors import RegraftError
-from regraft.lora.factoring import form_of
+from regraft.lora.extracting.factoring import form_of
+from regraft.lora.extracting.packing import Packer
+from regraft.lora.extracting.selection import Selection
+from regraft.lora.extracting.settings import Settings
+from regraft.lora.extracting.tailoring import costs_of
 from regraft.lora.lowrank import LowRank
-from regraft.lora.packing import Packer
-from regraft.lora.selection import Selection
-from regraft.lora.settings import Settings
-from regraft.lora.tailoring import costs_of
 from regraft.store.spec import Spec
 
 # An embedding or head stays whole only if the layers can still have this rank on average.

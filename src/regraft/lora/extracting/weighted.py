@@ -14,8 +14,9 @@ from torch import Tensor
 
 from regraft.checks.difference import Difference, Matrix
 from regraft.checks.spectrum import Sketch
+from regraft.engine.derived import spill
 from regraft.engine.reader import Reader
-from regraft.lora.fitting import Fit, spill
+from regraft.lora.extracting.fitting import Fit
 from regraft.sources.adapted import squared_norm
 from regraft.store.values import Value
 
@@ -62,11 +63,12 @@ class _Weighted:
 
         whole = difference.reader.whole
         self._root = _root(whole(weights.moment))
-        self._scale = torch.ones(self.rows, device=self.device)
+        self._scale = self._root.new_ones(self.rows)
         if weights.sensitivity is not None:
             self._scale = _damped(whole(weights.sensitivity), _OUTPUT_DAMPING).sqrt()
         # An estimate is enough to decide when to stop iterating.
-        probes = torch.randn(_ENERGY_PROBES, self.rows, generator=torch.Generator().manual_seed(self.seed + 1))
+        generator = torch.Generator().manual_seed(self.seed + 1)
+        probes = torch.randn(_ENERGY_PROBES, self.rows, generator=generator, dtype=torch.float32)
         self.energy = squared_norm(self.transposed_times(probes.sign().to(self.device))) / _ENERGY_PROBES
 
     def times(self, right: Tensor) -> Tensor:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from regraft.lora import budget
-from regraft.lora.factoring import Factoring, Unit, form_of
-from regraft.lora.fitting import FULL_FINE_TUNE_RANK, spill
-from regraft.lora.statistics import Site, input_moments, output_sensitivities
-from regraft.lora.weighted import Weights
+from regraft.engine.derived import spill
+from regraft.lora.extracting import budget
+from regraft.lora.extracting.factoring import Factoring, Unit, form_of
+from regraft.lora.extracting.fitting import FULL_FINE_TUNE_RANK
+from regraft.lora.extracting.statistics import Site, input_moments, output_sensitivities
+from regraft.lora.extracting.weighted import Weights
 from regraft.models.architecture import owner_of
 from regraft.models.live import Example, LiveModel
 from regraft.models.modules import Layer

@@ -52,14 +52,6 @@ def finds(pattern: str, names: Iterable[str]) -> bool:
     return any(re.search(pattern, name) or re.search(pattern, name.rpartition(".")[0]) for name in names)
 
 
-def parse_rank(rank: int | str | None) -> int | None:
-    if rank is None or str(rank).lower() == "auto":
-        return None
-    if not str(rank).isdecimal() or int(rank) < 1:
-        raise RegraftError(f"--rank must be auto or a whole number from 1 up, not {rank!r}.")
-    return int(rank)
-
-
 def parse_patterns(given: str | Sequence[str], option: str) -> tuple[str, ...]:
     patterns = (given,) if isinstance(given, str) else tuple(given)
     for pattern in patterns:

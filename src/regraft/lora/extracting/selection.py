@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from regraft import wording
 from regraft.checks.survey import Finding, Kind, Subject
-from regraft.lora.factoring import Unit
-from regraft.lora.packing import Packer, can_factor, is_portable
-from regraft.lora.settings import Settings
+from regraft.lora.extracting.factoring import Unit
+from regraft.lora.extracting.packing import Packer, can_factor, is_portable
+from regraft.lora.extracting.settings import Settings
 from regraft.sources.alignment import Pairing
 from regraft.store.receipt import Entry
 from regraft.store.values import Value

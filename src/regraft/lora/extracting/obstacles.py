@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from regraft import wording
-from regraft.lora.settings import Settings, finds
+from regraft.lora.extracting.settings import Settings, finds
 from regraft.models.architecture import is_inner, owner_of
 from regraft.models.modules import Layer
 from regraft.sources.alignment import Pairing

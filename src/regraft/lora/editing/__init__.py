@@ -1,0 +1,1 @@
+"""The `adapter` commands. They work on files, and never build a model's weights."""

@@ -1,0 +1,1 @@
+"""Capturing and restoring the adapter of a live PEFT model."""

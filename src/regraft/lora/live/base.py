@@ -1,0 +1,120 @@
+"""A live model's base: which model it is, and how it relates to the checkpoint that it was loaded from."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from regraft.engine.derived import Resident, cast
+from regraft.engine.digests import same_values, table_of
+from regraft.engine.reader import Reader
+from regraft.engine.runner import Job, Runner
+from regraft.errors import RegraftError
+from regraft.lora.live.inventory import is_quantised
+from regraft.models.architecture import owner_of
+from regraft.models.classes import twin_of
+from regraft.models.view import ModelView, view_of
+from regraft.sources.identity import fingerprint
+from regraft.sources.locations import cached
+from regraft.sources.opening import quantisation_of
+from regraft.sources.sidecar import Binding
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.fingerprint import Fingerprint
+from regraft.store.folders import open_checkpoint
+from regraft.store.spec import main_dtype
+from regraft.store.values import Value
+
+
+class LiveBase:
+    def __init__(self, runner: Runner, model: Any, tensors: Mapping[str, Tensor]) -> None:
+        self.runner, self.model, self.tensors = runner, model, tensors
+        self.source: str = getattr(model, "name_or_path", "")
+        checkpoint = Checkpoint("the model", {name: Resident.of(own) for name, own in tensors.items()}, {}, ())
+        self.view = view_of(runner, checkpoint, twin_of(model, checkpoint))
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """In a live model, a tensor that the class does not know still counts: a quantised weight's scales, say."""
+        return table_of(self.runner, self.view.as_saved() | dict(self.view.unknown))
+
+    def binding(self, label: str | None, replaced: Collection[str]) -> Binding:
+        return Binding(
+            fingerprint=self.fingerprint,
+            source=self.source or None,
+            label=label,
+            loaded_as=self.loaded_as,
+            origin=self.origin_fingerprint(replaced),
+        )
+
+    @property
+    def loaded_as(self) -> str:
+        if not self._quantised:
+            return main_dtype(value.spec for value in self.view.tensors.values())
+        settings = getattr(getattr(self.model, "config", None), "quantization_config", None)
+        method = getattr(settings, "quant_method", "quantised")
+        kind = settings.quantization_method() if hasattr(settings, "quantization_method") else None  # type: ignore[union-attr]
+        return " ".join(filter(None, [getattr(method, "value", method), kind]))
+
+    def origin_fingerprint(self, replaced: Collection[str]) -> Fingerprint | None:
+        """That of the checkpoint, if loading changed its values and the model really is that checkpoint."""
+        if self._origin is None:
+            return None
+        stored = self._origin.tensors
+        names = [name for name in self.view.tensors if name in stored and name not in (*replaced, *self._quantised)]
+        is_narrower = any(
+            self.view.tensors[name].spec.dtype not in (stored[name].spec.dtype, "float32", "float64") for name in names
+        )
+        if not (is_narrower or self._quantised) or any(self._unlike_origin(names)):
+            return None
+        found = fingerprint(self.runner, self._origin)
+        return None if found == self.fingerprint else found
+
+    def resized(self) -> list[str]:
+        """Tables that have gained or lost rows since loading. Their new rows exist nowhere else."""
+        stored, architecture = self._origin.tensors if self._origin else {}, self.view.architecture
+        return [
+            name
+            for name, value in self.view.tensors.items()
+            if owner_of(name) in (architecture.embedding, architecture.head)
+            and name not in self._quantised
+            and name in stored
+            and stored[name].spec.shape != value.spec.shape
+        ]
+
+    def moved_buffers(self) -> list[str]:
+        """Buffers that differ from the checkpoint's. Without one, the statistics of any norm that has seen a batch."""
+        buffers = [name for name in self.view.tensors if not isinstance(self.tensors.get(name), nn.Parameter | None)]
+        if self._origin:
+            return list(self._unlike_origin([name for name in buffers if name in self._origin.tensors]))
+        counters = [name for name in buffers if name.endswith("num_batches_tracked") and self.tensors[name].any()]
+        return [name for name in buffers if owner_of(name) in map(owner_of, counters)]
+
+    @cached_property
+    def _quantised(self) -> set[str]:
+        return {name for name, own in self.tensors.items() if isinstance(own, nn.Parameter) and is_quantised(own)}
+
+    @cached_property
+    def _origin(self) -> ModelView | None:
+        """The checkpoint that the model says it came from, if that is on this machine. Nothing is downloaded."""
+        with suppress(RegraftError, OSError):
+            commit = getattr(getattr(self.model, "config", None), "_commit_hash", None)
+            if (location := cached(self.source, commit)) and not quantisation_of(stored := open_checkpoint(location)):
+                return view_of(self.runner, stored, self.view.architecture)
+        return None
+
+    def _unlike_origin(self, names: list[str]) -> Iterator[str]:
+        assert self._origin is not None
+        pairs = {name: (self._origin.tensors[name], self.view.tensors[name]) for name in names}
+        jobs = {name: Job(_is_loaded_from, pair, pair[0].spec.nbytes) for name, pair in pairs.items()}
+        return (name for name, is_same in self.runner.run_keyed("Comparing", jobs).items() if not is_same)
+
+
+def _is_loaded_from(reader: Reader, stored: Value, live: Value) -> bool:
+    """QLoRA loads what it does not quantise in half precision, and may widen it again."""
+    for dtype in dict.fromkeys((live.spec.dtype, "bfloat16", "float16")):
+        with suppress(RegraftError):  # An overflow only means that this was not the dtype.
+            if same_values(reader, cast(stored, dtype, "") if live.spec.is_float else stored, live):
+                return True
+    return False

@@ -1,0 +1,270 @@
+"""`AdapterRecord`: a live model's adapter, with everything needed to know where it may go back."""
+
+import dataclasses
+import json
+import math
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from regraft import wording
+from regraft.engine.derived import Resident, cast
+from regraft.engine.digests import digest_files
+from regraft.engine.options import PathLike, parse_dtype
+from regraft.engine.plan import Plan, write
+from regraft.engine.reader import Reader
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError, refuse_if
+from regraft.lora.editing.terms import targets_of
+from regraft.lora.live import validation
+from regraft.lora.live.base import LiveBase
+from regraft.lora.live.inventory import Inventory, take_inventory
+from regraft.models.architecture import owner_of
+from regraft.results import Result
+from regraft.sources.adapter import PREFIX, Adapter, unwrapped
+from regraft.sources.opening import open_adapter
+from regraft.sources.peft_config import read_peft_config
+from regraft.sources.sidecar import SIDECAR, AdapterTarget, Binding, Schema, Sidecar, TensorSchema
+from regraft.store import sidefiles
+from regraft.store.fingerprint import Fingerprint
+from regraft.store.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from regraft.store.jsonfiles import Json, dump_json, parse_versioned
+from regraft.store.receipt import Entry, Receipt
+from regraft.store.sidefiles import SideFiles
+from regraft.store.spec import DTYPES
+from regraft.store.staging import Target, staged
+
+
+class AdapterRecord:
+    """A copy of an adapter's tensors, their schema, and the fingerprint of its base.
+
+    Make one with `capture` or `load`. On disk it is an ordinary PEFT folder with a sidecar.
+    """
+
+    def __init__(self, tensors: dict[str, Tensor], config: Json, sidecar: Sidecar) -> None:
+        self.tensors = tensors
+        """By their keys in PEFT's file, less `base_model.model.`."""
+        self._config, self._sidecar = config, sidecar
+
+    @classmethod
+    def capture(
+        cls,
+        model: nn.Module,
+        base_id: str | None = None,
+        *,
+        include: bool | Collection[str] = False,
+        adapter_name: str | None = None,
+    ) -> Self:
+        """Copy the model's adapter. Anything that training has changed and the record would lose is refused.
+
+        Args:
+            model: A PEFT model with a LoRA.
+            base_id: Your own label for the base, checked in addition to its fingerprint.
+            include: Also record these tensors or modules of the base; `True` for all that are trainable or have moved.
+            adapter_name: Which adapter, if not the active one.
+        """
+        with base_of(inventory := take_inventory(model, adapter_name)) as base:
+            sidecar = describe(inventory, base, base_id, include)
+        tensors = {key: tensor.detach().clone() for key, tensor in inventory.adapter.items()}
+        assert sidecar.live is not None
+        refuse_if(validation.tensor_problems(sidecar.live, tensors), "The adapter cannot be captured")
+        return cls(tensors, _config_of(inventory), sidecar)
+
+    @classmethod
+    def load(cls, folder: PathLike, device: str | torch.device = "cpu") -> Self:
+        """Read a record, or any adapter that regraft extracted or bound. Tensors get their recorded dtypes back."""
+        adapter = open_adapter(folder)
+        if adapter.sidecar.base is None:
+            raise RegraftError(f"{adapter.label} is not bound to a base. `regraft adapter bind` binds it.")
+        require_as_written(adapter)
+        tensors = {key.removeprefix(PREFIX): Reader().whole(own) for key, own in adapter.checkpoint.tensors.items()}
+        schema = adapter.sidecar.live or _schema_from_files(adapter)
+        refuse_if(validation.tensor_problems(schema, tensors), f"{adapter.label} is damaged")
+        if unknown := sorted({own.dtype for own in schema.tensors.values()} - DTYPES.keys()):
+            raise RegraftError(f"{SIDECAR} in {adapter.label} names the unknown dtype {unknown[0]!r}.")
+        tensors = {key: own.to(device, getattr(torch, schema.tensors[key].dtype)) for key, own in tensors.items()}
+        kept = {"live": schema, "patch": None, "extra_tensors": []}
+        return cls(tensors, adapter.checkpoint.json(ADAPTER_CONFIG), adapter.sidecar.model_copy(update=kept))
+
+    @property
+    def base_id(self) -> str | None:
+        return self._binding.label
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """The base's."""
+        return self._binding.fingerprint
+
+    def targets(self) -> list[AdapterTarget]:
+        """Each adapted module, with its rank, scale, dropout, and its base layer's shape and dtype."""
+        return list(self._schema.targets)
+
+    def save(self, folder: PathLike, *, dtype: str | None = None, overwrite: bool = False) -> None:
+        """Write the record, whole or not at all. `dtype` is the precision on disk, and not what `load` returns."""
+        self._write(folder, parse_dtype(dtype), overwrite, {})
+
+    def validate_for(
+        self, model: nn.Module, base_id: str | None = None, *, adapter_name: str | None = None
+    ) -> list[str]:
+        """Raise one error with every reason why the record does not belong in this model. Returns notes on the match."""
+        _, problems, notes = self._compare(model, base_id, adapter_name)
+        refuse_if(problems, "The adapter record does not fit this model")
+        return notes
+
+    def restore_into(
+        self, model: nn.Module, base_id: str | None = None, *, adapter_name: str | None = None
+    ) -> list[str]:
+        """Validate, then set all of the adapter's tensors or none. Parameters stay the same objects."""
+        inventory, problems, notes = self._compare(model, base_id, adapter_name)
+        refuse_if(problems, "The adapter record does not fit this model")
+        self._assign(inventory)
+        return notes
+
+    @property
+    def _binding(self) -> Binding:
+        assert self._sidecar.base is not None
+        return self._sidecar.base
+
+    @property
+    def _schema(self) -> Schema:
+        assert self._sidecar.live is not None
+        return self._sidecar.live
+
+    def _compare(
+        self, model: nn.Module, base_id: str | None, adapter_name: str | None
+    ) -> tuple[Inventory, list[str], list[str]]:
+        with base_of(inventory := take_inventory(model, adapter_name)) as base:
+            # PEFT stores an adapted or resized embedding beside the factors.
+            architecture = base.view.architecture
+            tables = (architecture.embedding, architecture.head)
+            inventory.take_over([name for name in map(unwrapped, self.tensors) if owner_of(name) in tables])
+            problems, notes = compare(self._sidecar, inventory, base, base_id)
+        return inventory, [*validation.tensor_problems(self._schema, self.tensors), *problems], notes
+
+    def _assign(self, inventory: Inventory) -> None:
+        live = inventory.adapter
+        # Only a captured record knows the dtypes that it was trained in; one read from a plain file takes the model's.
+        dtypes = {
+            key: getattr(torch, own.dtype) if own.trainable is not None else live[key].dtype
+            for key, own in self._schema.tensors.items()
+        }
+        new = {key: self.tensors[key].to(live[key].device, dtype) for key, dtype in dtypes.items()}
+        if overflowing := [key for key, tensor in new.items() if not tensor.isfinite().all()]:
+            raise RegraftError(f"{wording.listing(overflowing)} would overflow the model's dtype.")
+        old = {key: tensor.detach().clone() for key, tensor in live.items()}
+        try:
+            _set_values(live, new)
+        except BaseException:
+            _set_values(live, old)
+            raise
+
+    def _write(self, folder: PathLike, dtype: str | None, overwrite: bool, files: SideFiles) -> None:
+        refuse_if(validation.tensor_problems(self._schema, self.tensors), "The adapter record cannot be saved")
+        target = Target.checked(folder, [], overwrite=overwrite)
+        values = {PREFIX + key: Resident.of(tensor) for key, tensor in self.tensors.items()}
+        tensors = {key: cast(value, dtype or value.spec.dtype, key) for key, value in values.items()}
+        own = {ADAPTER_CONFIG: dump_json(self._config), SIDECAR: self._sidecar.as_file()}
+        with staged(target) as stage, Runner() as runner:
+            runner.use_torch("cpu")
+            written = write(runner, stage, Plan({ADAPTER_WEIGHTS: tensors}, {**files, **own}))
+            account = [Entry(tensor=key, action="copied") for key in self.tensors]
+            written.publish("AdapterRecord.save", {"dtype": dtype}, [], account, Result())
+
+
+def describe(inventory: Inventory, base: LiveBase, base_id: str | None, include: bool | Collection[str]) -> Sidecar:
+    """The sidecar for a live model, refusing if a record of it would lose something."""
+    moved = base.moved_buffers()
+    asked = [include] if isinstance(include, str) else [] if isinstance(include, bool) else list(include)
+    matches = {wanted: [name for name in inventory.base if f"{name}.".startswith(f"{wanted}.")] for wanted in asked}
+    everything = [*inventory.other_trainables(), *moved] if include is True else []
+    inventory.take_over([*base.resized(), *everything, *(name for names in matches.values() for name in names)])
+    problems = [*validation.label_problems(base_id, base_id), *validation.trainable_problems(inventory)]
+    problems += [f"include names {wanted!r}, which the model lacks." for wanted, names in matches.items() if not names]
+    problems += validation.buffer_problems(inventory, moved)
+    for target in inventory.targets:
+        if not (math.isfinite(target.scale) and 0 <= target.dropout < 1):
+            problems.append(f"{target.name} has scale {target.scale} and dropout {target.dropout}.")
+    refuse_if(problems, "The adapter cannot be captured")
+    return Sidecar(
+        model_class=base.view.architecture.class_name,
+        overwrites=inventory.overwrites,
+        base=base.binding(base_id, inventory.replaced),
+        live=inventory.schema(),
+    )
+
+
+def compare(sidecar: Sidecar, inventory: Inventory, base: LiveBase, base_id: str | None) -> tuple[list[str], list[str]]:
+    """The problems with restoring a record here, and notes on how its base matched."""
+    assert sidecar.base is not None and sidecar.live is not None
+    inventory.take_over(sidecar.overwrites)
+    identity = validation.identify_base(sidecar.base, base, inventory)
+    problems = [
+        *([] if identity.matches else [identity.problem(sidecar.base)]),
+        *validation.label_problems(sidecar.base.label, base_id),
+        *validation.trainable_problems(inventory),
+        *validation.schema_problems(sidecar.live, inventory.schema()),
+    ]
+    return problems, identity.notes
+
+
+def require_as_written(adapter: Adapter, *others: str) -> None:
+    """Refuse files that have changed since their receipt was written. Most damage leaves a value that looks fine."""
+    (source,) = adapter.checkpoint.sources
+    folder = source.location.folder
+    if not (folder / sidefiles.RECEIPT).is_file():
+        return
+    receipt = parse_versioned(Receipt, (folder / sidefiles.RECEIPT).read_bytes(), os.fspath(folder / sidefiles.RECEIPT))
+    with Runner() as runner:
+        found = digest_files(runner, source.weights, {name: folder / name for name in others})
+    changed = [
+        f"{name} is not as it was written." for name, digest in found.items() if receipt.files.get(name) != digest
+    ]
+    refuse_if(changed, f"{adapter.label} is damaged")
+
+
+@contextmanager
+def base_of(inventory: Inventory) -> Iterator[LiveBase]:
+    with Runner() as runner:
+        runner.use_torch("cpu")
+        yield LiveBase(runner, inventory.model, inventory.base)
+
+
+def _set_values(live: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    with torch.no_grad():
+        for key, value in values.items():
+            if live[key].dtype == value.dtype:
+                live[key].copy_(value)
+            else:
+                live[key].data, live[key].grad = value.clone(), None
+
+
+def _config_of(inventory: Inventory) -> Json:
+    def plain(value: Any) -> Any:
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return dataclasses.asdict(value)
+        return value.value if isinstance(value, Enum) else sorted(value) if isinstance(value, set) else str(value)
+
+    config: Json = json.loads(json.dumps(inventory.config.to_dict(), default=plain)) | {"inference_mode": True}
+    config.pop("runtime_config", None)
+    # A scale that was set on the live layer is not in the config, and stock PEFT would not know of it.
+    stated = read_peft_config(config, "The adapter's config")
+    rescaled = {
+        f"^{re.escape(own.name)}": own.scale * (math.sqrt(own.rank) if stated.use_rslora else own.rank)
+        for own in inventory.targets
+        if not math.isclose(own.scale, stated.scale_of(own.name))
+    }
+    return config | {"alpha_pattern": rescaled | (config.get("alpha_pattern") or {})}
+
+
+def _schema_from_files(adapter: Adapter) -> Schema:
+    tensors = {
+        key.removeprefix(PREFIX): TensorSchema(shape=value.spec.shape, dtype=value.spec.dtype)
+        for key, value in adapter.checkpoint.tensors.items()
+    }
+    return Schema(layers=None, targets=list(targets_of(adapter)), tensors=tensors)

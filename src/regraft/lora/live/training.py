@@ -1,0 +1,212 @@
+"""`TrainingState`: an adapter record, and everything else that a run needs to go on as if it had never stopped."""
+
+import copy
+import io
+import pickle
+import random
+from collections.abc import Collection, Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from regraft import wording
+from regraft.engine.options import PathLike
+from regraft.errors import RegraftError, refuse_if
+from regraft.lora.live.inventory import Inventory, take_inventory
+from regraft.lora.live.record import AdapterRecord, require_as_written
+from regraft.sources.opening import open_adapter
+
+STATE_FILE = "regraft_training.pt"
+_VERSION = 1
+_PARTS = {"version", "optimizer", "scheduler", "gradients", "random", "state"}
+
+
+class TrainingState:
+    """The adapter, optimiser, scheduler, pending gradients, random generators and your own state, at one moment.
+
+    Everything is keyed by parameter name, and it is read back without running any pickled code.
+    """
+
+    def __init__(self, record: AdapterRecord, content: dict[str, Any]) -> None:
+        self.record = record
+        self._content = content
+
+    @classmethod
+    def capture(
+        cls,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scheduler: LRScheduler | None = None,
+        state: Any = None,
+        *,
+        base_id: str | None = None,
+        include: bool | Collection[str] = False,
+        adapter_name: str | None = None,
+    ) -> Self:
+        """Copy the state of training, at any point, even between two steps of a gradient accumulation.
+
+        `state` is yours: the position in the data, a gradient scaler's state_dict. It may hold tensors, numbers,
+        strings, lists and dicts. The other arguments are those of `AdapterRecord.capture`.
+        """
+        record = AdapterRecord.capture(model, base_id, include=include, adapter_name=adapter_name)
+        inventory = take_inventory(model, adapter_name)
+        inventory.take_over(record._sidecar.overwrites)
+        names, saved = _names_in(optimizer, inventory), optimizer.state_dict()
+        by_index = {
+            index: name
+            for group, own in zip(saved["param_groups"], names, strict=True)
+            for index, name in zip(group["params"], own, strict=True)
+        }
+        content = {
+            "version": _VERSION,
+            "optimizer": {
+                "class": type(optimizer).__name__,
+                "groups": [
+                    {**group, "params": [name for name in own if name in record.tensors], "param_names": None}
+                    for group, own in zip(saved["param_groups"], names, strict=True)
+                ],
+                "state": {by_index[i]: own for i, own in saved["state"].items() if by_index[i] in record.tensors},
+            },
+            "scheduler": scheduler and {"class": type(scheduler).__name__, "state": scheduler.state_dict()},
+            "gradients": {key: own.grad for key, own in inventory.adapter.items() if own.grad is not None},
+            "random": _random_state(),
+            "state": state,
+        }
+        # The round trip makes the copy, and finds now what could not be read back later.
+        return cls(record, {part: _copied(part, value) for part, value in content.items()})
+
+    @classmethod
+    def load(cls, folder: PathLike) -> Self:
+        adapter = open_adapter(folder)
+        path = adapter.checkpoint.sources[0].location.folder / STATE_FILE
+        if not path.is_file():
+            raise RegraftError(f"{adapter.label} has no {STATE_FILE}. AdapterRecord.load reads the adapter alone.")
+        require_as_written(adapter, STATE_FILE)
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception:  # A damaged pickle can raise nearly anything.
+            raise RegraftError(f"{STATE_FILE} in {adapter.label} is damaged, or holds more than plain data.") from None
+        if not isinstance(content, dict) or content.get("version") != _VERSION or content.keys() != _PARTS:
+            raise RegraftError(f"{STATE_FILE} in {adapter.label} is damaged, or was written by a newer regraft.")
+        return cls(AdapterRecord.load(folder), content)
+
+    @property
+    def state(self) -> Any:
+        """What you passed to `capture`."""
+        return self._content["state"]
+
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
+        """Write one folder, whole or not at all. Stock PEFT and `AdapterRecord.load` read its adapter."""
+        self.record._write(folder, None, overwrite, {STATE_FILE: _serialised(self._content)})
+
+    def restore_into(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scheduler: LRScheduler | None = None,
+        *,
+        base_id: str | None = None,
+        adapter_name: str | None = None,
+    ) -> Any:
+        """Validate, then restore everything or nothing. Returns your own state."""
+        inventory, problems, _ = self.record._compare(model, base_id, adapter_name)
+        names = _names_in(optimizer, inventory)
+        problems += self._problems(inventory, optimizer, scheduler, names)
+        refuse_if(problems, "The training state does not fit")
+        live, content = inventory.adapter, self._content
+        gradients = {key: own.to(live[key].device, copy=True) for key, own in content["gradients"].items()}
+        before = optimizer.state_dict(), copy.deepcopy(scheduler.state_dict()) if scheduler else {}, _random_state()
+        try:
+            optimizer.load_state_dict(self._optimizer_state(names))
+            if scheduler:
+                scheduler.load_state_dict(copy.deepcopy(content["scheduler"]["state"]))
+            _set_random_state(content["random"])
+            self.record._assign(inventory)
+        except BaseException:
+            optimizer.load_state_dict(before[0])
+            if scheduler:
+                scheduler.load_state_dict(before[1])
+            _set_random_state(before[2])
+            raise
+        for key, tensor in live.items():
+            tensor.grad = gradients.get(key)
+        return copy.deepcopy(self.state)
+
+    def _problems(
+        self, inventory: Inventory, optimizer: Optimizer, scheduler: LRScheduler | None, names: list[list[str]]
+    ) -> Iterator[str]:
+        live, content = inventory.adapter, self._content
+        for part, given in (("optimizer", optimizer), ("scheduler", scheduler)):
+            saved, now = content[part] and content[part]["class"], given and type(given).__name__
+            if saved != now:
+                yield f"The {part} was {saved or 'none'}, and is now {now or 'none'}."
+        groups = [set(group["params"]) for group in content["optimizer"]["groups"]]
+        if groups != [live.keys() & own for own in names]:
+            yield "The optimizer's parameter groups hold other parameters than they did."
+        if recast := [key for key, own in self.record.tensors.items() if key in live and own.dtype != live[key].dtype]:
+            yield f"{wording.listing(recast, 2)} was trained in {self.record.tensors[recast[0]].dtype}, unlike the model's."
+        for key, gradient in content["gradients"].items():
+            if key not in live or not live[key].requires_grad:
+                yield f"There is a pending gradient for {key}, which is not trainable."
+            elif (gradient.shape, gradient.dtype) != (live[key].shape, self.record.tensors[key].dtype):
+                yield f"The pending gradient of {key} has another shape or dtype than its parameter."
+
+    def _optimizer_state(self, names: list[list[str]]) -> dict[str, Any]:
+        """In the live optimiser's own order, whatever the order was."""
+        saved = copy.deepcopy(self._content["optimizer"])
+        index = {name: at for at, name in enumerate(name for own in names for name in own)}
+        groups = [
+            {key: value for key, value in group.items() if key != "param_names"} | {"params": [index[n] for n in own]}
+            for group, own in zip(saved["groups"], names, strict=True)
+        ]
+        return {"state": {index[name]: own for name, own in saved["state"].items()}, "param_groups": groups}
+
+
+def _names_in(optimizer: Optimizer, inventory: Inventory) -> list[list[str]]:
+    """Each group's parameters by name. An optimiser is often given the frozen ones too."""
+    named: list[tuple[str, Tensor]] = [*inventory.model.named_parameters(prefix="frozen"), *inventory.adapter.items()]
+    names = {id(tensor): name for name, tensor in named}
+    if any(id(tensor) not in names for group in optimizer.param_groups for tensor in group["params"]):
+        raise RegraftError("The optimizer holds parameters that are not the model's. Put those in `state`.")
+    return [[names[id(tensor)] for tensor in group["params"]] for group in optimizer.param_groups]
+
+
+def _serialised(content: object) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getvalue()
+
+
+def _copied(part: str, value: object) -> Any:
+    try:
+        return torch.load(io.BytesIO(_serialised(value)), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise RegraftError(
+            f"The {part} holds an object that could be read back only by running pickled code. "
+            "Use tensors, numbers, strings, lists and dicts."
+        ) from error
+
+
+def _random_state() -> dict[str, Any]:
+    numpy_state: Any = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": [numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]],
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+        "mps": torch.mps.get_rng_state() if torch.backends.mps.is_available() else None,
+    }
+
+
+def _set_random_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(tuple(state["numpy"]))
+    torch.set_rng_state(state["torch"])
+    for device, own in enumerate(state["cuda"][: torch.cuda.device_count()]):
+        torch.cuda.set_rng_state(own, device)
+    if state["mps"] is not None and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])

@@ -1,0 +1,45 @@
+"""The results of the `adapter` commands, for the terminal."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from regraft import wording
+from regraft.lora.results import BindResult, CheckResult, RewriteResult
+from regraft.views.text import facts, labelled, names, next_step, span, text
+
+
+def show_bind(result: BindResult) -> Iterator[RenderableType]:
+    done = "Dry run: would write" if result.dry_run else "Wrote"
+    yield text(f"{done} {result.output}: {result.adapter}, bound to {result.base}", "bold")
+    yield facts([("fingerprint", result.fingerprint)])
+    if not result.dry_run:
+        yield next_step("adapter", "check", result.base, result.output)
+
+
+def show_check(result: CheckResult) -> Iterator[RenderableType]:
+    where = f" in {result.runtime}" if result.runtime else ""
+    if result.ok:
+        relation = "is bound to" if result.bound else "fits"
+        yield text(f"{result.adapter} is sound{where}, and {relation} {result.base}", "bold")
+        return
+    yield text(f"{result.adapter} is not safe to use on {result.base}{where}", "bold red")
+    yield from (labelled("  fault", fault, "red") for fault in result.faults)
+    if result.runtime and not result.differing:
+        yield next_step("adapter", "resize", result.adapter, "--portable", "-o", "portable")
+
+
+def show_rewrite(result: RewriteResult) -> Iterator[RenderableType]:
+    done = "Dry run: would write" if result.dry_run else "Wrote"
+    terms = zip(result.weights, result.adapters, strict=True)
+    source = " + ".join(name if weight == 1 else f"{weight:g} × {name}" for weight, name in terms)
+    yield text(f"{done} {result.output}: {source}, {wording.size(result.size)}", "bold")
+    ranks = sorted(module.rank for module in result.modules)
+    error = f"{wording.percent(result.error)} of the change; worst {wording.percent(result.worst_error)}"
+    yield facts(
+        [
+            ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
+            ("weight error", error if result.worst_error > 1e-6 else "none beyond rounding"),
+            ("stored whole", names(result.carried)),
+        ]
+    )
