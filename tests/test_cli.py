@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 import regraft
 from regraft.cli.main import app
 
-COMMANDS = get_command(app).commands
+COMMANDS = dict(get_command(app).commands)
+COMMANDS |= {f"adapter {name}": command for name, command in COMMANDS.pop("adapter").commands.items()}
 
 
 def run(*arguments, status=0):
@@ -33,6 +34,23 @@ def test_the_main_job(base, tuned, tmp_path, monkeypatch):
     tiny.assert_same_outputs(tiny.load(tmp_path / "merged"), tiny.load(tuned))
     (tmp_path / "merged" / "config.json").write_text("{}")
     assert "config.json has changed" in run("verify", "merged", status=1).stdout
+
+
+def test_the_adapter_commands(base, tuned, adapter, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "not bound" in run("adapter", "check", "base", "adapter").stderr
+    assert "bound to base" in run("adapter", "bind", "base", "adapter", "-o", "bound").stdout
+    assert "is sound in vllm" in run("adapter", "check", "base", "bound", "--for", "vllm").stdout
+    assert "another base" in run("adapter", "check", "tuned", "bound", status=1).stdout
+    assert "rank 8" in run("adapter", "combine", "adapter", "bound", "--weights", "-1,0.5", "-o", "sum").stdout
+    assert "rank 2" in run("adapter", "resize", "sum", "--rank", 2, "-o", "small").stdout
+
+
+def test_compare_as_a_gate(base, tuned, out):
+    tiny.save(tiny.tokenizer(), base)
+    assert "KL divergence" in run("extract", base, tuned, "-o", out, "--text", "self", "--max-tokens", 999).stdout
+    assert "is within" in run("compare", tuned, f"{base}+{out}", "--max-kl", 1e-6, "--max-tokens", 99).stdout
+    assert "is above" in run("compare", tuned, base, "--max-kl", 1e-7, "--max-tokens", 99, status=1).stdout
 
 
 def test_json_is_alone_on_stdout(base, tuned, out):
@@ -62,21 +80,22 @@ def test_names_from_a_file_stay_text(base):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_and_its_function_take_the_same_options(name):
-    function = inspect.signature(getattr(regraft, name)).parameters
+    function = inspect.signature(getattr(regraft, name.replace(" ", "_"))).parameters
     options = {option.name: option.default for option in COMMANDS[name].params if option.name != "as_json"}
     assert options.keys() == function.keys()
     for option, parameter in function.items():
         if parameter.default is not parameter.empty:
             assert (options[option] or None) == (parameter.default or None)
-    assert "Example: regraft" in run(name, "--help").stdout
+    assert "Example: regraft" in run(*name.split(), "--help").stdout
 
 
 def test_the_quick_commands_import_no_torch(base, adapter, out):
-    regraft.apply(base, adapter, out)
+    regraft.adapter_bind(base, adapter, out)
     script = (
         "import sys; from regraft.cli.main import app\n"
         "base, adapter, out = sys.argv[1:]\n"
-        "for line in (['--help'], ['inspect', base], ['inspect', adapter], ['verify', out, base, adapter]):\n"
+        "for line in (['--help'], ['inspect', base], ['inspect', adapter], ['verify', out, base, adapter],\n"
+        "             ['adapter', 'check', base, out]):\n"
         "    assert not app(line, standalone_mode=False)\n"
         "assert not {'torch', 'transformers', 'huggingface_hub'} & sys.modules.keys()"
     )

@@ -142,6 +142,18 @@ class TestRepeatability:
         regraft.extract(*wide, tmp_path / "streamed")
         torch.testing.assert_close(*(tiny.tensors_in(tmp_path / name) for name in ("kept", "streamed")), atol=0, rtol=0)
 
+    def test_torchs_default_dtype_has_no_effect(self, wide, tmp_path):
+        regraft.extract(*wide, tmp_path / "usual", exact=True)
+        torch.set_default_dtype(torch.bfloat16)
+        try:
+            regraft.extract(*wide, tmp_path / "other", exact=True, workers=1)
+        finally:
+            torch.set_default_dtype(torch.float32)
+        assert (
+            tiny.read_json(tmp_path / "usual/regraft.json")["files"]
+            == tiny.read_json(tmp_path / "other/regraft.json")["files"]
+        )
+
     def test_the_callers_random_state_is_left_alone(self, base, tuned, out):
         state = torch.get_rng_state()
         regraft.extract(base, tuned, out)

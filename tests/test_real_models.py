@@ -62,3 +62,16 @@ def test_distilbert_to_its_sentiment_fine_tune(published, tmp_path):
     regraft.apply(base, tmp_path / "adapter", tmp_path / "merged")
     classify = tf.pipeline("text-classification", str(tmp_path / "merged"))
     assert [found["label"] for found in classify([TEXT, "A dull, lifeless mess."])] == ["POSITIVE", "NEGATIVE"]
+
+
+def test_an_adapter_knows_smollm2_from_its_instruct_model(published, tmp_path):
+    base, instruct = published("HuggingFaceTB/SmolLM2-135M"), published("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = tiny.load(base)
+    assert regraft.fingerprint(model) == regraft.fingerprint(base)
+    resharded = tiny.save(model, tmp_path / "resharded", max_shard_size="200MB")
+    adapter = tiny.save(tiny.with_lora(model, target_modules=["q_proj"]), tmp_path / "adapter")
+    regraft.adapter_bind(base, adapter, tmp_path / "bound")
+    assert regraft.adapter_check(resharded, tmp_path / "bound").ok
+    assert len(regraft.adapter_check(instruct, tmp_path / "bound").differing) == 272
+    with pytest.raises(regraft.RegraftError, match="another base"):
+        regraft.apply(instruct, tmp_path / "bound", tmp_path / "merged")

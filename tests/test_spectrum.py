@@ -1,7 +1,5 @@
 """The fast linear algebra, against its naive twins."""
 
-from dataclasses import dataclass
-
 import pytest
 import torch
 from hypothesis import given
@@ -10,21 +8,12 @@ from hypothesis import strategies as st
 from regraft.checks.difference import Difference, Matrix
 from regraft.checks.measuring import Vote
 from regraft.checks.spectrum import Sketch, analyse
+from regraft.engine.derived import Resident
 from regraft.engine.reader import Reader
-from regraft.store.spec import Spec
-from regraft.store.values import Value
-
-
-@dataclass(frozen=True, eq=False)
-class Held(Value):
-    tensor: torch.Tensor
-
-    def read(self, reader, span):
-        return self.tensor.reshape(-1)[span.start : span.stop]
 
 
 def difference(base, tuned):
-    return Difference(Reader(), Matrix(Held(Spec.of(base), base), Held(Spec.of(tuned), tuned), len(base), seed=0))
+    return Difference(Reader(), Matrix(Resident.of(base), Resident.of(tuned), len(base), seed=0))
 
 
 def with_spectrum(values, rows=400, columns=300):

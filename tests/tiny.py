@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 from dataclasses import dataclass
 
 import torch
@@ -213,3 +214,26 @@ def tokenizer(size=64, **options):
 
 def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_bits(first, second):
+    """Two folders hold the same tensors: names, dtypes, shapes and every bit, the sign of a zero included."""
+    a, b = (
+        {
+            name: (own.dtype, own.shape, own.reshape(-1).view(torch.uint8).numpy().tobytes())
+            for name, own in side.items()
+        }
+        for side in map(tensors_in, (first, second))
+    )
+    assert a.keys() == b.keys()
+    assert [name for name in a if a[name] != b[name]] == []
+
+
+def sentences(count, *, words=range(4, 64), length=20, seed=0):
+    chooser = random.Random(seed)
+    return [" ".join(f"w{word}" for word in chooser.choices(words, k=length)) for _ in range(count)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row if isinstance(row, dict) else {"text": row}) + "\n" for row in rows))
+    return path

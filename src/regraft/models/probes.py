@@ -40,7 +40,8 @@ def gather(
     random.Random(seed).shuffle(offered)
 
     rows = live.model.get_input_embeddings().weight.shape[0]
-    passages, tokens, used = [], 0, 0
+    passages: list[Passage] = []
+    tokens = used = 0
     while used < len(offered) and (tokens < most or len(passages) < fewest_passages):
         examples = [example for example in live.examples(offered[used]) if all(example.inputs.values())]
         if any(max(ids) >= rows for example in examples for ids in example.inputs.values()):
@@ -51,7 +52,7 @@ def gather(
     if tokens < least or len(passages) < fewest_passages:
         source = text.label if text else f"What {live.label} wrote"
         raise RegraftError(
-            f"{source} is too short: it has {wording.count(tokens, 'token')} in {wording.count(len(passages), 'passage')}. "
+            f"{source} is too short: {wording.count(tokens, 'token')} in {wording.count(len(passages), 'passage')}. "
             f"At least {least} tokens (about {least * 3 // 4} words) in {fewest_passages} passages are needed."
         )
     if text and (used < len(offered) or text.is_cut):

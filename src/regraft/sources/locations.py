@@ -49,7 +49,7 @@ def cached(name: str, revision: str | None) -> Location | None:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     snapshot = snapshot_in(Path(HF_HUB_CACHE) / f"{_CACHE_PREFIX}{name.replace('/', '--')}", revision)
-    return snapshot and Location(name, snapshot, name, snapshot.name)
+    return Location(name, snapshot, name, snapshot.name) if snapshot else None
 
 
 def snapshot_in(cache_folder: Path, revision: str | None) -> Path | None:

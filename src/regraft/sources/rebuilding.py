@@ -1,6 +1,7 @@
 """Using an adapter's exact patch."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 
 from regraft import wording
 from regraft.engine.digests import table_of
@@ -11,21 +12,26 @@ from regraft.sources.adapter import Adapter
 from regraft.sources.identity import fingerprint
 from regraft.sources.patched import Patched, Predicted
 from regraft.sources.placement import Placement
-from regraft.sources.sidecar import PATCH, SIDECAR, Patch
+from regraft.sources.sidecar import PATCH, SIDECAR, Patch, PatchedTensor
+from regraft.store.hashing import combine
 from regraft.store.spec import Spec
 from regraft.store.values import Value
 
 
-def patch_digest(runner: Runner, *files: Mapping[str, Value]) -> str:
-    """One hash for the adapter's own tensors, the extra ones and the corrections, given in that order."""
-    return table_of(runner, {f"{at}:{key}": value for at, own in enumerate(files) for key, value in own.items()}).id
+def patch_digest(runner: Runner, entries: Sequence[PatchedTensor], *files: Mapping[str, Value]) -> str:
+    """One hash for the patch's table, then the adapter's tensors, the extra ones and the corrections."""
+    table = json.dumps([entry.model_dump() for entry in entries], sort_keys=True)
+    return combine([table.encode(), *(table_of(runner, tensors).id.encode() for tensors in files)])
 
 
 def patch_faults(runner: Runner, adapter: Adapter, placement: Placement) -> Iterator[str]:
     patch = adapter.sidecar.patch
     if patch is None:
         return
-    if patch_digest(runner, adapter.checkpoint.tensors, adapter.extra, adapter.corrections) != patch.digest:
+    if (
+        patch_digest(runner, patch.tensors, adapter.checkpoint.tensors, adapter.extra, adapter.corrections)
+        != patch.digest
+    ):
         yield f"{PATCH}, or the factors that it corrects, changed after they were written. Download the adapter again."
     if any(change.scale != 1 for change in placement.changes.values()):
         yield "Its alpha was edited, so the patch no longer fits. Restore it, and use --scale."

@@ -55,7 +55,7 @@ class Patch(Record):
     fingerprint: Fingerprint
     """The fine-tune's."""
     digest: str
-    """Of every tensor in the adapter's folder."""
+    """Of `tensors`, and of every tensor in the adapter's folder."""
 
 
 class AdapterTarget(Record):

@@ -123,7 +123,7 @@ class Rewrite:
             if differing := _differing_bases(bound[0], other):
                 names = wording.listing(differing, 2)
                 self.problems.append(f"{bound[0].label} and {other.label} are bound to bases that differ in {names}.")
-        agreeing = {
+        agreeing: dict[str, set[str | None]] = {
             "task_type": {one.config.task_type for one in adapters},
             "trainable_token_indices": {str(one.config.trainable_token_indices or "") for one in adapters},
         }

@@ -153,7 +153,7 @@ class Extraction:
                 tensors=corrections.entries,
                 keys=list(self.tuned.tensors),
                 fingerprint=fingerprint(runner, pairing.tuned),
-                digest=patch_digest(runner, tensors, selection.extra, corrections.tensors),
+                digest=patch_digest(runner, corrections.entries, tensors, selection.extra, corrections.tensors),
             )
         )
         # Without its new head or token rows, the adapter is for the base's own config and tokenizer.

@@ -39,26 +39,28 @@ def make_corrections(
     base, tuned = pairing.base.tensors, pairing.tuned.tensors
     names = [name for name in pairing.shared if pairing.first_name(name) == name and name not in whole]
     hashes = block_hashes(runner, [side[name] for name in names for side in (base, tuned)])
-    predictions = {}
-    for name in names:
-        spec = tuned[name].spec
-        old, new = ([block.value for block in hashes[side[name]]] for side in (base, tuned))
-        if spec.is_float and (old != new or base[name].spec != spec):
-            precisions = {block.precision for block in hashes[tuned[name]]}
-            rounded = spec.as_dtype(precisions.pop()) if len(precisions) == 1 else spec
-            change = factors.get(name)
-            packed, form = (Factors(*change.packed()), change.form) if change else (None, Form.PLAIN)
-            predictions[name] = Predicted(rounded, base[name], packed, form, rounds_twice)
+    predictions, jobs = {}, {}
+    # An unchanged tensor is listed too, for its dtype: the base that `apply` gets may have been upcast.
+    for name in (name for name in names if tuned[name].spec.is_float):
+        spec, change = tuned[name].spec, factors.get(name)
+        precisions = {block.precision for block in hashes[tuned[name]]}
+        rounded = spec.as_dtype(precisions.pop()) if len(precisions) == 1 else spec
+        packed, form = (Factors(*change.packed()), change.form) if change else (None, Form.PLAIN)
+        predictions[name] = Predicted(rounded, base[name], packed, form, rounds_twice)
+        if [block.value for block in hashes[base[name]]] != [block.value for block in hashes[tuned[name]]]:
+            jobs[name] = Job(_correct, (predictions[name], tuned[name], scratch), 2 * spec.nbytes)
 
-    jobs = [Job(_correct, (own, tuned[name], scratch), 2 * own.spec.nbytes) for name, own in predictions.items()]
-    entries, tensors, corrected = [], {}, 0
-    for (name, predicted), blocks in zip(predictions.items(), runner.run("Patching", jobs), strict=True):
-        lengths = [code.spec.numel if code else 0 for code, _ in blocks]
-        tensors[name] = Joined(Spec("uint8", (sum(lengths),)), tuple(code for code, _ in blocks if code))
-        corrected += sum(count for _, count in blocks)
-        fields = {"dtype": tuned[name].spec.dtype, "precision": predicted.spec.dtype, "lengths": lengths}
-        entries.append(PatchedTensor(names=pairing.names_of(name), rounds_twice=rounds_twice, **fields))  # type: ignore[arg-type]
-    return Corrections(entries, dict(tensors), sum(own.spec.numel for own in predictions.values()), corrected)
+    found = runner.run_keyed("Patching", jobs)
+    entries: list[PatchedTensor] = []
+    tensors: dict[str, Value] = {}
+    for name, predicted in predictions.items():
+        codes = [code for code, _ in found[name]] if name in found else [None] * len(predicted.spec.blocks())
+        lengths = [code.spec.numel if code else 0 for code in codes]
+        tensors[name] = Joined(Spec("uint8", (sum(lengths),)), tuple(filter(None, codes)))
+        fields = {"names": pairing.names_of(name), "dtype": tuned[name].spec.dtype, "precision": predicted.spec.dtype}
+        entries.append(PatchedTensor.model_validate(fields | {"rounds_twice": rounds_twice, "lengths": lengths}))
+    corrected = sum(count for blocks in found.values() for _, count in blocks)
+    return Corrections(entries, tensors, sum(tuned[name].spec.numel for name in found), corrected)
 
 
 def _correct(reader: Reader, predicted: Predicted, tuned: Value, scratch: Path) -> list[tuple[Ref | None, int]]:

@@ -144,7 +144,7 @@ def _active_name(model: nn.Module, configs: dict[str, Any]) -> str:
 
 def _containers(model: nn.Module) -> dict[str, bool]:
     """The places where PEFT keeps tensors by adapter name, and whether those belong in the adapter's file."""
-    containers = {}
+    containers: dict[str, bool] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         path = _clean(name)
         if isinstance(module, LoraLayer):
@@ -176,7 +176,7 @@ def _targets(model: nn.Module, adapter: str) -> Iterator[AdapterTarget]:
                 layer, parameter or "in_proj_weight" * isinstance(layer, nn.MultiheadAttention) or "weight"
             )
             quantised = is_quantised(weight)
-            dropout = module.lora_dropout[adapter] if adapter in module.lora_dropout else None
+            dropout = dict(module.lora_dropout.items()).get(adapter)
             yield AdapterTarget(
                 name=".".join(filter(None, [unwrapped(_clean(name)), parameter])),
                 rank=module.r[adapter],

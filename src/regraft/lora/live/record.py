@@ -89,7 +89,7 @@ class AdapterRecord:
         if unknown := sorted({own.dtype for own in schema.tensors.values()} - DTYPES.keys()):
             raise RegraftError(f"{SIDECAR} in {adapter.label} names the unknown dtype {unknown[0]!r}.")
         tensors = {key: own.to(device, getattr(torch, schema.tensors[key].dtype)) for key, own in tensors.items()}
-        kept = {"live": schema, "patch": None, "extra_tensors": []}
+        kept: Json = {"live": schema, "patch": None, "extra_tensors": []}
         return cls(tensors, adapter.checkpoint.json(ADAPTER_CONFIG), adapter.sidecar.model_copy(update=kept))
 
     @property
@@ -112,7 +112,7 @@ class AdapterRecord:
     def validate_for(
         self, model: nn.Module, base_id: str | None = None, *, adapter_name: str | None = None
     ) -> list[str]:
-        """Raise one error with every reason why the record does not belong in this model. Returns notes on the match."""
+        """Raise one error with every reason why the record does not belong here. Returns notes on the match."""
         _, problems, notes = self._compare(model, base_id, adapter_name)
         refuse_if(problems, "The adapter record does not fit this model")
         return notes

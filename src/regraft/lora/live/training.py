@@ -148,7 +148,7 @@ class TrainingState:
         if groups != [live.keys() & own for own in names]:
             yield "The optimizer's parameter groups hold other parameters than they did."
         if recast := [key for key, own in self.record.tensors.items() if key in live and own.dtype != live[key].dtype]:
-            yield f"{wording.listing(recast, 2)} was trained in {self.record.tensors[recast[0]].dtype}, unlike the model's."
+            yield f"{wording.listing(recast, 2)} had another dtype when the state was captured."
         for key, gradient in content["gradients"].items():
             if key not in live or not live[key].requires_grad:
                 yield f"There is a pending gradient for {key}, which is not trainable."
