@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,18 +14,18 @@ from safetensors import safe_open
 def speed(folder: Path, device: str, repeats: int, mergekit: Path | None) -> None:
     base, tuned = llama_pair(folder)
     out = folder / "outputs"
-    warm(base, tuned)
+    prepare = partial(warm, base, tuned)
     timings = {}
     if mergekit:
         command = [mergekit / "bin" / "mergekit-extract-lora", "--model", tuned, "--base-model", base]
         command += ["--out-path", out / "mergekit", "--max-rank", str(RANK), *["--cuda"] * (device == "cuda")]
-        timings = race({"mergekit-extract-lora": command}, out, repeats=1)
+        timings = race({"mergekit-extract-lora": command}, out, 1, prepare)
     files = [model / "model.safetensors" for model in (base, tuned)]
     contenders = {
         "regraft": [REGRAFT, "extract", base, tuned, "-o", out / "regraft", "--device", device],
         "bare loop": [sys.executable, Path(__file__).with_name("bare_loop.py"), *files, out / "bare", device],
     }
-    print_table(race(contenders, out, repeats) | timings, reference="regraft")
+    print_table(race(contenders, out, repeats, prepare) | timings, reference="regraft")
     accuracy(*files, out / "regraft" / "adapter_model.safetensors")
 
 
@@ -50,9 +51,8 @@ def scaling(folder: Path, device: str, repeats: int) -> None:
     out, timings = folder / "outputs", {}
     for layers in (LAYERS // 2, LAYERS, 2 * LAYERS):
         pair = llama_pair(folder, layers)
-        warm(*pair)
         command = [REGRAFT, "extract", *pair, "-o", out / "regraft", "--device", device]
-        timings |= race({f"{layers} layers": command}, out, repeats)
+        timings |= race({f"{layers} layers": command}, out, repeats, partial(warm, *pair))
     print_table(timings, reference=f"{LAYERS} layers")
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +42,9 @@ def run_once(command: Command) -> tuple[float, int]:
     return float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024)
 
 
-def race(commands: Mapping[str, Command], outputs: Path, repeats: int) -> dict[str, Timing]:
+def race(
+    commands: Mapping[str, Command], outputs: Path, repeats: int, before: Callable[[], None] = lambda: None
+) -> dict[str, Timing]:
     """Run the commands in turn, several times over. Each writes under `outputs`, which is emptied every round."""
     runs: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
     for _ in range(repeats):
@@ -50,6 +52,7 @@ def race(commands: Mapping[str, Command], outputs: Path, repeats: int) -> dict[s
         outputs.mkdir(parents=True)
         for name, command in commands.items():
             os.sync()
+            before()
             runs[name].append(run_once(command))
     return {name: Timing([own[0] for own in found], max(own[1] for own in found)) for name, found in runs.items()}
 

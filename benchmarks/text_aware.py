@@ -78,7 +78,6 @@ def main(folder: Path, device: str) -> None:
         "--rank 16 --text self",
         "--budget {size} --text self",
         "--budget {size}",
-        "--budget 20MB --text self",
     ):
         arguments = options.format(size=size).split()
         command = [REGRAFT, "extract", BASE, TUNED, "-o", folder, "--overwrite", "--device", device, *arguments]

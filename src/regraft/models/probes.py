@@ -15,7 +15,7 @@ from regraft.models.live import LiveModel
 from regraft.store.passages import Passage, TextFile, Turn
 
 _NEW_TOKENS = 80
-_BATCH = 32
+_BATCH = 72
 
 
 @dataclass(frozen=True)

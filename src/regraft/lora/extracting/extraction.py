@@ -22,7 +22,7 @@ from regraft.lora.extracting.patching import Corrections, make_corrections
 from regraft.lora.extracting.selection import Selection, factorable
 from regraft.lora.extracting.settings import LEAST_TOKENS, Settings
 from regraft.lora.extracting.sizing import room_for_factors
-from regraft.lora.extracting.tailoring import Reading, fit_at_rank, fit_within
+from regraft.lora.extracting.tailoring import Reading, fit_at_rank, fit_within, tune_together
 from regraft.lora.results import ExtractResult, PatchSummary
 from regraft.models import configs
 from regraft.models.classes import Classes, task_type
@@ -127,6 +127,8 @@ class Extraction:
         else:
             selection, nbytes = room_for_factors(selection, self.settings)
             unreached = fit_within(factoring, selection.units, nbytes, reading)
+        if reading:
+            tune_together(factoring, reading, selection.left_out)
         if unreached:
             names = dict.fromkeys(wording.without_indexes(unit.names[0]) for unit in unreached)
             self.notes.append(

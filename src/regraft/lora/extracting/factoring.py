@@ -49,6 +49,8 @@ class Factoring:
     def __init__(self, runner: Runner, pairing: Pairing, request: Request) -> None:
         self.runner, self.pairing, self.request = runner, pairing, request
         self.fits: dict[Unit, dict[int, Fit]] = {}
+        self.guided: list[Unit] = []
+        """The units that were fitted to text."""
         self._first: dict[Matrix, Fit] = {}
 
     def survey(self, subjects: Sequence[Subject], factorable: set[str]) -> dict[str, Finding]:
@@ -85,6 +87,7 @@ class Factoring:
             for unit, rank in ranks.items()
             for index, matrix in unit.changed.items()
         }
+        self.guided += weights
         gains: dict[Unit, list[float]] = {unit: [] for unit in ranks}
         for (unit, index), (fit, own) in self.runner.run_keyed("Fitting", jobs).items():
             self.fits.setdefault(unit, {})[index] = fit
@@ -92,13 +95,14 @@ class Factoring:
         return gains
 
     def cut(self, ranks: Mapping[Unit, int]) -> None:
+        """Bring factors to their final rank and dtype, and measure them there."""
         jobs = {
             (unit, index): Job(
                 truncate, (unit.changed[index], fit, replace(self.request, rank=rank)), unit.changed[index].nbytes
             )
             for unit, rank in ranks.items()
             for index, fit in self.fits[unit].items()
-            if (fit.rank, fit.left.spec.dtype) != (rank, self.request.dtype)
+            if (fit.rank, fit.left.spec.dtype) != (rank, self.request.dtype) or math.isnan(fit.residual)
         }
         for (unit, index), fit in self.runner.run_keyed("Measuring", jobs).items():
             self.fits[unit][index] = fit

@@ -35,6 +35,7 @@ class Fit:
     left: Ref
     right: Ref
     residual: float
+    """NaN until it has been measured."""
 
     @property
     def rank(self) -> int:

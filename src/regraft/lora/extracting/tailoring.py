@@ -1,17 +1,22 @@
 """Choosing each change's factors and rank: by SVD or by text, at one rank or within a budget."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from regraft.engine.derived import spill
+from regraft.engine.reader import Reader
 from regraft.lora.extracting import budget
+from regraft.lora.extracting.distilling import distil
 from regraft.lora.extracting.factoring import Factoring, Unit, form_of
-from regraft.lora.extracting.fitting import FULL_FINE_TUNE_RANK
+from regraft.lora.extracting.fitting import FULL_FINE_TUNE_RANK, Fit
 from regraft.lora.extracting.statistics import Site, input_moments, output_sensitivities
 from regraft.lora.extracting.weighted import Weights
 from regraft.models.architecture import owner_of
 from regraft.models.live import Example, LiveModel
 from regraft.models.modules import Layer
+from regraft.sources.adapted import Adapted
+from regraft.sources.adapter import Factors
 from regraft.store.spec import Spec
 
 # Under a budget a module may get this many times the rank that all could have alike.
@@ -56,6 +61,36 @@ def fit_within(factoring: Factoring, units: Sequence[Unit], nbytes: int, reading
     factoring.fit_plainly(fixed)
     factoring.cut(budget.allocate(gains, costs, nbytes - sum(costs[unit] * rank for unit, rank in fixed.items())))
     return unreached
+
+
+def tune_together(factoring: Factoring, reading: Reading, left_out: Iterable[str]) -> None:
+    """Train the factors that text has guided, as one model."""
+    pairing, live, reader = factoring.pairing, reading.live, Reader(factoring.runner.device)
+    modules = pairing.tuned.architecture.modules
+    units = {
+        owner_of(unit.names[0]): unit
+        for unit in factoring.guided
+        if (module := modules[owner_of(unit.names[0])]).standard and module.layer is not Layer.EMBEDDING
+    }
+    names = [name for first in left_out if first in pairing.tuned.tensors for name in pairing.names_of(first)]
+    if not (units and live.predicts and set(names) <= set(pairing.shared)):
+        return
+    values = {name: pairing.base.tensors[name] for name in names}
+    start, own = {}, live.model.state_dict()
+    for name, change in factoring.changes().items():
+        base, (a, b) = pairing.base.tensors[name], change.packed()
+        if owner_of(name) in units:
+            values[name], start[owner_of(name)] = base, (reader.whole(a).float(), reader.whole(b).float())
+        else:
+            values[name] = Adapted(base.spec.as_dtype("float32"), name, base, Factors(a, b), change.form, 1, 1, False)
+    weights = {name: Reader(reader.device).whole(value).to(own[name].dtype) for name, value in values.items()}
+    for name, pair in (distil(live, weights, start, reading.examples) or {}).items():
+        flipped = modules[name].layer is Layer.CONV1D
+        left, right = (
+            spill(factoring.request.scratch, factor) for factor in ((pair[0].T, pair[1].T) if flipped else pair[::-1])
+        )
+        factoring.fits[units[name]] = {0: Fit(left, right, math.nan)}
+    factoring.cut({unit: factoring.rank_of(unit) for unit in units.values()})
 
 
 def costs_of(units: Sequence[Unit], dtype: str) -> dict[Unit, int]:
