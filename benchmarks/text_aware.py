@@ -85,7 +85,7 @@ def main(folder: Path, device: str) -> None:
         kl = divergence(PeftModel.from_pretrained(load(BASE), folder, strict_adapter_check="error"), reference)
         size, plain = size or file.stat().st_size, plain or kl
         figures = (
-            f"{file.stat().st_size / 1e6:.1f} MB | {kl:.3f} | {kl / plain:.2f} | {seconds:.0f} s | {peak / 1e9:.1f} GB"
+            f"{file.stat().st_size / 1e6:.1f} MB | {kl:.3f} | {kl / plain:.3f} | {seconds:.0f} s | {peak / 1e9:.1f} GB"
         )
         print(f"| `{' '.join(arguments)}` | {figures} |", flush=True)
 

@@ -370,6 +370,7 @@ def test_a_model_that_transformers_does_not_know(tmp_path, out):
         "net.0.mix.weight": old["net.0.mix.weight"] + tiny.noise(24, 2) @ tiny.noise(2, 16),
         "gain": torch.ones(16),
     }
+    new["score.weight"] = tiny.noise(2, 16)
     save_file(old, tmp_path / "old.safetensors")
     save_file(new, tmp_path / "new.safetensors")
     result = regraft.extract(tmp_path / "old.safetensors", tmp_path / "new.safetensors", out)

@@ -49,6 +49,7 @@ class TestDiff:
             ),
             (lambda: tiny.disturb(tiny.build()), "a full fine-tune"),
             (lambda: tiny.disturb(tiny.build(), "layers.1."), "a partial fine-tune (7 of 14 layer matrices changed)"),
+            (lambda: tiny.build(seed=1), "unrelated weights of the same shapes"),
             (lambda: tiny.build("t5"), "different architectures"),
         ],
     )

@@ -215,7 +215,7 @@ class TestBudget:
         with pytest.raises(RegraftError, match="too small") as refusal:
             regraft.extract(base, tuned, out, budget=100, **options)
         least = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
-        for budget, tables_are_whole in ((least, False), (least + 3000, False), (least + 150_000, True)):
+        for budget, tables_are_whole in ((least, False), (least + 1000, False), (least + 150_000, True)):
             result = regraft.extract(base, tuned, out, budget=budget, overwrite=True, **options)
             assert (out / "adapter_model.safetensors").stat().st_size <= budget
             assert ("lm_head.weight" in result.carried) == tables_are_whole

@@ -126,6 +126,9 @@ def verdict_on(pairing: Pairing, findings: Mapping[str, Finding]) -> str:
     if full:
         layers = sum(finding.subject.kind is Kind.LAYER for finding in findings.values())
         main = "a full fine-tune"
+        # Two independent sets of weights differ by about √2 times their size.
+        if 2 * sum((finding.relative_change or 0) > 1 for finding in full) > layers:
+            return "unrelated weights of the same shapes"
         if len(full) + len(low) < _FULL_SHARE * layers:
             main = f"a partial fine-tune ({len(full) + len(low)} of {layers} layer matrices changed)"
         elif len(low) > len(full):

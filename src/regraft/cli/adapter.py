@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 import regraft
 from regraft.cli import options
@@ -13,6 +13,7 @@ commands = Typer(help="Bind, check, combine and resize PEFT LoRAs.", no_args_is_
 
 @commands.command(epilog="Example: regraft adapter bind base/ adapter/ -o bound/")
 def bind(
+    context: Context,
     base: options.Base,
     adapter: options.Adapter,
     output: options.Output,
@@ -26,24 +27,12 @@ def bind(
     """Copy an adapter, adding the fingerprint of its base."""
     from regraft.views.adapters import show_bind
 
-    run(
-        lambda: regraft.adapter_bind(
-            base,
-            adapter,
-            output,
-            any_base=any_base,
-            dry_run=dry_run,
-            overwrite=overwrite,
-            workers=workers,
-            trust_remote_code=trust_remote_code,
-        ),
-        show_bind,
-        as_json,
-    )
+    run(regraft.adapter_bind, context.params, show_bind)
 
 
 @commands.command(epilog="Example: regraft adapter check base/ adapter/ --for vllm")
 def check(
+    context: Context,
     base: options.Base,
     adapter: options.Adapter,
     runtime: Annotated[
@@ -56,17 +45,12 @@ def check(
     """Check an adapter's structure, its values, and that BASE is its base. Exits with 1 on a fault."""
     from regraft.views.adapters import show_check
 
-    run(
-        lambda: regraft.adapter_check(
-            base, adapter, runtime=runtime, workers=workers, trust_remote_code=trust_remote_code
-        ),
-        show_check,
-        as_json,
-    )
+    run(regraft.adapter_check, context.params, show_check)
 
 
 @commands.command(epilog="Example: regraft adapter combine style/ toxic/ --weights 1,-0.5 -o combined/")
 def combine(
+    context: Context,
     adapters: Annotated[list[str], Argument(metavar="ADAPTER...", help="PEFT LoRAs for one base.")],
     output: options.Output,
     weights: Annotated[str | None, Option(metavar="W,W...", help="One for each adapter; 1 by default.")] = None,
@@ -80,24 +64,12 @@ def combine(
     """Write the exact weighted sum of adapters, as an adapter."""
     from regraft.views.adapters import show_rewrite
 
-    run(
-        lambda: regraft.adapter_combine(
-            adapters,
-            output,
-            weights=weights,
-            rank=rank,
-            dtype=dtype,
-            dry_run=dry_run,
-            overwrite=overwrite,
-            workers=workers,
-        ),
-        show_rewrite,
-        as_json,
-    )
+    run(regraft.adapter_combine, context.params, show_rewrite)
 
 
 @commands.command(epilog="Example: regraft adapter resize adapter/ --energy 0.95 -o smaller/")
 def resize(
+    context: Context,
     adapter: options.Adapter,
     output: options.Output,
     rank: Annotated[int | None, Option(metavar="N", help="The most that any module keeps.")] = None,
@@ -112,18 +84,4 @@ def resize(
     """Write an adapter at a lower rank, or in the form that every runtime reads."""
     from regraft.views.adapters import show_rewrite
 
-    run(
-        lambda: regraft.adapter_resize(
-            adapter,
-            output,
-            rank=rank,
-            energy=energy,
-            portable=portable,
-            dtype=dtype,
-            dry_run=dry_run,
-            overwrite=overwrite,
-            workers=workers,
-        ),
-        show_rewrite,
-        as_json,
-    )
+    run(regraft.adapter_resize, context.params, show_rewrite)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 import regraft
 from regraft.cli.options import (
@@ -24,6 +24,7 @@ commands = Typer()
 
 @commands.command(epilog="Example: regraft inspect HuggingFaceTB/SmolLM2-135M")
 def inspect(
+    context: Context,
     model: Annotated[str, Argument(metavar="MODEL", help=f"A model or an adapter. {MODEL_FORMS}")],
     as_json: AsJson = False,
     trust_remote_code: TrustRemoteCode = False,
@@ -31,11 +32,12 @@ def inspect(
     """Say what a model or an adapter holds, from its headers alone."""
     from regraft.views.checks import show_inspect
 
-    run(lambda: regraft.inspect(model, trust_remote_code=trust_remote_code), show_inspect, as_json)
+    run(regraft.inspect, context.params, show_inspect)
 
 
 @commands.command(epilog="Example: regraft diff base/ tuned/")
 def diff(
+    context: Context,
     base: Base,
     tuned: Tuned,
     any_base: AnyBase = False,
@@ -48,23 +50,12 @@ def diff(
     """Say what changed between two models, by how much, and at what rank."""
     from regraft.views.checks import show_diff
 
-    run(
-        lambda: regraft.diff(
-            base,
-            tuned,
-            any_base=any_base,
-            device=device,
-            workers=workers,
-            seed=seed,
-            trust_remote_code=trust_remote_code,
-        ),
-        show_diff,
-        as_json,
-    )
+    run(regraft.diff, context.params, show_diff)
 
 
 @commands.command(epilog="Example: regraft compare tuned/ base/+adapter/ --max-kl 0.01")
 def compare(
+    context: Context,
     a: Annotated[str, Argument(metavar="A", help=f"The reference. {MODEL_FORMS}")],
     b: Annotated[str, Argument(metavar="B", help="The model to judge, in any of the same forms.")],
     text: Annotated[
@@ -82,26 +73,12 @@ def compare(
     """Run two models on the same text, and say how far B's predictions are from A's."""
     from regraft.views.checks import show_compare
 
-    run(
-        lambda: regraft.compare(
-            a,
-            b,
-            text=text,
-            max_kl=max_kl,
-            max_tokens=max_tokens,
-            any_base=any_base,
-            device=device,
-            workers=workers,
-            seed=seed,
-            trust_remote_code=trust_remote_code,
-        ),
-        show_compare,
-        as_json,
-    )
+    run(regraft.compare, context.params, show_compare)
 
 
 @commands.command(epilog="Example: regraft verify adapter/ base/ tuned/")
 def verify(
+    context: Context,
     folder: Annotated[str, Argument(metavar="DIR", help="A folder that regraft wrote.")],
     inputs: Annotated[
         list[str] | None, Argument(metavar="[INPUT]...", help="Any of its inputs, to check them as well.")
@@ -112,4 +89,4 @@ def verify(
     """Check an output against its receipt. Exits with 1 if they differ."""
     from regraft.views.checks import show_verify
 
-    run(lambda: regraft.verify(folder, inputs or (), workers=workers), show_verify, as_json)
+    run(regraft.verify, context.params, show_verify)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Context, Option, Typer
 
 import regraft
 from regraft.cli import options
@@ -13,6 +13,7 @@ commands = Typer()
 
 @commands.command(epilog="Example: regraft extract base/ tuned/ -o adapter/")
 def extract(
+    context: Context,
     base: options.Base,
     tuned: options.Tuned,
     output: options.Output,
@@ -47,36 +48,12 @@ def extract(
     """Write the PEFT adapter that turns BASE into TUNED."""
     from regraft.views.lora import show_extract
 
-    run(
-        lambda: regraft.extract(
-            base,
-            tuned,
-            output,
-            rank=rank,  # type: ignore[arg-type]  # extract checks it.
-            exact=exact,
-            text=text,
-            max_tokens=max_tokens,
-            budget=budget,
-            portable=portable,
-            include=include or (),
-            exclude=exclude or (),
-            strict=strict,
-            dtype=dtype,
-            any_base=any_base,
-            dry_run=dry_run,
-            overwrite=overwrite,
-            device=device,
-            workers=workers,
-            seed=seed,
-            trust_remote_code=trust_remote_code,
-        ),
-        show_extract,
-        as_json,
-    )
+    run(regraft.extract, context.params, show_extract)
 
 
 @commands.command(epilog="Example: regraft apply base/ adapter/ -o merged/")
 def apply(
+    context: Context,
     base: options.Base,
     adapter: options.Adapter,
     output: options.Output,
@@ -96,21 +73,4 @@ def apply(
     """Merge a PEFT LoRA into its base, and write the full model."""
     from regraft.views.lora import show_apply
 
-    run(
-        lambda: regraft.apply(
-            base,
-            adapter,
-            output,
-            scale=scale,
-            dtype=dtype,
-            shard_size=shard_size,
-            any_base=any_base,
-            dry_run=dry_run,
-            overwrite=overwrite,
-            device=device,
-            workers=workers,
-            trust_remote_code=trust_remote_code,
-        ),
-        show_apply,
-        as_json,
-    )
+    run(regraft.apply, context.params, show_apply)

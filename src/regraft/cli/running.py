@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
@@ -18,7 +18,11 @@ _Result = TypeVar("_Result", bound="Result")
 FAULT_FOUND, REFUSED, INTERRUPTED = 1, 2, 130
 
 
-def run(operation: Callable[[], _Result], view: Callable[[_Result], Iterable[RenderableType]], as_json: bool) -> None:
+def run(
+    operation: Callable[..., _Result], given: Mapping[str, Any], view: Callable[[_Result], Iterable[RenderableType]]
+) -> None:
+    """A command's options have the names of its function's arguments, so they are passed on as they are."""
+    arguments = {name: value for name, value in given.items() if name != "as_json" and value is not None}
     from regraft.engine import progress
     from regraft.views.progress import TerminalDisplay
     from regraft.views.text import console, labelled
@@ -27,7 +31,7 @@ def run(operation: Callable[[], _Result], view: Callable[[_Result], Iterable[Ren
     display = TerminalDisplay()
     shown = progress.display.set(display)
     try:
-        result = operation()
+        result = operation(**arguments)
     except (RegraftError, OSError) as error:
         stderr.print(labelled("error", str(error), "bold red"))
         raise typer.Exit(REFUSED) from None
@@ -41,7 +45,7 @@ def run(operation: Callable[[], _Result], view: Callable[[_Result], Iterable[Ren
         stderr.print(labelled("note", note, "cyan"))
     for warning in result.warnings:
         display.warn(warning)
-    if as_json:
+    if given["as_json"]:
         typer.echo(result.model_dump_json(indent=2))
     else:
         for part in view(result):

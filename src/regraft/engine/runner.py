@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
@@ -85,7 +85,7 @@ class Runner:
             self._callers_threads = torch.get_num_threads()
 
     def run(self, title: str, jobs: Sequence[Job[_T]]) -> list[_T]:
-        """One round. The results are in the order of the jobs, and the first job to fail ends the run."""
+        """One round. The results are in the order of the jobs, and the first job to fail ends it."""
         for job in jobs:
             if job not in self._started:
                 self._started[job] = self._pool.submit(self._execute, job)
@@ -95,11 +95,16 @@ class Runner:
                 for job in jobs:
                     results.append(self._started[job].result())
                     advance(job.nbytes)
+        except RegraftError:
+            # The caller may report this and go on, but by then no job of this round may still be writing.
+            wait([future for job in jobs if not (future := self._started[job]).cancel()])
+            raise
         except BaseException:
             self.close()
             raise
-        for job in jobs:
-            self._started.pop(job, None)
+        finally:
+            for job in jobs:
+                self._started.pop(job, None)
         return results
 
     def run_keyed(self, title: str, jobs: Mapping[_Key, Job[_T]]) -> dict[_Key, _T]:
@@ -120,6 +125,7 @@ class Runner:
                     if over.is_set() or (job := next(waiting, None)) is None:
                         return
                     future = self._started[job] = Future()
+                    future.set_running_or_notify_cancel()
                 try:
                     future.set_result(self._execute(job))
                 except BaseException as error:

@@ -14,6 +14,7 @@ from regraft.models.classes import Classes
 from regraft.models.view import ModelView, holding_ties, view_of
 from regraft.sources.adapted import Adapted, WithRows, shifted
 from regraft.sources.adapter import Adapter
+from regraft.sources.configuring import config_after
 from regraft.sources.identity import check_binding, fingerprint
 from regraft.sources.placement import Change, Placement, place
 from regraft.sources.rebuilding import patch_faults, rebuilt_parameters, under_tuned_names
@@ -106,14 +107,15 @@ class _Application:
 
     def finish(self, patch: Patch | None, warnings: list[str]) -> Applied:
         changed = rebuilt_parameters(self.adapter, patch, self.placement) if patch else self._changed_parameters()
-        config = self._config(changed)
+        config = config_after(self.classes, self.view, self.adapter.sidecar.config, changed)
+        self.notes += ["Restored the fine-tune's config."] * bool(self.adapter.sidecar.config)
         if self.base.with_config(config).declared_class != self.base.declared_class:
             self._drop_old_head()
         config = self._store(changed, config)
         for key, change in self.placement.on_disk.items():
             weight = self.tensors[key]
             self._put({key: self._adapted(self._spec_after(weight, weight), key, weight, change)}, "merged")
-        for key, value in self.adapter.extra.items():
+        for key, value in {**self.placement.additions, **self.adapter.extra}.items():
             dtype = value.spec.dtype if patch else self._spec_after(value, self.tensors.get(key)).dtype
             self._put({key: cast(value, dtype, key)}, "replaced")
 
@@ -184,32 +186,15 @@ class _Application:
             return new.spec
         return new.spec.as_dtype(self.rule.of(old.spec if old else new.spec.as_dtype(self.rule.main)))
 
-    def _config(self, changed: Mapping[str, Value]) -> Json:
-        config, carried, architecture = self.base.config, self.adapter.sidecar.config, self.view.architecture
-        if carried is not None:
-            self.notes.append("Restored the fine-tune's config.")
-            if section := configs.section_for(config, carried.get("model_type")):
-                return config | {section: {key: value for key, value in carried.items() if key != "architectures"}}
-            # A sub-model that the fine-tune was saved without is kept, and so is its section.
-            return carried | {key: part for key, part in config.items() if _is_section(part) and not carried.get(key)}
-        if architecture.class_name is None:
-            return config
-        own = self.classes.own(self.base)
-        if own.class_name != architecture.class_name and any(name not in self.view.tensors for name in changed):
-            self.notes.append(f"The output is a {architecture.class_name}, with the adapter's head.")
-            config = config | {"architectures": [architecture.class_name]}
-        for name, value in changed.items():
-            if value.spec.shape[:1] != architecture.shapes[name][:1]:
-                config = _with_rows(config, architecture, name, value.spec.shape[0])
-        return config
-
     def _drop_old_head(self) -> None:
         old = view_of(self.runner, self.base, self.classes.own(self.base))
+        name, trunk = self.view.architecture.class_name, old.architecture.trunk
+        self.notes.append(f"The output is a {name}.")
         for group in old.groups:
-            for key in group.stored.keys() & self.view.unknown.keys():
-                del self.tensors[key]
-                reason = f"{self.view.architecture.class_name} has no use for it"
-                self.actions[key] = Entry(tensor=key, action="dropped", reason=reason)
+            if not (trunk and next(iter(group.loaded)).startswith(trunk)):
+                for key in group.stored.keys() & self.view.unknown.keys():
+                    del self.tensors[key]
+                    self.actions[key] = Entry(tensor=key, action="dropped", reason=f"{name} has no use for it")
 
     def _store(self, changed: Mapping[str, Value], config: Json) -> Json:
         """Put the changed parameters in the base's layout, and untie the config if tied ones have parted."""
@@ -268,21 +253,6 @@ class _Application:
 def _covered(name: str, architecture: Architecture, view: ModelView) -> bool:
     """Whether loading gets this parameter from a tie to one that is stored."""
     return name in architecture.ties or any(other in view.group_of for other in architecture.tied_to(name))
-
-
-def _is_section(part: object) -> bool:
-    return isinstance(part, dict) and "model_type" in part
-
-
-def _with_rows(config: Json, architecture: Architecture, name: str, rows: int) -> Json:
-    """The config for a replacement that has another number of tokens or labels."""
-    if owner_of(name) in (architecture.embedding, architecture.head):
-        return configs.with_field(config, "vocab_size", rows)
-    if architecture.trunk and not name.startswith(architecture.trunk) and rows != config.get("vocab_size"):
-        labels = {str(index): f"LABEL_{index}" for index in range(rows)}
-        kept = {key: value for key, value in config.items() if key not in ("num_labels", "_num_labels")}
-        return kept | {"id2label": labels, "label2id": {label: int(index) for index, label in labels.items()}}
-    return config
 
 
 def _faults(runner: Runner, classes: Classes, base: Checkpoint, output: Checkpoint, adapter: Adapter) -> Iterator[str]:

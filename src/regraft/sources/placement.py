@@ -44,6 +44,8 @@ class Placement:
     on_disk: dict[str, Change] = field(default_factory=dict)
     """Changes to experts that are separate in the adapter and on disk, though fused in memory."""
     replacements: dict[str, Value] = field(default_factory=dict)
+    additions: dict[str, Value] = field(default_factory=dict)
+    """A new head for a model that has no class to say where its heads are."""
     token_rows: dict[str, tuple[tuple[int, ...], Value]] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
     strangers: list[str] = field(default_factory=list)
@@ -131,7 +133,11 @@ class _Placer:
             if _SPARE_COPY.search(key) and self.config.saves(key):
                 self.placement.unused.append(key)
             elif (name := self._parameter(own)) is None:
-                self.strangers.append(own)
+                is_listed = self.config.saves(own) or own in self.adapter.sidecar.overwrites
+                if self.architecture.unchecked and is_listed and not is_inner(own):
+                    self.placement.additions[own] = value
+                else:
+                    self.strangers.append(own)
             elif owner_of(own) in adapted and key == own:
                 self.problem(f"{key} belongs to an adapted module, so PEFT loads it only under base_layer.")
             elif not (

@@ -23,7 +23,7 @@ from regraft.lora.extracting.selection import Selection, factorable
 from regraft.lora.extracting.settings import LEAST_TOKENS, Settings
 from regraft.lora.extracting.sizing import room_for_factors
 from regraft.lora.extracting.tailoring import Reading, fit_at_rank, fit_within, tune_together
-from regraft.lora.results import ExtractResult, PatchSummary
+from regraft.lora.results import ExtractResult
 from regraft.models import configs
 from regraft.models.classes import Classes, task_type
 from regraft.models.live import load_live
@@ -35,7 +35,6 @@ from regraft.sources.identity import fingerprint, identify
 from regraft.sources.opening import Model
 from regraft.sources.rebuilding import patch_digest
 from regraft.sources.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Binding, Patch, Sidecar
-from regraft.store import sidefiles
 from regraft.store.checkpoint import Location
 from regraft.store.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_checkpoint
 from regraft.store.jsonfiles import dump_json
@@ -91,7 +90,9 @@ class Extraction:
 
         self.notes += selection.notes(packer)
         self.warnings += selection.warnings()
-        comparison = self._judge(stage, reading, held_out) if reading and reading.live.predicts else None
+        comparison = None
+        if reading and reading.live.predicts and selection.has_every_shape:
+            comparison = self._judge(stage, reading, held_out)
         result = self._result(stage.target, verdict, factoring, selection, packer, plan, corrections, comparison)
         inputs = describe_text(text)
         for role, checkpoint in (("tuned", self.tuned), ("base", self.base)):
@@ -148,21 +149,17 @@ class Extraction:
 
     def _plan(self, packer: Packer, selection: Selection, corrections: Corrections | None) -> Plan:
         runner, pairing, tensors = self.runner, self.pairing, packer.tensors()
-        patch = (
-            None
-            if corrections is None
-            else Patch(
+        patch = None
+        if corrections:
+            patch = Patch(
                 tensors=corrections.entries,
                 keys=list(self.tuned.tensors),
                 fingerprint=fingerprint(runner, pairing.tuned),
                 digest=patch_digest(runner, corrections.entries, tensors, selection.extra, corrections.tensors),
             )
-        )
-        # Without its new head or token rows, the adapter is for the base's own config and tokenizer.
-        is_complete = selection.left_out.keys().isdisjoint(pairing.added + pairing.reshaped)
         sidecar = Sidecar(
             model_class=pairing.tuned.architecture.class_name,
-            config=self.tuned.config if self.sides.changes.config and is_complete else None,
+            config=self.tuned.config if self.sides.changes.config and selection.has_every_shape else None,
             overwrites=packer.overwrites,
             extra_tensors=list(selection.extra),
             base=Binding(fingerprint=fingerprint(runner, pairing.base), source=self.base.label),
@@ -175,7 +172,7 @@ class Extraction:
             ADAPTER_CONFIG: dump_json(config),
             SIDECAR: sidecar.sealed(tensors, config, self.base.config).as_file(),
         }
-        return Plan(weights, (self.sides.files if is_complete else {}) | files)
+        return Plan(weights, (self.sides.files if selection.has_every_shape else {}) | files)
 
     def _judge(self, stage: Stage, reading: Reading, held_out: list[Passage]) -> Comparison:
         """The adapter as it was saved and as PEFT will use it, on text that it was not fitted to."""
@@ -183,8 +180,7 @@ class Extraction:
         plain = replace(saved, sidecar=saved.sidecar.model_copy(update={"patch": None, "base": None}))
         dtype = str(reading.live.model.dtype).removeprefix("torch.")
         merged = apply_adapter(self.runner, self.classes, self.base, plain, dtype=dtype).checkpoint
-        files = sidefiles.overlay(self.base.files, self.sides.files, self.tuned.label)
-        restored = load_live(self.runner, self.classes, merged, files)
+        restored = load_live(self.runner, self.classes, merged, self.tuned.files)
         return compare_live(reading.live, restored, held_out, self.settings.seed)[0]
 
     def _result(
@@ -205,15 +201,6 @@ class Extraction:
         cut = [unit for unit, own in zip(selection.units, modules, strict=True) if not own.within_rounding]
         if error is not None and not corrections:
             self.warnings += self._losses(factoring, [unit for unit in cut if not factoring.covers(unit)], error)
-        patch = (
-            None
-            if corrections is None
-            else PatchSummary(
-                size=Plan({PATCH: corrections.tensors}, {}).nbytes,
-                elements=corrections.elements,
-                corrected=corrections.corrected,
-            )
-        )
         config = packer.config()
         measured = {
             "dry_run": False,
@@ -228,7 +215,7 @@ class Extraction:
             "parameters": sum(value.spec.numel for value in plan.weights[ADAPTER_WEIGHTS].values()),
             "size": plan.nbytes,
             "modules": modules,
-            "patch": patch,
+            "patch": corrections.summary() if corrections else None,
             "comparison": comparison,
         }
         return self.preview(target).model_copy(update=measured)

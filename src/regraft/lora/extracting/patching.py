@@ -8,14 +8,16 @@ import torch
 
 from regraft.engine.derived import Joined, spill
 from regraft.engine.digests import block_hashes
+from regraft.engine.plan import Plan
 from regraft.engine.reader import Reader
 from regraft.engine.runner import Job, Runner
 from regraft.lora.lowrank import LowRank
+from regraft.lora.results import PatchSummary
 from regraft.sources.adapted import Form
 from regraft.sources.adapter import Factors
 from regraft.sources.alignment import Pairing
 from regraft.sources.patched import Predicted, encode
-from regraft.sources.sidecar import PatchedTensor
+from regraft.sources.sidecar import PATCH, PatchedTensor
 from regraft.store.spec import Spec
 from regraft.store.values import Ref, Value
 
@@ -26,6 +28,10 @@ class Corrections:
     tensors: dict[str, Value]
     elements: int
     corrected: int
+
+    def summary(self) -> PatchSummary:
+        size = Plan({PATCH: self.tensors}, {}).nbytes
+        return PatchSummary(size=size, elements=self.elements, corrected=self.corrected)
 
 
 def make_corrections(

@@ -84,6 +84,11 @@ class Selection:
         return replace(self, units=units, whole=whole)
 
     @property
+    def has_every_shape(self) -> bool:
+        """False if a new head or token rows were left out. The adapter then keeps the base's config and tokenizer."""
+        return self.left_out.keys().isdisjoint(self.pairing.added + self.pairing.reshaped)
+
+    @property
     def left_out_by(self) -> str:
         return ", ".join(dict.fromkeys(self.left_out.values()))
 

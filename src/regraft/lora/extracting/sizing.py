@@ -12,15 +12,12 @@ from regraft.lora.extracting.tailoring import costs_of
 from regraft.lora.lowrank import LowRank
 from regraft.store.spec import Spec
 
-# An embedding or head stays whole only if the layers can still have this rank on average.
-_USEFUL_RANK = 8
-
 
 def room_for_factors(selection: Selection, settings: Settings) -> tuple[Selection, int]:
     """The selection, with embeddings and heads factored if they would not fit whole, and the bytes for factors."""
     assert settings.budget is not None
     costs = costs_of(selection.units, settings.dtype)
-    useful = sum(cost * min(unit.finding.rank or unit.side, _USEFUL_RANK) for unit, cost in costs.items())
+    needed = sum(cost * (unit.finding.rank or unit.side) for unit, cost in costs.items())
     options = [selection, selection.with_tables_factored()]
     overheads = [_overhead(option, settings) for option in options]
     least = [
@@ -32,7 +29,9 @@ def room_for_factors(selection: Selection, settings: Settings) -> tuple[Selectio
             f"--budget {wording.size(settings.budget)} is too small. The minimum, with every module at rank 1, is "
             f"{wording.size(min(least))} ({min(least)} bytes)."
         )
-    chosen = int(settings.budget < overheads[0] + useful and least[1] < least[0])
+    # Whole tables fit if they leave the layers all that those need, or as much as the tables take themselves.
+    fits_whole = settings.budget >= max(least[0], overheads[0] + min(needed, overheads[0] - overheads[1]))
+    chosen = 0 if fits_whole or least[0] <= least[1] else 1
     return options[chosen], settings.budget - overheads[chosen]
 
 

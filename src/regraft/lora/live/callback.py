@@ -12,8 +12,8 @@ from regraft.engine.derived import Resident
 from regraft.engine.digests import table_of
 from regraft.engine.runner import Runner
 from regraft.errors import refuse_if
+from regraft.lora.live.describing import base_of, compare, describe
 from regraft.lora.live.inventory import Inventory, take_inventory
-from regraft.lora.live.record import base_of, compare, describe
 from regraft.lora.live.validation import buffer_problems
 from regraft.sources.sidecar import SIDECAR, Sidecar
 from regraft.store.jsonfiles import Json, dump_json, parse_versioned
