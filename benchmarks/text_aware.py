@@ -70,7 +70,7 @@ def divergence(model: torch.nn.Module, reference: list[tuple[torch.Tensor, torch
 def main(folder: Path, device: str) -> None:
     reference, plain = answers(), None
     print(f"\nThe base alone: KL {divergence(load(BASE), reference):.3f}\n")
-    print("| Options | File | KL | Against the first | Time | Peak memory |\n|---|---|---|---|---|---|")
+    print("| Options | File | KL | Against the first |\n|---|---|---|---|")
     file = folder / "adapter_model.safetensors"
     size = 0
     for options in (
@@ -81,12 +81,10 @@ def main(folder: Path, device: str) -> None:
     ):
         arguments = options.format(size=size).split()
         command = [REGRAFT, "extract", BASE, TUNED, "-o", folder, "--overwrite", "--device", device, *arguments]
-        seconds, peak = run_once(command)
+        run_once(command)
         kl = divergence(PeftModel.from_pretrained(load(BASE), folder, strict_adapter_check="error"), reference)
         size, plain = size or file.stat().st_size, plain or kl
-        figures = (
-            f"{file.stat().st_size / 1e6:.1f} MB | {kl:.3f} | {kl / plain:.3f} | {seconds:.0f} s | {peak / 1e9:.1f} GB"
-        )
+        figures = f"{file.stat().st_size / 1e6:.1f} MB | {kl:.3f} | {kl / plain:.3f}"
         print(f"| `{' '.join(arguments)}` | {figures} |", flush=True)
 
 

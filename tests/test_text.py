@@ -225,7 +225,8 @@ class TestBudget:
     def test_ranks_go_where_the_change_is(self, base, tmp_path, out):
         model = tiny.disturb(tiny.disturb(tiny.build(), "0.mlp.up_proj", size=0.05), "1.mlp.up_proj", size=0.001)
         result = regraft.extract(base, tiny.save(model, tmp_path / "tuned"), out, budget="6KB")
-        assert [module.rank for module in result.modules] == [16, 1]
+        large, small = (module.rank for module in result.modules)
+        assert large > 5 * small
         assert (out / "adapter_model.safetensors").stat().st_size > 6000 - 320
 
     def test_no_rank_is_spent_on_noise(self, base, tuned, out):

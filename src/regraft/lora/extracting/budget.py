@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
 
+_TRUST = 0.25
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -13,6 +14,15 @@ def uniform_rank(costs: Mapping[_Key, int], limits: Mapping[_Key, int], budget: 
     while rank < highest and sum(cost * min(rank + 1, limits[key]) for key, cost in costs.items()) <= budget:
         rank += 1
     return rank
+
+
+def tempered(gains: Sequence[float], cost: int) -> list[float]:
+    """Gains in the weights, blended with those under which one rank for all would be best.
+
+    How much a weight changed says little about how much that matters. Followed to the letter, it starves half the
+    modules and does worse than one rank for all.
+    """
+    return [cost * (gain / cost) ** _TRUST * rank ** (_TRUST - 1) for rank, gain in enumerate(gains, 1)]
 
 
 def allocate(gains: Mapping[_Key, Sequence[float]], costs: Mapping[_Key, int], budget: int) -> dict[_Key, int]:

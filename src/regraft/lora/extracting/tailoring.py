@@ -55,7 +55,7 @@ def fit_within(factoring: Factoring, units: Sequence[Unit], nbytes: int, reading
     gains = _fit_to_text(factoring, most, reading, weigh_outputs=True) if reading else {}
     unreached = [unit for unit in units if unit not in gains] if reading else []
     if not gains:
-        gains = factoring.fit_in_order(most, {})
+        gains = {unit: budget.tempered(own, costs[unit]) for unit, own in factoring.fit_in_order(most, {}).items()}
     # Gains with and without text are not in the same units, so what the text missed gets the even share.
     fixed = {unit: min(even, limits[unit]) for unit in units if unit not in gains}
     factoring.fit_plainly(fixed)

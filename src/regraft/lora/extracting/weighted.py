@@ -39,16 +39,15 @@ def fit_in_order(
 ) -> tuple[Fit, list[float]]:
     """Factors whose first k components are the best of rank k, and what each component gains.
 
-    Without text a gain is relative to the weight's size, which is the best guess at its effect on the outputs.
+    A gain is in squared error of the outputs with `weights`, and of the weight itself without.
     """
-    difference = Difference(reader, matrix, weigh_base=weights is None)
+    difference = Difference(reader, matrix)
     operator = _Weighted(difference, weights) if weights else None
     sketch = Sketch(operator or difference, rank)
     sketch.converge(rank)
     left, right = operator.factors(sketch.left_vectors(rank)) if operator else sketch.factors(rank)
-    scale = 1.0 if operator else difference.base_energy or difference.energy or 1.0
     fit = Fit(spill(scratch, left), spill(scratch, right), difference.residual(left, right))
-    return fit, [value**2 / scale for value in sketch.values[:rank]]
+    return fit, [value**2 for value in sketch.values[:rank]]
 
 
 class _Weighted:
