@@ -1,5 +1,6 @@
 import inspect
 import json
+import os
 import subprocess
 import sys
 
@@ -100,6 +101,12 @@ def test_the_quick_commands_import_no_torch(base, adapter, out):
         "assert not {'torch', 'transformers', 'huggingface_hub'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, base, adapter, out], check=True, capture_output=True)
+
+
+def test_a_terminal_that_knows_only_ascii(base):
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run([sys.executable, "-m", "regraft", "inspect", base], env=environment, capture_output=True)
+    assert (done.returncode, b"LlamaForCausalLM" in done.stdout) == (0, True)
 
 
 def test_every_public_name_resolves():

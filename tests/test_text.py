@@ -133,7 +133,7 @@ class TestTextFiles:
             ("a.txt", "w4 w5".encode("utf-16-le"), "not saved as UTF-8"),
             ("a.txt", b"w4 w5 w6", "too short: 3 tokens.* At least 256 tokens"),
             ("a.csv", b"text\nw4", "is a table"),
-            ("a.jsonl", b'{"text": "w4"}\n\n{"text": ', "Line 3 .* is not JSON"),
+            ("a.jsonl", b'{"text": null}\n\n{"text": ', "Line 3 .* is not JSON"),
             ("a.json", b'[{"text": "w4"}]', "one object, with `text` or `messages`, on each line"),
             ("a.jsonl", b'{"prompt": "w4"}', "Line 1 .* it has prompt"),
             ("a.jsonl", b'{"messages": [{"from": "gpt", "value": "w4"}]}', "without a `role`"),

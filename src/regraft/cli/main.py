@@ -1,7 +1,9 @@
 """The `regraft` command."""
 
 import gc
+import io
 import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -41,6 +43,8 @@ def main() -> None:
     # while they are imported, and once more on exit.
     gc.set_threshold(200_000, 50, 50)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal can show an arrow, or a token.
     try:
         app(prog_name="regraft")
     finally:

@@ -94,8 +94,11 @@ def _json_rows(lines: list[tuple[int, str]], label: str) -> Iterator[Passage]:
     for number, line in lines:
         try:
             row = _row(json.loads(line))
-        except (json.JSONDecodeError, RecursionError):
-            raise RegraftError(f"Line {number} of {label} is not JSON. Put one whole object on each line.") from None
+        except (json.JSONDecodeError, RecursionError) as error:
+            cause = getattr(error, "msg", "it is nested too deeply")
+            raise RegraftError(
+                f"Line {number} of {label} is not JSON ({cause}). Put one object on each line."
+            ) from None
         except ValueError as error:
             raise RegraftError(f"Line {number} of {label} {error}.") from None
         if row.scored.strip():
@@ -109,8 +112,8 @@ def _row(content: Any) -> Passage:
             if not any(turn.role == "assistant" for turn in turns):
                 raise ValueError("has no assistant message, and models are compared on what the assistant says")
             return Passage(turns, is_chat=True)
-        case {"text": str(text)}:
-            return Passage.of(text)
+        case {"text": str() | None as text}:
+            return Passage.of(text or "")
         case dict(fields):
             raise ValueError(f"needs a string `text` or a list of `messages`; it has {', '.join(fields) or 'nothing'}")
     raise ValueError("is not an object. Put one object, with `text` or `messages`, on each line")
