@@ -62,7 +62,7 @@ if __name__ == "__main__":
     parser.add_argument("--mergekit", type=Path, help="a virtual environment that has mergekit")
     parser.add_argument("--scaling", action="store_true", help="also time half and twice the layers")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     print_machine()
     speed(arguments.folder.resolve(), arguments.device, arguments.repeats, arguments.mergekit)
