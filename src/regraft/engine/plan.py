@@ -15,11 +15,11 @@ from regraft.store.headers import WeightsFile, encode_header, read_safetensors
 from regraft.store.jsonfiles import dump_json
 from regraft.store.receipt import Entry, FileDigest, Input, Receipt
 from regraft.store.sidefiles import SideFiles
-from regraft.store.spec import BLOCK_ELEMENTS
 from regraft.store.staging import Stage
 from regraft.store.values import File, Stored, Value
 
-_ELEMENTS_PER_JOB = 16 * BLOCK_ELEMENTS
+# A job keeps what it computes until it ends, so small tensors count as a block each.
+_BLOCKS_PER_JOB = 16
 
 Tallies = dict[tuple[str, str], float]
 
@@ -110,16 +110,7 @@ def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
 
 
 def _batches(pieces: list[_Piece]) -> Iterator[tuple[_Piece, ...]]:
-    batch: list[_Piece] = []
-    elements = 0
-    for piece in pieces:
-        batch.append(piece)
-        elements += len(piece.block)
-        if elements >= _ELEMENTS_PER_JOB:
-            yield tuple(batch)
-            batch, elements = [], 0
-    if batch:
-        yield tuple(batch)
+    return (tuple(pieces[start : start + _BLOCKS_PER_JOB]) for start in range(0, len(pieces), _BLOCKS_PER_JOB))
 
 
 def _write_pieces(reader: Reader, pieces: tuple[_Piece, ...]) -> tuple[list[BlockHash], Tallies]:
