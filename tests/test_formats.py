@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import regraft
-from regraft.engine.reader import as_bytes
 from regraft.store.hashing import is_finite, narrowest
 from regraft.store.spec import Spec
+from regraft.store.values import as_bytes
 
 V1 = Path(__file__).parent / "frozen" / "v1"
 

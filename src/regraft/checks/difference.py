@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from regraft.engine.reader import Reader, as_bytes
+from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.sources.adapted import squared_norm, working_dtype
 from regraft.store.hashing import narrowest
 from regraft.store.spec import BLOCK_ELEMENTS, FLOATS
-from regraft.store.values import Value
+from regraft.store.values import Value, as_bytes
 
 # A larger difference is read again for each product rather than kept.
 KEPT_ELEMENTS = 64 * BLOCK_ELEMENTS

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from regraft import wording
 from regraft.checks.results import FieldChange, SideChanges
@@ -11,11 +10,9 @@ from regraft.models import configs, tokenizers
 from regraft.models.classes import Classes
 from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint
+from regraft.store.configfields import changed_fields, section_for
 from regraft.store.jsonfiles import Json
 from regraft.store.sidefiles import SideFiles
-
-# How and when a file was saved, rather than what the model is.
-_BOOKKEEPING = {"transformers_version", "_name_or_path", "_from_model_config", "_commit_hash", "dtype", "torch_dtype"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ def compare_sides(classes: Classes, base: Checkpoint, tuned: Checkpoint) -> Side
     config, generation, tokenizer = [], [], []
     if tuned.config and tuned.config != base.config:
         old, new = classes.normalised(base), classes.normalised(tuned)
-        if section := configs.section_for(old, new.get("model_type")):
+        if section := section_for(old, new.get("model_type")):
             old = old[section] | {"architectures": new.get("architectures")}
         config = list(_field_changes(old, new))
 
@@ -40,7 +37,7 @@ def compare_sides(classes: Classes, base: Checkpoint, tuned: Checkpoint) -> Side
         files |= {name: tuned.files[name]} if generation else {}
 
     own = sidefiles.select(tuned.files, sidefiles.TOKENIZER)
-    template = _chat_templates(tuned) not in ({}, _chat_templates(base))
+    template = tuned.chat_templates not in ({}, base.chat_templates)
     if any(_differs(base.files, own, name) for name in own):
         laid_over = sidefiles.overlay(base.files, own, tuned.label)
         tokenizer = list(_tokenizer_changes(base.files, laid_over, classes.trust_remote_code))
@@ -64,35 +61,8 @@ def _differs(old: SideFiles, new: SideFiles, name: str) -> bool:
     return name in new and (name not in old or sidefiles.read_bytes(old[name]) != sidefiles.read_bytes(new[name]))
 
 
-def _field_changes(old: Json, new: Json, path: str = "") -> Iterator[FieldChange]:
-    for key in sorted((old.keys() | new.keys()) - _BOOKKEEPING, key=str):
-        before, after = old.get(key), new.get(key)
-        if isinstance(before, dict) and isinstance(after, dict) and key not in ("id2label", "label2id"):
-            yield from _field_changes(before, after, f"{path}{key}.")
-        elif _plain(before) != _plain(after):
-            yield FieldChange(field=f"{path}{key}", base=_plain(before), tuned=_plain(after))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _chat_templates(checkpoint: Checkpoint) -> dict[str, str]:
-    """By name, from wherever they are kept. A template file overrides the tokenizer's config."""
-    found = {
-        Path(name).stem.replace("chat_template", "default"): sidefiles.read_bytes(content).decode(errors="replace")
-        for name, content in sidefiles.select(checkpoint.files, sidefiles.CHAT_TEMPLATE).items()
-        if name.endswith(".jinja")
-    }
-    inline = checkpoint.json("chat_template.json") or checkpoint.json(sidefiles.TOKENIZER_CONFIG)
-    match inline.get("chat_template"):
-        case str(template) if not found:
-            found = {"default": template}
-        case list(templates) if not found:
-            found = {str(entry.get("name")): str(entry.get("template")) for entry in templates}
-    return {name: template.replace("\r\n", "\n") for name, template in found.items()}
+def _field_changes(old: Json, new: Json) -> Iterator[FieldChange]:
+    return (FieldChange(field=field, base=before, tuned=after) for field, before, after in changed_fields(old, new))
 
 
 def _tokenizer_changes(base: SideFiles, tuned: SideFiles, trust_remote_code: bool) -> Iterator[str]:

@@ -8,10 +8,10 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from regraft.engine.reader import Reader, as_bytes
+from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.store.spec import Spec
-from regraft.store.values import File, Ref, Value
+from regraft.store.values import File, Ref, Value, as_bytes
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from regraft.engine.digests import digest_files
-from regraft.engine.reader import Reader, as_bytes
+from regraft.engine.reader import Reader
 from regraft.engine.runner import Job, Runner
 from regraft.results import Result
 from regraft.store import shards, sidefiles
@@ -116,7 +116,7 @@ def _batches(pieces: list[_Piece]) -> Iterator[tuple[_Piece, ...]]:
 def _write_pieces(reader: Reader, pieces: tuple[_Piece, ...]) -> tuple[list[BlockHash], Tallies]:
     hashes = []
     for _, name, value, block, slot in pieces:
-        data = as_bytes(value.read(reader, block))
+        data = value.read_raw(reader, block)
         if len(data) != len(block) * value.spec.itemsize:
             raise RuntimeError(f"{name} yielded {len(data)} bytes for {len(block)} elements of {value.spec.dtype}")
         slot.write(block.start * value.spec.itemsize, data)

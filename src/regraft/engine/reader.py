@@ -6,11 +6,9 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
-
 from regraft.errors import RegraftError
 from regraft.store.hashing import BlockHash, hash_block, is_finite
-from regraft.store.values import Bytes, Stored, Value
+from regraft.store.values import Bytes, Ref, Stored, Value, as_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,13 +37,21 @@ class Reader:
         self._stop = stop
         self._memo: dict[Hashable, Any] = {}
 
-    def stored(self, value: Stored, span: range) -> Tensor:
-        """Elements of a stored tensor, on the CPU. NaN and infinity are refused."""
-        data = self._bytes(value, span)
+    def stored(self, value: Stored, span: range, into: Bytes | None = None) -> Bytes:
+        """Elements of a stored tensor. NaN and infinity are refused."""
+        data = self._bytes(value, span, into)
         whole = value.spec.is_block(span)
         if not (self._hash(value, span, data).finite if whole else is_finite(data, value.spec.dtype)):
             refuse_non_finite(value)
-        return as_tensor(data, value)
+        return data
+
+    def fill(self, buffer: Bytes, value: Value, span: range) -> None:
+        """Put elements at the start of a buffer, with no copy between where they are in a file."""
+        into = buffer[: len(span) * value.spec.itemsize]
+        if isinstance(value, Ref):
+            self.stored(value, span, into)
+        else:
+            into[:] = value.read_raw(self, span)
 
     def whole(self, value: Value) -> Tensor:
         """A tensor in its own shape, on the job's device. It is kept until the job ends."""
@@ -60,7 +66,7 @@ class Reader:
     def block_hash(self, value: Value, block: range) -> BlockHash:
         if isinstance(value, Stored):
             return self._hash(value, block)
-        return hash_block(as_bytes(value.read(self, block)), value.spec.dtype)
+        return hash_block(value.read_raw(self, block), value.spec.dtype)
 
     def tally(self, tensor: str, measure: str, amount: float) -> None:
         """Add to a sum that the writing round returns."""
@@ -74,10 +80,10 @@ class Reader:
             flat[block.start : block.stop] = value.read(self, block)
         return flat.view(value.spec.shape)
 
-    def _bytes(self, value: Stored, span: range) -> Bytes:
+    def _bytes(self, value: Stored, span: range, into: Bytes | None = None) -> Bytes:
         if self._stop is not None and self._stop.is_set():
             raise Cancelled
-        return value.read_bytes(span)
+        return value.read_bytes(span, into) if isinstance(value, Ref) else value.read_bytes(span)
 
     def _hash(self, value: Stored, block: range, data: Bytes | None = None) -> BlockHash:
         key = (value, block.start)
@@ -92,17 +98,3 @@ def refuse_non_finite(value: Stored) -> None:
     if value.spec.numel == 1 and not as_tensor(value.read_bytes(range(1)), value).isnan():
         return
     raise RegraftError(f"{value.name} in {value.file.label} holds NaN or infinite values, so the file is damaged.")
-
-
-def as_tensor(data: Bytes, like: Value) -> Tensor:
-    import torch
-
-    dtype = like.spec.torch_dtype
-    return torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
-
-
-def as_bytes(tensor: Tensor) -> Bytes:
-    import torch
-
-    flat = tensor.detach().cpu().reshape(-1)
-    return flat.contiguous().view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)

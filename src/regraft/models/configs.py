@@ -1,7 +1,6 @@
 """Model configs, as transformers understands them."""
 
 import logging
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,15 +10,10 @@ import transformers
 
 from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint
+from regraft.store.configfields import TIE_FLAG, with_field
 from regraft.store.jsonfiles import Json, dump_json
 from regraft.store.sidefiles import SideFiles
 
-TIE_FLAG = "tie_word_embeddings"
-_INERT_FIELD = re.compile(
-    r"(_token_id|label|label2id|labels|vocab_size|architectures|use_cache|problem_type|finetuning_task|output_past"
-    r"|initializer_range|tie_word_embeddings|dropout|drop|dropout_prob|dropout_rate)$"
-    r"|^(transformers\.js_config|task_specific_params|unsloth_)"
-)
 _GENERATION_DEFAULTS = {"use_cache": True, "output_attentions": False, "output_hidden_states": False}
 
 
@@ -93,44 +87,8 @@ def stop_tokens(checkpoint: Checkpoint) -> Json:
     return {key: settings[key] for key in ("eos_token_id", "decoder_start_token_id") if settings.get(key) is not None}
 
 
-def affects_outputs(field: str) -> bool:
-    """Whether a config field may change what a model computes at inference, given its tensors."""
-    return not _INERT_FIELD.search(field)
-
-
-def section_for(content: Json, model_type: object) -> str | None:
-    """The section of a composite config that describes a sub-model of this type, if the whole is of another."""
-    if content.get("model_type") == model_type:
-        return None
-    return next((key for key, part in content.items() if isinstance(part, dict) and _is_a(part, model_type)), None)
-
-
-def with_field(content: Json, field: str, value: object) -> Json:
-    """The config with a field set wherever the text model would look for it."""
-    text = content.get("text_config")
-    if not isinstance(text, dict):
-        return content | {field: value}
-    return content | {"text_config": text | {field: value}} | ({field: value} if field in content else {})
-
-
-def with_dtype(content: Json, dtype: str) -> Json:
-    """The config with every dtype that it states replaced."""
-    return {
-        key: with_dtype(value, dtype)
-        if isinstance(value, dict)
-        else dtype
-        if key in ("dtype", "torch_dtype") and value is not None
-        else value
-        for key, value in content.items()
-    }
-
-
 def untied(content: Json, files: SideFiles, *, trust_remote_code: bool) -> Json:
     """The config for a model whose embedding and head have parted."""
     changed = with_field(content, TIE_FLAG, False) | {TIE_FLAG: False}
     # T5 reads the flag as its output scaling, and ties whatever it says. Tensors that differ stay apart all the same.
     return content if normalised(changed, files, trust_remote_code=trust_remote_code).get(TIE_FLAG) else changed
-
-
-def _is_a(section: Json, model_type: object) -> bool:
-    return model_type is not None and section.get("model_type") == model_type

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from regraft import wording
 from regraft.engine.runner import Runner
-from regraft.models.architecture import ancestors, is_inner
+from regraft.models.architecture import absent_submodel, ancestors
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView, view_of
 from regraft.store.checkpoint import Checkpoint
@@ -65,8 +65,7 @@ class Pairing:
 
     def in_dropped_submodel(self, name: str) -> bool:
         """Whether the fine-tune lacks a whole sub-model around this tensor, as opposed to a layer or a piece of one."""
-        absent = self.outermost_absent(name)
-        return name.count(".") > absent.count(".") + 1 and not is_inner(absent)
+        return absent_submodel(name, self._tuned_modules) is not None
 
     @cached_property
     def _tuned_modules(self) -> set[str]:

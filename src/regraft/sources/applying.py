@@ -21,6 +21,7 @@ from regraft.sources.rebuilding import patch_faults, rebuilt_parameters, under_t
 from regraft.sources.sidecar import Patch
 from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint
+from regraft.store.configfields import with_dtype
 from regraft.store.jsonfiles import Json
 from regraft.store.receipt import Entry
 from regraft.store.spec import Spec, main_dtype
@@ -132,7 +133,7 @@ class _Application:
             checkpoint = self._as_the_fine_tune(patch, checkpoint)
             rule = replace(rule, main=main_dtype(value.spec for value in checkpoint.tensors.values()))
         if rule.wanted or self.adapter.sidecar.config or rule != self.rule:
-            config = configs.with_dtype(config, rule.wanted or rule.main)
+            config = with_dtype(config, rule.wanted or rule.main)
         tensors = {key: cast(value, rule.of(value.spec), key) for key, value in checkpoint.tensors.items()}
         unused = [Entry(tensor=key, action="dropped", reason="PEFT's spare copy") for key in self.placement.unused]
         return Applied(

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from regraft.models import configs
 from regraft.models.architecture import Architecture, owner_of
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView
+from regraft.store.configfields import section_for, with_field
 from regraft.store.jsonfiles import Json
 from regraft.store.values import Value
 
@@ -14,7 +14,7 @@ def config_after(classes: Classes, view: ModelView, carried: Json | None, change
     """`carried` is the fine-tune's own config. Without it, the tensors that the adapter brings say what changes."""
     config, architecture = view.checkpoint.config, view.architecture
     if carried is not None:
-        if section := configs.section_for(config, carried.get("model_type")):
+        if section := section_for(config, carried.get("model_type")):
             return config | {section: {key: value for key, value in carried.items() if key != "architectures"}}
         # A sub-model that the fine-tune was saved without is kept, and so is its section.
         return carried | {key: part for key, part in config.items() if _is_section(part) and not carried.get(key)}
@@ -36,7 +36,7 @@ def _is_section(part: object) -> bool:
 def _with_rows(config: Json, architecture: Architecture, name: str, rows: int) -> Json:
     """The config for a replacement that has another number of tokens or labels."""
     if owner_of(name) in (architecture.embedding, architecture.head):
-        return configs.with_field(config, "vocab_size", rows)
+        return with_field(config, "vocab_size", rows)
     if architecture.trunk and not name.startswith(architecture.trunk) and rows != config.get("vocab_size"):
         labels = {str(index): f"LABEL_{index}" for index in range(rows)}
         kept = {key: value for key, value in config.items() if key not in ("num_labels", "_num_labels")}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from regraft import wording
 from regraft.engine.digests import table_of
 from regraft.engine.runner import Runner
-from regraft.models.architecture import Architecture, ancestors, is_inner
+from regraft.models.architecture import Architecture, absent_submodel, ancestors
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView, view_of
 from regraft.sources.sidecar import Binding
@@ -75,12 +75,11 @@ def compare_fingerprints(recorded: Fingerprint, actual: Fingerprint, usage: Usag
     for name in sorted(old.keys() | new.keys(), key=wording.natural_order):
         if old.get(name) == new.get(name):
             continue
-        absent = next((module for module in ancestors(name) if module not in modules[name in old]), name)
-        is_submodel = name.count(".") > absent.count(".") + 1 and not is_inner(absent)
+        absent = absent_submodel(name, modules[name in old])
         is_alias = name == f"{architecture.head}.weight" and (name not in old or name not in new)
         if name in usage.replaced:
             excused[name] = "the adapter replaces it"
-        elif is_submodel and absent not in touched:
+        elif absent and absent not in touched:
             excused[absent] = "the adapter does not touch it"
         elif is_alias and (old | new)[name] == new.get(f"{architecture.embedding}.weight"):
             excused[name] = "it is a copy of the embedding"

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.engine.reader import Reader, as_bytes, as_tensor
+from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.sources.adapted import Form, read_by_rows
 from regraft.sources.adapter import Factors
-from regraft.store.values import Value
+from regraft.store.values import Value, as_bytes, as_tensor
 
 _COMPILED_FROM = 1 << 22  # Multiplications. Fewer would not earn back the time to load the compiled loop.
 

@@ -61,6 +61,22 @@ class Checkpoint:
                 return name
         return None
 
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name, from wherever they are kept. A template file overrides the tokenizer's config."""
+        found = {
+            Path(name).stem.replace("chat_template", "default"): sidefiles.read_bytes(content).decode(errors="replace")
+            for name, content in sidefiles.select(self.files, sidefiles.CHAT_TEMPLATE).items()
+            if name.endswith(".jinja")
+        }
+        inline = self.json("chat_template.json") or self.json(sidefiles.TOKENIZER_CONFIG)
+        match inline.get("chat_template"):
+            case str(template) if not found:
+                found = {"default": template}
+            case list(templates) if not found:
+                found = {str(entry.get("name")): str(entry.get("template")) for entry in templates}
+        return {name: template.replace("\r\n", "\n") for name, template in found.items()}
+
     def with_config(self, config: Json) -> "Checkpoint":
         if config == self.config:
             return self

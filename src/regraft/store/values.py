@@ -35,6 +35,20 @@ class Value(ABC):
     def read(self, reader: Reader, span: range) -> Tensor:
         """These elements in row-major order, flat and in the spec's dtype. The caller must not change them."""
 
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
+        """The same as bytes. A value that can supply them without torch overrides this."""
+        return as_bytes(self.read(reader, span))
+
+    @property
+    def grain(self) -> int:
+        """How many elements are computed together, so that a job which takes one of them had best take all."""
+        return 1
+
+    @property
+    def held_bytes(self) -> int:
+        """What a job keeps in memory to read this value, beyond a block of it and whatever its parts keep."""
+        return 0
+
 
 @dataclass(frozen=True)
 class File:
@@ -71,6 +85,9 @@ class Stored(Value):
     def read_bytes(self, span: range) -> Bytes: ...
 
     def read(self, reader: Reader, span: range) -> Tensor:
+        return as_tensor(reader.stored(self, span), self)
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
         return reader.stored(self, span)
 
 
@@ -80,11 +97,25 @@ class Ref(Stored):
 
     offset: int
 
-    def read_bytes(self, span: range) -> Bytes:
-        data = np.empty(len(span) * self.spec.itemsize, np.uint8)
+    def read_bytes(self, span: range, into: Bytes | None = None) -> Bytes:
+        data = np.empty(len(span) * self.spec.itemsize, np.uint8) if into is None else into
         with self.file.open() as handle:
             handle.seek(self.offset + span.start * self.spec.itemsize)
             done = 0
             while done < len(data) and (received := handle.readinto(data[done:].data)):
                 done += received
         return data
+
+
+def as_tensor(data: Bytes, like: Value) -> Tensor:
+    import torch
+
+    dtype = like.spec.torch_dtype
+    return torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
+
+
+def as_bytes(tensor: Tensor) -> Bytes:
+    import torch
+
+    flat = tensor.detach().cpu().reshape(-1)
+    return flat.contiguous().view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)

@@ -24,7 +24,6 @@ from regraft.lora.extracting.settings import LEAST_TOKENS, Settings
 from regraft.lora.extracting.sizing import room_for_factors
 from regraft.lora.extracting.tailoring import Reading, fit_at_rank, fit_within, tune_together
 from regraft.lora.results import ExtractResult
-from regraft.models import configs
 from regraft.models.classes import Classes, task_type
 from regraft.models.live import load_live
 from regraft.models.probes import gather
@@ -36,6 +35,7 @@ from regraft.sources.opening import Model
 from regraft.sources.rebuilding import patch_digest
 from regraft.sources.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Binding, Patch, Sidecar
 from regraft.store.checkpoint import Location
+from regraft.store.configfields import affects_outputs
 from regraft.store.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_checkpoint
 from regraft.store.jsonfiles import dump_json
 from regraft.store.passages import Passage, TextFile
@@ -221,7 +221,7 @@ class Extraction:
         return self.preview(target).model_copy(update=measured)
 
     def _config_warning(self) -> Iterator[str]:
-        if fields := [change.field for change in self.sides.changes.config if configs.affects_outputs(change.field)]:
+        if fields := [change.field for change in self.sides.changes.config if affects_outputs(change.field)]:
             yield (
                 f"The fine-tune's config differs in {wording.listing(fields)}. `regraft apply` restores that; "
                 "stock PEFT runs the adapter under the base's config."
