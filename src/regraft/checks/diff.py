@@ -2,8 +2,9 @@
 
 from regraft.checks.headstart import likely_layers, start_torch
 from regraft.checks.results import DiffResult
+from regraft.engine.job import Job
 from regraft.engine.options import PathLike
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.sources.opening import open_models
 
 

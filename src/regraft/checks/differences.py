@@ -9,7 +9,8 @@ from regraft.checks.results import DiffResult, Status, TensorChange
 from regraft.checks.sides import compare_sides
 from regraft.checks.survey import Finding, Kind, findings_of, subjects_of, unloaded_subjects, verdict_on
 from regraft.engine.digests import require_finite
-from regraft.engine.runner import Job, Runner
+from regraft.engine.job import Job
+from regraft.engine.runner import Runner
 from regraft.models.classes import Classes
 from regraft.sources.alignment import Pairing
 from regraft.sources.opening import Model

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from regraft.engine.digests import hash_jobs
-from regraft.engine.runner import Runner, seed_for
+from regraft.engine.job import seed_for
+from regraft.engine.runner import Runner
 from regraft.sources.opening import Model
 from regraft.store.values import Value
 

@@ -10,7 +10,7 @@ from regraft import wording
 from regraft.checks.difference import Matrix
 from regraft.checks.measuring import Measurement, Vote
 from regraft.engine.derived import part_of
-from regraft.engine.runner import seed_for
+from regraft.engine.job import seed_for
 from regraft.models.architecture import Architecture, is_inner, owner_of
 from regraft.models.modules import Layer
 from regraft.sources.adapted import Form

@@ -25,5 +25,10 @@ Workers = Annotated[
     int | None,
     Option(metavar="N", help="Threads; by default one for each core, up to 8."),
 ]
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="The most memory to use; by default the machine's or the container's.")
+]
+Ray = Annotated[str | None, Option(metavar="ADDRESS|local", help="Run the jobs on this Ray cluster, or start one.")]
+Resume = Annotated[bool, Option("--resume", help="Continue an interrupted run from its finished jobs.")]
 Seed = Annotated[int, Option(metavar="N", help="Seeds all randomness.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with a model.")]

@@ -36,7 +36,7 @@ def run(
         stderr.print(labelled("error", str(error), "bold red"))
         raise typer.Exit(REFUSED) from None
     except KeyboardInterrupt:
-        stderr.print("Interrupted.")
+        stderr.print("Interrupted." + " Add --resume to continue from here." * ("resume" in given))
         raise typer.Exit(INTERRUPTED) from None
     finally:
         progress.display.reset(shown)

@@ -69,6 +69,14 @@ class Computed(Value):
 
         return reader.once((Computed, self), compute)[span.start : span.stop]
 
+    @property
+    def grain(self) -> int:
+        return self.spec.numel
+
+    @property
+    def held_bytes(self) -> int:
+        return 2 * self.spec.nbytes + sum(value.spec.nbytes for value in self.inputs)
+
 
 @dataclass(frozen=True)
 class Resident(Value):

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from regraft.engine.job import Job
 from regraft.engine.reader import Reader, refuse_non_finite
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint, Source
 from regraft.store.fingerprint import Fingerprint, TensorPrint

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from regraft.engine.digests import digest_files
-from regraft.engine.reader import Reader
-from regraft.engine.runner import Job, Runner
+from regraft.engine.job import Job
+from regraft.engine.reader import Extent, Reader
+from regraft.engine.runner import Runner
 from regraft.results import Result
 from regraft.store import shards, sidefiles
 from regraft.store.hashing import BlockHash, hash_block
@@ -50,6 +51,7 @@ class Plan:
 class Written:
     """A complete output that is still on its stage."""
 
+    runner: Runner
     stage: Stage
     weights: Mapping[str, WeightsFile]
     digests: dict[str, FileDigest]
@@ -65,6 +67,7 @@ class Written:
         receipt = Receipt(
             command=command,
             options=options,
+            execution=self.runner.execution,
             inputs=inputs,
             account=account,
             result=result.model_dump(mode="json"),
@@ -84,7 +87,7 @@ class _Piece(NamedTuple):
 
 
 def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
-    stage.require_space(plan.nbytes)
+    stage.require_space(plan.nbytes - sum(map(stage.take_over, plan.weights)))
     pieces = []
     for shard, tensors in plan.weights.items():
         slots = shards.create(stage.output / shard, {name: value.spec for name, value in tensors.items()})
@@ -106,11 +109,22 @@ def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
     for name, content in plan.files.items():
         sidefiles.write_file(stage.output / name, content)
     digests = digest_files(runner, weights, {name: stage.output / name for name in sorted(plan.files)})
-    return Written(stage, weights, digests, dict(tallies))
+    return Written(runner, stage, weights, digests, dict(tallies))
 
 
 def _batches(pieces: list[_Piece]) -> Iterator[tuple[_Piece, ...]]:
-    return (tuple(pieces[start : start + _BLOCKS_PER_JOB]) for start in range(0, len(pieces), _BLOCKS_PER_JOB))
+    batch: list[_Piece] = []
+    for piece in pieces:
+        if len(batch) >= _BLOCKS_PER_JOB and _starts_grain(piece):
+            yield tuple(batch)
+            batch = []
+        batch.append(piece)
+    if batch:
+        yield tuple(batch)
+
+
+def _starts_grain(piece: _Piece) -> bool:
+    return piece.block.start % piece.value.grain < piece.value.spec.block_size
 
 
 def _write_pieces(reader: Reader, pieces: tuple[_Piece, ...]) -> tuple[list[BlockHash], Tallies]:
@@ -119,7 +133,9 @@ def _write_pieces(reader: Reader, pieces: tuple[_Piece, ...]) -> tuple[list[Bloc
         data = value.read_raw(reader, block)
         if len(data) != len(block) * value.spec.itemsize:
             raise RuntimeError(f"{name} yielded {len(data)} bytes for {len(block)} elements of {value.spec.dtype}")
-        slot.write(block.start * value.spec.itemsize, data)
+        start = block.start * value.spec.itemsize
+        slot.write(start, data)
         copied = isinstance(value, Stored)
         hashes.append(reader.block_hash(value, block) if copied else hash_block(data, value.spec.dtype))
+        reader.wrote.append(Extent(slot.path, slot.offset + start, len(data), hashes[-1].stored))
     return hashes, reader.tallies

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from regraft.errors import RegraftError
 from regraft.store.hashing import BlockHash, hash_block, is_finite
@@ -17,6 +18,15 @@ Ledger = dict[tuple[Stored, int], BlockHash]
 """The blocks hashed so far, by tensor and first element."""
 
 _T = TypeVar("_T")
+
+
+class Extent(NamedTuple):
+    """Bytes that a job put in a file."""
+
+    path: Path
+    offset: int
+    size: int
+    hash: bytes
 
 
 class Cancelled(Exception):
@@ -32,6 +42,7 @@ class Reader:
     ) -> None:
         self.device = device
         self.hashed: Ledger = {}
+        self.wrote: list[Extent] = []
         self.tallies: dict[tuple[str, str], float] = {}
         self._known = {} if known is None else known
         self._stop = stop

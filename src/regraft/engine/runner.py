@@ -1,19 +1,30 @@
-"""The one place where jobs run."""
+"""The one place from which jobs run."""
+
+from __future__ import annotations
 
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from blake3 import blake3
-
+from regraft import wording
 from regraft.engine import progress
-from regraft.engine.reader import Ledger, Reader
+from regraft.engine.job import Job, Outcome, execute
+from regraft.engine.journal import Journal
+from regraft.engine.memory import Budget
+from regraft.engine.options import parse_device, parse_size
+from regraft.engine.reader import Ledger
 from regraft.errors import RegraftError
+from regraft.store.receipt import Execution
+from regraft.store.staging import Stage, Target, staged
+from regraft.store.values import File
+
+if TYPE_CHECKING:
+    from regraft.engine.cluster import Cluster
 
 _T = TypeVar("_T")
 _Key = TypeVar("_Key")
@@ -21,38 +32,31 @@ _MOST_DEFAULT_WORKERS = 8  # Beyond this the disk is the limit, and each worker 
 _QUICK_SWITCH_SECONDS = 5e-5
 
 
-@dataclass(frozen=True)
-class Job(Generic[_T]):
-    """A call of a pure top-level function, `function(reader, *arguments)`. Equal jobs give equal results.
-
-    It states the dtype of every tensor that it creates: torch's default is global, and building a model changes it.
-    """
-
-    function: Callable[..., _T]
-    arguments: tuple[Hashable, ...]
-    nbytes: int = field(compare=False)
-    """Its share of the round, for the progress bar."""
-
-
-def seed_for(seed: int, name: str) -> int:
-    """A tensor's own seed, which does not depend on the order or the place in which jobs run."""
-    return int.from_bytes(blake3(f"{seed}:{name}".encode(errors="replace")).digest(7), "little")
-
-
 class Runner:
-    """Runs rounds of jobs on a pool of threads, and remembers the hash of every stored block that they read."""
+    """Runs rounds of jobs on threads or on Ray, and remembers the hash of every stored block that they read."""
 
-    def __init__(self, workers: int | None = None) -> None:
+    def __init__(self, workers: int | None = None, memory: int | str | None = None, ray: str | None = None) -> None:
         if workers is not None and workers < 1:
             raise RegraftError(f"--workers must be at least 1, not {workers}.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.workers = workers or min(cores, _MOST_DEFAULT_WORKERS)
-        self.device = "cpu"
+        self.budget = Budget(None if memory is None else parse_size(memory, "--memory"))
         self.ledger: Ledger = {}
+        self.device = "cpu"
+        """Where this process computes."""
+        self._jobs_device: str | None = None
+        self._cluster: Cluster | None = None
+        if ray is not None:
+            from regraft.engine import cluster
+
+            self._cluster = cluster.Cluster(ray, self.workers)
         self._pool = ThreadPoolExecutor(self.workers, thread_name_prefix="regraft")
         self._stop = threading.Event()
-        self._started: dict[Job[Any], Future[Any]] = {}
+        self._started: dict[Job[Any], Future[Outcome[Any]]] = {}
         self._callers_threads: int | None = None
+        self._journal: Journal | None = None
+        self._nodes: Counter[str] = Counter()
+        self._fell_back = self._resumed = 0
 
     def __enter__(self) -> Self:
         return self
@@ -64,48 +68,103 @@ class Runner:
         """Stop all jobs and wait for them."""
         self._stop.set()
         self._pool.shutdown(cancel_futures=True)
+        if self._cluster:
+            self._cluster.close()
         if self._callers_threads is not None:
             sys.modules["torch"].set_num_threads(self._callers_threads)
 
     def use_torch(self, device: str) -> None:
-        """Import torch and choose the device. Until this is called, jobs may only hash."""
+        """Import torch and choose the device. Until this is called, jobs may not use torch."""
+        device = parse_device(device)
         import torch
 
-        available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+        here = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+        available = {"cuda": self._cluster.has_gpu, "cpu": True} if self._cluster else here
         if device == "auto":
             device = next(name for name, is_there in available.items() if is_there)
-        elif device not in available:
-            raise RegraftError(f"--device must be auto, cpu, cuda or mps, not {device!r}.")
-        elif not available[device]:
-            raise RegraftError(
-                f"--device {device} was asked for, but torch finds no such device here. Use cpu or auto."
-            )
-        self.device = device
+        elif not available.get(device):
+            finder = "Ray finds no such device in the cluster" if self._cluster else "torch finds no such device here"
+            raise RegraftError(f"--device {device} was asked for, but {finder}. Use cpu or auto.")
+        self._jobs_device, self.device = device, device if here[device] else "cpu"
+        self.budget.count_torch()
         if self._callers_threads is None:
             self._callers_threads = torch.get_num_threads()
 
-    def run(self, title: str, jobs: Sequence[Job[_T]]) -> list[_T]:
-        """One round. The results are in the order of the jobs, and the first job to fail ends it."""
-        for job in jobs:
-            if job not in self._started:
-                self._started[job] = self._pool.submit(self._execute, job)
-        results = []
+    @property
+    def execution(self) -> Execution:
+        return Execution(
+            device=self._jobs_device or "cpu",
+            nodes=dict(sorted(self._nodes.items())) or None,
+            retried_on_cpu=self._fell_back or None,
+            resumed=self._resumed or None,
+        )
+
+    @contextmanager
+    def staged(self, target: Target) -> Iterator[Stage]:
+        """A stage that keeps a journal of the jobs that finish, for `--resume`."""
+        with staged(target) as stage:
+            if self._cluster:
+                (stage.scratch / "probe").touch()
+                self._cluster.require_visible([File.at(stage.scratch / "probe", target.label)])
+            self._journal = Journal(stage)
+            try:
+                yield stage
+            finally:
+                self._journal = None
+
+    def require_room(self, work: str, need: int) -> None:
+        """Refuse now a job that a later round could not admit."""
+        if self._cluster and need > self._cluster.most_memory:
+            most = wording.size(self._cluster.most_memory)
+            raise RegraftError(f"{work} needs {wording.size(need)} of memory, and the largest Ray node has {most}.")
+        if self.budget.is_given or not self._cluster:
+            self.budget.require(need, work)
+
+    def run(self, title: str, jobs: Sequence[Job[_T]], *, here: bool = False) -> list[_T]:
+        """One round. The results are in the order of the jobs, and the first job to fail ends it.
+
+        `here` keeps the jobs in this process and out of the journal: their results are the weights themselves.
+        """
+        if not jobs:
+            return []
+        distinct = dict.fromkeys(jobs)
+        cluster, journal = (None, None) if here else (self._cluster, self._journal)
+        self.require_room(title, max(job.need for job in distinct))
+        if cluster:
+            cluster.require_visible(file for job in distinct for file in job.files)
+        outcomes = self._recall(journal, list(distinct))
+        futures = {self._start(job, cluster, here): job for job in distinct if job not in outcomes}
         try:
-            with progress.display.get().track(title, sum(job.nbytes for job in jobs), in_bytes=True) as advance:
-                for job in jobs:
-                    results.append(self._started[job].result())
-                    advance(job.nbytes)
+            with progress.display.get().track(
+                title, sum(job.nbytes for job in futures.values()), in_bytes=True
+            ) as step:
+                for future in as_completed(futures):
+                    job = futures[future]
+                    outcomes[job] = future.result()
+                    if journal:
+                        journal.record(job, self._jobs_device, outcomes[job])
+                    step(job.nbytes)
         except RegraftError:
             # The caller may report this and go on, but by then no job of this round may still be writing.
-            wait([future for job in jobs if not (future := self._started[job]).cancel()])
+            started = [future for future in futures if not future.cancel()]
+            wait(started)
+            for future in started:
+                future.result()  # The earliest job's error, so that every run says the same.
             raise
         except BaseException:
+            if cluster:
+                cluster.end_round()
+                cluster = None
             self.close()
             raise
         finally:
-            for job in jobs:
-                self._started.pop(job, None)
-        return results
+            if cluster:
+                cluster.end_round()
+        for outcome in outcomes.values():
+            self.ledger.update(outcome.hashed)
+            self._fell_back += outcome.fell_back
+            self._nodes.update([outcome.node] if outcome.node else [])
+        return [outcomes[job].result for job in jobs]
 
     def run_keyed(self, title: str, jobs: Mapping[_Key, Job[_T]]) -> dict[_Key, _T]:
         return dict(zip(jobs, self.run(title, list(jobs.values())), strict=True))
@@ -116,7 +175,7 @@ class Runner:
 
         A job that is never asked for has no effect, even if it fails.
         """
-        waiting = iter(jobs)
+        waiting = (job for job in jobs if self.budget.fits(job.need))
         lock, over = threading.Lock(), threading.Event()
 
         def work() -> None:
@@ -127,14 +186,14 @@ class Runner:
                     future = self._started[job] = Future()
                     future.set_running_or_notify_cancel()
                 try:
-                    future.set_result(self._execute(job))
+                    future.set_result(self._execute(job, self._jobs_device))
                 except BaseException as error:
                     future.set_exception(error)
 
         # An import holds the interpreter lock, for which a job would by default wait 5 ms after every tensor operation.
         interval = sys.getswitchinterval()
         sys.setswitchinterval(_QUICK_SWITCH_SECONDS)
-        for _ in range(self.workers - 1):
+        for _ in range(0 if self._cluster else self.workers - 1):
             self._pool.submit(work)
         try:
             yield
@@ -146,11 +205,22 @@ class Runner:
                 over.set()
             sys.setswitchinterval(interval)
 
-    def _execute(self, job: Job[_T]) -> _T:
-        # With one thread a job's sums have one order, however many workers there are.
-        if self._callers_threads is not None and sys.modules["torch"].get_num_threads() != 1:
-            sys.modules["torch"].set_num_threads(1)
-        reader = Reader(self.device, self.ledger, self._stop)
-        result = job.function(reader, *job.arguments)
-        self.ledger.update(reader.hashed)
-        return result
+    def _recall(self, journal: Journal | None, jobs: list[Job[_T]]) -> dict[Job[_T], Outcome[_T]]:
+        if journal is None or not journal.stage.target.resume:
+            return {}
+        found = self._pool.map(lambda job: journal.recall(job, self._jobs_device), jobs)
+        outcomes = {job: outcome for job, outcome in zip(jobs, found, strict=True) if outcome}
+        self._resumed += len(outcomes)
+        return outcomes
+
+    def _start(self, job: Job[_T], cluster: Cluster | None, here: bool) -> Future[Outcome[_T]]:
+        if cluster:
+            return cluster.submit(job, self._jobs_device)
+        device = self.device if here and self._jobs_device else self._jobs_device
+        return self._started.pop(job, None) or self._pool.submit(self._execute, job, device)
+
+    def _execute(self, job: Job[_T], device: str | None) -> Outcome[_T]:
+        with self.budget.admit(job.need):
+            outcome = execute(job, device, self.ledger, self._stop)
+        self.ledger.update(outcome.hashed)
+        return outcome

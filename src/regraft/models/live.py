@@ -8,8 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from regraft.engine.job import Job
 from regraft.engine.reader import Reader
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models import configs
 from regraft.models.classes import Classes, task_type

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from regraft import wording
 from regraft.engine.digests import same_values
-from regraft.engine.runner import Job, Runner
+from regraft.engine.job import Job
+from regraft.engine.runner import Runner
 from regraft.models.architecture import Architecture
 from regraft.models.conversions import Group
 from regraft.store.checkpoint import Checkpoint

@@ -29,12 +29,25 @@ class Entry(Record):
     reason: str | None = None
 
 
+class Execution(Record):
+    """Where the jobs ran."""
+
+    device: str
+    nodes: dict[str, int] | None = None
+    """How many jobs each Ray node ran."""
+    retried_on_cpu: int | None = None
+    """Jobs for which the device had no memory. The CPU may round them otherwise."""
+    resumed: int | None = None
+    """Jobs that an interrupted run had finished."""
+
+
 class Receipt(Record):
     format: Literal["regraft-receipt"] = "regraft-receipt"
     version: int = 1
     regraft: str = __version__
     command: str
     options: dict[str, Any]
+    execution: Execution | None = None
     inputs: list[Input]
     account: list[Entry]
     result: dict[str, Any]

@@ -60,7 +60,8 @@ def create(path: Path, specs: Mapping[str, Spec]) -> dict[str, Slot]:
     for name, spec in ordered.items():
         slots[name] = Slot(path, offset)
         offset += spec.nbytes
-    with path.open("xb") as handle:
+    path.touch()  # What an interrupted run wrote stays.
+    with path.open("r+b") as handle:
         handle.write(header)
         handle.truncate(offset)
     return slots

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from regraft import wording
 from regraft.errors import RegraftError
 from regraft.store.checkpoint import Source
+from regraft.store.jsonfiles import parse_json
 from regraft.store.sidefiles import RECEIPT
 
 
@@ -23,13 +24,20 @@ class Target:
     label: str
     path: Path
     overwrite: bool
+    resume: bool = False
 
     @classmethod
     def checked(
-        cls, output: str | os.PathLike[str], sources: Iterable[Source], *, overwrite: bool, also: Iterable[Path] = ()
+        cls,
+        output: str | os.PathLike[str],
+        sources: Iterable[Source],
+        *,
+        overwrite: bool,
+        resume: bool = False,
+        also: Iterable[Path] = (),
     ) -> "Target":
         """Refuse a target that would cost the user a file. `also` lists inputs that are not checkpoints."""
-        target = cls(os.fspath(output), Path(output).expanduser().resolve(), overwrite)
+        target = cls(os.fspath(output), Path(output).expanduser().resolve(), overwrite, resume)
         for source in sources:
             weights = [content.file.path for content in source.weights.values()]
             target._refuse_input(source.location.label, source.location.path, *weights, *source.files.values())
@@ -52,7 +60,7 @@ class Target:
                 f"{self.label} exists and is not a regraft output (it has no {RECEIPT}), so even --overwrite "
                 "will not replace it. Choose another folder, or remove this one yourself."
             )
-        if not self.overwrite:
+        if not (self.overwrite or self.resume):  # The run to resume may have been stopped just after it published.
             raise RegraftError(f"{self.label} already exists. Pass --overwrite to replace it.")
 
     def _refuse_input(self, label: str, root: Path, *files: Path) -> None:
@@ -79,6 +87,16 @@ class Stage:
         return self.root / "scratch"
 
     @property
+    def journal(self) -> Path:
+        """The finished jobs."""
+        return self.root / "journal"
+
+    @property
+    def unfinished(self) -> Path:
+        """Holds an interrupted run's weights files, until the writing round takes them over."""
+        return self.root / "unfinished"
+
+    @property
     def previous(self) -> Path:
         """Holds the output being replaced, for the moment between two renames."""
         return self.root / "previous"
@@ -89,7 +107,17 @@ class Stage:
                 f"{self.target.label} needs {wording.size(nbytes)}, and its disk has {wording.size(free)} free."
             )
 
+    def take_over(self, name: str) -> int:
+        """Put an interrupted run's file back in the output, and say how much of the disk it has already."""
+        if not (self.unfinished / name).is_file():
+            return 0
+        return 512 * getattr((self.unfinished / name).rename(self.output / name).stat(), "st_blocks", 0)
+
     def publish(self) -> None:
+        if self.target.resume and not self.target.overwrite and (self.target.path / RECEIPT).is_file():
+            if _files_listed(self.target.path) != _files_listed(self.output):
+                raise RegraftError(f"{self.target.label} is the output of another run. Pass --overwrite to replace it.")
+            return
         for path in (*self.output.rglob("*"), self.output):
             _sync(path)
         self.target.refuse_if_taken()
@@ -101,29 +129,44 @@ class Stage:
             # A half-deleted folder must never be taken for one to put back.
             self.previous.rename(self.scratch / "replaced")
 
-    def clear(self) -> None:
+    def clear(self, *, keep_progress: bool = False) -> None:
         if self.previous.exists() and not self.target.path.exists():
             self.previous.rename(self.target.path)
-        for folder in (self.output, self.scratch, self.previous):
+        folders = [self.output, self.previous]
+        if keep_progress and self.journal.exists():
+            self.unfinished.mkdir(exist_ok=True)
+            for file in self.output.glob("*.safetensors"):
+                file.replace(self.unfinished / file.name)
+        else:
+            folders += [self.journal, self.unfinished, self.scratch]
+        for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
 def staged(target: Target) -> Iterator[Stage]:
-    """A clean stage for this target, cleared on the way out. Nothing appears at the target until `publish`."""
+    """A stage for this target. Nothing appears at the target until `publish`.
+
+    It is cleared on the way out, unless the run was interrupted with a journal to resume from.
+    """
     stage = Stage(target, target.path.with_name(f".{target.path.name}.regraft-staging"))
     lock_file = stage.root / "lock"
     try:
         stage.root.mkdir(parents=True, exist_ok=True)
         with FileLock(lock_file, timeout=0):
+            resumable = False
             try:
-                stage.clear()
+                stage.clear(keep_progress=target.resume)
                 target.refuse_if_taken()
                 stage.output.mkdir()
-                stage.scratch.mkdir()
+                stage.scratch.mkdir(exist_ok=True)
                 yield stage
+            except BaseException as error:
+                # After any other failure the disk may be full, so the space is kept only for one who asked.
+                resumable = target.resume or isinstance(error, KeyboardInterrupt)
+                raise
             finally:
-                stage.clear()
+                stage.clear(keep_progress=resumable)
                 with suppress(OSError):
                     lock_file.unlink()
     except Timeout:
@@ -137,6 +180,10 @@ def staged(target: Target) -> Iterator[Stage]:
     finally:
         with suppress(OSError):
             stage.root.rmdir()
+
+
+def _files_listed(output: Path) -> object:
+    return parse_json((output / RECEIPT).read_bytes(), f"{RECEIPT} in {output}").get("files")
 
 
 def _is_within(path: Path, folder: Path) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.errors import RegraftError
-from regraft.store.spec import Spec
+from regraft.store.spec import BLOCK_ELEMENTS, Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,8 +45,13 @@ class Value(ABC):
         return 1
 
     @property
+    def working_bytes(self) -> int:
+        """The memory that reading a block takes for a moment: some copies of it in fp32."""
+        return 32 * min(self.spec.numel, BLOCK_ELEMENTS)
+
+    @property
     def held_bytes(self) -> int:
-        """What a job keeps in memory to read this value, beyond a block of it and whatever its parts keep."""
+        """The memory that stays taken from the first read to the end of the job, apart from what its parts hold."""
         return 0
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from regraft import wording
 from regraft.engine.derived import Computed
 from regraft.engine.digests import same_values
+from regraft.engine.job import Job
 from regraft.engine.plan import Plan
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.errors import refuse_if
 from regraft.lora.editing.summing import Cut, Sum, add_terms, weighted_sum
 from regraft.lora.editing.terms import Term, terms_of

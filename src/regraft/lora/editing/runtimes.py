@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from regraft import wording
 from regraft.engine.digests import same_values
-from regraft.engine.runner import Job, Runner
+from regraft.engine.job import Job
+from regraft.engine.runner import Runner
 from regraft.models.architecture import ancestors, owner_of
 from regraft.sources.adapter import Adapter, unwrapped
 from regraft.sources.peft_config import has_suffix

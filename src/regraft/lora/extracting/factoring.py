@@ -8,7 +8,8 @@ from itertools import zip_longest
 from regraft.checks.difference import Matrix
 from regraft.checks.measuring import Measurement, measure
 from regraft.checks.survey import Finding, Kind, Subject, classify, findings_of
-from regraft.engine.runner import Job, Runner
+from regraft.engine.job import Job
+from regraft.engine.runner import Runner
 from regraft.lora.extracting.fitting import Fit, Request, fit_job, refit_exactly, truncate
 from regraft.lora.extracting.weighted import Weights, fit_in_order
 from regraft.lora.lowrank import LowRank

@@ -9,8 +9,8 @@ from regraft.checks.difference import Difference, Matrix
 from regraft.checks.measuring import Measurement, first_look
 from regraft.checks.spectrum import FIRST_RANK, Sketch, analyse
 from regraft.engine.derived import rounded, spill
+from regraft.engine.job import Job
 from regraft.engine.reader import Reader
-from regraft.engine.runner import Job
 from regraft.lora.extracting.refining import refine
 from regraft.store.spec import Spec
 from regraft.store.values import Ref

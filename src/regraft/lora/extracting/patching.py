@@ -8,9 +8,10 @@ import torch
 
 from regraft.engine.derived import Joined, spill
 from regraft.engine.digests import block_hashes
+from regraft.engine.job import Job
 from regraft.engine.plan import Plan
 from regraft.engine.reader import Reader
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import PatchSummary
 from regraft.sources.adapted import Form

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from regraft.engine.derived import Resident, cast
 from regraft.engine.digests import same_values, table_of
+from regraft.engine.job import Job
 from regraft.engine.reader import Reader
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.lora.live.inventory import is_quantised
 from regraft.models.architecture import owner_of

@@ -1,0 +1,96 @@
+"""The unit of work, and running one wherever it lands."""
+
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from blake3 import blake3
+
+from regraft.engine.reader import Extent, Ledger, Reader
+from regraft.store.values import File, Value
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Job(Generic[_T]):
+    """A call of a pure top-level function, `function(reader, *arguments)`. Equal jobs give equal results.
+
+    It states the dtype of every tensor that it creates: torch's default is global, and building a model changes it.
+    """
+
+    function: Callable[..., _T]
+    arguments: tuple[Hashable, ...]
+    nbytes: int = field(compare=False)
+    """Its share of the round, for the progress bar."""
+    holds: int = field(default=0, compare=False)
+    """The memory that it takes beyond what reading its values block by block does."""
+
+    @cached_property
+    def parts(self) -> list[object]:
+        """Everything in its arguments, however deep."""
+        return list(_parts(self.arguments, set()))
+
+    @property
+    def files(self) -> set[File]:
+        return {part for part in self.parts if isinstance(part, File)}
+
+    @property
+    def need(self) -> int:
+        """An estimate of its peak memory."""
+        values = [part for part in self.parts if isinstance(part, Value)]
+        working = max((value.working_bytes for value in values), default=0)
+        return self.holds + working + sum(value.held_bytes for value in values)
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[_T]):
+    result: _T
+    hashed: Ledger
+    wrote: list[Extent]
+    fell_back: bool = False
+    """Whether it ran on the CPU after the device had no memory for it."""
+    node: str | None = None
+
+
+def seed_for(seed: int, name: str) -> int:
+    """A tensor's own seed, which does not depend on the order or the place in which jobs run."""
+    return int.from_bytes(blake3(f"{seed}:{name}".encode(errors="replace")).digest(7), "little")
+
+
+def execute(
+    job: Job[_T], device: str | None, known: Ledger | None = None, stop: threading.Event | None = None
+) -> Outcome[_T]:
+    """`device` is None for a job that needs no torch."""
+    if device is not None:
+        import torch
+
+        # With one thread a job's sums have one order, however many workers there are.
+        if torch.get_num_threads() != 1:
+            torch.set_num_threads(1)
+    try:
+        return _call(job, Reader(device or "cpu", known, stop))
+    except RuntimeError as error:
+        if device in (None, "cpu") or "out of memory" not in str(error):
+            raise
+    getattr(sys.modules["torch"], str(device)).empty_cache()  # Only here has the traceback let go of the tensors.
+    return replace(_call(job, Reader("cpu", known, stop)), fell_back=True)
+
+
+def _call(job: Job[_T], reader: Reader) -> Outcome[_T]:
+    return Outcome(job.function(reader, *job.arguments), reader.hashed, reader.wrote)
+
+
+def _parts(item: object, seen: set[int]) -> Iterator[object]:
+    if id(item) in seen:
+        return
+    seen.add(id(item))
+    yield item
+    if is_dataclass(item):
+        item = tuple(getattr(item, own.name) for own in fields(item) if own.compare)
+    if isinstance(item, tuple):
+        for part in item:
+            yield from _parts(part, seen)

@@ -1,0 +1,77 @@
+"""Keeping a run within `--memory`."""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from regraft import wording
+from regraft.errors import RegraftError
+
+# What the interpreter and the libraries take before any job runs.
+_LIBRARIES = 200_000_000
+_LIBRARIES_WITH_TORCH = 450_000_000
+_ROUNDING = 10_000_000
+
+
+def machine_memory(root: Path = Path("/")) -> int:
+    """The machine's memory, or the tightest limit on a container around this process."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            # Version 2 of control groups has one tree, and version 1 a tree for each controller.
+            tree, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+            if not controllers or tree in controllers.split(","):
+                inside = Path(group.lstrip("/"))
+                for folder in (inside, *inside.parents):
+                    with suppress(OSError, ValueError):  # Without a limit the file is absent, or says "max".
+                        limits.append(int((root / "sys/fs/cgroup" / tree / folder / name).read_text()))
+    return int(min(limits))
+
+
+class Budget:
+    """Lets as many jobs run at once as fit."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.is_given = limit is not None
+        self.limit = limit or machine_memory()
+        self.libraries = _LIBRARIES
+        self._in_use = 0
+        self._freed = threading.Condition()
+
+    def count_torch(self) -> None:
+        self.libraries = _LIBRARIES_WITH_TORCH
+
+    def enough_for(self, need: int) -> int:
+        """The least `--memory` under which a job of this need runs, rounded up to a size that can be typed."""
+        total = self.libraries + need
+        step = max(_ROUNDING, 10 ** (len(str(total)) - 3))
+        return int(math.ceil(total / step) * step)
+
+    def fits(self, need: int) -> bool:
+        return self.libraries + need <= self.limit
+
+    def require(self, need: int, work: str) -> None:
+        if self.fits(need):
+            return
+        enough, limit = wording.size(self.enough_for(need)), wording.size(self.limit)
+        have = f"--memory is {limit}" if self.is_given else f"there is {limit} here"
+        raise RegraftError(
+            f"{work} needs {enough} of memory, and {have}. Run it with --memory {enough.replace(' ', '')}."
+        )
+
+    @contextmanager
+    def admit(self, need: int) -> Iterator[None]:
+        with self._freed:
+            self._freed.wait_for(lambda: not self._in_use or self.fits(self._in_use + need))
+            self._in_use += need
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._in_use -= need
+                self._freed.notify_all()
