@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from regraft.lora.live.record import AdapterRecord
     from regraft.lora.live.training import TrainingState
     from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
+    from regraft.merging.merge import merge
+    from regraft.merging.methods.registry import merge_method
+    from regraft.merging.results import MergeResult
 
 __all__ = [
     "AdapterRecord",
@@ -37,6 +40,7 @@ __all__ = [
     "DiffResult",
     "ExtractResult",
     "InspectResult",
+    "MergeResult",
     "RegraftError",
     "RewriteResult",
     "TrainingState",
@@ -52,6 +56,8 @@ __all__ = [
     "extract",
     "fingerprint",
     "inspect",
+    "merge",
+    "merge_method",
     "verify",
 ]
 
@@ -72,6 +78,9 @@ _HOMES = {
     "lora.live.record": ["AdapterRecord"],
     "lora.live.training": ["TrainingState"],
     "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ExtractResult", "RewriteResult"],
+    "merging.merge": ["merge"],
+    "merging.methods.registry": ["merge_method"],
+    "merging.results": ["MergeResult"],
 }
 
 if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.

@@ -11,10 +11,11 @@ from regraft.checks.difference import Matrix
 from regraft.checks.measuring import Measurement, Vote
 from regraft.engine.derived import part_of
 from regraft.engine.job import seed_for
-from regraft.models.architecture import Architecture, is_inner, owner_of
+from regraft.models.architecture import Architecture
 from regraft.models.modules import Layer
 from regraft.sources.adapted import Form
 from regraft.sources.alignment import Pairing
+from regraft.store.names import is_inner, owner_of
 from regraft.store.values import Value
 
 _FULL_SHARE = 0.9

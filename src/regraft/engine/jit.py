@@ -1,7 +1,7 @@
 """Compiling the few hot loops."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
 
@@ -13,14 +13,18 @@ def kernel(signature: str, *, reorder_sums: bool = True) -> Callable[[_Function]
 
     Reordering lets sums use vector registers; their order is still fixed by the build.
     """
-
-    liberties = {"reassoc"} if reorder_sums else False
+    # NumPy's error model leaves out the test for a zero divisor, which would keep a loop from using vector registers.
+    options: dict[str, Any] = {
+        "nogil": True,
+        "error_model": "numpy",
+        "fastmath": {"reassoc"} if reorder_sums else False,
+    }
 
     def compile_now(function: _Function) -> _Function:
         try:
-            compiled = numba.njit(signature, nogil=True, fastmath=liberties, cache=True)(function)
+            compiled = numba.njit(signature, cache=True, **options)(function)
         except RuntimeError:  # There is nowhere to keep the compiled code, as in a read-only container.
-            compiled = numba.njit(signature, nogil=True, fastmath=liberties)(function)
+            compiled = numba.njit(signature, **options)(function)
         return cast(_Function, compiled)
 
     return compile_now

@@ -31,8 +31,7 @@ class Job(Generic[_T]):
 
     @cached_property
     def parts(self) -> list[object]:
-        """Everything in its arguments, however deep."""
-        return list(_parts(self.arguments, set()))
+        return list(parts_of(self.arguments))
 
     @property
     def files(self) -> set[File]:
@@ -84,13 +83,13 @@ def _call(job: Job[_T], reader: Reader) -> Outcome[_T]:
     return Outcome(job.function(reader, *job.arguments), reader.hashed, reader.wrote)
 
 
-def _parts(item: object, seen: set[int]) -> Iterator[object]:
+def parts_of(item: object, seen: set[int] | None = None) -> Iterator[object]:
+    """Everything in a job's arguments or in a value, however deep."""
+    seen = set() if seen is None else seen
     if id(item) in seen:
         return
     seen.add(id(item))
     yield item
-    if is_dataclass(item):
-        item = tuple(getattr(item, own.name) for own in fields(item) if own.compare)
-    if isinstance(item, tuple):
-        for part in item:
-            yield from _parts(part, seen)
+    inside = [getattr(item, own.name) for own in fields(item) if own.compare] if is_dataclass(item) else item
+    for part in inside if isinstance(inside, tuple | list) else ():
+        yield from parts_of(part, seen)

@@ -46,6 +46,15 @@ class Plan:
         weights = sum(len(encode_header(file)) + sum(spec.nbytes for spec in file.values()) for file in specs)
         return weights + sum(map(sidefiles.size_of, self.files.values()))
 
+    @property
+    def need(self) -> int:
+        """The memory of the job that takes most."""
+        values = (value for tensors in self.weights.values() for value in tensors.values())
+        return max((Job(_write_pieces, (value,), 0).need for value in values), default=0)
+
+    def require_space(self, stage: Stage) -> None:
+        stage.require_space(self.nbytes - sum(map(stage.take_over, self.weights)))
+
 
 @dataclass(frozen=True)
 class Written:
@@ -87,7 +96,7 @@ class _Piece(NamedTuple):
 
 
 def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
-    stage.require_space(plan.nbytes - sum(map(stage.take_over, plan.weights)))
+    plan.require_space(stage)
     pieces = []
     for shard, tensors in plan.weights.items():
         slots = shards.create(stage.output / shard, {name: value.spec for name, value in tensors.items()})

@@ -1,7 +1,7 @@
 """A model's skeleton: its parameters, modules and ties, from its class or else from its names on disk."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from regraft.models.conversions import Group, Renamed, Rules
 from regraft.models.modules import Layer, Module, describe_modules
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.configfields import TIE_FLAG
+from regraft.store.names import owner_of
 from regraft.store.spec import Spec
 
 # Buffers that older versions of transformers saved, and that every class now recomputes.
@@ -131,28 +132,6 @@ class Architecture:
 
     def tensors_under(self, module: str) -> list[str]:
         return [name for name in self.shapes if name.startswith(f"{module}.")]
-
-
-def owner_of(name: str) -> str:
-    """The module that holds a parameter."""
-    return name.rpartition(".")[0]
-
-
-def ancestors(name: str) -> list[str]:
-    """The modules around a parameter, outermost first."""
-    parts = name.split(".")
-    return [".".join(parts[:depth]) for depth in range(1, len(parts))]
-
-
-def is_inner(name: str) -> bool:
-    """Whether a module or parameter is in a numbered layer."""
-    return any(part.isdecimal() for part in name.split("."))
-
-
-def absent_submodel(name: str, modules: Container[str]) -> str | None:
-    """The whole sub-model around a parameter that is not among these modules, as opposed to a layer or part of one."""
-    absent = next((module for module in ancestors(name) if module not in modules), name)
-    return absent if name.count(".") > absent.count(".") + 1 and not is_inner(absent) else None
 
 
 def _name_of(model: Any, getter: str) -> str | None:

@@ -6,10 +6,10 @@ from functools import cached_property
 
 from regraft import wording
 from regraft.engine.runner import Runner
-from regraft.models.architecture import absent_submodel, ancestors
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView, view_of
 from regraft.store.checkpoint import Checkpoint
+from regraft.store.names import absent_submodel, ancestors
 
 
 @dataclass(frozen=True, eq=False)

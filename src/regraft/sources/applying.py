@@ -9,7 +9,7 @@ from regraft.engine.options import DTypeRule
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.models import configs
-from regraft.models.architecture import Architecture, owner_of
+from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView, holding_ties, view_of
 from regraft.sources.adapted import Adapted, WithRows, shifted
@@ -23,6 +23,7 @@ from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.configfields import with_dtype
 from regraft.store.jsonfiles import Json
+from regraft.store.names import owner_of
 from regraft.store.receipt import Entry
 from regraft.store.spec import Spec, main_dtype
 from regraft.store.values import Value

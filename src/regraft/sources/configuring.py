@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from regraft.models.architecture import Architecture, owner_of
+from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView
 from regraft.store.configfields import section_for, with_field
 from regraft.store.jsonfiles import Json
+from regraft.store.names import owner_of
 from regraft.store.values import Value
 
 

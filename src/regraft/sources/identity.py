@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from regraft import wording
 from regraft.engine.digests import table_of
 from regraft.engine.runner import Runner
-from regraft.models.architecture import Architecture, absent_submodel, ancestors
+from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView, view_of
 from regraft.sources.sidecar import Binding
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.fingerprint import Fingerprint
+from regraft.store.names import absent_submodel, ancestors
 
 
 def fingerprint(runner: Runner, view: ModelView) -> Fingerprint:

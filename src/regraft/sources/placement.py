@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from regraft import wording
-from regraft.models.architecture import is_inner, owner_of
 from regraft.models.modules import Layer
 from regraft.models.view import ModelView
 from regraft.sources.adapted import Form
 from regraft.sources.adapter import Adapter, Factors, unwrapped
 from regraft.sources.identity import Usage
 from regraft.sources.peft_config import has_suffix
+from regraft.store.names import is_inner, owner_of
 from regraft.store.values import Value
 
 _NESTING = ".base_layer"

@@ -7,6 +7,7 @@ from typing import Literal
 
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.jsonfiles import Json
+from regraft.store.names import is_inner
 
 Role = Literal["embedding", "head", "other"]
 
@@ -65,8 +66,8 @@ def token_tables(checkpoint: Checkpoint) -> list[Table]:
 
     def best(pattern: re.Pattern[str]) -> str | None:
         named = [name for name, shape in shapes.items() if len(shape) == 2 and pattern.search(name)]
-        fitting = [name for name in named if shapes[name][0] == stated] or [n for n in named if not _is_inner(n)]
-        return min(fitting, key=lambda name: (_is_inner(name), -shapes[name][0], name.count(".")), default=None)
+        fitting = [name for name in named if shapes[name][0] == stated] or [n for n in named if not is_inner(n)]
+        return min(fitting, key=lambda name: (is_inner(name), -shapes[name][0], name.count(".")), default=None)
 
     main: dict[str | None, Role] = {best(_EMBEDDING): "embedding", best(_HEAD): "head"}
     tables = [Table(name, 0, shapes[name][0], role) for name, role in main.items() if name]
@@ -88,10 +89,6 @@ def token_tables(checkpoint: Checkpoint) -> list[Table]:
 
 def _is_size(field: str) -> bool:
     return "vocab_size" in field and not re.match("type_|audio_|image_|vision_", field)
-
-
-def _is_inner(name: str) -> bool:
-    return any(part.isdecimal() for part in name.split("."))
 
 
 def _other_sizes(section: Json) -> Iterator[int]:

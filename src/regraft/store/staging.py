@@ -109,9 +109,9 @@ class Stage:
 
     def take_over(self, name: str) -> int:
         """Put an interrupted run's file back in the output, and say how much of the disk it has already."""
-        if not (self.unfinished / name).is_file():
-            return 0
-        return 512 * getattr((self.unfinished / name).rename(self.output / name).stat(), "st_blocks", 0)
+        if (self.unfinished / name).is_file():
+            (self.unfinished / name).rename(self.output / name)
+        return 512 * getattr((self.output / name).stat(), "st_blocks", 0) if (self.output / name).exists() else 0
 
     def publish(self) -> None:
         if self.target.resume and not self.target.overwrite and (self.target.path / RECEIPT).is_file():

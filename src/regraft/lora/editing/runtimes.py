@@ -7,10 +7,10 @@ from regraft import wording
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
-from regraft.models.architecture import ancestors, owner_of
 from regraft.sources.adapter import Adapter, unwrapped
 from regraft.sources.peft_config import has_suffix
 from regraft.sources.placement import Placement
+from regraft.store.names import ancestors, owner_of
 
 Objection = tuple[bool, str]
 """Whether it is a fault rather than a warning, and the message."""

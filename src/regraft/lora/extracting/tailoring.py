@@ -12,11 +12,11 @@ from regraft.lora.extracting.factoring import Factoring, Unit, form_of
 from regraft.lora.extracting.fitting import FULL_FINE_TUNE_RANK, Fit
 from regraft.lora.extracting.statistics import Site, input_moments, output_sensitivities
 from regraft.lora.extracting.weighted import Weights
-from regraft.models.architecture import owner_of
 from regraft.models.live import Example, LiveModel
 from regraft.models.modules import Layer
 from regraft.sources.adapted import Adapted
 from regraft.sources.adapter import Factors
+from regraft.store.names import owner_of
 from regraft.store.spec import Spec
 
 # Under a budget a module may get this many times the rank that all could have alike.

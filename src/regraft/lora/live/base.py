@@ -14,7 +14,6 @@ from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.lora.live.inventory import is_quantised
-from regraft.models.architecture import owner_of
 from regraft.models.classes import twin_of
 from regraft.models.view import ModelView, view_of
 from regraft.sources.identity import fingerprint
@@ -24,6 +23,7 @@ from regraft.sources.sidecar import Binding
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.fingerprint import Fingerprint
 from regraft.store.folders import open_checkpoint
+from regraft.store.names import owner_of
 from regraft.store.spec import main_dtype
 from regraft.store.values import Value
 

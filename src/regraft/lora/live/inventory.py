@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from regraft import wording
 from regraft.errors import RegraftError
-from regraft.models.architecture import ancestors
 from regraft.sources.adapter import unwrapped
 from regraft.sources.sidecar import AdapterTarget, Schema, TensorSchema
 from regraft.store.folders import WRAPPERS
+from regraft.store.names import ancestors
 from regraft.store.spec import Spec
 
 _SAVED = "modules_to_save"

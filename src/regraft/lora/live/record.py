@@ -19,7 +19,6 @@ from regraft.lora.editing.terms import targets_of
 from regraft.lora.live import validation
 from regraft.lora.live.describing import base_of, compare, config_of, describe
 from regraft.lora.live.inventory import Inventory, take_inventory
-from regraft.models.architecture import owner_of
 from regraft.results import Result
 from regraft.sources.adapter import PREFIX, Adapter, unwrapped
 from regraft.sources.opening import open_adapter
@@ -28,6 +27,7 @@ from regraft.store import sidefiles
 from regraft.store.fingerprint import Fingerprint
 from regraft.store.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from regraft.store.jsonfiles import Json, dump_json, parse_versioned
+from regraft.store.names import owner_of
 from regraft.store.receipt import Entry, Receipt
 from regraft.store.sidefiles import SideFiles
 from regraft.store.spec import DTYPES

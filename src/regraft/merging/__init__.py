@@ -1,0 +1,1 @@
+"""Merging: from a recipe, through aligned inputs, to values that are merged as they are read."""

@@ -1,0 +1,99 @@
+"""Where the models' side files disagree. The output can have only one model's."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from regraft import wording
+from regraft.errors import RegraftError
+from regraft.merging.workbench import Workbench
+from regraft.store import sidefiles
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.configfields import affects_outputs, changed_fields
+from regraft.store.jsonfiles import Json, parse_json
+
+_DECISION_CONFIG = "rl_agent_config.json"
+_CALIBRATION = "calibration.json"
+_BY_LAYER = re.compile(r"layer|depth|block")
+_SIZE_OR_SCALE = re.compile(r"eps|size|scale")
+
+
+def compare_configs(bench: Workbench, lead: Checkpoint, others: Mapping[str, Checkpoint], *, sliced: bool) -> None:
+    for name, model in others.items():
+        if found := [own for own in _disagreements(bench, lead, model) if not (sliced and _is_by_layer(own[0]))]:
+            fields = wording.listing((f"{field} ({ours!s:.60} and {theirs!s:.60})" for field, ours, theirs in found), 6)
+            bench.findings.warn(
+                f"The configs of {lead.label} and {name} disagree on {fields}. The output has the first of each."
+            )
+        ours, theirs = (own.json(_DECISION_CONFIG).get("option_layout", "sequential") for own in (lead, model))
+        if ours != theirs:
+            bench.findings.refuse(
+                f"{lead.label} has the option_layout {ours}, and {name} has {theirs}. It is a property of the weights, "
+                "so merge models of one layout."
+            )
+
+
+def compare_prompting(bench: Workbench, giver: Checkpoint, others: Mapping[str, Checkpoint], *, template: bool) -> None:
+    """`giver` is the model whose tokenizer the output has. `template` says whether its chat template goes with it."""
+    for name, model in others.items():
+        found = []
+        if (theirs := _stop_tokens(model)) and theirs != (ours := _stop_tokens(giver)):
+            found.append(f"the end-of-text token ({', '.join(ours) or 'none'} and {', '.join(theirs)})")
+        if template and model.chat_templates and model.chat_templates != giver.chat_templates:
+            found.append("the chat template" + " (the first has none)" * (not giver.chat_templates))
+        if found:
+            bench.findings.warn(
+                f"{giver.label} and {name} disagree on {' and on '.join(found)}. The output follows {giver.label}; "
+                "--files-from picks another model."
+            )
+
+
+def left_out_folders(model: Checkpoint) -> list[str]:
+    location = model.sources[0].location
+    names = sidefiles.list_folder(location.path) if location.path.is_dir() else []
+    weights = {name for source in model.sources for name in source.weights}
+    return sorted({name.partition("/")[0] for name in names if "/" in name and name not in {*model.files, *weights}})
+
+
+def carries_temperatures(model: Checkpoint) -> bool:
+    settings = model.json(_DECISION_CONFIG)
+    by_type = settings.get("temperature")
+    if settings.get("temperature_by_options") or (isinstance(by_type, list) and any(own != 1 for own in by_type)):
+        return True
+    with suppress(OSError, RegraftError):  # A classifier's temperature is in its head, and only its receipt tells.
+        receipt = parse_json((model.sources[0].location.folder / sidefiles.RECEIPT).read_bytes(), model.label)
+        if receipt.get("command") in ("calibrate", "soup"):
+            return True
+    return _CALIBRATION in model.files
+
+
+def _disagreements(bench: Workbench, lead: Checkpoint, model: Checkpoint) -> Iterator[tuple[str, object, object]]:
+    for file in lead.files:
+        if PurePosixPath(file).name != sidefiles.CONFIG or file not in model.files:
+            continue
+        found = _that_matter(lead.json(file), model.json(file))
+        if any(ours is None or theirs is None for _, ours, theirs in found):  # That may be the default, left unsaid.
+            full = [bench.classes.normalised(own.with_config(own.json(file))) for own in (lead, model)]
+            found = _that_matter(*full)
+        yield from ((file.removesuffix(sidefiles.CONFIG) + field, *values) for field, *values in found)  # type: ignore[misc]
+
+
+def _that_matter(ours: Json, theirs: Json) -> list[tuple[str, object, object]]:
+    return [own for own in changed_fields(ours, theirs) if affects_outputs(own[0])]
+
+
+def _is_by_layer(field: str) -> bool:
+    return bool(_BY_LAYER.search(field)) and not _SIZE_OR_SCALE.search(field)
+
+
+def _stop_tokens(model: Checkpoint) -> list[str]:
+    """By name where the tokenizer's config has them, since ids differ between vocabularies."""
+    settings = model.json(sidefiles.TOKENIZER_CONFIG)
+    eos = settings.get("eos_token") or model.json("special_tokens_map.json").get("eos_token")
+    ids = model.json(sidefiles.GENERATION_CONFIG).get("eos_token_id", model.config.get("eos_token_id"))
+    ids = ids if isinstance(ids, list) else [ids] * (ids is not None)
+    added = model.json("tokenizer.json").get("added_tokens") if ids and not settings.get("added_tokens_decoder") else []
+    known = {str(own.get("id")): own for own in added or []} | (settings.get("added_tokens_decoder") or {})
+    names = [known[str(own)].get("content") if str(own) in known else f"id {own}" for own in ids]
+    return sorted({str(own.get("content") if isinstance(own, dict) else own) for own in (eos, *names) if own})

@@ -1,0 +1,1 @@
+"""The most used methods as single loops for the CPU. They are bound by memory traffic, so fusing wins."""

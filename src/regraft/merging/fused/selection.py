@@ -1,0 +1,111 @@
+"""The exact k largest scores of a tensor that is seen piece by piece, from histograms of their bits."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regraft.engine.jit import kernel
+
+Scores = NDArray[np.float32]
+_Histogram = tuple[NDArray[np.int32], NDArray[np.int32]]
+"""The bins that are in use, and their counts."""
+
+u32 = np.uint32
+_SIGN = u32(1 << 31)
+_BINS = 1 << 17
+_COARSE = -1
+
+
+class Cut(NamedTuple):
+    """Selects every score above its own, and those equal to it that come before a position.
+
+    The changes of a bf16 model have few distinct sizes, so without the position the count would be off by percents.
+    """
+
+    score: float
+    position: int
+
+
+NOTHING, EVERYTHING = Cut(math.inf, 0), Cut(-math.inf, 0)
+
+
+def find_cuts(
+    scores_of: Callable[[range], Sequence[Scores]], pieces: list[range], counts: Sequence[Sequence[int]]
+) -> tuple[tuple[Cut, ...], ...]:
+    """For each series of scores and each of its counts, the cut that selects exactly that many."""
+    wanted = {(series, count) for series, own in enumerate(counts) for count in own if count > 0}
+
+    def scan(views: set[tuple[int, int]]) -> dict[tuple[int, int], list[_Histogram]]:
+        found: dict[tuple[int, int], list[_Histogram]] = {view: [] for view in views}
+        for piece in pieces if views else ():
+            scores = scores_of(piece)
+            for (series, upper), histograms in found.items():
+                histograms.append(_histogram(scores[series], upper))
+        return found
+
+    coarse = scan({(series, _COARSE) for series, _ in wanted})
+    located = {(series, count): _locate(coarse[series, _COARSE], count) for series, count in wanted}
+    fine = scan({(series, place // 2) for (series, _), (place, _, _) in located.items() if place % 2})
+    cuts = {}
+    for (series, count), (place, piece, ties) in located.items():
+        upper, lower = place // 2, 0
+        if place % 2:
+            lower, piece, ties = _locate(fine[series, upper], count - _above(coarse[series, _COARSE], place))
+        key = u32(upper << 16 | lower)
+        score = u32(key ^ _SIGN if key & _SIGN else ~key).view(np.float32)
+        last = np.flatnonzero(scores_of(pieces[piece])[series] == score)[ties - 1]
+        cuts[series, count] = Cut(float(score), pieces[piece].start + int(last) + 1)
+    return tuple(tuple(cuts.get((series, count), NOTHING) for count in own) for series, own in enumerate(counts))
+
+
+def _locate(histograms: list[_Histogram], count: int) -> tuple[int, int, int]:
+    """The bin of the count-th largest score, its piece, and its place from 1 up among that piece's in the bin."""
+    totals = np.zeros(_BINS, np.int64)
+    for bins, counts in histograms:
+        totals[bins] += counts
+    used = np.flatnonzero(totals)[::-1]
+    place = int(used[np.searchsorted(totals[used].cumsum(), count)])
+    left = count - _above(histograms, place)
+    for piece, (bins, counts) in enumerate(histograms):
+        if left <= (here := int(counts[bins == place].sum())):
+            return place, piece, left
+        left -= here
+    raise AssertionError("The pieces' counts add up to the total")
+
+
+def _above(histograms: list[_Histogram], place: int) -> int:
+    return sum(int(counts[bins > place].sum()) for bins, counts in histograms)
+
+
+def _histogram(scores: Scores, upper: int) -> _Histogram:
+    counts = np.zeros(_BINS, np.int32)
+    _count(scores, upper, counts)
+    bins = np.flatnonzero(counts != 0).astype(np.int32)
+    return bins, counts[bins]
+
+
+@kernel("void(f4[::1], i8, i4[::1])", reorder_sums=False)
+def _count(scores: Scores, upper: int, counts: NDArray[np.int32]) -> None:
+    """Count by the upper 16 bits; or, among the scores with the given upper bits, by the lower.
+
+    Scores whose lower bits are all zero get bins of their own. Most changes of a 16-bit model are such, and a cut in
+    one of those bins needs no second pass.
+    """
+    keys = np.empty(1024, np.uint32)
+    for start in range(0, len(scores), len(keys)):
+        chunk = scores[start : start + len(keys)]
+        for i in range(len(chunk)):
+            bits = np.float32(chunk[i] + np.float32(0)).view(np.uint32)  # Adding zero turns −0 into 0.
+            keys[i] = u32(~bits) if bits & _SIGN else u32(bits | _SIGN)  # As integers, these sort as the scores do.
+        if upper == _COARSE:
+            for i in range(len(chunk)):
+                keys[i] = u32((keys[i] >> u32(16)) << u32(1)) | u32((keys[i] & u32(0xFFFF)) != 0)
+            for i in range(len(chunk)):
+                counts[keys[i]] += 1
+        else:
+            for i in range(len(chunk)):
+                if keys[i] >> u32(16) == upper:
+                    counts[keys[i] & u32(0xFFFF)] += 1

@@ -1,0 +1,1 @@
+"""Which tensors of the inputs make which tensor of the output."""

@@ -1,0 +1,297 @@
+"""From a recipe's data to a `Recipe`."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from os import PathLike, fspath
+from typing import Any
+
+from regraft.engine.options import parse_dtype
+from regraft.errors import RegraftError
+from regraft.merging.methods.registry import Method, find_method, methods
+from regraft.merging.recipes.document import Located
+from regraft.merging.recipes.findings import Findings, nearest
+from regraft.merging.recipes.recipe import (
+    Module,
+    Number,
+    Parameters,
+    Recipe,
+    Rule,
+    Slice,
+    Source,
+    TokenizerRecipe,
+    TokenRule,
+)
+from regraft.merging.templates import BUILT_IN
+
+Data = Mapping[Any, Any]
+_LAYOUTS = ("models", "slices", "modules")
+_TOP = (
+    *("merge_method", *_LAYOUTS, "base_model", "parameters", "dtype", "out_dtype"),
+    *("tokenizer", "tokenizer_source", "chat_template"),
+)
+
+
+def parse_recipe(data: object, findings: Findings, resolve: Callable[[str], str] = str, *, repeats: bool) -> Recipe:
+    """`resolve` gives one name to all the ways of writing a model. `repeats` lets a model be merged with itself."""
+    if not isinstance(data, Mapping):
+        raise RegraftError(findings.summary, ["A recipe holds keys and values, such as merge_method: linear."])
+    name = data.get("merge_method")
+    method = find_method(str(name))
+    parser = _Parser(findings, method or methods()["linear"], resolve, repeats)
+    top = parser.keys(data, _TOP, "a key of a recipe")
+    if method is None:
+        fault = "merge_method is missing." if name is None else f"{name!r} is not a merge method."
+        findings.refuse(f"{_at(top, 'merge_method')}{fault} {nearest(name or '', methods())}")
+        raise RegraftError(findings.summary, findings.problems)
+    recipe = parser.recipe(top)
+    findings.stop_at_problems()
+    return recipe
+
+
+class _Parser:
+    def __init__(self, findings: Findings, method: Method, resolve: Callable[[str], str], repeats: bool) -> None:
+        self.findings, self.method, self.resolve, self.repeats = findings, method, resolve, repeats
+        self.architectures: dict[str, str] = {}
+        self.base: str | None = None
+
+    def recipe(self, top: Data) -> Recipe:
+        self.base = self.model(top, "base_model")
+        modules = []
+        if self.one_of(top, _LAYOUTS) == "modules":
+            for name, content in self.keys(top["modules"], None, "modules", _at(top, "modules")).items():
+                place = _at(top["modules"], name)
+                own = self.keys(content, ("models", "slices", "parameters"), "a key of a module", place)
+                if self.one_of(own, _LAYOUTS[:2]):
+                    modules.append(Module(str(name), self.slices(own), self.parameters(own), place))
+            if not top["modules"]:
+                self.findings.refuse(f"{_at(top, 'modules')}modules is empty.")
+        elif any(top.get(key) is not None for key in _LAYOUTS[:2]):
+            modules.append(Module(None, self.slices(top)))
+        return Recipe(
+            method=self.method,
+            modules=tuple(modules),
+            base=self.base,
+            parameters=self.parameters(top),
+            dtype=self.dtype(top, "dtype"),
+            out_dtype=self.dtype(top, "out_dtype"),
+            tokenizer=self.tokenizer(top),
+            chat_template=self.chat_template(top),
+            architectures=self.architectures,
+        )
+
+    def slices(self, parent: Data) -> tuple[Slice, ...]:
+        if parent.get("models") is not None:
+            sources = [self.source(own, sliced=False) for own in self.entries(parent, "models")]
+            if self.base and self.base not in (source.model for source in sources):
+                sources.append(Source(self.base))
+            return (self.checked(Slice(tuple(sources), self.base), _at(parent, "models")),)
+        found = []
+        for entry in self.entries(parent, "slices"):
+            own = self.keys(entry, ("sources", "base_model", "parameters", "residual_weight"), "a key of a slice")
+            sources = [self.source(source, sliced=True) for source in self.entries(own, "sources")]
+            part = Slice(tuple(sources), self.model(own, "base_model") or self.base, self.parameters(own))
+            found.append(self.checked(part, _at(own, "sources")))
+        return tuple(found)
+
+    def checked(self, part: Slice, place: str) -> Slice:
+        method, models, refuse = self.method, [source.model for source in part.sources], self.findings.refuse
+        if not models or "" in models:
+            return part  # That has been reported.
+        if not self.repeats and (twice := next((own for own in models if models.count(own) > 1), None)):
+            refuse(f"{place}{twice} is listed twice. List it once, with the sum of its weights.")
+        if len({len(source.layers or ()) for source in part.sources}) > 1:
+            refuse(f"{place}The sources of a slice must have equally many layers.")
+        has_base = method.base != "none" and part.base in models
+        others = len(models) - has_base
+        # With nothing to blend, as in a slice of one source, a method for two models copies.
+        if len(models) == 1 and (has_base or method.most == 1 or (method.most == 2 and part.sources[0].layers)):
+            return part
+        if method.base == "required" and part.base is None:
+            refuse(f"{place}{method.name} needs a base. Set base_model, or pass --base.")
+        elif method.base != "none" and part.base is not None and not has_base:
+            refuse(f"{place}The base, {part.base}, must be among the sources of each slice.")
+        elif not method.least <= others <= (method.most or others):
+            wanted = f"{'exactly' if method.most else 'at least'} {method.least} model{'s' * (method.least > 1)}"
+            refuse(f"{place}{method.name} takes {wanted}{' besides the base' * has_base}, and is given {others}.")
+        return part
+
+    def source(self, entry: Data, *, sliced: bool) -> Source:
+        own = self.keys(entry, ("model", "parameters", *["layer_range"] * sliced), "a key of a model's entry")
+        if own.get("model") is None:
+            self.findings.refuse(f"{_at(own)}This entry needs a model.")
+        source = Source(self.model(own, "model") or "", self.parameters(own, of_model=True), place=_at(own, "model"))
+        if not sliced:
+            return source
+        match own.get("layer_range"):
+            case [int(start), int(stop)] if 0 <= start < stop < 100_000:
+                return replace(source, layers=range(start, stop), place=_at(own, "layer_range"))
+        self.findings.refuse(
+            f"{_at(own, 'layer_range')}layer_range must be [first, last + 1] and hold a layer, such as [0, 8], "
+            f"not {_shown(own.get('layer_range'))}."
+        )
+        return replace(source, model="", layers=range(1))
+
+    def model(self, parent: Data, key: str) -> str | None:
+        """A model's reference, in any of its forms, as the argument that a command would take."""
+        value, architecture = parent.get(key), None
+        if isinstance(value, Mapping) and "path" not in value:
+            own = self.keys(value, ("model", "lora", "override_architecture"), "a key of a model")
+            parts = [self.path(own, "model"), *([self.path(own, "lora")] if own.get("lora") else [])]
+            architecture = own.get("override_architecture")
+        elif value is not None:
+            parts = [self.path(parent, key)]
+        else:
+            return None
+        name = self.resolve("+".join(parts)) if all(parts) else ""
+        if architecture:
+            self.architectures[name] = str(architecture)
+        return name
+
+    def path(self, parent: Data, key: str) -> str:
+        value, revision = parent.get(key), None
+        if isinstance(value, Mapping):
+            own = self.keys(value, ("path", "revision"), "a key of a path")
+            value, revision = own.get("path"), own.get("revision")
+        if isinstance(value, str | PathLike) and fspath(value):
+            return fspath(value) + (f"@{revision}" if revision else "")
+        self.findings.refuse(f"{_at(parent, key)}{key} must be a path or a Hub id, as text, not {_shown(value)}.")
+        return ""
+
+    def parameters(self, parent: Data, *, of_model: bool = False) -> Parameters:
+        method, found = self.method, {}
+        given = self.keys(parent.get("parameters") or {}, None, "parameters", _at(parent, "parameters"))
+        for name, value in given.items():
+            place = _at(given, name)
+            if name in method.parameters and (method.parameters[name].per_model or not of_model):
+                found[name] = list(self.rules(name, value, place))
+            elif name in method.parameters:
+                self.findings.warn(f"{place}{name} is shared by all models, so under one of them it has no effect.")
+            elif name in method.unused:
+                continue
+            elif any(name in other.parameters or name in other.unused for other in methods().values()):
+                self.findings.warn(f"{place}{name} belongs to other methods, and has no effect on {method.name}.")
+            else:
+                self.findings.doubt(f"{place}{name!r} is not a parameter. {nearest(name, method.parameters)}")
+        return found
+
+    def rules(self, name: str, value: object, place: str) -> Iterator[Rule]:
+        entries = value if isinstance(value, list | tuple) else [value]
+        if not any(isinstance(entry, Mapping) for entry in entries):
+            entries = [] if value is None else [{"value": value}]
+        for entry in entries:
+            own = self.keys(
+                entry if isinstance(entry, Mapping) else {"value": entry}, ("filter", "value"), "a key here"
+            )
+            given, here = own.get("value"), _at(own, "filter") or place
+            points = [_number(point) for point in (given if isinstance(given, list | tuple) else [given])]
+            if not points or None in points:
+                hint = " Write decimals with a point." if "," in str(given) and isinstance(given, str) else ""
+                self.findings.refuse(
+                    f"{here}{name} must be a number, true, false or a list, not {_shown(given)}.{hint}"
+                )
+                continue
+            pattern = None if own.get("filter") in (None, "*") else str(own["filter"])
+            yield Rule(pattern, tuple(point for point in points if point is not None), here)
+
+    def dtype(self, parent: Data, key: str) -> str | None:
+        try:
+            return parse_dtype({"half": "float16", "float": "float32"}.get(str(parent.get(key)), parent.get(key)))
+        except RegraftError as error:
+            self.findings.refuse(_at(parent, key) + error.summary.replace("--dtype", key))
+            return None
+
+    def tokenizer(self, top: Data) -> TokenizerRecipe | None:
+        if top.get("tokenizer_source") is not None:
+            if top.get("tokenizer") is not None:
+                self.findings.refuse(f"{_at(top, 'tokenizer_source')}Give tokenizer or tokenizer_source, not both.")
+            return self.tokenizer_from(top, "tokenizer_source")
+        if top.get("tokenizer") is None:
+            return None
+        valid = ("source", "tokens", "pad_to_multiple_of")
+        own = self.keys(top["tokenizer"], valid, "a key of tokenizer", _at(top, "tokenizer"))
+        multiple = own.get("pad_to_multiple_of")
+        if multiple is not None and not (type(multiple) is int and 0 < multiple <= 1 << 20):
+            place = _at(own, "pad_to_multiple_of")
+            self.findings.refuse(f"{place}pad_to_multiple_of must be a whole number from 1 up, not {_shown(multiple)}.")
+        tokens = self.keys(own.get("tokens") or {}, None, "tokens", _at(own, "tokens"))
+        rules = {token: self.token_rule(tokens, token) for token in tokens}
+        return replace(self.tokenizer_from(own, "source"), pad_to_multiple_of=multiple, tokens=rules)
+
+    def tokenizer_from(self, parent: Data, key: str) -> TokenizerRecipe:
+        source = parent.get(key)
+        if source is None or source in ("union", "base"):
+            return TokenizerRecipe(self.base if source == "base" else None, union=source != "base")
+        if isinstance(source, str) and source.startswith("model:"):
+            return TokenizerRecipe(self.resolve(source.removeprefix("model:")))
+        return TokenizerRecipe(self.model(parent, key))
+
+    def token_rule(self, tokens: Data, token: object) -> TokenRule:
+        place = _at(tokens, token)
+        if not isinstance(token, str):
+            self.findings.refuse(f"{place}YAML reads this token as {_shown(token)}. Put it in quotes.")
+        own = self.keys(tokens[token] or {}, ("source", "force"), "a key of a token", place)
+        source, force = own.get("source"), bool(_number(own.get("force")))
+        if not (isinstance(source, Mapping) and "kind" in source):
+            return TokenRule(self.model(own, "source"), force=force)
+        source = self.keys(source, ("kind", "model", "token", "token_id"), "a key of a token's source")
+        other = source.get(self.one_of(source, ("token", "token_id"))) if source["kind"] == "model_token" else None
+        if source["kind"] != "zero" and not (isinstance(other, str | int) and source.get("model")):
+            self.findings.refuse(f"{place}kind must be zero, or model_token with a model and a token or token_id.")
+        return TokenRule(self.model(source, "model"), other, source["kind"] == "zero", force)
+
+    def chat_template(self, top: Data) -> str | None:
+        template, names = top.get("chat_template"), ["auto", *BUILT_IN]
+        if template is None or (isinstance(template, str) and "{" in template):
+            return template
+        if str(template).lower() not in names:
+            place = _at(top, "chat_template")
+            self.findings.refuse(
+                f"{place}{_shown(template)} is neither Jinja nor a template's name. {nearest(template, names)}"
+            )
+        return str(template).lower()
+
+    def entries(self, parent: Data, key: str) -> list[Data]:
+        value = parent.get(key)
+        if isinstance(value, list | tuple) and value and all(isinstance(entry, Mapping) for entry in value):
+            return list(value)
+        example = "- sources: ..." if key == "slices" else "- model: PATH"
+        self.findings.refuse(f"{_at(parent, key)}{key} must be a list of entries such as `{example}`.")
+        return []
+
+    def one_of(self, parent: Data, keys: tuple[str, ...]) -> str | None:
+        given = [key for key in keys if parent.get(key) is not None]
+        if len(given) != 1:
+            self.findings.refuse(f"{_at(parent, *given[-1:])}Give exactly one of {', '.join(keys)}.")
+        return given[0] if given else None
+
+    def keys(self, data: object, valid: tuple[str, ...] | None, what: str, place: str = "") -> Data:
+        """A mapping, whose keys are checked if some are `valid`."""
+        if not isinstance(data, Mapping):
+            self.findings.refuse(f"{place}Keys and values belong here, not {_shown(data)}.")
+            return {}
+        for key in data if valid else ():
+            if valid and key not in valid:
+                self.findings.doubt(f"{_at(data, key)}{key!r} is not {what}. {nearest(key, valid)}")
+        for key, line in data.repeated if isinstance(data, Located) else ():
+            self.findings.doubt(f"line {line}: {key} is given again, and only this one would count.")
+        return data
+
+
+def _at(data: object, key: object = None) -> str:
+    return f"line {data.lines.get(key, data.line)}: " if isinstance(data, Located) else ""
+
+
+def _number(value: object) -> Number | None:
+    """YAML 1.1 takes 1e-5 for text, and people put numbers in quotes."""
+    if str(value).lower() in ("true", "false"):
+        return str(value).lower() == "true"
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, int | float | str) and math.isfinite(float(value)):
+            return float(value)
+    return None
+
+
+def _shown(value: object) -> str:
+    return "nothing" if value is None else f"{value!r:.80}"

@@ -1,0 +1,142 @@
+"""The three ways to ask for a merge: a list of models, a recipe, and the receipt of an earlier merge."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from regraft.engine.options import PathLike, parse_weights
+from regraft.errors import RegraftError
+from regraft.merging.methods.registry import find_method
+from regraft.merging.recipes.document import parse_yaml, read_yaml_text
+from regraft.store import sidefiles
+from regraft.store.jsonfiles import Json, parse_versioned
+from regraft.store.receipt import Receipt
+
+Settings = Mapping[str, Any] | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Request:
+    text: str
+    """The recipe as YAML."""
+    data: object
+    label: str = "The recipe"
+    folders: tuple[str, ...] = ()
+    """Where a model is looked for if its path leads nowhere from here: beside the recipe, or beside the merge."""
+    file: Path | None = None
+    allows_repeats: bool = False
+    earlier: Receipt | None = None
+
+    @property
+    def revisions(self) -> dict[str, str]:
+        """The commit that each Hub id stood for in the earlier merge."""
+        return {own.source: own.revision for own in (self.earlier.inputs if self.earlier else []) if own.revision}
+
+    @classmethod
+    def of(
+        cls,
+        given: PathLike | Sequence[PathLike] | Mapping[str, Any],
+        weights: str | Sequence[float] | None,
+        method: str | None,
+        base: PathLike | None,
+        parameters: Settings | None,
+    ) -> "Request":
+        has_options = any(own is not None for own in (weights, method, base)) or bool(parameters)
+        models = [] if isinstance(given, Mapping) else [given] if isinstance(given, str | os.PathLike) else list(given)
+        recipes = [
+            own
+            for own in models
+            if Path(own).suffix.lower() in (".yaml", ".yml") or Path(own).name == sidefiles.RECEIPT
+        ]
+        if (isinstance(given, Mapping) or recipes) and (has_options or len(models) > 1):
+            raise RegraftError("A recipe names its own models, method and parameters. Give it alone, or give models.")
+        if isinstance(given, Mapping):
+            return cls.of_data(given)
+        if not models:
+            raise RegraftError("Give a recipe's file, or two or more models.")
+        if len(models) == 1 and not has_options:
+            return cls.of_file(models[0])
+        return cls.of_models(models, weights, method, base, parameters)
+
+    @classmethod
+    def of_data(cls, data: Mapping[str, Any]) -> "Request":
+        plain = _plain(data)
+        return cls(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), plain)
+
+    @classmethod
+    def of_file(cls, argument: PathLike) -> "Request":
+        label, path = os.fspath(argument), Path(argument).expanduser()
+        if not path.is_file() or sidefiles.matches(path.name, sidefiles.WEIGHTS):
+            cause = "is one model" if path.exists() else "is not a file"
+            raise RegraftError(f"{label} {cause}. Give a recipe's file, or two or more models.")
+        if path.name == sidefiles.RECEIPT:
+            receipt = parse_versioned(Receipt, path.read_bytes(), label)
+            text, folder = receipt.options.get("recipe"), receipt.options.get("recipe_folder")
+            if receipt.command != "merge" or not isinstance(text, str):
+                raise RegraftError(f"{label} is the receipt of `regraft {receipt.command}`, and holds no recipe.")
+            beside = os.path.normpath(path.parent / "..")
+            folders = (str(folder), beside, os.path.join(beside, str(folder))) if folder else (beside,)  # noqa: PTH118
+            return cls(text, parse_yaml(text, label), label, folders, path, True, receipt)
+        text = read_yaml_text(path, label)
+        return cls(text, parse_yaml(text, label), label, tuple(filter(None, [os.path.dirname(label)])), path)  # noqa: PTH120
+
+    @classmethod
+    def of_models(
+        cls,
+        models: Sequence[PathLike],
+        weights: str | Sequence[float] | None = None,
+        method: str | None = None,
+        base: PathLike | None = None,
+        parameters: Settings | None = None,
+    ) -> "Request":
+        names, shared = [os.fspath(model) for model in models], _settings(parameters)
+        base_name = None if base is None else os.fspath(base)
+        found = find_method(method or "linear")
+        numbers = parse_weights(weights, len(names))
+        entries: list[Json] = [{"model": name} for name in names]
+        if found and "weight" in found.parameters:
+            if found.base == "none" and base is not None and not any(_same(base, name) for name in names):
+                raise RegraftError(
+                    f"{found.name} takes no base. List {base_name} among the models, or choose a --method."
+                )
+            # Where the method does not divide by the weights' sum itself, equal weights still make an average.
+            share = 1 / len(names) if weights is None and found.name != "linear" else 1
+            for entry, number in zip(entries, numbers, strict=True):
+                entry |= {} if "weight" in shared and weights is None else {"parameters": {"weight": number * share}}
+        elif found and found.name == "slerp" and base is None and len(names) == 2 and sum(numbers):
+            base_name, shared = names[0], {"t": numbers[1] / sum(numbers)} | shared
+        elif found and weights is not None:
+            raise RegraftError(f"{found.name} takes no --weights. Give its parameters with --set.")
+        data = {"merge_method": method or "linear", "base_model": base_name, "models": entries, "parameters": shared}
+        request = cls.of_data({key: value for key, value in data.items() if value})
+        return replace(request, label="This merge", allows_repeats=True)
+
+
+def _same(first: PathLike, second: PathLike) -> bool:
+    return Path(first).resolve() == Path(second).resolve()
+
+
+def _settings(parameters: Settings | None) -> Json:
+    if parameters is None or isinstance(parameters, Mapping):
+        return dict(parameters or {})
+    settings = {}
+    for setting in [parameters] if isinstance(parameters, str) else parameters:
+        name, is_assignment, value = setting.partition("=")
+        if not is_assignment:
+            raise RegraftError(f"--set takes NAME=VALUE, such as density=0.5, not {setting!r}.")
+        settings[name.strip()] = parse_yaml(value, f"--set {name}")
+    return settings
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(own) for key, own in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(own) for own in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if isinstance(value, str | int | float | None) else str(value)

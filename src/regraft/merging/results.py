@@ -1,0 +1,48 @@
+"""What `merge` returns."""
+
+from typing import Literal
+
+from regraft.results import Record, Result
+
+Values = dict[str, bool | int | float]
+
+
+class TensorSource(Record):
+    model: str
+    tensor: str
+    parameters: Values = {}
+
+
+class TensorPlan(Record):
+    name: str
+    action: Literal["merged", "copied"]
+    dtype: str
+    shape: tuple[int, ...]
+    sources: list[TensorSource]
+    base: TensorSource | None = None
+    parameters: Values = {}
+    """Those that all the sources share."""
+    reason: str | None = None
+    """Why the method was not used."""
+
+
+class MergeResult(Result):
+    command: Literal["merge"] = "merge"
+    output: str
+    dry_run: bool
+    method: str
+    models: list[str]
+    """Those that give weights, the base among them."""
+    base: str | None
+    files_from: str
+    """The model that gave the side files."""
+    recipe: str
+    dtype: str
+    size: int
+    shards: int
+    memory: int
+    """The least `--memory` that the merge runs in."""
+    tensors: list[TensorPlan]
+    dropped: list[str]
+    spared: list[str]
+    """The tensors that stayed wider than `dtype`."""
