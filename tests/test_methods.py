@@ -148,7 +148,7 @@ def test_random_methods_keep_their_share_and_the_l1_norm(merged, name):
     base, (model,) = family((300, 200), count=1)
     change = merged(name, base, [model], [1], density=0.3) - base
     assert (change != 0).float().mean() == pytest.approx(0.3, abs=0.01)
-    assert change.abs().sum() == pytest.approx((model - base).abs().sum(), rel=1e-4)
+    assert change.abs().sum() == pytest.approx(float((model - base).abs().sum()), rel=1e-4)
     assert not torch.equal(change, merged(name, base, [model], [1], {"seed": 1}, density=0.3) - base)
     ranks = (model - base).abs().argsort(1).argsort(1)
     rise = (change != 0)[ranks >= 180].float().mean() - (change != 0)[ranks < 20].float().mean()

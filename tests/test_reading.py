@@ -233,16 +233,16 @@ class TestOtherFormats:
     @pytest.mark.parametrize(
         ("scheme", "tensors"),
         [
-            ("FP8", {"a.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "a.weight_scale_inv": torch.ones(1)}),
+            ("FP8", {"a.weight": torch.ones(2, 2).to(torch.float8_e4m3fn)}),
             ("GPTQ or AWQ", {"a.qweight": torch.ones(2, 2, dtype=torch.int32)}),
             ("bitsandbytes", {"a.weight": torch.ones(2, 1, dtype=torch.uint8), "a.weight.absmax": torch.ones(1)}),
             ("MXFP4", {"experts.down_proj_blocks": torch.ones(2, 2, dtype=torch.uint8)}),
         ],
     )
-    def test_quantised_tensors(self, scheme, tensors, base, tuned, out):
+    def test_codes_that_cannot_be_decoded(self, scheme, tensors, base, tuned, out):
         tiny.edit_tensors(base, lambda own: own | tensors)
         assert regraft.inspect(base).quantisation == scheme
-        with pytest.raises(RegraftError, match=rf"quantised \({scheme}\)"):
+        with pytest.raises(RegraftError, match=rf"is quantised \({scheme}\)"):
             regraft.extract(base, tuned, out)
 
     def test_a_quantised_config(self, base, adapter, out):

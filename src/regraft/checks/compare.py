@@ -20,6 +20,7 @@ def compare(
     any_base: bool = False,
     device: str = "auto",
     workers: int | None = None,
+    memory: int | str | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> CompareResult:
@@ -34,6 +35,7 @@ def compare(
         any_base: Apply a bound adapter to a base other than its own.
         device: `auto`, `cpu`, `cuda` or `mps`.
         workers: The number of threads that read the weights.
+        memory: The most to use, in bytes or as in `"2GB"`. Models that would not fit are refused.
         seed: For writing and sampling the text, and for the intervals.
         trust_remote_code: Run the models' own code.
     """
@@ -42,7 +44,7 @@ def compare(
     require_tokens(max_tokens, _LEAST_TOKENS)
     file = read_text(text, _LEAST_TOKENS)
     models = open_models(f"{b} cannot be compared with {a}", a, b, any_base=any_base)
-    with Runner(workers) as runner:
+    with Runner(workers, memory) as runner:
         runner.use_torch(device)
         from regraft.checks.comparison import compare_live
         from regraft.models.classes import Classes

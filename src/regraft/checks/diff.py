@@ -2,7 +2,6 @@
 
 from regraft.checks.headstart import likely_layers, start_torch
 from regraft.checks.results import DiffResult
-from regraft.engine.job import Job
 from regraft.engine.options import PathLike
 from regraft.engine.runner import Runner
 from regraft.sources.opening import open_models
@@ -15,16 +14,17 @@ def diff(
     any_base: bool = False,
     device: str = "auto",
     workers: int | None = None,
+    memory: int | str | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> DiffResult:
     """Say what changed between two models, by how much, and at what rank."""
     old, new = open_models(f"{tuned} cannot be compared with {base}", base, tuned, any_base=any_base)
-    with Runner(workers) as runner:
+    with Runner(workers, memory) as runner:
         start_torch(runner, device, old, new)
         from regraft.checks.measuring import measure
 
-        with runner.ahead(Job(measure, (matrix, True), 0) for _, matrix in likely_layers(old, new, seed)):
+        with runner.ahead(matrix.job(measure, True) for _, matrix in likely_layers(old, new, seed)):
             from regraft.checks.differences import differences
             from regraft.models.classes import Classes
 

@@ -1,13 +1,15 @@
 """The difference between two weights, as a matrix that is read block by block, and the rounding noise in it."""
 
 import math
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from regraft.engine.buffers import buffer
+from regraft.engine.job import Job
 from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.sources.adapted import squared_norm, working_dtype
@@ -20,8 +22,11 @@ KEPT_ELEMENTS = 64 * BLOCK_ELEMENTS
 _EXPONENT_BITS = 0x7F80_0000
 # The mean of (2^floor(log2 x) / x)²: what a value's square says about the square of its spacing.
 _MEAN_SQUARED_FLOOR = 0.54
+# The highest rank that is searched for, with its spare columns, and the copies of such a sketch that an iteration holds.
+_WIDEST_SKETCH, _SKETCH_COPIES = 264, 4
+_ALIGNMENT = 16
 
-_buffers = threading.local()
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,16 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return self.base.spec.nbytes + self.tuned.spec.nbytes
+
+    def job(
+        self, function: Callable[..., _T], *arguments: Hashable, rank: int = 0, holds: int = 0, copies: int = 1
+    ) -> Job[_T]:
+        """A job on the difference, which is faster with room for some `copies` of it in fp32."""
+        width, numel = min(max(rank, _WIDEST_SKETCH), self.rows, self.columns), self.base.spec.numel
+        sketch = 4 * _SKETCH_COPIES * width * (self.rows + self.columns)
+        return Job(
+            function, (self, *arguments), self.nbytes, holds + sketch, 4 * copies * numel * (numel <= KEPT_ELEMENTS)
+        )
 
 
 @dataclass(frozen=True)
@@ -62,9 +77,12 @@ class Difference:
         self.reader, self.matrix, self.seed, self.device = reader, matrix, matrix.seed, reader.device
         self.rows, self.columns = matrix.rows, matrix.columns
         self._step = max(1, BLOCK_ELEMENTS // self.columns)
-        self._kept = self.rows * self.columns <= KEPT_ELEMENTS
-        self._values = _buffer("values", self.rows if self._kept else self._step, self.columns, reader.device)
-        self._scratch = _buffer("scratch", self._step, self.columns, reader.device)
+        self._kept = self.rows * self.columns <= KEPT_ELEMENTS and not reader.frugal
+        # Each block starts on a cache line, kept or not, since BLAS may round by where its operands lie.
+        size = min(self._step, self.rows) * self.columns
+        stride, count = size + -size % _ALIGNMENT, -(-self.rows // self._step) if self._kept else 1
+        self._values = buffer("values", count * stride, reader.device).view(count, stride)
+        self._scratch = buffer("scratch", size, reader.device).view(-1, self.columns)
 
         self.base_energy = 0.0
         self.only_cast = True
@@ -123,7 +141,7 @@ class Difference:
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         for rows in self._row_ranges():
-            yield rows, self._values[rows] if self._kept else self._subtract(rows, *self._read(rows))
+            yield rows, self._block(rows) if self._kept else self._subtract(rows, *self._read(rows))
 
     def pairs(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """The base's and the fine-tune's own values, in fp32."""
@@ -140,7 +158,8 @@ class Difference:
         return base.view(-1, self.columns), tuned.view(-1, self.columns)
 
     def _block(self, rows: slice) -> Tensor:
-        return self._values[rows] if self._kept else self._values[: rows.stop - rows.start]
+        block = self._values[rows.start // self._step if self._kept else 0]
+        return block[: (rows.stop - rows.start) * self.columns].view(-1, self.columns)
 
     def _subtract(self, rows: slice, base: Tensor, tuned: Tensor) -> Tensor:
         """Leaves the fine-tune's values in the scratch buffer."""
@@ -184,15 +203,6 @@ def is_fused(matrix: Matrix, device: str) -> bool:
     """Whether the compiled loop takes this matrix. Small models would not earn back the time to load it."""
     is_bfloat16 = matrix.base.spec.dtype == matrix.tuned.spec.dtype == "bfloat16"
     return device == "cpu" and is_bfloat16 and matrix.base.spec.numel >= BLOCK_ELEMENTS
-
-
-def _buffer(name: str, rows: int, columns: int, device: str) -> Tensor:
-    """Reused memory. Fresh pages for every weight would cost more than the arithmetic on them."""
-    held: dict[tuple[str, str], Tensor] = _buffers.__dict__.setdefault("held", {})
-    if (name, device) not in held or len(held[name, device]) < rows * columns:
-        held.pop((name, device), None)
-        held[name, device] = torch.empty(rows * columns, dtype=torch.float32, device=device)
-    return held[name, device][: rows * columns].view(rows, columns)
 
 
 def _precision(block: Tensor) -> str:

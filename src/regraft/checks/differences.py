@@ -9,7 +9,6 @@ from regraft.checks.results import DiffResult, Status, TensorChange
 from regraft.checks.sides import compare_sides
 from regraft.checks.survey import Finding, Kind, findings_of, subjects_of, unloaded_subjects, verdict_on
 from regraft.engine.digests import require_finite
-from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.models.classes import Classes
 from regraft.sources.alignment import Pairing
@@ -23,7 +22,7 @@ def differences(runner: Runner, classes: Classes, base: Model, tuned: Model, see
     pairing = Pairing.of(runner, classes, base.checkpoint(runner, classes), tuned.checkpoint(runner, classes))
     subjects = subjects_of(pairing, seed) + unloaded_subjects(pairing)
     jobs = {
-        matrix: Job(measure, (matrix, subject.kind is not Kind.OTHER), matrix.nbytes)
+        matrix: matrix.job(measure, subject.kind is not Kind.OTHER)
         for subject in subjects
         for matrix in subject.matrices
     }

@@ -59,7 +59,9 @@ def combine(
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
+    device: options.Device = "auto",
     workers: options.Workers = None,
+    memory: options.Memory = None,
 ) -> None:
     """Write the exact weighted sum of adapters, as an adapter."""
     from regraft.views.adapters import show_rewrite
@@ -79,7 +81,9 @@ def resize(
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
+    device: options.Device = "auto",
     workers: options.Workers = None,
+    memory: options.Memory = None,
 ) -> None:
     """Write an adapter at a lower rank, or in the form that every runtime reads."""
     from regraft.views.adapters import show_rewrite

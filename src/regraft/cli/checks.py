@@ -12,6 +12,7 @@ from regraft.cli.options import (
     Base,
     Device,
     MaxTokens,
+    Memory,
     Seed,
     TrustRemoteCode,
     Tuned,
@@ -44,6 +45,7 @@ def diff(
     as_json: AsJson = False,
     device: Device = "auto",
     workers: Workers = None,
+    memory: Memory = None,
     seed: Seed = 0,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
@@ -67,6 +69,7 @@ def compare(
     as_json: AsJson = False,
     device: Device = "auto",
     workers: Workers = None,
+    memory: Memory = None,
     seed: Seed = 0,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:

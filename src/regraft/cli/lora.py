@@ -39,9 +39,12 @@ def extract(
     any_base: options.AnyBase = False,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
+    resume: options.Resume = False,
     as_json: options.AsJson = False,
     device: options.Device = "auto",
     workers: options.Workers = None,
+    memory: options.Memory = None,
+    ray: options.Ray = None,
     seed: options.Seed = 0,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
@@ -65,9 +68,12 @@ def apply(
     any_base: options.AnyBase = False,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
+    resume: options.Resume = False,
     as_json: options.AsJson = False,
     device: options.Device = "auto",
     workers: options.Workers = None,
+    memory: options.Memory = None,
+    ray: options.Ray = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Merge a PEFT LoRA into its base, and write the full model."""

@@ -43,6 +43,7 @@ class Cluster:
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise RegraftError(f"No Ray cluster answers at {address}: {error}") from error
         self._task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run)
+        self._largest = self.most_memory
         self._pending: list[Any] = []
         self._seen: set[File] = set()
 
@@ -82,7 +83,9 @@ class Cluster:
         self._seen |= unseen
 
     def submit(self, job: Job[Any], device: str | None) -> Future[Outcome[Any]]:
-        task = self._task.options(memory=job.need, num_gpus=int(device == "cuda")).remote(replace(job), device)
+        task = self._task.options(
+            memory=min(job.need + job.prefers, self._largest), num_gpus=int(device == "cuda")
+        ).remote(replace(job), device)
         self._pending.append(task)
         future: Future[Outcome[Any]] = Future()
 

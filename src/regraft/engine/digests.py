@@ -72,6 +72,7 @@ def describe_inputs(runner: Runner, role: str, checkpoint: Checkpoint, fingerpri
             revision=source.location.revision,
             fingerprint=fingerprint,
             files=digest_files(runner, source.weights, source.files),
+            decoded=list(source.decoded) or None,
         )
         for place, source in enumerate(checkpoint.sources)
     ]
@@ -85,7 +86,9 @@ def describe_text(text: TextFile | None) -> list[Input]:
 
 
 def require_finite(runner: Runner, sources: tuple[Source, ...]) -> None:
-    stored = [value for source in sources for value in source.stored]
+    # Codes are no numbers, whichever dtype holds them. They are checked as they are decoded.
+    coded = {(id(source), name) for source in sources for name in source.decoded}
+    stored = [value for source in sources for value in source.stored if (id(source), value.name) not in coded]
     hashes = block_hashes(runner, stored)
     for value in stored:
         if not all(block.finite for block in hashes[value]):

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from blake3 import blake3
 
+from regraft.engine.buffers import release_buffers
 from regraft.engine.reader import Extent, Ledger, Reader
 from regraft.store.values import File, Value
 
@@ -28,6 +29,8 @@ class Job(Generic[_T]):
     """Its share of the round, for the progress bar."""
     holds: int = field(default=0, compare=False)
     """The memory that it takes beyond what reading its values block by block does."""
+    prefers: int = field(default=0, compare=False)
+    """Further memory that only makes it faster. Where there is no room for that, its reader is `frugal`."""
 
     @cached_property
     def parts(self) -> list[object]:
@@ -61,7 +64,12 @@ def seed_for(seed: int, name: str) -> int:
 
 
 def execute(
-    job: Job[_T], device: str | None, known: Ledger | None = None, stop: threading.Event | None = None
+    job: Job[_T],
+    device: str | None,
+    known: Ledger | None = None,
+    stop: threading.Event | None = None,
+    *,
+    frugal: bool = False,
 ) -> Outcome[_T]:
     """`device` is None for a job that needs no torch."""
     if device is not None:
@@ -71,12 +79,13 @@ def execute(
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
     try:
-        return _call(job, Reader(device or "cpu", known, stop))
+        return _call(job, Reader(device or "cpu", known, stop, frugal))
     except RuntimeError as error:
         if device in (None, "cpu") or "out of memory" not in str(error):
             raise
+    release_buffers(threading.get_ident())
     getattr(sys.modules["torch"], str(device)).empty_cache()  # Only here has the traceback let go of the tensors.
-    return replace(_call(job, Reader("cpu", known, stop)), fell_back=True)
+    return replace(_call(job, Reader("cpu", known, stop, frugal)), fell_back=True)
 
 
 def _call(job: Job[_T], reader: Reader) -> Outcome[_T]:

@@ -39,8 +39,9 @@ class Reader:
         device: str = "cpu",
         known: Mapping[tuple[Stored, int], BlockHash] | None = None,
         stop: threading.Event | None = None,
+        frugal: bool = False,
     ) -> None:
-        self.device = device
+        self.device, self.frugal = device, frugal
         self.hashed: Ledger = {}
         self.wrote: list[Extent] = []
         self.tallies: dict[tuple[str, str], float] = {}

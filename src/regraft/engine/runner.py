@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from regraft import wording
 from regraft.engine import progress
+from regraft.engine.buffers import release_buffers
 from regraft.engine.job import Job, Outcome, execute
 from regraft.engine.journal import Journal
 from regraft.engine.memory import Budget
@@ -57,6 +58,7 @@ class Runner:
         self._journal: Journal | None = None
         self._nodes: Counter[str] = Counter()
         self._fell_back = self._resumed = 0
+        self._is_tight = False
 
     def __enter__(self) -> Self:
         return self
@@ -68,6 +70,7 @@ class Runner:
         """Stop all jobs and wait for them."""
         self._stop.set()
         self._pool.shutdown(cancel_futures=True)
+        release_buffers()
         if self._cluster:
             self._cluster.close()
         if self._callers_threads is not None:
@@ -111,6 +114,7 @@ class Runner:
                 yield stage
             finally:
                 self._journal = None
+                wait(self._started.values())  # Work ahead that nobody asked for may still be spilling to the stage.
 
     def require_room(self, work: str, need: int) -> None:
         """Refuse now a job that a later round could not admit."""
@@ -130,6 +134,9 @@ class Runner:
         distinct = dict.fromkeys(jobs)
         cluster, journal = (None, None) if here else (self._cluster, self._journal)
         self.require_room(title, max(job.need for job in distinct))
+        self._is_tight = not self.budget.fits(self.workers * max(job.need + job.prefers for job in distinct))
+        if self._is_tight:
+            release_buffers()
         if cluster:
             cluster.require_visible(file for job in distinct for file in job.files)
         outcomes = self._recall(journal, list(distinct))
@@ -175,7 +182,7 @@ class Runner:
 
         A job that is never asked for has no effect, even if it fails.
         """
-        waiting = (job for job in jobs if self.budget.fits(job.need))
+        waiting = (job for job in jobs if self.budget.fits(self.workers * (job.need + job.prefers)))
         lock, over = threading.Lock(), threading.Event()
 
         def work() -> None:
@@ -220,7 +227,10 @@ class Runner:
         return self._started.pop(job, None) or self._pool.submit(self._execute, job, device)
 
     def _execute(self, job: Job[_T], device: str | None) -> Outcome[_T]:
-        with self.budget.admit(job.need):
-            outcome = execute(job, device, self.ledger, self._stop)
+        frugal = not self.budget.fits(job.need + job.prefers)
+        with self.budget.admit(job.need if frugal else job.need + job.prefers):
+            outcome = execute(job, device, self.ledger, self._stop, frugal=frugal)
+            if self._is_tight:  # What an idle thread keeps would be on top of what the budget counts.
+                release_buffers(threading.get_ident())
         self.ledger.update(outcome.hashed)
         return outcome

@@ -4,6 +4,11 @@ import torch
 from torch import Tensor
 
 
+def with_doubles(tensor: Tensor) -> Tensor:
+    """On a device that has fp64, which Apple's GPUs lack."""
+    return tensor.cpu() if tensor.is_mps else tensor
+
+
 def decompose(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The SVD of `left @ right`, in fp64 on the CPU."""
     (q_left, r_left), (q_right, r_right) = (torch.linalg.qr(factor.cpu().double()) for factor in (left, right.T))

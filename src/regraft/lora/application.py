@@ -51,6 +51,7 @@ class Application:
         )
         self.output = self.applied.checkpoint
         self.plan = Plan.for_model(self.output.tensors, self.output.files, shard_size)
+        runner.require_room(f"Applying {adapter.label}", self.plan.need)
 
     def preview(self, target: Target) -> ApplyResult:
         named: dict[str, list[str]] = {action: [] for action in ("merged", "replaced", "dropped", "copied")}

@@ -8,7 +8,7 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.lora.results import ApplyResult
 from regraft.sources.opening import open_adapter, open_model
-from regraft.store.staging import Target, staged
+from regraft.store.staging import Target
 
 
 def apply(
@@ -22,8 +22,11 @@ def apply(
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     dry_run: bool = False,
     overwrite: bool = False,
+    resume: bool = False,
     device: str = "auto",
     workers: int | None = None,
+    memory: int | str | None = None,
+    ray: str | None = None,
     trust_remote_code: bool = False,
 ) -> ApplyResult:
     """Merge a PEFT LoRA into its base, and write the full model.
@@ -38,16 +41,20 @@ def apply(
         shard_size: The most tensor data in one file, in bytes or as in `"2GB"`.
         dry_run: Check that the adapter fits and say what would be written.
         overwrite: Replace an earlier output.
+        resume: Continue an interrupted run from its finished jobs.
         device: `auto`, `cpu`, `cuda` or `mps`.
         workers: The number of threads. The result does not depend on it.
+        memory: The most to use, in bytes or as in `"2GB"`. The result does not depend on it.
+        ray: The address of a Ray cluster on which to run the jobs, or `local`.
         trust_remote_code: Run the model's own code to learn its module names.
     """
     if not math.isfinite(scale):
         raise RegraftError(f"--scale must be a finite number, not {scale}.")
     dtype, shard_size = parse_dtype(dtype), parse_size(shard_size, "--shard-size")
-    model, lora = open_model(base, any_base=any_base), open_adapter(adapter)
-    target = Target.checked(output, model.sources + lora.checkpoint.sources, overwrite=overwrite)
-    with Runner(workers) as runner:
+    lora = open_adapter(adapter)
+    model = open_model(base, any_base=any_base, in_fp32=dtype == "float32" and not lora.sidecar.base)
+    target = Target.checked(output, model.sources + lora.checkpoint.sources, overwrite=overwrite, resume=resume)
+    with Runner(workers, memory, ray) as runner:
         with runner.ahead(job for value in model.base.tensors.values() for job in hash_jobs(value) if not dry_run):
             runner.use_torch(device)
             from regraft.lora.application import Application
@@ -55,5 +62,5 @@ def apply(
             application = Application(runner, model, lora, scale, dtype, shard_size, trust_remote_code)
         if dry_run:
             return application.preview(target)
-        with staged(target) as stage:
+        with runner.staged(target) as stage:
             return application.run(stage)

@@ -11,7 +11,7 @@ from regraft.lora.extracting.settings import LEAST_TOKENS, Settings, parse_patte
 from regraft.lora.results import ExtractResult
 from regraft.sources.opening import open_models
 from regraft.store.passages import read_text
-from regraft.store.staging import Target, staged
+from regraft.store.staging import Target
 
 
 def extract(
@@ -32,8 +32,11 @@ def extract(
     any_base: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
+    resume: bool = False,
     device: str = "auto",
     workers: int | None = None,
+    memory: int | str | None = None,
+    ray: str | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> ExtractResult:
@@ -56,8 +59,11 @@ def extract(
         any_base: In `BASE+ADAPTER`, apply a bound adapter to a base other than its own.
         dry_run: Check the two models' headers and configs, and write nothing.
         overwrite: Replace an earlier output.
+        resume: Continue an interrupted run from its finished jobs.
         device: `auto`, `cpu`, `cuda` or `mps`.
         workers: The number of threads. The result does not depend on it.
+        memory: The most to use, in bytes or as in `"2GB"`. The result does not depend on it.
+        ray: The address of a Ray cluster on which to run the jobs, or `local`.
         seed: For the randomised SVD and the text.
         trust_remote_code: Run the model's own code to learn its module names.
     """
@@ -76,15 +82,17 @@ def extract(
     )
     file = None if text is None else read_text(text, LEAST_TOKENS)
     old, new = open_models(f"No adapter can be extracted from {tuned}", base, tuned, any_base=any_base)
-    target = Target.checked(output, old.sources + new.sources, overwrite=overwrite, also=[file.path] if file else [])
+    target = Target.checked(
+        output, old.sources + new.sources, overwrite=overwrite, resume=resume, also=[file.path] if file else []
+    )
     if dry_run:
-        with Runner(workers) as runner:
+        with Runner(workers, memory) as runner:
             runner.use_torch(device)
             from regraft.lora.extracting.extraction import Extraction
 
             return Extraction(runner, old, new, settings, trust_remote_code).preview(target)
 
-    with staged(target) as stage, Runner(workers) as runner:
+    with Runner(workers, memory, ray) as runner, runner.staged(target) as stage:
         start_torch(runner, device, old, new)
         from regraft.lora.extracting.fitting import Request, fit_job
 

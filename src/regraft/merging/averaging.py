@@ -35,7 +35,7 @@ class Averages:
         self.models = [self._names.resolve(model) for model in models]
         recipe = self._recipe([1.0] * len(models))
         lead = None if files_from is None else self._names.resolve(files_from)
-        self.inputs = Inputs.open(recipe, lead, self._findings.summary, any_base=any_base)
+        self.inputs = Inputs.open(recipe, lead, self._findings.summary, any_base=any_base, dtype=self._dtype)
         self.aligned = align(self._bench, self.inputs, recipe)
         self._equal = Blend(self._bench, recipe, self.aligned, self._dtype, 0)
 

@@ -57,9 +57,12 @@ class Inputs:
     files_from: str | None
 
     @classmethod
-    def open(cls, recipe: Recipe, files_from: str | None, summary: str, *, any_base: bool = False) -> "Inputs":
+    def open(
+        cls, recipe: Recipe, files_from: str | None, summary: str, *, any_base: bool, dtype: str | None
+    ) -> "Inputs":
         names = list(dict.fromkeys([*recipe.models, *filter(None, [files_from])]))
-        models = dict(zip(names, open_models(summary, *names, any_base=any_base), strict=True))
+        in_fp32 = (recipe.dtype or dtype or recipe.out_dtype) == "float32"
+        models = dict(zip(names, open_models(summary, *names, any_base=any_base, in_fp32=in_fp32), strict=True))
         for name, class_name in recipe.architectures.items():
             base = models[name].base
             models[name] = replace(models[name], base=base.with_config(base.config | {"architectures": [class_name]}))

@@ -80,7 +80,9 @@ def merge(
         "seed": earlier.get("seed", 0) if seed is None else seed,
         "device": parse_device(device),
     }
-    inputs = Inputs.open(recipe, options["files_from"], findings.summary, any_base=options["any_base"])
+    inputs = Inputs.open(
+        recipe, options["files_from"], findings.summary, any_base=options["any_base"], dtype=options["dtype"]
+    )
     also = [request.file] if request.file else []
     target = Target.checked(output, inputs.sources, overwrite=overwrite, resume=resume, also=also)
     with Runner(workers, memory, ray) as runner:

@@ -8,11 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from regraft.engine.job import parts_of
-from regraft.engine.rows import Rows
 from regraft.engine.runner import Runner
-from regraft.merging.fused.values import Fused
 from regraft.merging.recipes.findings import Findings
-from regraft.store.values import Stored, Value
+from regraft.store.values import Value
 
 if TYPE_CHECKING:
     from regraft.models.classes import Classes
@@ -42,5 +40,5 @@ class Workbench:
 
     def prepare_for(self, values: Iterable[Value]) -> None:
         parts = (part for part in parts_of(tuple(values)) if isinstance(part, Value))
-        if not (self.fused and all(isinstance(part, Stored | Fused | Rows) for part in parts)):
+        if not self.fused or any(part.needs_torch for part in parts):
             self.runner.use_torch(self.device)

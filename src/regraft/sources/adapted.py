@@ -88,6 +88,10 @@ class Adapted(Value):
     strength: float
     tallied: bool
 
+    @property
+    def held_bytes(self) -> int:
+        return self.factors.a.spec.nbytes + self.factors.b.spec.nbytes
+
     def read(self, reader: Reader, span: range) -> Tensor:
         return read_by_rows(self.form, self.spec.shape, span, lambda rows: self._merged(reader, rows))
 

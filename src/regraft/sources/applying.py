@@ -15,7 +15,7 @@ from regraft.models.view import ModelView, holding_ties, view_of
 from regraft.sources.adapted import Adapted, WithRows, shifted
 from regraft.sources.adapter import Adapter
 from regraft.sources.configuring import config_after
-from regraft.sources.identity import check_binding, fingerprint
+from regraft.sources.identity import check_stored
 from regraft.sources.placement import Change, Placement, place
 from regraft.sources.rebuilding import patch_faults, rebuilt_parameters, under_tuned_names
 from regraft.sources.sidecar import Patch
@@ -58,7 +58,7 @@ def apply_adapter(
     refuse_if(placement.problems, summary)
     patch, warnings = adapter.sidecar.patch, []
     if binding := adapter.sidecar.base:
-        identity = check_binding(binding, fingerprint(runner, placement.view), placement.usage)
+        identity = check_stored(runner, binding, placement.view, placement.usage)
         if identity.matches:
             placement.notes += identity.notes
         elif any_base:

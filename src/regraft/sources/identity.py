@@ -12,6 +12,7 @@ from regraft.models.view import ModelView, view_of
 from regraft.sources.sidecar import Binding
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.fingerprint import Fingerprint
+from regraft.store.folders import open_checkpoint
 from regraft.store.names import absent_submodel, ancestors
 
 
@@ -64,6 +65,18 @@ def check_binding(binding: Binding, actual: Fingerprint, usage: Usage) -> Identi
             note = f"The adapter was trained on this checkpoint loaded as {binding.loaded_as}, not on its exact values."
             return Identity([], [note, *origin.notes])
     return identity
+
+
+def check_stored(runner: Runner, binding: Binding, view: ModelView, usage: Usage) -> Identity:
+    """An adapter that was trained on a quantised checkpoint is bound to its codes, and not to what they decode to."""
+    identity, (source, *adapters) = check_binding(binding, fingerprint(runner, view), usage), view.checkpoint.sources
+    if identity.matches or adapters or not source.decoded:
+        return identity
+    coded = view_of(runner, open_checkpoint(source.location), view.architecture)
+    as_codes = compare_fingerprints(
+        binding.fingerprint, table_of(runner, coded.as_saved() | dict(coded.unknown)), usage
+    )
+    return as_codes if as_codes.matches else identity
 
 
 def compare_fingerprints(recorded: Fingerprint, actual: Fingerprint, usage: Usage) -> Identity:

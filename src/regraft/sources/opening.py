@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -12,18 +11,12 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.sources.adapter import Adapter, is_adapter, read_adapter
 from regraft.sources.locations import locate, split_stack
+from regraft.sources.quantised.decoding import dequantised
 from regraft.store.checkpoint import Checkpoint, Source
 from regraft.store.folders import open_checkpoint
 
 if TYPE_CHECKING:
     from regraft.models.classes import Classes
-
-_QUANTISED_NAMES = {
-    "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros)$"),
-    "bitsandbytes": re.compile(r"\.(absmax|quant_state\.\w+|SCB)$"),
-    "compressed-tensors": re.compile(r"\.weight_packed$"),
-    "MXFP4": re.compile(r"_proj_blocks$"),
-}
 
 
 @dataclass(frozen=True)
@@ -49,15 +42,13 @@ class Model:
         return replace(checkpoint, label=self.label)
 
 
-def open_model(argument: PathLike, *, any_base: bool = False) -> Model:
+def open_model(argument: PathLike, *, any_base: bool = False, in_fp32: bool = False) -> Model:
+    """`in_fp32` decodes quantised weights without rounding. That changes a fingerprint, so not under an adapter."""
     first, *rest = parts = split_stack(argument)
     base = open_checkpoint(locate(argument if len(parts) == 1 else first))
     if is_adapter(base):
         raise RegraftError(f"{first} is an adapter, not a model. Write BASE+{first} for the model that it makes.")
-    if scheme := quantisation_of(base):
-        raise RegraftError(
-            f"{first} is quantised ({scheme}): it stores codes, not weights. Use the model's unquantised release."
-        )
+    base = dequantised(base, in_fp32=in_fp32 and not rest)
     return Model(os.fspath(argument), base, tuple(map(open_adapter, rest)), any_base)
 
 
@@ -65,12 +56,12 @@ def open_adapter(argument: PathLike) -> Adapter:
     return read_adapter(open_checkpoint(locate(argument, prefer_adapter=True), prefer_adapter=True))
 
 
-def open_models(summary: str, *arguments: PathLike, any_base: bool = False) -> list[Model]:
+def open_models(summary: str, *arguments: PathLike, any_base: bool = False, in_fp32: bool = False) -> list[Model]:
     """Open every argument before giving up, so that one error lists all that is wrong."""
     models, failures = [], []
     for argument in arguments:
         try:
-            models.append(open_model(argument, any_base=any_base))
+            models.append(open_model(argument, any_base=any_base, in_fp32=in_fp32))
         except RegraftError as error:
             failures.append(error)
     if len(failures) == 1:
@@ -78,19 +69,3 @@ def open_models(summary: str, *arguments: PathLike, any_base: bool = False) -> l
     if failures:
         raise RegraftError(summary, [problem for error in failures for problem in error.problems or [error.summary]])
     return models
-
-
-def quantisation_of(checkpoint: Checkpoint) -> str | None:
-    """The name of the scheme, if the tensors are codes."""
-    found = next(
-        (scheme for scheme, pattern in _QUANTISED_NAMES.items() if any(map(pattern.search, checkpoint.tensors))), None
-    )
-    dtypes = {value.spec.dtype for value in checkpoint.tensors.values()}
-    if any(dtype.startswith("float8") for dtype in dtypes):
-        found = found or "FP8"
-    for section in (checkpoint.config, checkpoint.config.get("text_config")):
-        settings = isinstance(section, dict) and (section.get("quantization_config") or section.get("quantization"))
-        if isinstance(settings, dict):
-            return str(settings.get("quant_method") or found or "an unnamed scheme")
-    coded = (name for name, value in checkpoint.tensors.items() if name.endswith(".weight") and not value.spec.is_float)
-    return found or next((f"{name} holds integers" for name in coded), None)

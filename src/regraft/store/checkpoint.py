@@ -34,6 +34,8 @@ class Source:
     location: Location
     weights: Mapping[str, WeightsFile]
     files: Mapping[str, Path]
+    decoded: tuple[str, ...] = ()
+    """The codes and scales that dequantising used up."""
 
     @property
     def stored(self) -> list[Stored]:

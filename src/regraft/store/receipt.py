@@ -19,6 +19,8 @@ class Input(Record):
     revision: str | None = None
     fingerprint: str | None = None
     files: dict[str, FileDigest]
+    decoded: list[str] | None = None
+    """The codes and scales that dequantising used up."""
 
 
 class Entry(Record):

@@ -40,6 +40,10 @@ class Value(ABC):
         return as_bytes(self.read(reader, span))
 
     @property
+    def needs_torch(self) -> bool:
+        return type(self).read_raw is Value.read_raw
+
+    @property
     def grain(self) -> int:
         """How many elements are computed together, so that a job which takes one of them had best take all."""
         return 1

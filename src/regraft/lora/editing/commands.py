@@ -25,7 +25,9 @@ def adapter_combine(
     dtype: str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
+    device: str = "auto",
     workers: int | None = None,
+    memory: int | str | None = None,
 ) -> RewriteResult:
     """Write the adapter whose change is the weighted sum of these adapters' changes.
 
@@ -37,12 +39,28 @@ def adapter_combine(
         dtype: That of the factors; float32 by default.
         dry_run: Work out the ranks, size and error, and write nothing.
         overwrite: Replace an earlier output.
+        device: `auto`, `cpu`, `cuda` or `mps`.
         workers: The number of threads.
+        memory: The most to use, in bytes or as in `"2GB"`.
     """
     if isinstance(adapters, str | os.PathLike) or not adapters:
         raise RegraftError("adapter combine takes a list of adapters.")
     numbers = parse_weights(weights, len(adapters))
-    return _rewrite("adapter combine", adapters, numbers, output, rank, None, False, dtype, dry_run, overwrite, workers)
+    return _rewrite(
+        "adapter combine",
+        adapters,
+        numbers,
+        output,
+        rank,
+        None,
+        False,
+        dtype,
+        dry_run,
+        overwrite,
+        device,
+        workers,
+        memory,
+    )
 
 
 def adapter_resize(
@@ -55,7 +73,9 @@ def adapter_resize(
     dtype: str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
+    device: str = "auto",
     workers: int | None = None,
+    memory: int | str | None = None,
 ) -> RewriteResult:
     """Write an adapter at a lower rank, or in the form that every runtime reads, from its factors alone.
 
@@ -68,7 +88,9 @@ def adapter_resize(
         dtype: That of the factors; float32 by default.
         dry_run: Work out the ranks, size and error, and write nothing.
         overwrite: Replace an earlier output.
+        device: `auto`, `cpu`, `cuda` or `mps`.
         workers: The number of threads.
+        memory: The most to use, in bytes or as in `"2GB"`.
     """
     if rank is not None and energy is not None:
         raise RegraftError("Give --rank or --energy, not both.")
@@ -77,7 +99,19 @@ def adapter_resize(
     if energy is not None and not 0 < energy <= 1:
         raise RegraftError(f"--energy must be above 0 and at most 1, such as 0.95, not {energy}.")
     return _rewrite(
-        "adapter resize", [adapter], [1.0], output, rank, energy, portable, dtype, dry_run, overwrite, workers
+        "adapter resize",
+        [adapter],
+        [1.0],
+        output,
+        rank,
+        energy,
+        portable,
+        dtype,
+        dry_run,
+        overwrite,
+        device,
+        workers,
+        memory,
     )
 
 
@@ -92,7 +126,9 @@ def _rewrite(
     dtype: str | None,
     dry_run: bool,
     overwrite: bool,
+    device: str,
     workers: int | None,
+    memory: int | str | None,
 ) -> RewriteResult:
     rank, dtype = parse_rank(rank), parse_dtype(dtype) or "float32"
     adapters = [open_adapter(argument) for argument in arguments]
@@ -104,8 +140,8 @@ def _rewrite(
     with ExitStack() as stack:
         stage = None if dry_run else stack.enter_context(staged(target))
         scratch = stage.scratch if stage else Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        runner = stack.enter_context(Runner(workers))
-        runner.use_torch("cpu")
+        runner = stack.enter_context(Runner(workers, memory))
+        runner.use_torch(device)
         inputs = [found for one in adapters for found in describe_inputs(runner, "adapter", one.checkpoint)]
         rewrite = Rewrite(runner, adapters, weights, portable, f"{command} cannot go ahead")
         rewrite.compute(Cut(rank, energy, dtype), scratch)

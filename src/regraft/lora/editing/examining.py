@@ -8,7 +8,7 @@ from regraft.models.classes import Classes
 from regraft.sources.adapter import Adapter
 from regraft.sources.alignment import unchecked_warning
 from regraft.sources.applying import apply_adapter, best_placement
-from regraft.sources.identity import Identity, check_binding, fingerprint
+from regraft.sources.identity import Identity, check_stored
 from regraft.sources.placement import Placement
 from regraft.sources.rebuilding import patch_faults
 from regraft.store.checkpoint import Checkpoint
@@ -28,7 +28,7 @@ def examine(runner: Runner, classes: Classes, base: Checkpoint, adapter: Adapter
     placement = best_placement(runner, classes, base, adapter)
     faults, identity = list(placement.problems), None
     if adapter.sidecar.base:
-        identity = check_binding(adapter.sidecar.base, fingerprint(runner, placement.view), placement.usage)
+        identity = check_stored(runner, adapter.sidecar.base, placement.view, placement.usage)
     unmergeable = [f"It cannot be merged: {reason}" for reason in adapter.config.unmergeable()]
     if not faults and (identity is None or identity.matches):
         faults += patch_faults(runner, adapter, placement)

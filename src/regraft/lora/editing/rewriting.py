@@ -56,10 +56,13 @@ class Rewrite:
         self._was_cut = False
 
     def compute(self, cut: Cut, scratch: Path) -> None:
+        sizes = {
+            path: sum(own.factors.a.spec.numel + own.factors.b.spec.numel for own in terms)
+            for path, terms in self.terms.items()
+        }
+        # It holds the factors, and some six copies of them in fp64.
         jobs = {
-            path: Job(
-                add_terms, (path, tuple(terms), cut, scratch), sum(2 * own.factors.a.spec.nbytes for own in terms)
-            )
+            path: Job(add_terms, (path, tuple(terms), cut, scratch), 4 * sizes[path], 52 * sizes[path])
             for path, terms in self.terms.items()
         }
         self._was_cut = bool(cut.rank or cut.energy)

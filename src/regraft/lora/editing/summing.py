@@ -8,7 +8,7 @@ from torch import Tensor
 
 from regraft.engine.derived import rounded, spill
 from regraft.engine.reader import Reader
-from regraft.lora.algebra import balanced, decompose, squared_distance
+from regraft.lora.algebra import balanced, decompose, squared_distance, with_doubles
 from regraft.lora.editing.terms import Term
 from regraft.sources.adapted import Form
 from regraft.store.values import Value
@@ -30,13 +30,14 @@ class Sum:
 
 def add_terms(reader: Reader, name: str, terms: tuple[Term, ...], cut: Cut, scratch: Path) -> Sum:
     """The sum of products is the product of the factors set side by side, so it is exact."""
+
+    def wide(value: Value) -> Tensor:
+        return with_doubles(reader.whole(value))
+
     parts: dict[int, tuple[Value, Value]] = {}
     energy = residual = 0.0
     for expert in range(terms[0].experts):
-        pairs = [
-            Form.PLAIN.unpack(reader.whole(term.factors.a), reader.whole(term.factors.b), term.experts, expert)
-            for term in terms
-        ]
+        pairs = [Form.PLAIN.unpack(wide(term.factors.a), wide(term.factors.b), term.experts, expert) for term in terms]
         left = torch.cat([b.double() * term.scale for (b, _), term in zip(pairs, terms, strict=True)], dim=1)
         exact = left, torch.cat([a.double() for _, a in pairs])
         energies = decompose(*exact)[1].square()
@@ -50,7 +51,9 @@ def add_terms(reader: Reader, name: str, terms: tuple[Term, ...], cut: Cut, scra
 
 
 def weighted_sum(tensors: list[Tensor], weights: tuple[float, ...], dtype: str, name: str) -> Tensor:
-    total = torch.stack([weight * tensor.double() for weight, tensor in zip(weights, tensors, strict=True)]).sum(0)
+    total = torch.stack(
+        [weight * with_doubles(tensor).double() for weight, tensor in zip(weights, tensors, strict=True)]
+    ).sum(0)
     return rounded(total, getattr(torch, dtype), name)
 
 

@@ -8,10 +8,9 @@ from itertools import zip_longest
 from regraft.checks.difference import Matrix
 from regraft.checks.measuring import Measurement, measure
 from regraft.checks.survey import Finding, Kind, Subject, classify, findings_of
-from regraft.engine.job import Job
 from regraft.engine.runner import Runner
-from regraft.lora.extracting.fitting import Fit, Request, fit_job, refit_exactly, truncate
-from regraft.lora.extracting.weighted import Weights, fit_in_order
+from regraft.lora.extracting.fitting import Fit, Request, fit_job, refit_job, truncate
+from regraft.lora.extracting.weighted import Weights, ordered_job
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import ModuleFit
 from regraft.sources.adapted import Form
@@ -63,7 +62,8 @@ class Factoring:
                 if subject.name in factorable:
                     fitting[matrix] = fit_job(matrix, request)
                 else:
-                    measuring[matrix] = Job(measure, (matrix, subject.kind is not Kind.OTHER), matrix.nbytes)
+                    measuring[matrix] = matrix.job(measure, subject.kind is not Kind.OTHER)
+        self.runner.require_room("The extraction", max((job.need for job in (fitting | measuring).values()), default=0))
         fitted = self.runner.run_keyed("Factoring", fitting)
         self._first = {matrix: fit for matrix, (_, fit) in fitted.items() if fit}
         measured: dict[Matrix, Measurement] = {matrix: found for matrix, (found, _) in fitted.items()}
@@ -84,7 +84,7 @@ class Factoring:
     def fit_in_order(self, ranks: Mapping[Unit, int], weights: Mapping[Unit, Weights]) -> dict[Unit, list[float]]:
         """Factors in fp32 that `cut` can shorten, and what each component gains."""
         jobs = {
-            (unit, index): Job(fit_in_order, (matrix, rank, weights.get(unit), self.request.scratch), matrix.nbytes)
+            (unit, index): ordered_job(matrix, rank, weights.get(unit), self.request.scratch)
             for unit, rank in ranks.items()
             for index, matrix in unit.changed.items()
         }
@@ -98,9 +98,7 @@ class Factoring:
     def cut(self, ranks: Mapping[Unit, int]) -> None:
         """Bring factors to their final rank and dtype, and measure them there."""
         jobs = {
-            (unit, index): Job(
-                truncate, (unit.changed[index], fit, replace(self.request, rank=rank)), unit.changed[index].nbytes
-            )
+            (unit, index): unit.changed[index].job(truncate, fit, replace(self.request, rank=rank), rank=fit.rank)
             for unit, rank in ranks.items()
             for index, fit in self.fits[unit].items()
             if (fit.rank, fit.left.spec.dtype) != (rank, self.request.dtype) or math.isnan(fit.residual)
@@ -111,7 +109,7 @@ class Factoring:
     def refine(self) -> bool:
         """Refine every change that its factors cover. Returns whether the merge seems to have rounded twice."""
         jobs = {
-            (unit, index): Job(refit_exactly, (unit.changed[index], fit, self.request), unit.changed[index].nbytes)
+            (unit, index): refit_job(unit.changed[index], fit, self.request)
             for unit, fits in self.fits.items()
             for index, fit in fits.items()
             if self.covers(unit)

@@ -11,7 +11,7 @@ from regraft.checks.spectrum import FIRST_RANK, Sketch, analyse
 from regraft.engine.derived import rounded, spill
 from regraft.engine.job import Job
 from regraft.engine.reader import Reader
-from regraft.lora.extracting.refining import refine
+from regraft.lora.extracting.refining import refine, refining_bytes
 from regraft.store.spec import Spec
 from regraft.store.values import Ref
 
@@ -43,7 +43,7 @@ class Fit:
 
 
 def fit_job(matrix: Matrix, request: Request) -> Job[tuple[Measurement, Fit | None]]:
-    return Job(fit, (matrix, request), matrix.nbytes)
+    return matrix.job(fit, request, rank=request.rank or 0)
 
 
 def fit(reader: Reader, matrix: Matrix, request: Request) -> tuple[Measurement, Fit | None]:
@@ -68,6 +68,11 @@ def fit(reader: Reader, matrix: Matrix, request: Request) -> tuple[Measurement, 
 def truncate(reader: Reader, matrix: Matrix, fit: Fit, request: Request) -> Fit:
     factors = reader.whole(fit.left)[:, : request.rank], reader.whole(fit.right)[: request.rank]
     return _measured(Difference(reader, matrix), factors, request)
+
+
+def refit_job(matrix: Matrix, fit: Fit, request: Request) -> Job[tuple[Fit, bool]]:
+    holds = refining_bytes(matrix.rows, matrix.columns, fit.rank)
+    return matrix.job(refit_exactly, fit, request, rank=fit.rank, holds=holds, copies=4)
 
 
 def refit_exactly(reader: Reader, matrix: Matrix, fit: Fit, request: Request) -> tuple[Fit, bool]:

@@ -31,6 +31,11 @@ class _Block:
     weights: Tensor
 
 
+def refining_bytes(rows: int, columns: int, rank: int) -> int:
+    """The small inverses for every row and column, and the sums that they are made from."""
+    return 4 * (rows + columns) * _GROUP * (rank + 3 * _GROUP)
+
+
 def refine(difference: Difference, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, bool]:
     """Better factors, and whether the merge rounded BA before adding it. They are never worse than those given."""
     start, problem = (left, right), _Problem(difference)
@@ -61,7 +66,7 @@ class _Problem:
 
     def weigh(self, floor: float, *, rounds_twice: bool = False) -> None:
         self.floor, self.rounds_twice, self._kept, self._inverses = floor, rounds_twice, None, {}
-        if 2 * self.difference.rows * self.difference.columns <= KEPT_ELEMENTS:
+        if 2 * self.difference.rows * self.difference.columns <= KEPT_ELEMENTS and not self.difference.reader.frugal:
             self._kept = list(self._blocks())
 
     def sweep(self, left: Tensor, right: Tensor, *, outliers_only: bool) -> tuple[Tensor, Tensor]:

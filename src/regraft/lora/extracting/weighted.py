@@ -15,6 +15,7 @@ from torch import Tensor
 from regraft.checks.difference import Difference, Matrix
 from regraft.checks.spectrum import Sketch
 from regraft.engine.derived import spill
+from regraft.engine.job import Job
 from regraft.engine.reader import Reader
 from regraft.lora.extracting.fitting import Fit
 from regraft.sources.adapted import squared_norm
@@ -32,6 +33,11 @@ class Weights:
     """Of the inputs: a matrix, or its diagonal."""
     sensitivity: Value | None
     inputs_are_rows: bool
+
+
+def ordered_job(matrix: Matrix, rank: int, weights: Weights | None, scratch: Path) -> Job[tuple[Fit, list[float]]]:
+    holds = 3 * weights.moment.spec.nbytes if weights else 0  # The moment, its damped copy and their root.
+    return matrix.job(fit_in_order, rank, weights, scratch, rank=rank, holds=holds)
 
 
 def fit_in_order(

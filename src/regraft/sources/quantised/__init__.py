@@ -1,0 +1,1 @@
+"""Quantised checkpoints, whose weights are decoded as they are read."""
