@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 from regraft.version import __version__
 
 if TYPE_CHECKING:
+    from regraft.calibration.calibrate import calibrate
+    from regraft.calibration.results import CalibrateResult
+    from regraft.calibration.temperatures import Calibration
     from regraft.checks.compare import compare
     from regraft.checks.diff import diff
     from regraft.checks.inspect import inspect
@@ -32,6 +35,8 @@ __all__ = [
     "ApplyResult",
     "BindResult",
     "BindingCallback",
+    "CalibrateResult",
+    "Calibration",
     "CheckResult",
     "CompareResult",
     "DiffResult",
@@ -47,6 +52,7 @@ __all__ = [
     "adapter_combine",
     "adapter_resize",
     "apply",
+    "calibrate",
     "compare",
     "diff",
     "extract",
@@ -72,6 +78,9 @@ _HOMES = {
     "lora.live.record": ["AdapterRecord"],
     "lora.live.training": ["TrainingState"],
     "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ExtractResult", "RewriteResult"],
+    "calibration.calibrate": ["calibrate"],
+    "calibration.temperatures": ["Calibration"],
+    "calibration.results": ["CalibrateResult"],
 }
 
 if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.

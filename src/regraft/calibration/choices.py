@@ -1,0 +1,100 @@
+"""A causal language model on multiple choice. An option's logit is its log-likelihood after the prompt."""
+
+import inspect
+from collections import defaultdict
+from itertools import takewhile
+from typing import NamedTuple
+
+import torch
+
+from regraft.calibration.logits import TYPE, group_name
+from regraft.calibration.task import (
+    Question,
+    Task,
+    Unencodable,
+    in_batches,
+    longest_input,
+    require_known,
+    require_unicode,
+    text_in,
+)
+from regraft.errors import RegraftError
+from regraft.models.live import LiveModel, load_live
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.passages import Passage
+from regraft.store.rows import BadRow, Row, as_text, converted, is_blank, unpacked
+
+_Ids = tuple[int, ...]
+
+
+class _Option(NamedTuple):
+    read: _Ids
+    scored: _Ids
+    """The tokens that follow the last positions of `read`."""
+
+
+class MultipleChoice(Task[LiveModel]):
+    kind = "multiple choice"
+
+    def read(self, checkpoint: Checkpoint) -> list[Question]:
+        self.settings.refuse_shuffling()
+        if self.settings.link == "sigmoid":
+            raise RegraftError("--link sigmoid does not suit a language model, whose options compete.")
+        contents = list(converted(self.rows, self._content))
+        targets = self.targets([choices for _, choices in contents])
+        types = [group_name(row.fields.get(TYPE)) for row in self.rows]
+        return [Question(at, *own) for at, own in enumerate(zip(contents, targets, types, strict=True))]
+
+    def load(self, checkpoint: Checkpoint) -> LiveModel:
+        return load_live(self.runner, self.classes, checkpoint, {})
+
+    def encode(self, content: tuple[str, list[str]]) -> tuple[list[_Option], bool]:
+        prompt, choices = content
+        require_unicode(prompt, *choices)
+        model, tokenizer = self.live.model, self.live.tokenizer
+        joined = [prompt + " " * bool(prompt[-1:].strip() and choice[:1].strip()) + choice for choice in choices]
+        alone, *wholes = tokenizer([prompt, *joined], add_special_tokens=False).input_ids
+        # A token may span the prompt's end, so scoring starts where the spellings part.
+        shared = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, zip(alone, *wholes, strict=False)))
+        has_start = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+        start = self.live.start_for(Passage.of(prompt)) if has_start or not shared else []
+        if not (start or shared):
+            raise Unencodable("no prompt")
+        limit, longest = longest_input(model, tokenizer), len(start) + max(map(len, wholes)) - 1
+        excess = max(longest - limit, 0) if limit else 0
+        if excess >= shared + len(start):
+            raise Unencodable("an option longer than the model reads")
+        for whole in wholes:
+            require_known(whole[shared:], model.get_input_embeddings())
+            require_known(whole, model.get_input_embeddings())
+        return [_Option((*start, *whole[excess:])[:-1], tuple(whole[shared:])) for whole in wholes], excess > 0
+
+    def logits(self, inputs: list[list[_Option]]) -> list[list[float]]:
+        # Options of one token, such as letters, all follow the same input and share its pass.
+        wanted: dict[_Ids, list[_Ids]] = defaultdict(list)
+        for option in dict.fromkeys(option for options in inputs for option in options):
+            wanted[option.read].append(option.scored)
+        model = self.live.model
+        can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+        def run(batch: list[_Ids]) -> list[dict[_Ids, float]]:
+            kept = max(len(scored) for read in batch for scored in wanted[read])
+            ids = torch.tensor(batch, device=model.device)
+            logits = model(input_ids=ids, use_cache=False, **{"logits_to_keep": kept} if can_skip else {}).logits
+            tables = (own[-kept:].float().log_softmax(-1) for own in logits)
+            return [
+                {scored: float(table[list(range(-len(scored), 0)), list(scored)].sum()) for scored in wanted[read]}
+                for read, table in zip(batch, tables, strict=True)
+            ]
+
+        found = dict(zip(wanted, in_batches(list(wanted), len, run), strict=True))
+        return [[found[option.read][option.scored] for option in options] for options in inputs]
+
+    def _content(self, row: Row) -> tuple[str, list[str]]:
+        prompt, column = text_in(row, self.settings.prompt_column), self.settings.choices_column
+        choices = unpacked(row.listed(column))
+        if not isinstance(choices, list) or len(choices) < 2:
+            raise BadRow(f'needs two or more `{column}`, in a list such as ["yes", "no"]')
+        if any(is_blank(choice) or isinstance(choice, list | dict) for choice in choices):
+            raise BadRow("has a choice that is empty, or is not text")
+        return prompt, [choice if isinstance(choice, str) else as_text(choice) for choice in choices]

@@ -1,0 +1,112 @@
+"""From a label as people write it to a target: each option's share of the answer."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import Any
+
+from regraft import wording
+from regraft.calibration.temperatures import Link
+from regraft.errors import RegraftError
+from regraft.store.rows import BadRow, Row, as_number, as_numbers, as_text, is_blank, unpacked
+
+_TRUTH = {"false": 0.0, "no": 0.0, "true": 1.0, "yes": 1.0}
+SUM_TOLERANCE = 0.02  # Thirds are often written as 0.33.
+
+
+class Reading(Enum):
+    NAME = auto()
+    INDEX = auto()
+    EITHER = auto()
+
+
+def target_of(
+    label: Any, options: int, link: Link, names: Sequence[str] = (), reading: Reading = Reading.EITHER
+) -> list[float]:
+    if is_blank(label):
+        raise BadRow("has no label")
+    if link == "sigmoid" and options == 1 and (share := _number(label)) is not None:
+        return _checked([share], options, link)
+    index = _named(label, names) if reading is not Reading.INDEX else None
+    if index is None and reading is not Reading.NAME:
+        index = _numbered(label, options)
+    if index is not None:
+        target = [0.0] * options
+        target[index] = 1.0
+        return target
+
+    content = unpacked(label)
+    if link == "sigmoid" and isinstance(content, list) and all(isinstance(item, str) for item in content):
+        content = dict.fromkeys(content, 1.0) if names or not content else content
+    if isinstance(content, Mapping):
+        content = _by_name(content, options, names)
+    is_list = isinstance(content, list) or as_text(content).startswith("[")
+    if is_list and (shares := as_numbers(content)) is not None:
+        return _checked(shares, options, link)
+    raise _unknown(label, options, names, reading)
+
+
+def reading_of(rows: Sequence[Row], column: str, names: Sequence[Sequence[str]]) -> Reading:
+    """How one file's labels are meant. It matters where the options are numbers: is `2` the name, or the third?"""
+    labels = [row.need(column) for row in rows]
+    found = [(_named(label, own), _numbered(label, len(own))) for label, own in zip(labels, names, strict=True)]
+    clash = next((at for at, pair in enumerate(found) if None not in pair and pair[0] != pair[1]), None)
+    if clash is None:
+        return Reading.EITHER
+    only_names = any(index is None and name is not None for name, index in found)
+    only_indexes = any(name is None and index is not None for name, index in found)
+    if only_names != only_indexes:
+        return Reading.NAME if only_names else Reading.INDEX
+    if rows[clash].file.is_typed:
+        return Reading.NAME if isinstance(labels[clash], str | bool) else Reading.INDEX
+    raise RegraftError(
+        f"{rows[clash].place} has the label {labels[clash]!r}, which is the name of one option and the index of "
+        "another. Save the rows as JSON Lines, where a string is a name and a number is an index."
+    )
+
+
+def _number(label: Any) -> float | None:
+    return _TRUTH.get(label.strip().casefold(), as_number(label)) if isinstance(label, str) else as_number(label)
+
+
+def _numbered(label: Any, options: int) -> int | None:
+    number = _number(label) if options == 2 else None if isinstance(label, bool) else as_number(label)
+    return int(number) if number is not None and number.is_integer() and 0 <= number < options else None
+
+
+def _named(label: Any, names: Sequence[str]) -> int | None:
+    if not names or isinstance(label, list | dict):
+        return None
+    if label in names:
+        return names.index(label)
+    text = as_text(label).casefold()
+    alike = [at for at, name in enumerate(names) if name.strip().casefold() == text]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _by_name(shares: Mapping[Any, Any], options: int, names: Sequence[str]) -> list[Any]:
+    target: list[Any] = [0.0] * options
+    for name, share in shares.items():
+        if share is not None:  # Parquet gives every row every key.
+            if (index := _named(name, names) if names else _numbered(name, options)) is None:
+                raise _unknown(name, options, names, Reading.NAME if names else Reading.INDEX)
+            target[index] = share
+    return target
+
+
+def _checked(shares: list[float], options: int, link: Link) -> list[float]:
+    if len(shares) != options:
+        raise BadRow(f"is ragged: its label has {wording.count(len(shares), 'share')} for {options} options")
+    if not all(0 <= share <= 1 for share in shares):
+        raise BadRow(f"has a label outside 0 to 1: {wording.listing(f'{share:g}' for share in shares)}")
+    if link == "sigmoid":
+        return shares
+    if abs((total := sum(shares)) - 1) > SUM_TOLERANCE:
+        raise BadRow(f"has a label that sums to {total:g}, not 1. If each option is a yes or no, pass --link sigmoid")
+    return [share / total for share in shares]
+
+
+def _unknown(label: Any, options: int, names: Sequence[str], reading: Reading) -> BadRow:
+    forms = [f"one of {wording.listing(map(repr, names), 8)}"] if names and reading is not Reading.INDEX else []
+    forms += [f"an index from 0 to {options - 1}"] if reading is not Reading.NAME else []
+    known = " or ".join(forms) if options > 1 else "a number from 0 to 1"
+    return BadRow(f"has the unknown label {repr(label)[:80]}; it must be {known}")

@@ -1,0 +1,73 @@
+"""The options of a fit, checked."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from regraft.calibration.temperatures import Link
+from regraft.errors import RegraftError, refuse_if
+from regraft.store.rows import column_name
+
+LOADER_BOUNDS = (0.5, 5.0)
+"""laya and thx01 clamp each temperature to these. They are also the ends of thx01's grid."""
+_NAMES = ("link", "rule", "by", "text_column", "text_pair_column", "label_column", "prompt_column", "choices_column")
+
+
+@dataclass(frozen=True)
+class Settings:
+    by: str | None = None
+    min_count: int = 40
+    min_temperature: float = 0.05
+    max_temperature: float = 20.0
+    link: Link | None = None
+    rule: str = "exact"
+    shuffle_options: tuple[int, int] | None = None
+    folds: int = 5
+    bins: int = 10
+    seed: int = 0
+    text_column: str = "text"
+    text_pair_column: str | None = None
+    label_column: str = "label"
+    prompt_column: str = "prompt"
+    choices_column: str = "choices"
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Settings":
+        """The settings among a function's arguments, which have the same names."""
+        given = {field.name: arguments[field.name] for field in fields(cls)}
+        names = {name: column_name(given[name]) for name in _NAMES if given[name] is not None}
+        own = cls(**given | names | {"shuffle_options": _sizes(given["shuffle_options"])})
+        low, high = own.min_temperature, own.max_temperature
+        rules = {
+            f"--link must be softmax or sigmoid, not {own.link!r}.": own.link in (None, "softmax", "sigmoid"),
+            f"--rule must be exact or thx01, not {own.rule!r}.": own.rule in ("exact", "thx01"),
+            f"--min-count must be at least 1, not {own.min_count}.": own.min_count >= 1,
+            f"--folds must be from 2 to 100, not {own.folds}.": 2 <= own.folds <= 100,
+            f"--bins must be from 1 to 1000, not {own.bins}.": 1 <= own.bins <= 1000,
+            f"--min-temperature ({low:g}) must be above 0 and below --max-temperature ({high:g}), which must be "
+            "finite.": 0 < low < high < math.inf,
+            "--rule thx01 has its own grid, from 0.5 to 5. Leave out --min-temperature and --max-temperature.": (
+                own.rule != "thx01" or (low <= LOADER_BOUNDS[0] and high >= LOADER_BOUNDS[1])
+            ),
+        }
+        refuse_if([problem for problem, holds in rules.items() if not holds], "The options cannot be used")
+        return own
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return LOADER_BOUNDS if self.rule == "thx01" else (self.min_temperature, self.max_temperature)
+
+    def refuse_shuffling(self) -> None:
+        if self.shuffle_options:
+            raise RegraftError("--shuffle-options is for laya and thx01 decision models, which read all the options.")
+
+
+def _sizes(typed: str | None) -> tuple[int, int] | None:
+    if typed is None:
+        return None
+    found = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", str(typed).strip())
+    if not found or not 2 <= int(found[1]) <= int(found[2] or found[1]):
+        raise RegraftError(f"--shuffle-options takes the fewest and most options, from 2 up, as 5:24; not {typed!r}.")
+    return int(found[1]), int(found[2] or found[1])
