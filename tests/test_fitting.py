@@ -127,7 +127,7 @@ class TestBuckets:
 
     def test_by_any_column(self, fit):
         english, french = drawn(60, 3, Lang="EN"), drawn(60, 0.7, Lang="fr")
-        english[-1]["Lang"] = " en"
+        english[-1]["Lang"] = " ｅn"  # noqa: RUF001
         saved = fit(english + french, by="lang").calibration
         assert saved.buckets == pytest.approx(
             {"EN": optimum(lambda t: loss(english, t)), "fr": optimum(lambda t: loss(french, t))}, rel=1e-6

@@ -20,7 +20,7 @@ from regraft.models.decision import DecisionModel, import_laya, load_decision
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.decision import CONFIG, TYPES, with_settled_tokenizer
 from regraft.store.jsonfiles import Json, dump_json
-from regraft.store.rows import BadRow, Row, as_number, as_text, converted, lowered, unpacked
+from regraft.store.rows import BadRow, Row, as_number, as_text, converted, folded, lowered, unpacked
 
 _THX01_KEYS = {"auto_head_budget", "tournament_above"}
 _Answered = tuple[Json, list[float]]
@@ -126,7 +126,7 @@ class Decisions(Task[DecisionModel]):
         question = lowered(definition)
         if not isinstance(question, dict) or not question.get("instructions"):
             raise BadRow("needs `type` and `instructions`")
-        kind, criteria = as_text(question.get("type")).casefold(), question.get("criteria")
+        kind, criteria = folded(as_text(question.get("type"))), question.get("criteria")
         match kind, criteria:
             case "choice", list() | dict() if criteria:
                 pairs = criteria.items() if isinstance(criteria, dict) else [(name, None) for name in criteria]

@@ -1,7 +1,7 @@
 """Log loss, Brier score, calibration error and accuracy, with intervals."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,10 +28,10 @@ class Outcomes(NamedTuple):
     @classmethod
     def of(cls, blocks: Sequence[Block], calibration_for: Callable[[Block], Calibration]) -> "Outcomes":
         parts = [_outcomes(block, calibration_for(block)) for block in blocks]
-        return cls._make(map(np.concatenate, zip(*parts, strict=True)))
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def among(self, chosen_rows: NDArray[np.bool_]) -> "Outcomes":
-        return self._make(column[chosen_rows[self.rows]] for column in self)
+        return Outcomes(*(column[chosen_rows[self.rows]] for column in cast(Sequence[Any], self)))
 
 
 class Bootstrap:

@@ -7,7 +7,7 @@ from typing import Any
 from regraft import wording
 from regraft.calibration.temperatures import Link
 from regraft.errors import RegraftError
-from regraft.store.rows import BadRow, Row, as_number, as_numbers, as_text, is_blank, unpacked
+from regraft.store.rows import BadRow, Row, as_number, as_numbers, as_text, folded, is_blank, unpacked
 
 _TRUTH = {"false": 0.0, "no": 0.0, "true": 1.0, "yes": 1.0}
 SUM_TOLERANCE = 0.02  # Thirds are often written as 0.33.
@@ -65,7 +65,7 @@ def reading_of(rows: Sequence[Row], column: str, names: Sequence[Sequence[str]])
 
 
 def _number(label: Any) -> float | None:
-    return _TRUTH.get(label.strip().casefold(), as_number(label)) if isinstance(label, str) else as_number(label)
+    return _TRUTH.get(folded(label), as_number(label)) if isinstance(label, str) else as_number(label)
 
 
 def _numbered(label: Any, options: int) -> int | None:
@@ -78,8 +78,8 @@ def _named(label: Any, names: Sequence[str]) -> int | None:
         return None
     if label in names:
         return names.index(label)
-    text = as_text(label).casefold()
-    alike = [at for at, name in enumerate(names) if name.strip().casefold() == text]
+    text = folded(as_text(label))
+    alike = [at for at, name in enumerate(names) if folded(name) == text]
     return alike[0] if len(alike) == 1 else None
 
 

@@ -84,7 +84,7 @@ def _check(logits: list[float], target: list[float], link: Link) -> None:
 
 def _from_arrays(file: DataFile, settings: Settings) -> Scored:
     arrays = _arrays(file, settings)
-    logits = arrays[LOGITS].astype(np.float64).reshape(len(arrays[LOGITS]), -1)
+    logits = arrays[LOGITS].astype(np.float64, copy=False).reshape(len(arrays[LOGITS]), -1)
     count, width = logits.shape
     link = settings.link or _link_for(width)
     targets = _plain_targets(logits, arrays[settings.label_column], link)
@@ -136,7 +136,7 @@ def _plain_targets(logits: Floats, labels: Any, link: Link) -> Floats | None:
         return targets if offered.all() else None
     totals = targets.sum(1, keepdims=True)
     is_sound = (offered | (np.isneginf(logits) & (targets == 0))).all() and (offered.sum(1) > 1).all()
-    return targets / totals if is_sound and (np.abs(totals - 1) <= SUM_TOLERANCE).all() else None
+    return np.divide(targets, totals, targets) if is_sound and (np.abs(totals - 1) <= SUM_TOLERANCE).all() else None
 
 
 def _group_names(column: Any) -> list[str | None]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from regraft.calibration.temperatures import Floats, Link, size_bucket
 from regraft.errors import RegraftError
+from regraft.store.rows import folded
 
 Integers = NDArray[np.int64]
 _BLOCK_ELEMENTS = 1 << 15  # A block and its temporaries stay in the processor's cache.
@@ -115,11 +116,11 @@ def dealt(rows: Integers, hands: int, seed: int) -> Integers:
 
 
 def _coded(names: Sequence[str | None] | None, count: int) -> tuple[list[str | None], Integers]:
-    """The distinct names, whatever their letter case and in their first spelling, and each entry's place in them."""
+    """The distinct names, however they are typed and in their first spelling, and each entry's place in them."""
     if names is None:
         return [None], np.zeros(count, np.int64)
     spelling: dict[str | None, str | None] = {}
-    first = {name: spelling.setdefault(name and name.casefold(), name) for name in dict.fromkeys(names)}
+    first = {name: spelling.setdefault(name and folded(name), name) for name in dict.fromkeys(names)}
     if len(spelling) > _MOST_BUCKETS:
         raise RegraftError(
             f"The column for --by, or `type`, has {len(spelling):,} different values, such as {names[0]!r}. "

@@ -37,8 +37,9 @@ class Settings:
     def among(cls, arguments: Mapping[str, Any]) -> "Settings":
         """The settings among a function's arguments, which have the same names."""
         given = {field.name: arguments[field.name] for field in fields(cls)}
-        names = {name: column_name(given[name]) for name in _NAMES if given[name] is not None}
-        own = cls(**given | names | {"shuffle_options": _sizes(given["shuffle_options"])})
+        given |= {name: column_name(given[name]) for name in _NAMES if given[name] is not None}
+        given["shuffle_options"] = _sizes(given["shuffle_options"])
+        own = cls(**given)
         low, high = own.min_temperature, own.max_temperature
         rules = {
             f"--link must be softmax or sigmoid, not {own.link!r}.": own.link in (None, "softmax", "sigmoid"),

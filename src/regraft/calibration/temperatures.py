@@ -11,7 +11,7 @@ from pydantic import Field
 from regraft.errors import RegraftError
 from regraft.results import Record
 from regraft.store.jsonfiles import parse_versioned
-from regraft.store.rows import as_text
+from regraft.store.rows import as_text, folded
 
 FILE = "calibration.json"
 SIZES = {"2": 2, "3-5": 5, "6-10": 10, "11+": np.inf}
@@ -83,4 +83,4 @@ def _find(table: dict[str, float], name: object) -> float | None:
     if name is None:
         return None
     text = as_text(name)
-    return table.get(text) or next((value for key, value in table.items() if key.casefold() == text.casefold()), None)
+    return table.get(text) or next((value for key, value in table.items() if folded(key) == folded(text)), None)

@@ -45,8 +45,8 @@ class ValidatedFit:
             warnings.append(f"The fit rests on only {self.rows} rows. Some hundreds give a steadier temperature.")
         if change.low > 0:
             warnings.append(
-                f"On rows that it was not fitted on, the fit raises the log loss by {change.value:.2g}. The earlier "
-                "probabilities were as good as these rows can show."
+                f"On rows that it was not fitted on, the fit raises the log loss by {change.value:.2g}. Keep the "
+                "earlier probabilities, or fit again with more rows or a higher --min-count."
             )
         figures = {
             "temperature": self.calibration.temperature,

@@ -35,7 +35,7 @@ def calibrate(
     output: options.Output,
     model: Annotated[
         str | None,
-        Argument(metavar="[MODEL]", help=f"A classifier, a causal LM or a decision model. {options.MODEL_FORMS}"),
+        Argument(metavar="MODEL", help=f"A classifier, a causal LM or a decision model. {options.MODEL_FORMS}"),
     ] = None,
     data: Annotated[list[str] | None, _DATA] = None,
     logits: Annotated[

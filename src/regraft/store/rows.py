@@ -5,6 +5,7 @@ import csv
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -110,10 +111,15 @@ def json_lines(file: DataFile, lines: Iterable[str]) -> Iterator[Row]:
             yield _object_row(file, number, _parsed(line, file, number))
 
 
+def folded(name: str) -> str:
+    """One form for the ways of typing a name: in either case, with spaces around it, with accents composed or not."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
 @lru_cache(maxsize=4096)
 def column_name(typed: str) -> str:
     """`Text pair` as `text_pair`."""
-    return re.sub(r"[\s-]+", "_", typed.strip().casefold())
+    return re.sub(r"[\s-]+", "_", folded(typed))
 
 
 def lowered(content: Any) -> Any:
@@ -139,8 +145,10 @@ def as_number(cell: Any) -> float | None:
 
 def as_numbers(cell: Any) -> list[float] | None:
     """A list of numbers, also as text: `[1.5, 2]`, `1.5 2` or `1,5; 2`."""
+    if isinstance(cell, list) and set(map(type, cell)) == {float}:
+        return cell
     if isinstance(cell, str):
-        inside = cell.strip().strip("[]()")
+        inside = cell.strip().strip("[]")
         cell = inside.split(";") if ";" in inside else inside.split(",") if "," in inside else inside.split()
     numbers: list[Any] = [as_number(item) for item in cell] if isinstance(cell, list) else [as_number(cell)]
     return None if None in numbers else numbers
@@ -218,7 +226,7 @@ def _header(file: DataFile, head: list[str], anchor: str) -> tuple[int, str, lis
                     raise RegraftError(f"Line {above + 1} of {file.label} names the column `{twice[0]}` twice.")
                 return above, separator, header
     first = next(line.strip() for line in head if line.strip())
-    raise RegraftError(f"{file.label} has no header with `{anchor}` among its columns. It starts with {first[:80]!r}.")
+    raise RegraftError(f"{file.label} has no header with `{anchor}` and other columns. It starts with {first[:80]!r}.")
 
 
 def _repeats(header: list[str], cells: list[str], anchor: str) -> bool:
@@ -228,7 +236,7 @@ def _repeats(header: list[str], cells: list[str], anchor: str) -> bool:
 
 
 def _parquet_rows(file: DataFile) -> Iterator[Row]:
-    from pyarrow import ArrowException, parquet
+    from pyarrow import ArrowException, parquet  # type: ignore[import-untyped]
 
     file = DataFile(file.label, file.path, "Row")
     try:
