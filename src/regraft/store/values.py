@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.errors import RegraftError
-from regraft.store.spec import Spec
+from regraft.store.spec import BLOCK_ELEMENTS, Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,6 +34,25 @@ class Value(ABC):
     @abstractmethod
     def read(self, reader: Reader, span: range) -> Tensor:
         """These elements in row-major order, flat and in the spec's dtype. The caller must not change them."""
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
+        """The same as bytes. A value that can supply them without torch overrides this."""
+        return as_bytes(self.read(reader, span))
+
+    @property
+    def grain(self) -> int:
+        """How many elements are computed together, so that a job which takes one of them had best take all."""
+        return 1
+
+    @property
+    def working_bytes(self) -> int:
+        """The memory that reading a block takes for a moment: some copies of it in fp32."""
+        return 32 * min(self.spec.numel, BLOCK_ELEMENTS)
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that stays taken from the first read to the end of the job, apart from what its parts hold."""
+        return 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +90,9 @@ class Stored(Value):
     def read_bytes(self, span: range) -> Bytes: ...
 
     def read(self, reader: Reader, span: range) -> Tensor:
+        return as_tensor(reader.stored(self, span), self)
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
         return reader.stored(self, span)
 
 
@@ -80,11 +102,25 @@ class Ref(Stored):
 
     offset: int
 
-    def read_bytes(self, span: range) -> Bytes:
-        data = np.empty(len(span) * self.spec.itemsize, np.uint8)
+    def read_bytes(self, span: range, into: Bytes | None = None) -> Bytes:
+        data = np.empty(len(span) * self.spec.itemsize, np.uint8) if into is None else into
         with self.file.open() as handle:
             handle.seek(self.offset + span.start * self.spec.itemsize)
             done = 0
             while done < len(data) and (received := handle.readinto(data[done:].data)):
                 done += received
         return data
+
+
+def as_tensor(data: Bytes, like: Value) -> Tensor:
+    import torch
+
+    dtype = like.spec.torch_dtype
+    return torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
+
+
+def as_bytes(tensor: Tensor) -> Bytes:
+    import torch
+
+    flat = tensor.detach().cpu().reshape(-1)
+    return flat.contiguous().view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
