@@ -13,8 +13,8 @@ from regraft.calibration.labels import Reading, target_of
 from regraft.calibration.settings import LOADER_BOUNDS
 from regraft.calibration.task import Question, Saved, Task, Unencodable, in_batches, require_known, require_unicode
 from regraft.calibration.temperatures import SIZES, Calibration
+from regraft.engine.job import seed_for
 from regraft.engine.plan import Plan
-from regraft.engine.runner import seed_for
 from regraft.errors import RegraftError
 from regraft.models.decision import DecisionModel, import_laya, load_decision
 from regraft.store.checkpoint import Checkpoint

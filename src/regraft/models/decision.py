@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import transformers
 
+from regraft.engine.job import Job
 from regraft.engine.reader import Reader
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.models.configs import NoClass, or_no_class
 from regraft.store import sidefiles
