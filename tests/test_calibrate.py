@@ -164,6 +164,7 @@ class TestClassifiers:
             (model, {"data": unknown}, "Line 2 of .* unknown label 'Great'; it must be one of 'Bad', 'Fair', 'Good'"),
             (model, {"data": data, "text_column": "sentence"}, "no `sentence`; it has text, label"),
             (model, {"data": [data, data]}, "twice"),
+            (model, {"data": data, "memory": "100MB"}, "Run it with --memory"),
             (model, {}, "--data is needed"),
             (model, {"data": labelled(tmp_path / "blank.jsonl", [0, 1], ["", ""])}, "No row can be encoded"),
             (classifier(tmp_path / "stars", labels=["x"], problem_type="regression"), {"data": data}, "regression"),

@@ -1,90 +1,27 @@
-"""Decision models, judged by the laya and thx01 packages."""
+"""Decision models, judged by the laya package."""
 
-import json
-import random
-import shutil
 import sys
 
-import laya
 import numpy as np
 import pytest
-import thx01
 import tiny
-import torch
-import transformers as tf
-from laya.calibrate import records_from_labeled
-from laya.common import DecisionModel
-from safetensors.torch import save_file
-from scipy.special import softmax
+from deciding import (
+    BUCKETS,
+    CONFIG,
+    QUESTIONS,
+    STATES,
+    answered,
+    assert_answers_use,
+    decision_model,
+    laya_answers,
+    raw_logits,
+)
 from test_fitting import GRID, loss, optimum
 
 import regraft
 from regraft import RegraftError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*this checkpoint ships")
-CONFIG = "rl_agent_config.json"
-QUESTIONS = {
-    "topic": {"type": "choice", "instructions": "w6 w7", "criteria": {f"w{at}": None for at in range(10, 14)}},
-    "level": {"type": "score", "instructions": "w8", "criteria": ["w20", "w21", "w22"]},
-    "holds": {"type": "noul", "instructions": "w9"},
-}
-BUCKETS = {"topic": "choice:3-5", "level": "score:3-5", "holds": "noul:2"}
-STATES = tiny.sentences(40, length=6)
-
-
-def decision_model(folder, *, drift=0, **settings):
-    ids = {"pad_token_id": 0, "bos_token_id": 1, "cls_token_id": 1, "eos_token_id": 2, "sep_token_id": 2}
-    config = tf.ModernBertConfig(**tiny.TEXT | ids | {"max_position_embeddings": 128})
-    torch.manual_seed(0)
-    model = tiny.disturb(DecisionModel(tf.ModernBertModel(config), head_layers=1, n_act=2), size=0.25)
-    tiny.disturb(model, size=0.02 * bool(drift), seed=drift)
-    config.save_pretrained(folder / "encoder")
-    tiny.tokenizer(cls_token="<s>", sep_token="</s>", mask_token="w4").save_pretrained(folder / "tokenizer")
-    save_file(model.state_dict(), folder / "model.safetensors")
-    own = {"encoder": "./tiny", "head_layers": 1, "act_costs": {"ask": 1}, "max_len": 128, "head_max_len": 48}
-    stale = {"temperature": [4, 4, 4], "temperature_by_options": {"choice:11+": 0.1006, "noul:2": 9}}
-    (folder / CONFIG).write_text(json.dumps(own | stale | settings))
-    return folder
-
-
-def raw_logits(folder, states=STATES, questions=QUESTIONS):
-    """From a copy, because loading rewrites a file."""
-    agent = laya.load(str(shutil.copytree(folder, folder.with_name(f"{folder.name}-copy"))), device="cpu")
-    records = records_from_labeled(agent, [(state, questions, dict.fromkeys(questions, (0,))) for state in states])
-    shutil.rmtree(folder.with_name(f"{folder.name}-copy"))
-    return {
-        name: [np.float64(record[1]) for record in records[at :: len(questions)]] for at, name in enumerate(questions)
-    }
-
-
-def answered(logits):
-    """Rows for `loss` by question, and the same answers as rows for regraft."""
-    chooser = random.Random(0)
-    rows = {
-        name: [{"logits": z, "label": chooser.choices(range(len(z)), softmax(z / 1.5))[0]} for z in own]
-        for name, own in logits.items()
-    }
-    gold = [
-        {"topic": f"w{10 + topic['label']}", "level": level["label"], "holds": bool(holds["label"])}
-        for topic, level, holds in zip(*rows.values(), strict=True)
-    ]
-    return rows, [
-        {"state": state, "questions": QUESTIONS, "gold": own} for state, own in zip(STATES, gold, strict=True)
-    ]
-
-
-def assert_answers_use(folder, temperatures):
-    logits = raw_logits(folder, STATES[:1])
-    for package in (laya, thx01):
-        answers = package.load(str(folder), device="cpu").predict(STATES[0], QUESTIONS)["answers"]
-        for name, bucket in BUCKETS.items():
-            expected = softmax(logits[name][0] / temperatures[bucket])
-            found = answers[name].get("probabilities") or {
-                "false": 1 - answers[name]["noul"],
-                "true": answers[name]["noul"],
-            }
-            assert list(found.values()) == pytest.approx(expected, abs=2e-4)
-            assert expected != pytest.approx(softmax(logits[name][0] / 4), abs=2e-3)
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +39,7 @@ def data(truth, tmp_path):
     return tiny.write_rows(tmp_path / "data.jsonl", truth[1])
 
 
-def test_both_packages_answer_with_the_refitted_temperatures(model, truth, data, out):
+def test_laya_answers_with_the_refitted_temperatures(model, truth, data, out):
     before = tiny.snapshot(model)
     result = regraft.calibrate(model, out, data=data, shard_size="1KB")
     expected = {BUCKETS[name]: np.clip(optimum(lambda t, r=own: loss(r, t)), 0.5, 5) for name, own in truth[0].items()}
@@ -111,7 +48,7 @@ def test_both_packages_answer_with_the_refitted_temperatures(model, truth, data,
     assert config["temperature"] == pytest.approx(list(expected.values()), rel=1e-4)
     shipped = [loss(own, 5 if name == "holds" else 4) for name, own in truth[0].items()]
     assert result.before.log_loss.value == pytest.approx(np.mean(shipped), rel=1e-5)
-    assert_answers_use(out, expected)
+    assert_answers_use(laya_answers(out), out, expected)
     assert regraft.verify(out, [model, data]).faults == []
     assert tiny.snapshot(model) == before
 
@@ -153,16 +90,14 @@ def test_questions_are_put_as_laya_puts_them(layout, tmp_path, out):
     assert (result.before.log_loss.value, result.truncated) == (pytest.approx(expected, rel=1e-4), 1)
 
 
-def test_questions_are_put_as_thx01_puts_them(tmp_path, out):
-    folder, states = decision_model(tmp_path / "model"), [tiny.sentences(9), "w5"]
-    question = QUESTIONS["topic"] | {
-        "criteria": dict(zip(("a", "b", "c", "d"), tiny.sentences(4, length=9), strict=True))
-    }
-    rows = [{"state": state, "questions": {"q": question}, "gold": {"q": "b"}} for state in states]
-    result = regraft.calibrate(folder, out, data=tiny.write_rows(tmp_path / "data.jsonl", rows), rule="thx01")
-    answers = thx01.load(str(folder), device="cpu").predict_batch(states, {"q": question})
-    expected = -np.log([answer["answers"]["q"]["probabilities"]["b"] for answer in answers]).mean()
-    assert result.before.log_loss.value == pytest.approx(expected, abs=1e-3)
+def test_what_described_the_old_temperatures_is_gone(data, tmp_path, out):
+    training = {"laya_train": {"epochs": 3}, "laya_train_calibration": {}, "abstention_thresholds": {"noul:2": 0.9}}
+    folder = decision_model(tmp_path / "model", training=training)
+    (folder / "calibration.json").write_text('{"version": 2, "temperature": [3, 3, 3]}')
+    (folder / "config.json").write_text('{"model_type": "modernbert"}')
+    regraft.calibrate(folder, out, data=data)
+    assert tiny.read_json(out / CONFIG)["training"] == {"laya_train": {"epochs": 3}}
+    assert not (out / "calibration.json").exists()
 
 
 def test_shuffled_subsets_keep_the_answer_and_fill_every_bucket(model, tmp_path, monkeypatch):

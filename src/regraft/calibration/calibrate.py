@@ -47,6 +47,7 @@ def calibrate(
     overwrite: bool = False,
     device: str = "auto",
     workers: int | None = None,
+    memory: int | str | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> CalibrateResult:
@@ -77,6 +78,7 @@ def calibrate(
         overwrite: Replace an earlier output.
         device: `auto`, `cpu`, `cuda` or `mps`.
         workers: The number of threads that read and write the weights.
+        memory: The most memory to use. The model runs whole, so one that would not fit is refused.
         seed: For the folds, the intervals and the subsets of options.
         trust_remote_code: Run the model's own code.
     """
@@ -93,7 +95,7 @@ def calibrate(
     files, opened = data_files(data), open_model(model, any_base=any_base)
     target = Target.checked(output, opened.sources, overwrite=overwrite, also=[file.path for file in files])
     rows = rows_for(opened.base, files, settings)
-    with Runner(workers) as runner:
+    with Runner(workers, memory) as runner:
         with runner.ahead(job for value in opened.base.tensors.values() for job in hash_jobs(value) if not dry_run):
             runner.use_torch(device)
             from regraft.calibration.calibrating import FOLDED, calibrated, task_for

@@ -23,6 +23,7 @@ from regraft.store.jsonfiles import Json, dump_json
 from regraft.store.rows import BadRow, Row, as_number, as_text, converted, folded, lowered, unpacked
 
 _THX01_KEYS = {"auto_head_budget", "tournament_above"}
+_OF_THE_OLD_FIT = {"abstention_thresholds", "laya_train_calibration"}
 _Answered = tuple[Json, list[float]]
 
 
@@ -88,7 +89,13 @@ class Decisions(Task[DecisionModel]):
             self.notes.append("Saved the tokenizer's config as laya rewrites it, so that loading leaves it unchanged.")
         if files.pop(temperatures.FILE, None):
             self.notes.append(f"Left out {temperatures.FILE}, whose temperatures would override the new ones.")
-        files[CONFIG] = dump_json(checkpoint.json(CONFIG) | fitted)
+        config = checkpoint.json(CONFIG) | fitted
+        if isinstance(training := config.get("training"), dict) and (
+            stale := sorted(_OF_THE_OLD_FIT & training.keys())
+        ):
+            config["training"] = {key: value for key, value in training.items() if key not in stale}
+            self.notes.append(f"Left {wording.listing(stale)} out of the config, as true only of the old temperatures.")
+        files[CONFIG] = dump_json(config)
         return Saved(replace(checkpoint, files=files), calibration.model_copy(update={"types": types}))
 
     def plan(self, checkpoint: Checkpoint, shard_size: int) -> Plan:

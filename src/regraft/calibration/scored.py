@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -87,6 +87,12 @@ class Scored:
             types.update({cell.type: count} if cell.type and count else {})
             buckets.update({cell.bucket: count} if cell.bucket and count else {})
         return types, buckets
+
+    def among(self, chosen_rows: NDArray[np.bool_]) -> "Scored":
+        kept = chosen_rows[self.rows]
+        places = np.repeat(kept, self.widths)
+        questions = {name: getattr(self, name)[kept] for name in ("widths", "rows", "cell_of")}
+        return replace(self, logits=self.logits[places], targets=self.targets[places], **questions)
 
     def blocks(self, folds: int, seed: int) -> list[Block]:
         fold_of, starts = dealt(self.rows, folds, seed), np.cumsum(self.widths) - self.widths

@@ -62,6 +62,7 @@ def calibrate(
     as_json: options.AsJson = False,
     device: options.Device = "auto",
     workers: options.Workers = None,
+    memory: options.Memory = None,
     seed: options.Seed = 0,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:

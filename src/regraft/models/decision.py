@@ -78,6 +78,8 @@ def load_decision(runner: Runner, checkpoint: Checkpoint) -> DecisionModel:
     laya = import_laya(label)
     if absent := [key for key in ("encoder", "head_layers") if key not in config]:
         raise RegraftError(f"{CONFIG} in {label} lacks `{absent[0]}`, so neither laya nor thx01 loads it.")
+    specs = [value.spec for value in checkpoint.tensors.values()]
+    runner.require_room(f"Running {label}", sum(spec.as_dtype("float32").nbytes + spec.nbytes for spec in specs))
     files = sidefiles.select(with_settled_tokenizer(checkpoint), ("encoder/*", "tokenizer/*"))
     try:
         with sidefiles.as_folder(files) as folder, or_no_class():
@@ -94,8 +96,8 @@ def load_decision(runner: Runner, checkpoint: Checkpoint) -> DecisionModel:
     if None in (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id):
         raise RegraftError(f"The tokenizer of {label} lacks a CLS, SEP or MASK token, which a decision model needs.")
     refuse_if(_misfits(model.state_dict(), checkpoint.tensors), f"{label} is not the model that its config describes")
-    jobs = {name: Job(_read, (value,), value.spec.nbytes) for name, value in checkpoint.tensors.items()}
-    model.float().load_state_dict(runner.run_keyed("Loading", jobs))
+    jobs = [Job(_read, (value,), value.spec.nbytes) for value in checkpoint.tensors.values()]
+    model.float().load_state_dict(dict(zip(checkpoint.tensors, runner.run("Loading", jobs, here=True), strict=True)))
     return DecisionModel(laya, config, model.to(runner.device).eval().requires_grad_(False), tokenizer)
 
 

@@ -162,7 +162,8 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
     specs = [value.spec for value in stored.values()]
     dtype = "float32" if sum(spec.numel for spec in specs) <= _FP32_UP_TO else main_dtype(specs)
     jobs = [Job(_read, (value, dtype), value.spec.nbytes) for value in stored.values()]
-    tensors = dict(zip(stored, runner.run("Loading", jobs), strict=True))
+    runner.require_room(f"Running {label}", sum(value.spec.as_dtype(dtype).nbytes for value in stored.values()))
+    tensors = dict(zip(stored, runner.run("Loading", jobs, here=True), strict=True))
     with configs.quietly():
         config = copy.deepcopy(skeleton.config)
         model = type(skeleton).from_pretrained(None, config=config, state_dict=tensors, dtype=getattr(torch, dtype))
