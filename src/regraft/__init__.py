@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from regraft.lora.live.record import AdapterRecord
     from regraft.lora.live.training import TrainingState
     from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
+    from regraft.workflows.results import SoupResult
+    from regraft.workflows.soup import soup
 
 __all__ = [
     "AdapterRecord",
@@ -44,6 +46,7 @@ __all__ = [
     "InspectResult",
     "RegraftError",
     "RewriteResult",
+    "SoupResult",
     "TrainingState",
     "VerifyResult",
     "__version__",
@@ -58,6 +61,7 @@ __all__ = [
     "extract",
     "fingerprint",
     "inspect",
+    "soup",
     "verify",
 ]
 
@@ -81,6 +85,8 @@ _HOMES = {
     "calibration.calibrate": ["calibrate"],
     "calibration.temperatures": ["Calibration"],
     "calibration.results": ["CalibrateResult"],
+    "workflows.soup": ["soup"],
+    "workflows.results": ["SoupResult"],
 }
 
 if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.

@@ -12,7 +12,6 @@ from regraft.calibration.task import (
     Question,
     Task,
     Unencodable,
-    in_batches,
     longest_input,
     require_known,
     require_unicode,
@@ -87,7 +86,7 @@ class MultipleChoice(Task[LiveModel]):
                 for read, table in zip(batch, tables, strict=True)
             ]
 
-        found = dict(zip(wanted, in_batches(list(wanted), len, run), strict=True))
+        found = dict(zip(wanted, self.in_batches(list(wanted), len, run), strict=True))
         return [[found[option.read][option.scored] for option in options] for options in inputs]
 
     def _content(self, row: Row) -> tuple[str, list[str]]:

@@ -12,7 +12,6 @@ from regraft.calibration.task import (
     Saved,
     Task,
     Unencodable,
-    in_batches,
     longest_input,
     require_known,
     require_unicode,
@@ -77,7 +76,9 @@ class Classifier(Task[LiveModel]):
         # A decoder without a padding token takes one row at a time.
         has_batches = getattr(self.live.model.config.get_text_config(), "pad_token_id", None) is not None
         limit = {} if has_batches else {"tokens": 1}
-        return in_batches(inputs, lambda one: len(one["input_ids"]), lambda batch: self._run(batch).tolist(), **limit)
+        return self.in_batches(
+            inputs, lambda one: len(one["input_ids"]), lambda batch: self._run(batch).tolist(), **limit
+        )
 
     def save(self, checkpoint: Checkpoint, calibration: Calibration) -> Saved:
         temperature, view = calibration.temperature, view_of(self.runner, checkpoint, self.classes.own(checkpoint))

@@ -11,7 +11,7 @@ from regraft import wording
 from regraft.calibration import temperatures
 from regraft.calibration.labels import Reading, target_of
 from regraft.calibration.settings import LOADER_BOUNDS
-from regraft.calibration.task import Question, Saved, Task, Unencodable, in_batches, require_known, require_unicode
+from regraft.calibration.task import Question, Saved, Task, Unencodable, require_known, require_unicode
 from regraft.calibration.temperatures import SIZES, Calibration
 from regraft.engine.job import seed_for
 from regraft.engine.plan import Plan
@@ -73,7 +73,7 @@ class Decisions(Task[DecisionModel]):
         return item, is_cut
 
     def logits(self, inputs: list[Json]) -> list[list[float]]:
-        return in_batches(inputs, lambda item: len(item["ids"]), self.live.logits)
+        return self.in_batches(inputs, lambda item: len(item["ids"]), self.live.logits)
 
     def save(self, checkpoint: Checkpoint, calibration: Calibration) -> Saved:
         is_thx01 = self.settings.rule == "thx01"
@@ -88,11 +88,10 @@ class Decisions(Task[DecisionModel]):
         if files != checkpoint.files:
             self.notes.append("Saved the tokenizer's config as laya rewrites it, so that loading leaves it unchanged.")
         if files.pop(temperatures.FILE, None):
-            self.notes.append(f"Left out {temperatures.FILE}, whose temperatures would override the new ones.")
+            self.notes.append(f"Left out {temperatures.FILE}, which holds the old temperatures.")
         config = checkpoint.json(CONFIG) | fitted
-        if isinstance(training := config.get("training"), dict) and (
-            stale := sorted(_OF_THE_OLD_FIT & training.keys())
-        ):
+        training = config.get("training")
+        if isinstance(training, dict) and (stale := sorted(_OF_THE_OLD_FIT & training.keys())):
             config["training"] = {key: value for key, value in training.items() if key not in stale}
             self.notes.append(f"Left {wording.listing(stale)} out of the config, as true only of the old temperatures.")
         files[CONFIG] = dump_json(config)

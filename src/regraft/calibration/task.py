@@ -106,14 +106,14 @@ class Task(ABC, Generic[_Live]):
             kind=self.kind, rows=len(self.rows), questions=asked, skipped=self._skipped, truncated=self._truncated
         )
 
-    def score(self, checkpoint: Checkpoint, chosen_rows: NDArray[np.bool_] | None = None) -> Scored:
+    def score(
+        self, checkpoint: Checkpoint, chosen_rows: NDArray[np.bool_] | None = None, title: str = "Scoring"
+    ) -> Scored:
         vars(self).pop("live", None)  # Two models need not fit in memory together.
-        self.live = self.load(checkpoint)
+        self.live, self._title = self.load(checkpoint), title
         with torch.no_grad(), quietly():
             self._encoded = self._encoded or self._encode_all(checkpoint.label)
             asked = [pair for pair in self._encoded if chosen_rows is None or chosen_rows[pair[0].row]]
-            if not asked:
-                raise RegraftError("Too few rows can be encoded to set some of them aside. Give more rows.")
             questions, logits = [question for question, _ in asked], self.logits([inputs for _, inputs in asked])
         for question, own in zip(questions, logits, strict=True):
             if not np.isfinite(own).all():
@@ -143,6 +143,29 @@ class Task(ABC, Generic[_Live]):
             return target_of(row.need(column), len(own), self.link, own, readings[row.file])
 
         return list(converted(self.rows, target))
+
+    def in_batches(
+        self,
+        inputs: Sequence[_Input],
+        length: Callable[[_Input], int],
+        run: Callable[[list[_Input]], Sequence[_Output]],
+        tokens: int = _BATCH_TOKENS,
+    ) -> list[_Output]:
+        """Run inputs of equal length together. Nothing is padded, so no model's way with padding can reach a logit."""
+
+        def batches() -> Iterator[list[int]]:
+            lengths = [length(one) for one in inputs]
+            # Longest first, so that a lack of memory shows at once.
+            for size, found in groupby(sorted(range(len(inputs)), key=lambda at: -lengths[at]), lengths.__getitem__):
+                alike, step = list(found), max(tokens // size, 1)
+                yield from (alike[first : first + step] for first in range(0, len(alike), step))
+
+        outputs: dict[int, _Output] = {}
+        with progress.steps(self._title, len(inputs)) as advance:
+            for batch in batches():
+                outputs.update(zip(batch, run([inputs[at] for at in batch]), strict=True))
+                advance(len(batch))
+        return [outputs[at] for at in range(len(inputs))]
 
     def _encode_all(self, label: str) -> list[tuple[Question, Any]]:
         encoded, skipped = [], defaultdict(list)
@@ -187,29 +210,6 @@ def require_known(ids: Sequence[int], embedding: Any) -> None:
         raise Unencodable("no text")
     if max(ids) >= len(embedding.weight):
         raise Unencodable("a token that the model has no row for")
-
-
-def in_batches(
-    inputs: Sequence[_Input],
-    length: Callable[[_Input], int],
-    run: Callable[[list[_Input]], Sequence[_Output]],
-    tokens: int = _BATCH_TOKENS,
-) -> list[_Output]:
-    """Run inputs of equal length together. Nothing is padded, so no model's way with padding can reach a logit."""
-
-    def batches() -> Iterator[list[int]]:
-        lengths = [length(one) for one in inputs]
-        # Longest first, so that a lack of memory shows at once.
-        for size, found in groupby(sorted(range(len(inputs)), key=lambda at: -lengths[at]), lengths.__getitem__):
-            alike, step = list(found), max(tokens // size, 1)
-            yield from (alike[first : first + step] for first in range(0, len(alike), step))
-
-    outputs: dict[int, _Output] = {}
-    with progress.steps("Scoring", len(inputs)) as advance:
-        for batch in batches():
-            outputs.update(zip(batch, run([inputs[at] for at in batch]), strict=True))
-            advance(len(batch))
-    return [outputs[at] for at in range(len(inputs))]
 
 
 def longest_input(model: Any, tokenizer: Any) -> int | None:

@@ -70,3 +70,44 @@ def calibrate(
     from regraft.views.calibration import show_calibrate
 
     run(regraft.calibrate, context.params, show_calibrate)
+
+
+@commands.command(epilog="Example: regraft soup run1/ run2/ --data held_out.csv -o soup/")
+def soup(
+    context: Context,
+    models: Annotated[list[str], Argument(metavar="MODEL MODEL...", help=f"What to average. {options.MODEL_FORMS}")],
+    output: options.Output,
+    data: Annotated[list[str], _DATA],
+    weights: Annotated[
+        str | None, Option(metavar="W,W...", help="One for each model. By default they are searched for.")
+    ] = None,
+    by: By = None,
+    min_count: MinCount = 40,
+    min_temperature: MinTemperature = 0.05,
+    max_temperature: MaxTemperature = 20.0,
+    link: Link = None,
+    rule: Rule = "exact",
+    shuffle_options: ShuffleOptions = None,
+    folds: Folds = 5,
+    bins: Bins = 10,
+    text_column: TextColumn = "text",
+    text_pair_column: TextPairColumn = None,
+    label_column: LabelColumn = "label",
+    prompt_column: PromptColumn = "prompt",
+    choices_column: ChoicesColumn = "choices",
+    dtype: Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="That of the output.")] = None,
+    shard_size: options.ShardSize = "5GB",
+    any_base: options.AnyBase = False,
+    dry_run: options.DryRun = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+    device: options.Device = "auto",
+    workers: options.Workers = None,
+    memory: options.Memory = None,
+    seed: options.Seed = 0,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Average models, refit their temperatures, and compare the result with each of them."""
+    from regraft.views.calibration import show_soup
+
+    run(regraft.soup, context.params, show_soup)

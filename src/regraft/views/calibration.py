@@ -8,6 +8,8 @@ from regraft import wording
 from regraft.calibration.results import CalibrateResult, Figures, Fitted, Group
 from regraft.checks.results import Estimate
 from regraft.views.text import facts, names, next_step, table, text
+from regraft.workflows.results import SoupResult, Trial
+from regraft.workflows.searching import as_typed
 
 _FIGURES = ("log loss", "Brier score", "calibration error", "accuracy")
 _GROUPS_SHOWN = 20
@@ -25,6 +27,40 @@ def show_calibrate(result: CalibrateResult) -> Iterator[RenderableType]:
     yield text(f"Wrote {result.output}: {result.source}, calibrated on {_counts(result)}", "bold")
     yield from _fit(result)
     yield next_step("verify", result.output)
+
+
+def show_soup(result: SoupResult) -> Iterator[RenderableType]:
+    if result.weights is None:
+        mixture = f"an average of {wording.listing(result.models)}, with weights from a {result.search} search"
+    else:
+        shares = zip(result.weights, result.models, strict=True)
+        mixture = " + ".join(f"{weight:.3g} × {model}" for weight, model in shares if weight)
+    verb = "Dry run: would write" if result.dry_run else "Wrote"
+    yield text(f"{verb} {result.output}: {mixture}, calibrated on {_counts(result)}", "bold")
+    if result.soup is None:
+        return
+    yield from _fit(result)
+    if result.trials:
+        yield text(f"\nThe search, on {wording.count(result.search_rows, 'row')}", "bold")
+        yield table(["weights", "log loss", "accuracy", ""], (_trial(trial, result) for trial in result.trials))
+    rows = f"the other {result.judged_rows:,} rows" if result.trials else "the same rows"
+    yield text(f"\nThe soup and its parents, each recalibrated, on {rows}", "bold")
+    lines = [("the soup", *_values(result.soup), "")] + [
+        (parent.model, *_values(parent.figures), _interval(parent.log_loss_over_soup, "+.3f"))
+        for parent in result.parents
+    ]
+    yield table(["model", *_FIGURES, "log loss over the soup's"], lines)
+    yield next_step("verify", result.output)
+
+
+def _trial(trial: Trial, result: SoupResult) -> list[str]:
+    mark = "chosen" * (trial.weights == result.weights)
+    return [as_typed(trial.weights), f"{trial.log_loss:.4f}", f"{trial.accuracy:.1%}", mark]
+
+
+def _values(figures: Figures) -> list[str]:
+    scores = (figures.log_loss, figures.brier, figures.calibration_error)
+    return [*(f"{score.value:.3f}" for score in scores), f"{figures.accuracy.value:.1%}"]
 
 
 def _counts(fitted: Fitted) -> str:

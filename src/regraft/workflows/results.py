@@ -8,9 +8,12 @@ from regraft.results import Record, Result
 
 
 class Trial(Record):
+    """One candidate, recalibrated. Its figures are cross-validated, on the rows of the search."""
+
     weights: list[float]
+    temperature: float
     log_loss: float
-    """Cross-validated, on the rows of the search."""
+    accuracy: float
 
 
 class Parent(Record):
@@ -32,6 +35,8 @@ class SoupResult(Fitted, Result):
     weights: list[float] | None
     """They sum to 1. None in a dry run that would search."""
     trials: list[Trial] = []
+    """A sweep's by the second model's share; a greedy search's in the order they were tried."""
+    search_rows: int = 0
     judged_rows: int = 0
     """Those that had no part in choosing the weights. `soup` and `parents` hold figures on these alone."""
     soup: Figures | None = None

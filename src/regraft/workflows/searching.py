@@ -1,10 +1,14 @@
 """Choosing a soup's weights."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 Weights = tuple[float, ...]
 Loss = Callable[[Weights], float]
 _STEPS = 10
+
+
+def as_typed(weights: Iterable[float]) -> str:
+    return ",".join(f"{weight:.3g}" for weight in weights)
 
 
 def evenly(members: Collection[int], count: int) -> Weights:
