@@ -1,5 +1,8 @@
 """`soup`, judged by averages taken by hand and run in stock transformers and laya."""
 
+import gc
+import weakref
+
 import deciding
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from test_fitting import GRID, loss, optimum
 
 import regraft
 from regraft import Calibration, RegraftError
+from regraft.calibration.classifiers import Classifier
 from regraft.calibration.scored import dealt
 from regraft.engine.job import seed_for
 from regraft.store import shards
@@ -125,6 +129,26 @@ def test_labels_in_another_order(parents, data, tmp_path):
     other = regraft.soup([parents[0], flipped], tmp_path / "b", data=data, weights=[1, 1], workers=3)
     tiny.assert_same_bits(tmp_path / "a", tmp_path / "b")
     assert other.parents[1].figures == plain.parents[1].figures
+    regraft.soup([flipped, parents[0]], tmp_path / "c", data=data, weights=[1, 1], files_from=parents[0])
+    tiny.assert_same_bits(tmp_path / "a", tmp_path / "c")
+
+
+def test_one_model_is_in_memory_at_a_time(parents, data, out, monkeypatch):
+    loaded, load = [], Classifier.load
+
+    def watched(task, checkpoint):
+        assert all(earlier() is None for earlier in loaded)
+        live = load(task, checkpoint)
+        loaded.append(weakref.ref(live.model.classifier.weight.untyped_storage()))
+        return live
+
+    monkeypatch.setattr(Classifier, "load", watched)
+    gc.disable()  # The command line rarely collects.
+    try:
+        regraft.soup(parents, out, data=data, weights="1,1")
+    finally:
+        gc.enable()
+    assert len(loaded) == 3
 
 
 def test_language_models_get_a_new_calibration_file(base, adapter, tmp_path, out):
@@ -150,6 +174,7 @@ def test_what_is_refused(parents, base, data, tmp_path, out):
         (parents, {"weights": "1"}, "2 numbers"),
         (parents, {"weights": "1,-1"}, "sum to more than 0"),
         (parents, {"rule": "thx01"}, "decision models"),
+        (parents, {"rule": "thx01", "dtype": "bf16"}, "Leave out --dtype"),
         (parents, {"data": labelled(tmp_path / "few.jsonl", [0, 1, 2], TEXTS[:3])}, "too few rows"),
         ([parents[0], classifier(tmp_path / "other", labels=["a", "b", "c"])], {}, "labels"),
         ([parents[0], base], {}, "cannot be"),

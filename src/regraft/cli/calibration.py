@@ -95,6 +95,9 @@ def soup(
     label_column: LabelColumn = "label",
     prompt_column: PromptColumn = "prompt",
     choices_column: ChoicesColumn = "choices",
+    files_from: Annotated[
+        str | None, Option(metavar="MODEL", help="Gives the config and tokenizer; by default the first model.")
+    ] = None,
     dtype: Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="That of the output.")] = None,
     shard_size: options.ShardSize = "5GB",
     any_base: options.AnyBase = False,

@@ -37,6 +37,7 @@ def soup(
     label_column: str = "label",
     prompt_column: str = "prompt",
     choices_column: str = "choices",
+    files_from: PathLike | None = None,
     dtype: str | None = None,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     any_base: bool = False,
@@ -53,12 +54,13 @@ def soup(
     The arguments that are not described here are those of `calibrate`.
 
     Args:
-        models: Two or more classifiers, causal language models or decision models. A label's index counts in the
-            first one's order.
+        models: Two or more classifiers, causal language models or decision models.
         output: The folder to write.
         data: One or more files of labelled rows that none of the models was trained on.
         weights: One for each model, scaled to sum to 1. By default they are searched for on half of the rows.
         rule: `thx01` also saves in fp16, with the first model's sub-folders and the second's config.
+        files_from: The model that gives the config and tokenizer, and so the order that a label's index counts in. By
+            default the first.
         dtype: That of the output.
         seed: Also decides which rows the search sees.
     """
@@ -68,18 +70,21 @@ def soup(
     shares = None if weights is None else _shares(weights, len(models))
     dtype, shard_size = parse_dtype(dtype), parse_size(shard_size, "--shard-size")
     files, is_thx01 = data_files(data), settings.rule == "thx01"
+    if is_thx01 and (files_from or dtype not in (None, "float16")):
+        raise RegraftError("--rule thx01 sets the dtype and the side files. Leave out --dtype and --files-from.")
     with Runner(workers, memory) as runner:
         averages = Averages(
             runner,
             models,
+            files_from=files_from,
             dtype="float32" if is_thx01 else dtype,  # That rule rounds to fp16 even what --dtype would spare.
             any_base=any_base,
             device=device,
             trust_remote_code=trust_remote_code,
         )
         parents, sources = [own.base for own in averages.inputs.models.values()], averages.inputs.sources
-        if is_thx01 and (dtype not in (None, "float16") or not all(map(is_decision_model, parents))):
-            raise RegraftError("--rule thx01 makes a soup of decision models, in float16. For any other, leave it out.")
+        if is_thx01 and not all(map(is_decision_model, parents)):
+            raise RegraftError("--rule thx01 makes a soup of decision models. For any others, leave it out.")
         target = Target.checked(output, sources, overwrite=overwrite, also=[file.path for file in files])
         rows = rows_for(parents[0], files, settings)
         stored = (value for source in sources for value in source.stored if not dry_run)

@@ -98,6 +98,7 @@ class Souping:
         ]
         inputs = [*self.averages.inputs.describe(self.runner), *describe_data(self.runner, "data", files)]
         options = asdict(task.settings) | self.options | {"weights": self.weights, "device": self.runner.device}
+        options["files_from"] = self.averages.aligned.lead
         written.publish("soup", options, inputs, account, result)
         return result
 
@@ -107,7 +108,7 @@ class Souping:
 
     def _verdict(self, weights: Weights, soup: Figures, better: Parent | None, rows: int) -> Iterator[str]:
         if not self.weights and (sole := self._sole_parent(weights)):
-            yield f"No average beat {sole} in the search, so the output is that model alone, recalibrated."
+            yield f"No average beat {sole} in the search, so the output has its weights alone, recalibrated."
         if better:
             losses = f"{better.figures.log_loss.value:.3f} against {soup.log_loss.value:.3f}"
             advice = (
