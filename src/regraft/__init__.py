@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from regraft.lora.live.record import AdapterRecord
     from regraft.lora.live.training import TrainingState
     from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
+    from regraft.merging.merge import merge
+    from regraft.merging.methods.registry import merge_method
+    from regraft.merging.results import MergeResult
     from regraft.workflows.results import SoupResult
     from regraft.workflows.soup import soup
 
@@ -44,6 +47,7 @@ __all__ = [
     "DiffResult",
     "ExtractResult",
     "InspectResult",
+    "MergeResult",
     "RegraftError",
     "RewriteResult",
     "SoupResult",
@@ -61,6 +65,8 @@ __all__ = [
     "extract",
     "fingerprint",
     "inspect",
+    "merge",
+    "merge_method",
     "soup",
     "verify",
 ]
@@ -82,6 +88,9 @@ _HOMES = {
     "lora.live.record": ["AdapterRecord"],
     "lora.live.training": ["TrainingState"],
     "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ExtractResult", "RewriteResult"],
+    "merging.merge": ["merge"],
+    "merging.methods.registry": ["merge_method"],
+    "merging.results": ["MergeResult"],
     "calibration.calibrate": ["calibrate"],
     "calibration.temperatures": ["Calibration"],
     "calibration.results": ["CalibrateResult"],
