@@ -216,14 +216,14 @@ class TestDecisionModels:
 
     def test_the_rule_of_thx01(self, parents, rows, tmp_path, out):
         data = tiny.write_rows(tmp_path / "data.jsonl", rows[1])
+        (parents[0] / "config.json").write_text('{"dtype": "float16"}')
         regraft.soup(parents, out, data=data, weights="0.3,0.7", rule="thx01")
+        assert tiny.read_json(out / "config.json") == {"dtype": "float16"}
         first, second = map(tiny.tensors_in, parents)
         expected = {name: (0.3 * first[name] + 0.7 * second[name]).half() for name in first}
         torch.testing.assert_close(tiny.tensors_in(out), expected, atol=0, rtol=0)
-        assert [tiny.snapshot(out / part) == tiny.snapshot(parents[0] / part) for part in ("encoder", "tokenizer")] == [
-            True,
-            True,
-        ]
+        for part in ("encoder", "tokenizer"):
+            assert tiny.snapshot(out / part) == tiny.snapshot(parents[0] / part)
         fitted = {bucket: min(GRID, key=own) for bucket, own in self.losses(out, rows[0]).items()}
         temperatures = {"temperature": list(fitted.values()), "temperature_by_options": fitted}
         assert tiny.read_json(out / CONFIG) == tiny.read_json(parents[1] / CONFIG) | temperatures
@@ -232,3 +232,11 @@ class TestDecisionModels:
         tiny.edit_json(parents[1] / CONFIG, option_layout="parallel")
         with pytest.raises(RegraftError, match="option_layout"):
             regraft.soup(parents, out, data=tiny.write_rows(tmp_path / "data.jsonl", rows[1]))
+
+
+def test_a_plain_merge_of_calibrated_models_points_here(parents, data, tmp_path, out):
+    assert regraft.merge(parents, out, dry_run=True).warnings == []
+    regraft.calibrate(parents[0], tmp_path / "calibrated", data=data)
+    (warning,) = regraft.merge([tmp_path / "calibrated", parents[1]], out).warnings
+    assert "stale" in warning
+    assert "regraft soup" in warning

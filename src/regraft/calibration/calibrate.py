@@ -119,7 +119,7 @@ def calibrate(
         if dry_run:
             return result(task.counts, task.notes, task.warnings)
         with staged(target) as stage:
-            stage.require_space(task.plan(checkpoint, shard_size).nbytes)
+            task.plan(checkpoint, shard_size).require_space(stage)
             done = calibrated(task, checkpoint)
             written = write(runner, stage, task.plan(done.checkpoint, shard_size))
             inputs = describe_inputs(runner, "model", checkpoint, identify(runner, classes, checkpoint))

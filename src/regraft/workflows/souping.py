@@ -13,7 +13,7 @@ from regraft.engine.plan import write
 from regraft.engine.runner import Runner
 from regraft.merging.averaging import Averages
 from regraft.models.classes import Classes
-from regraft.store import decision
+from regraft.store import decision, sidefiles
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.rows import DataFile, Row
 from regraft.store.staging import Stage, Target
@@ -46,11 +46,13 @@ class Souping:
         checkpoint = replace(self.averages.at(weights).checkpoint, label=label)
         if not self.is_thx01:
             return checkpoint
-        second = self.averages.inputs.models[self.models[1]].base
+        first, second = (self.averages.inputs.models[model].base for model in self.models[:2])
+        # Averaging in fp32 has put that dtype in any config.json.
+        restored = sidefiles.select(first.files, (sidefiles.CONFIG,))
         return replace(
             checkpoint,
             tensors={name: cast(value, "float16", name) for name, value in checkpoint.tensors.items()},
-            files={**checkpoint.files, decision.CONFIG: second.files[decision.CONFIG]},
+            files={**checkpoint.files, **restored, decision.CONFIG: second.files[decision.CONFIG]},
         )
 
     def preview(self, target: Target) -> SoupResult:
@@ -60,14 +62,14 @@ class Souping:
             output=target.label,
             dry_run=True,
             search=None if self.weights else "sweep" if len(self.models) == 2 else "greedy",
-            weights=self.weights and list(self.weights),
+            weights=list(self.weights) if self.weights else None,
             notes=[*self.averages.notes, *self.task.notes],
             warnings=[*self.averages.warnings, *self.task.warnings],
         )
 
     def run(self, stage: Stage, files: list[DataFile]) -> SoupResult:
         task, shard_size = self.task, self.options["shard_size"]
-        stage.require_space(task.plan(self._first, shard_size).nbytes)
+        task.plan(self._first, shard_size).require_space(stage)
         tasting = Tasting(task, self.average, self.models)
         weights = self.weights or tasting.search()
         done = calibrated(task, self.average(weights))
