@@ -80,7 +80,8 @@ def read_text(argument: str | os.PathLike[str], least_tokens: int) -> TextFile |
     filled = [line.rstrip() for line in lines if line.strip()]
     starts_as_json = bool(filled) and filled[0].lstrip().startswith('{"')
     is_prose = not starts_as_json and path.suffix.lower() not in JSON_SUFFIXES
-    found = map(Passage.of, filled) if is_prose else converted(json_lines(DataFile(label, path), lines), _passage)
+    objects = json_lines(DataFile(label, path), lines, "with `text` or `messages`")
+    found = map(Passage.of, filled) if is_prose else converted(objects, _passage)
     rows = [row for row in found if row.scored.strip()]
     if not rows:
         raise RegraftError(f"{label} holds no text. {needed}")

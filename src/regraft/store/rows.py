@@ -21,6 +21,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
+_ANY_OBJECT = "in braces"
 _T = TypeVar("_T")
 
 
@@ -105,10 +106,10 @@ def opened_text(path: Path, label: str, remedy: str) -> Iterator[TextIO]:
         raise RegraftError(f"{label} is binary, or not saved as UTF-8. {remedy}") from None
 
 
-def json_lines(file: DataFile, lines: Iterable[str]) -> Iterator[Row]:
+def json_lines(file: DataFile, lines: Iterable[str], form: str = _ANY_OBJECT) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if not line.isspace():
-            yield _object_row(file, number, _parsed(line, file, number))
+            yield _object_row(file, number, _parsed(line, file, number), form)
 
 
 def folded(name: str) -> str:
@@ -185,10 +186,10 @@ def _parsed(text: str, file: DataFile, first_line: int) -> Any:
         raise RegraftError(f"Line {line} of {file.label} is not JSON ({cause}). Put one object on each line.") from None
 
 
-def _object_row(file: DataFile, number: int, content: Any) -> Row:
+def _object_row(file: DataFile, number: int, content: Any, form: str = _ANY_OBJECT) -> Row:
     row = Row(file, number, lowered(content))
     if not isinstance(content, dict):
-        raise RegraftError(f"{row.place} is not an object. Put one object, in braces, on each line.")
+        raise RegraftError(f"{row.place} is not an object. Put one object, {form}, on each line.")
     return row
 
 
