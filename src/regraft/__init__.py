@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 from regraft.version import __version__
 
 if TYPE_CHECKING:
+    from regraft.calibration.calibrate import calibrate
+    from regraft.calibration.results import CalibrateResult
+    from regraft.calibration.temperatures import Calibration
     from regraft.checks.compare import compare
     from regraft.checks.diff import diff
     from regraft.checks.inspect import inspect
@@ -29,12 +32,16 @@ if TYPE_CHECKING:
     from regraft.merging.merge import merge
     from regraft.merging.methods.registry import merge_method
     from regraft.merging.results import MergeResult
+    from regraft.workflows.results import SoupResult
+    from regraft.workflows.soup import soup
 
 __all__ = [
     "AdapterRecord",
     "ApplyResult",
     "BindResult",
     "BindingCallback",
+    "CalibrateResult",
+    "Calibration",
     "CheckResult",
     "CompareResult",
     "DiffResult",
@@ -43,6 +50,7 @@ __all__ = [
     "MergeResult",
     "RegraftError",
     "RewriteResult",
+    "SoupResult",
     "TrainingState",
     "VerifyResult",
     "__version__",
@@ -51,6 +59,7 @@ __all__ = [
     "adapter_combine",
     "adapter_resize",
     "apply",
+    "calibrate",
     "compare",
     "diff",
     "extract",
@@ -58,6 +67,7 @@ __all__ = [
     "inspect",
     "merge",
     "merge_method",
+    "soup",
     "verify",
 ]
 
@@ -81,6 +91,11 @@ _HOMES = {
     "merging.merge": ["merge"],
     "merging.methods.registry": ["merge_method"],
     "merging.results": ["MergeResult"],
+    "calibration.calibrate": ["calibrate"],
+    "calibration.temperatures": ["Calibration"],
+    "calibration.results": ["CalibrateResult"],
+    "workflows.soup": ["soup"],
+    "workflows.results": ["SoupResult"],
 }
 
 if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.
