@@ -3,49 +3,62 @@
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 LAYERS = 22
 """With this many, the model has 1.2B parameters."""
+SMALL = {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "vocab_size": 49152,
+}
+LARGE = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+}
+"""With 32 layers, these widths make 7.2B parameters."""
 RANK = 16
 CHANGE = 0.01
 """The LoRA's size, relative to the weight's."""
 
 
 def llama_pair(folder: Path, layers: int = LAYERS) -> tuple[Path, Path]:
-    """The two models' folders. They are generated once and then reused."""
-    base, tuned = folder / f"base-{layers}", folder / f"tuned-{layers}"
-    if (tuned / "config.json").exists():
-        return base, tuned
+    return llama(folder, layers, None), llama(folder, layers, 1)
+
+
+def llama(folder: Path, layers: int, lora: int | None, widths: dict[str, int] = SMALL) -> Path:
+    """A model's folder, generated once and then reused. `lora` seeds the change; the base has none."""
+    folder = folder / f"{'base' if lora is None else f'tuned{lora}'}-{widths['hidden_size']}x{layers}"
+    if (folder / "config.json").exists():
+        return folder
     config = LlamaConfig(
-        hidden_size=2048,
-        intermediate_size=5632,
+        **widths,
         num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        vocab_size=49152,
         tie_word_embeddings=False,
         architectures=["LlamaForCausalLM"],
         dtype="bfloat16",
     )
     with torch.device("meta"):
         shapes = {name: tensor.shape for name, tensor in LlamaForCausalLM(config).state_dict().items()}
-    torch.manual_seed(0)
-    tensors = {
-        name: (0.02 * torch.randn(shape) if len(shape) == 2 else torch.ones(shape)).bfloat16()
-        for name, shape in shapes.items()
-    }
-    _save(tensors, config, base)
-    for name, weight in tensors.items():
-        if name.endswith("_proj.weight"):
-            change = torch.randn(weight.shape[0], RANK) @ torch.randn(RANK, weight.shape[1])
-            tensors[name] = (weight.float() + change * (CHANGE * 0.02 / RANK**0.5)).bfloat16()
-    _save(tensors, config, tuned)
-    return base, tuned
-
-
-def _save(tensors: dict[str, torch.Tensor], config: LlamaConfig, folder: Path) -> None:
+    base = None if lora is None else safe_open(llama(folder.parent, layers, None, widths) / "model.safetensors", "pt")
+    torch.manual_seed(lora or 0)
+    tensors = {}
+    for name, shape in shapes.items():
+        if base is None:
+            tensors[name] = (torch.empty(shape).normal_(std=0.02) if len(shape) == 2 else torch.ones(shape)).bfloat16()
+        elif name.endswith("_proj.weight"):
+            factors = torch.randn(shape[0], RANK), torch.randn(RANK, shape[1])
+            tensors[name] = base.get_tensor(name).float().addmm_(*factors, alpha=CHANGE * 0.02 / RANK**0.5).bfloat16()
+        else:
+            tensors[name] = base.get_tensor(name)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config.save_pretrained(folder)
+    return folder

@@ -8,6 +8,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 
+# Ray is to stay on the loopback interface, and to report to nobody.
+os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 settings.register_profile("regraft", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("regraft")
 transformers.logging.set_verbosity_error()

@@ -18,6 +18,8 @@ def test_commands(page, base, tuned, adapter, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.save(tiny.tokenizer(), base)
     adapter.rename("lora")
+    for recipe in re.findall(r"```yaml\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        Path("recipe.yaml").write_text(recipe)
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     lines = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
     commands = [line[1:] for line in lines if line[:1] == ["regraft"]]

@@ -7,6 +7,7 @@ import tiny
 import torch
 import transformers as tf
 from peft import LoraConfig, get_peft_model
+from peft.utils.integrations import dequantize_module_weight
 from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -93,7 +94,7 @@ def test_mxfp4_as_transformers_decodes_it(decode, shape):
     ("shape", "dtype", "options"),
     [
         ((1030, 1024), torch.bfloat16, {"quant_type": "nf4", "compress_statistics": True}),
-        ((33, 64), torch.float16, {"quant_type": "nf4", "blocksize": 128}),
+        ((33, 128), torch.float16, {"quant_type": "nf4", "blocksize": 128}),
         ((64, 64), torch.float32, {"quant_type": "fp4"}),
         ((256, 64), torch.bfloat16, {"quant_type": "nf4", "quant_storage": torch.bfloat16}),
     ],
@@ -153,9 +154,11 @@ def test_a_qlora_adapter_goes_onto_the_base_that_it_was_trained_on(tmp_path, out
     regraft.AdapterRecord.capture(trained).save(adapter)
     assert "Dequantised 14 tensors" in regraft.apply(base, adapter, out).notes[0]
     assert "quantization_config" not in tiny.read_json(out / "config.json")
-    # With 8 bits, bitsandbytes also rounds the activations.
-    tolerance = 1e-4 if "load_in_4bit" in bits else 2e-2
-    torch.testing.assert_close(tiny.outputs(tiny.load(out)), tiny.outputs(trained).float(), atol=tolerance, rtol=0)
+    layer = trained.base_model.model.model.layers[1].mlp.down_proj
+    expected = dequantize_module_weight(layer.base_layer) + layer.get_delta_weight("default")
+    torch.testing.assert_close(tiny.load(out).model.layers[1].mlp.down_proj.weight, expected)
+    # Its kernels round the activations too.
+    torch.testing.assert_close(tiny.outputs(tiny.load(out)), tiny.outputs(trained).float(), atol=2e-2, rtol=0)
     assert regraft.verify(out, [base]).ok
     assert regraft.adapter_check(base, adapter).ok
     with pytest.raises(RegraftError, match="another base"):

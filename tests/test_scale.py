@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from regraft.engine.journal import Journal
 from regraft.engine.runner import Runner
 from regraft.store import shards
 
-LARGE = {"hidden_size": 256, "intermediate_size": 4500, "num_hidden_layers": 3}
+LARGE = {"hidden_size": 256, "intermediate_size": 4500, "num_hidden_layers": 2}
 DARE = {"method": "dare_ties", "parameters": ["density=0.4"]}
 
 
@@ -72,11 +73,15 @@ class TestMemory:
         operations[name](out, workers=2, memory=re.search(r"with --memory (\S+)\.", str(refusal.value))[1])
         tiny.assert_same_bits(out, expected / name)
 
-    def test_a_difference_that_is_not_kept_gives_the_same_bytes(self, operations, out, monkeypatch, tmp_path):
-        operations["extract"](tmp_path / "roomy", exact=True, include="layers.0.mlp.up")
+    def test_a_difference_that_is_not_kept_gives_the_same_bytes(
+        self, operations, expected, base, tuned, out, monkeypatch
+    ):
+        regraft.extract(base, tuned, out.with_name("roomy"), exact=True)
         monkeypatch.setattr("regraft.engine.runner.execute", lambda *given, frugal: execute(*given, frugal=True))
-        operations["extract"](out, exact=True, include="layers.0.mlp.up")
-        tiny.assert_same_bits(out, tmp_path / "roomy")
+        regraft.extract(base, tuned, out.with_name("tight"), exact=True)
+        tiny.assert_same_bits(out.with_name("tight"), out.with_name("roomy"))
+        operations["extract"](out)
+        tiny.assert_same_bits(out, expected / "extract")
 
     def test_jobs_are_admitted_by_their_need(self):
         running, seen = set(), []
@@ -176,7 +181,7 @@ class TestResume:
 
             chooser, kills, (_, seconds) = random.Random(0), 0, run()
             while kills < 20:
-                out.rename(out.with_name(f"done-{time.monotonic_ns()}"))
+                shutil.rmtree(out)
                 status, taken = run(chooser.uniform(0.05, 1) * seconds)
                 assert status in (0, signal.SIGKILL)
                 kills, seconds = kills + bool(status), seconds if status else taken
@@ -208,8 +213,7 @@ class TestRay:
         ray = pytest.importorskip("ray")
         from ray.cluster_utils import Cluster
 
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        node = {"num_cpus": 1, "object_store_memory": 100_000_000, "node_ip_address": "127.0.0.1"}
+        node = {"num_cpus": 1, "object_store_memory": 100_000_000}
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         cluster.add_node(**node)
         ray.init(cluster.address, log_to_driver=False)

@@ -22,7 +22,7 @@ KEPT_ELEMENTS = 64 * BLOCK_ELEMENTS
 _EXPONENT_BITS = 0x7F80_0000
 # The mean of (2^floor(log2 x) / x)²: what a value's square says about the square of its spacing.
 _MEAN_SQUARED_FLOOR = 0.54
-# The highest rank that is searched for, with its spare columns, and the copies of such a sketch that an iteration holds.
+# The highest rank that is searched for, with its spare columns, and the copies of a sketch that an iteration holds.
 _WIDEST_SKETCH, _SKETCH_COPIES = 264, 4
 _ALIGNMENT = 16
 

@@ -1,8 +1,9 @@
 """The writing round."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.engine.digests import digest_files
@@ -49,8 +50,15 @@ class Plan:
     @property
     def need(self) -> int:
         """The memory of the job that takes most."""
-        values = (value for tensors in self.weights.values() for value in tensors.values())
-        return max((Job(_write_pieces, (value,), 0).need for value in values), default=0)
+        return max((job.need for job in _jobs(self.pieces(lambda shard, name: shards.Slot(Path(), 0)))), default=0)
+
+    def pieces(self, slot_of: Callable[[str, str], shards.Slot]) -> list["_Piece"]:
+        return [
+            _Piece(shard, name, value, block, slot_of(shard, name))
+            for shard, tensors in self.weights.items()
+            for name, value in tensors.items()
+            for block in value.spec.blocks()
+        ]
 
     def require_space(self, stage: Stage) -> None:
         stage.require_space(self.nbytes - sum(map(stage.take_over, self.weights)))
@@ -97,16 +105,12 @@ class _Piece(NamedTuple):
 
 def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
     plan.require_space(stage)
-    pieces = []
-    for shard, tensors in plan.weights.items():
-        slots = shards.create(stage.output / shard, {name: value.spec for name, value in tensors.items()})
-        for name, value in tensors.items():
-            pieces += [_Piece(shard, name, value, block, slots[name]) for block in value.spec.blocks()]
-    jobs = [
-        Job(_write_pieces, (batch,), sum(len(piece.block) * piece.value.spec.itemsize for piece in batch))
-        for batch in _batches(pieces)
-    ]
-    results = runner.run("Writing", jobs)
+    slots = {
+        shard: shards.create(stage.output / shard, {name: value.spec for name, value in tensors.items()})
+        for shard, tensors in plan.weights.items()
+    }
+    pieces = plan.pieces(lambda shard, name: slots[shard][name])
+    results = runner.run("Writing", _jobs(pieces))
 
     # Reading the headers back checks them, and pairing each block with a hash confirms that no slot was left empty.
     weights = {shard: read_safetensors(File.at(stage.output / shard, shard)) for shard in plan.weights}
@@ -119,6 +123,13 @@ def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
         sidefiles.write_file(stage.output / name, content)
     digests = digest_files(runner, weights, {name: stage.output / name for name in sorted(plan.files)})
     return Written(runner, stage, weights, digests, dict(tallies))
+
+
+def _jobs(pieces: list[_Piece]) -> list[Job[tuple[list[BlockHash], Tallies]]]:
+    return [
+        Job(_write_pieces, (batch,), sum(len(piece.block) * piece.value.spec.itemsize for piece in batch))
+        for batch in _batches(pieces)
+    ]
 
 
 def _batches(pieces: list[_Piece]) -> Iterator[tuple[_Piece, ...]]:

@@ -8,13 +8,14 @@ from pathlib import PurePosixPath
 from regraft import wording
 from regraft.errors import RegraftError
 from regraft.merging.workbench import Workbench
-from regraft.store import sidefiles
+from regraft.store import decision, sidefiles
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.configfields import affects_outputs, changed_fields
 from regraft.store.jsonfiles import Json, parse_json
 
-_DECISION_CONFIG = "rl_agent_config.json"
 _CALIBRATION = "calibration.json"
+# What a decision model's weights were trained for. Across other layouts or actions, an average means nothing.
+_OF_THE_WEIGHTS: Json = {"option_layout": "sequential", "act_costs": {}, "max_len": 512, "head_max_len": 192}
 _BY_LAYER = re.compile(r"layer|depth|block")
 _SIZE_OR_SCALE = re.compile(r"eps|size|scale")
 
@@ -26,12 +27,13 @@ def compare_configs(bench: Workbench, lead: Checkpoint, others: Mapping[str, Che
             bench.findings.warn(
                 f"The configs of {lead.label} and {name} disagree on {fields}. The output has the first of each."
             )
-        ours, theirs = (own.json(_DECISION_CONFIG).get("option_layout", "sequential") for own in (lead, model))
-        if ours != theirs:
-            bench.findings.refuse(
-                f"{lead.label} has the option_layout {ours}, and {name} has {theirs}. It is a property of the weights, "
-                "so merge models of one layout."
-            )
+        for field, default in _OF_THE_WEIGHTS.items():
+            ours, theirs = (own.json(decision.CONFIG).get(field, default) for own in (lead, model))
+            if isinstance(ours, dict) and isinstance(theirs, dict):
+                ours, theirs = list(ours), list(theirs)
+            if ours != theirs:
+                report = bench.findings.warn if type(default) is int else bench.findings.refuse
+                report(f"{lead.label} was trained with the {field} {ours}, and {name} with {theirs}.")
 
 
 def compare_prompting(bench: Workbench, giver: Checkpoint, others: Mapping[str, Checkpoint], *, template: bool) -> None:
@@ -57,7 +59,7 @@ def left_out_folders(model: Checkpoint) -> list[str]:
 
 
 def carries_temperatures(model: Checkpoint) -> bool:
-    settings = model.json(_DECISION_CONFIG)
+    settings = model.json(decision.CONFIG)
     by_type = settings.get("temperature")
     if settings.get("temperature_by_options") or (isinstance(by_type, list) and any(own != 1 for own in by_type)):
         return True

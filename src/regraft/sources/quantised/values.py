@@ -83,7 +83,7 @@ class Scaled(Decoded):
 
 @dataclass(frozen=True)
 class Mapped(Decoded):
-    """Indexes into a stored table, times a scale for each run of them: bitsandbytes' 4-bit weights, and their scales."""
+    """Indexes into a stored table, times a scale for each run of them: bitsandbytes' 4-bit weights and their scales."""
 
     codes: Value
     per_byte: int
