@@ -82,7 +82,9 @@ def test_names_from_a_file_stay_text(base):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_and_its_function_take_the_same_options(name):
     function = inspect.signature(getattr(regraft, name.replace(" ", "_"))).parameters
-    options = {option.name: option.default for option in COMMANDS[name].params if option.name != "as_json"}
+    options = {
+        option.name: option.default for option in COMMANDS[name].params if option.name not in ("as_json", "html")
+    }
     assert options.keys() == function.keys()
     for option, parameter in function.items():
         if parameter.default is not parameter.empty:

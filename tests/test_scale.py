@@ -1,5 +1,6 @@
 """The same bytes whatever the workers, the memory, the cluster or the interruptions."""
 
+import contextlib
 import errno
 import os
 import random
@@ -170,10 +171,14 @@ class TestResume:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": models}
         with subprocess.Popen([sys.executable, "-c", script, out], **pipes) as parent:
 
+            def kill(child):
+                with contextlib.suppress(ProcessLookupError):  # It has just finished.
+                    os.kill(child, signal.SIGKILL)
+
             def run(kill_after=None):
                 print(file=parent.stdin, flush=True)
                 child, start = int(parent.stdout.readline()), time.monotonic()
-                timer = threading.Timer(kill_after or 600, os.kill, (child, signal.SIGKILL))
+                timer = threading.Timer(kill_after or 600, kill, [child])
                 timer.start()
                 status = int(parent.stdout.readline())
                 timer.cancel()

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from regraft.merging.merge import merge
     from regraft.merging.methods.registry import merge_method
     from regraft.merging.results import MergeResult
+    from regraft.views.report import ReportResult, report
     from regraft.workflows.results import SoupResult
     from regraft.workflows.soup import soup
 
@@ -49,6 +50,7 @@ __all__ = [
     "InspectResult",
     "MergeResult",
     "RegraftError",
+    "ReportResult",
     "RewriteResult",
     "SoupResult",
     "TrainingState",
@@ -67,6 +69,7 @@ __all__ = [
     "inspect",
     "merge",
     "merge_method",
+    "report",
     "soup",
     "verify",
 ]
@@ -91,6 +94,7 @@ _HOMES = {
     "merging.merge": ["merge"],
     "merging.methods.registry": ["merge_method"],
     "merging.results": ["MergeResult"],
+    "views.report": ["ReportResult", "report"],
     "calibration.calibrate": ["calibrate"],
     "calibration.temperatures": ["Calibration"],
     "calibration.results": ["CalibrateResult"],

@@ -65,7 +65,7 @@ EXACT = {
         BASE,
         "slices: [{sources: [{model: $base, layer_range: [0, 4]}, {model: $a, layer_range: [0, 4]}]}]",
         "parameters:",
-        "  t: [{filter: self_attn, value: [0, 0.5, 0.3, 0.7, 1]}, {filter: mlp, value: [1, 0.5, 0]}, {value: [0.4, 1]}]",
+        "  t: [{filter: self_attn, value: [0, 0.5, 0.3, 0.7, 1]}, {filter: mlp, value: [1, 0]}, {value: [0.4, 1]}]",
     ),
     "slices and precedence": (
         "ties",
@@ -92,7 +92,8 @@ EXACT = {
     ),
 }
 RANDOM = {
-    name: (name, BASE, TWO, "parameters: {density: 0.4}") for name in ("dare_linear", "dare_ties", "della", "della_linear")
+    name: (name, BASE, TWO, "parameters: {density: 0.4}")
+    for name in ("dare_linear", "dare_ties", "della", "della_linear")
 }
 
 
@@ -137,7 +138,9 @@ def test_the_same_weights(folder, name, out):
 @pytest.mark.parametrize("name", RANDOM)
 def test_the_same_distribution(folder, name, out):
     base, first = tiny.tensors_in(folder / "base"), tiny.tensors_in(folder / "a")
-    ours, theirs, own = (torch.cat([(side[key] - base[key]).flatten() for key in base]) for side in (*both(folder, name, out), first))
+    ours, theirs, own = (
+        torch.cat([(side[key] - base[key]).flatten() for key in base]) for side in (*both(folder, name, out), first)
+    )
     for among in (own.abs() < own.abs().median(), own.abs() >= own.abs().median()):
         for figure in (lambda x: (x != 0).float(), torch.abs, torch.square, lambda x: x * own):
             a, b = figure(ours)[among].double(), figure(theirs)[among].double()

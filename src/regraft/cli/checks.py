@@ -11,6 +11,7 @@ from regraft.cli.options import (
     AsJson,
     Base,
     Device,
+    Html,
     MaxTokens,
     Memory,
     Seed,
@@ -43,6 +44,7 @@ def diff(
     tuned: Tuned,
     any_base: AnyBase = False,
     as_json: AsJson = False,
+    html: Html = None,
     device: Device = "auto",
     workers: Workers = None,
     memory: Memory = None,
@@ -67,6 +69,7 @@ def compare(
     max_tokens: MaxTokens = 8000,
     any_base: AnyBase = False,
     as_json: AsJson = False,
+    html: Html = None,
     device: Device = "auto",
     workers: Workers = None,
     memory: Memory = None,
@@ -93,3 +96,18 @@ def verify(
     from regraft.views.checks import show_verify
 
     run(regraft.verify, context.params, show_verify)
+
+
+@commands.command(epilog="Example: regraft report adapter/")
+def report(
+    context: Context,
+    source: Annotated[str, Argument(metavar="DIR", help="A folder that regraft wrote.")],
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="The page; DIR/report.html by default.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write an output's verdict and pictures as one HTML page."""
+    from regraft.views.report import show_report
+
+    run(regraft.report, context.params, show_report)

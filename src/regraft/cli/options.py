@@ -20,6 +20,7 @@ Portable = Annotated[
     bool, Option("--portable", help="Write only what every runtime reads the same way: linear layers, at one rank.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Html = Annotated[str | None, Option(metavar="FILE", help="Also write the result as a page, with pictures.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda|mps", help="Where to compute.")]
 Workers = Annotated[
     int | None,

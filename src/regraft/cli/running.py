@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from regraft.results import Result
 
 _Result = TypeVar("_Result", bound="Result")
+_VIEWS = ("as_json", "html")
 FAULT_FOUND, REFUSED, INTERRUPTED = 1, 2, 130
 
 
@@ -22,7 +23,7 @@ def run(
     operation: Callable[..., _Result], given: Mapping[str, Any], view: Callable[[_Result], Iterable[RenderableType]]
 ) -> None:
     """A command's options have the names of its function's arguments, so they are passed on as they are."""
-    arguments = {name: value for name, value in given.items() if name != "as_json" and value is not None}
+    arguments = {name: value for name, value in given.items() if name not in _VIEWS and value is not None}
     from regraft.engine import progress
     from regraft.views.progress import TerminalDisplay
     from regraft.views.text import console, labelled
@@ -31,7 +32,9 @@ def run(
     display = TerminalDisplay()
     shown = progress.display.set(display)
     try:
-        result = operation(**arguments)
+        result = (
+            operation(**arguments) if given.get("html") is None else _with_page(operation, arguments, given["html"])
+        )
     except (RegraftError, OSError) as error:
         stderr.print(labelled("error", str(error), "bold red"))
         raise typer.Exit(REFUSED) from None
@@ -52,3 +55,12 @@ def run(
             stdout.print(part)
     if not getattr(result, "ok", True):
         raise typer.Exit(FAULT_FOUND)
+
+
+def _with_page(operation: Callable[..., _Result], arguments: Mapping[str, Any], file: str) -> _Result:
+    from regraft.views.report import report, writable_page
+
+    writable_page(file)  # Before the work, which may take long.
+    result = operation(**arguments)
+    report(result, file)
+    return result

@@ -14,6 +14,8 @@ from regraft.errors import RegraftError
 # What the interpreter and the libraries take before any job runs.
 _LIBRARIES = 200_000_000
 _LIBRARIES_WITH_TORCH = 450_000_000
+# A first round that only hashes must not name a size that the rounds after it would refuse.
+_ANY_STREAMING = 100_000_000
 _ROUNDING = 10_000_000
 
 
@@ -47,8 +49,8 @@ class Budget:
         self.libraries = _LIBRARIES_WITH_TORCH
 
     def enough_for(self, need: int) -> int:
-        """The least `--memory` under which a job of this need runs, rounded up to a size that can be typed."""
-        total = self.libraries + need
+        """A `--memory` under which a job of this need runs, rounded up to a size that can be typed."""
+        total = self.libraries + max(need, _ANY_STREAMING)
         step = max(_ROUNDING, 10 ** (len(str(total)) - 3))
         return int(math.ceil(total / step) * step)
 

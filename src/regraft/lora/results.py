@@ -13,6 +13,9 @@ class ModuleFit(Record):
     """‖change − BA‖ / ‖change‖, with the factors as they are saved."""
     within_rounding: bool
     """Whether the error is no more than the rounding in the fine-tune's saved weights."""
+    singular_values: list[float] = []
+    """The change's leading ones; for a stack of experts, of the one that changed most."""
+    noise_edge: float | None = None
 
 
 class PatchSummary(Record):
@@ -41,6 +44,8 @@ class ExtractResult(Result):
     """The most common rank."""
     error: float | None = None
     """Of all the modules together."""
+    error_by_rank: list[float] = []
+    """What a plain SVD would leave at rank 0, 1, ..., as far as the singular values are known."""
     worst_error: float | None = None
     worst_module: str | None = None
     parameters: int | None = None

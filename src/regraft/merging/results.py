@@ -41,7 +41,7 @@ class MergeResult(Result):
     size: int
     shards: int
     memory: int
-    """The least `--memory` that the merge runs in."""
+    """A `--memory` that the merge runs in."""
     tensors: list[TensorPlan]
     dropped: list[str]
     spared: list[str]

@@ -19,6 +19,7 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CARD = "README.md"
 RECEIPT = "regraft.json"
+REPORT = "report.html"
 MODULES = "modules.json"
 
 WEIGHTS = (
@@ -27,7 +28,7 @@ WEIGHTS = (
 )
 # These describe one particular set of weights or its training, so they would be untrue of an output.
 _NOT_THE_MODEL = (
-    *(".*", CARD, "report.html", RECEIPT, "__pycache__", "runs", "wandb", "checkpoint-*"),
+    *(".*", CARD, REPORT, RECEIPT, "__pycache__", "runs", "wandb", "checkpoint-*"),
     *("trainer_state.json", "*_results.json", "events.out.tfevents.*"),
 )
 

@@ -11,16 +11,17 @@ from regraft.views.text import facts, names, next_step, text
 
 def show_merge(result: MergeResult) -> Iterator[RenderableType]:
     marks = {model: f"#{number}" for number, model in enumerate(result.models, 1)}
-    if result.dry_run:
-        yield facts((plan.name, _recipe_of(plan, marks)) for plan in result.tensors)
     contents = f"{wording.size(result.size)} of {result.dtype} in {wording.count(result.shards, 'weights file')}"
     yield text(f"{'Dry run: would write' if result.dry_run else 'Wrote'} {result.output}: {contents}", "bold")
-    yield facts(merge_facts(result, marks if result.dry_run else {}))
-    if not result.dry_run:
+    yield facts(_summary(result, marks if result.dry_run else {}))
+    if result.dry_run:
+        yield ""
+        yield facts((plan.name, _recipe_of(plan, marks)) for plan in result.tensors)
+    else:
         yield next_step("compare", result.files_from, result.output)
 
 
-def merge_facts(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str | None]]:
+def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str | None]]:
     merged, copied = ([plan.name for plan in result.tensors if plan.action == own] for own in ("merged", "copied"))
     models = (f"{marks.get(own, '')} {own}{' (the base)' * (own == result.base)}".lstrip() for own in result.models)
     return [
@@ -29,7 +30,7 @@ def merge_facts(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, s
         ("copied", names(copied)),
         ("dropped", names(result.dropped)),
         ("side files", f"from {result.files_from}"),
-        ("memory", f"{wording.size(result.memory)} at least" if result.dry_run else None),
+        ("memory", f"{wording.size(result.memory)} is enough" if result.dry_run else None),
     ]
 
 

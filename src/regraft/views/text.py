@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from rich.console import Console
 from rich.text import Text
@@ -17,37 +18,66 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def printable(content: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], content)
+
+
 def text(content: str, style: str = "") -> Text:
-    return Text(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], content), style)
+    return Text(printable(content), style)
 
 
 def labelled(label: str, content: str, style: str) -> Text:
     return Text.assemble((f"{label}: ", style), text(content))
 
 
-def facts(rows: Iterable[tuple[str, str | None]]) -> Text:
-    """Labelled lines. One without a value is left out."""
-    shown = [(label, value) for label, value in rows if value]
-    width = max((len(label) for label, _ in shown), default=0)
-    return Text("\n").join(
-        Text.assemble(text(f"  {label if not index else '':{width}}  ", "dim"), text(line))
-        for label, value in shown
-        for index, line in enumerate(value.split("\n"))
-    )
+@dataclass(frozen=True)
+class Facts:
+    rows: list[tuple[str, str]]
+
+    def __rich__(self) -> Text:
+        width = max((len(label) for label, _ in self.rows), default=0)
+        return Text("\n").join(
+            Text.assemble(text(f"  {label if not index else '':{width}}  ", "dim"), text(line))
+            for label, value in self.rows
+            for index, line in enumerate(value.split("\n"))
+        )
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Text:
+@dataclass(frozen=True)
+class Table:
     """The first column holds names; the others are set flush right. A name is never wrapped or cut."""
-    lines = [headings, *rows]
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return Text("\n").join(
-        text("  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip(), "" if index else "dim")
-        for index, (name, *cells) in enumerate(lines)
-    )
+
+    headings: Sequence[str]
+    rows: list[Sequence[str]]
+
+    def __rich__(self) -> Text:
+        lines = [self.headings, *self.rows]
+        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+        return Text("\n").join(
+            text("  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip(), "" if index else "dim")
+            for index, (name, *cells) in enumerate(lines)
+        )
 
 
-def next_step(*arguments: str) -> Text:
-    return labelled("next", shlex.join(["regraft", *arguments]), "dim")
+@dataclass(frozen=True)
+class NextStep:
+    arguments: tuple[str, ...]
+
+    def __rich__(self) -> Text:
+        return labelled("next", shlex.join(["regraft", *self.arguments]), "dim")
+
+
+def facts(rows: Iterable[tuple[str, str | None]]) -> Facts:
+    """Labelled lines. One without a value is left out."""
+    return Facts([(label, value) for label, value in rows if value])
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    return Table(headings, list(rows))
+
+
+def next_step(*arguments: str) -> NextStep:
+    return NextStep(arguments)
 
 
 def names(tensors: list[str]) -> str:

@@ -210,6 +210,7 @@ class Extraction:
             "left_out": list(selection.left_out),
             "rank": config["r"] if modules else None,
             "error": error,
+            "error_by_rank": factoring.error_by_rank(),
             "worst_error": worst and worst.error,
             "worst_module": worst and worst.name,
             "parameters": sum(value.spec.numel for value in plan.weights[ADAPTER_WEIGHTS].values()),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 
 from regraft.checks.difference import Matrix
 from regraft.checks.measuring import Measurement, measure
@@ -19,6 +19,7 @@ from regraft.sources.alignment import Pairing
 # An error up to this multiple of the expected rounding noise, or this small, counts as rounding.
 _NOISE_MARGIN = 1.5
 _NEGLIGIBLE_ERROR = 1e-5
+_VALUES_REPORTED = 72
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,12 +135,30 @@ class Factoring:
         finding, residual = unit.finding, self.residual(unit)
         error = math.sqrt(residual / finding.energy) if finding.energy else 0.0
         noise = sum(part.noise_energy for part in finding.parts)
+        largest = max(unit.changed, key=lambda index: finding.parts[index].energy, default=0)
+        spectrum = finding.parts[largest].spectrum
         return ModuleFit(
             name=unit.names[0].removesuffix(".weight"),
             rank=self.rank_of(unit),
             error=error,
             within_rounding=error < _NEGLIGIBLE_ERROR or bool(finding.rank and residual <= _NOISE_MARGIN * noise),
+            singular_values=[float(f"{value:.4g}") for value in self._values(unit, largest)[:_VALUES_REPORTED]],
+            noise_edge=spectrum.edge if spectrum else None,
         )
+
+    def error_by_rank(self) -> list[float]:
+        spectra = [(self._values(unit, index), unit.side) for unit in self.fits for index in unit.changed]
+        energy = sum(unit.finding.energy for unit in self.fits)
+        known = min((len(values) for values, side in spectra if len(values) < side), default=_VALUES_REPORTED)
+        gains = (
+            sum(value**2 for value in own)
+            for own in zip_longest(*(values[:known] for values, _ in spectra), fillvalue=0.0)
+        )
+        return [math.sqrt(max(1 - kept / energy, 0)) for kept in accumulate(gains, initial=0.0)] if energy else []
+
+    def _values(self, unit: Unit, index: int) -> tuple[float, ...]:
+        spectrum, fit = unit.finding.parts[index].spectrum, self.fits[unit].get(index)
+        return max(fit.values if fit else (), spectrum.values if spectrum else (), key=len)
 
     def changes(self) -> dict[str, LowRank]:
         return {

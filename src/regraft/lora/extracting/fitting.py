@@ -36,6 +36,8 @@ class Fit:
     right: Ref
     residual: float
     """NaN until it has been measured."""
+    values: tuple[float, ...] = ()
+    """The change's leading singular values, where the factors are those of a plain SVD."""
 
     @property
     def rank(self) -> int:
@@ -60,9 +62,8 @@ def fit(reader: Reader, matrix: Matrix, request: Request) -> tuple[Measurement, 
         sketch = Sketch(difference, rank)
     sketch.converge(rank)
     left, right = _as_saved(sketch.factors(rank), request)
-    return measurement, Fit(
-        spill(request.scratch, left), spill(request.scratch, right), sketch.residual(difference, left, right)
-    )
+    residual = sketch.residual(difference, left, right)
+    return measurement, Fit(spill(request.scratch, left), spill(request.scratch, right), residual, tuple(sketch.values))
 
 
 def truncate(reader: Reader, matrix: Matrix, fit: Fit, request: Request) -> Fit:

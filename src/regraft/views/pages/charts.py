@@ -1,0 +1,142 @@
+"""The geometry of the pictures. The template turns it into SVG, in units that suit a phone's width."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+WIDTH, HEIGHT = 360, 230
+LEFT, RIGHT, TOP, BOTTOM = 50, 348, 10, 192
+_STRIP, _LABEL_LETTERS = 28, 54
+_FAINTEST = 0.12
+
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    """For the legend. Series of one name share a colour."""
+    points: Sequence[Point]
+    mark: Literal["line", "faint", "dots", "joined", "rule", "steps", "interval"] = "line"
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    form: Callable[[float], str] = lambda value: f"{value:,.6g}"
+    is_log: bool = False
+    is_whole: bool = False
+    covers: tuple[float, ...] = ()
+    names: Sequence[str] = ()
+    """For an axis of categories, at 0, 1, ..."""
+
+    def takes(self, value: float) -> bool:
+        return math.isfinite(value) and abs(value) < 1e100 and (value > 1e-100 or not self.is_log)
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    axes: tuple[str, str]
+    ticks: tuple[list[tuple[float, str]], list[tuple[float, str]]]
+    series: list[Series]
+    """In the picture's own units."""
+    legend: list[str]
+    kind: str = "plot"
+
+
+@dataclass(frozen=True)
+class Strip:
+    name: str
+    top: float
+    cells: list[tuple[float, float, str]]
+    """Each one's left edge, opacity and tooltip."""
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    title: str
+    caption: str
+    strips: list[Strip]
+    cell: float
+    height: float
+    layers: int
+    kind: str = "heatmap"
+
+
+@dataclass(frozen=True)
+class Highlights:
+    """Lines of text whose pieces are shaded, from 0 to 1."""
+
+    title: str
+    caption: str = ""
+    lines: list[tuple[str, list[tuple[str, float]]]] = field(default_factory=list)
+    kind: str = "highlights"
+
+
+Picture = Plot | Heatmap | Highlights
+
+
+def plot(title: str, caption: str, x: Axis, y: Axis, series: Iterable[Series]) -> list[Picture]:
+    """Nothing, if there is nothing to draw."""
+    kept = [
+        Series(own.name, [at for at in own.points if x.takes(at[0]) and y.takes(at[1])], own.mark) for own in series
+    ]
+    if not any(own.points for own in kept if own.mark != "rule"):
+        return []
+    points = [point for own in kept for point in own.points]
+    to_x, x_ticks = _scale(x, [point[0] for point in points], LEFT, RIGHT)
+    to_y, y_ticks = _scale(y, [point[1] for point in points], BOTTOM, TOP)
+    placed = [Series(own.name, [(to_x(a), to_y(b)) for a, b in own.points], own.mark) for own in kept if own.points]
+    legend = list(dict.fromkeys(own.name for own in placed if own.mark != "rule"))
+    return [Plot(title, caption, (x.title, y.title), (x_ticks, y_ticks), placed, legend)]
+
+
+def heatmap(title: str, values: Mapping[str, Mapping[int, float]], form: Callable[[float], str]) -> list[Picture]:
+    """A strip for each module, with a cell for each layer. The shades are on a log scale."""
+    sizes = [value for row in values.values() for value in row.values() if 0 < value < math.inf]
+    if not sizes:
+        return []
+    low, high = math.log(min(sizes)), math.log(max(sizes))
+    layers = max(layer for row in values.values() for layer in row) + 1
+
+    def shade(value: float) -> float:
+        if not 0 < value < math.inf:
+            return 0
+        return round(_FAINTEST + (1 - _FAINTEST) * ((math.log(value) - low) / (high - low) if high > low else 1), 2)
+
+    strips = [
+        Strip(
+            name if len(name) <= _LABEL_LETTERS else f"…{name[-_LABEL_LETTERS:]}",
+            place * _STRIP,
+            [(round(at * WIDTH / layers, 2), shade(own), f"layer {at}: {form(own)}") for at, own in row.items()],
+        )
+        for place, (name, row) in enumerate(values.items())
+    ]
+    caption = f"From {form(min(sizes))} (faint) to {form(max(sizes))} (full), on a log scale. An empty cell is zero."
+    return [Heatmap(title, caption, strips, round(WIDTH / layers, 2), len(strips) * _STRIP + 14, layers)]
+
+
+def _scale(
+    axis: Axis, values: list[float], start: float, end: float
+) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
+    along: Callable[[float], float] = math.log10 if axis.is_log else float
+    low, high = (along(pick([*values, *axis.covers])) for pick in (min, max))
+    if axis.names:
+        low, high, ticks = -0.5, len(axis.names) - 0.5, list(enumerate(axis.names))
+    else:
+        reach = high - low if high - low > 1e-9 * abs(high) else abs(high) / 10 or 1
+        power = 10 ** math.floor(math.log10(reach / 5))
+        step = next(power * own for own in (1, 2, 5, 10) if power * own >= reach / 5)
+        step = max(step, 1) if axis.is_whole or axis.is_log else step
+        first = math.floor(low / step + 1e-9)
+        last = max(math.ceil(high / step - 1e-9), first + 1)
+        marks = [number * step for number in range(first, last + 1)]
+        low, high, ticks = marks[0], marks[-1], [(own, axis.form(10**own if axis.is_log else own)) for own in marks]
+
+    def place(position: float) -> float:
+        return round(start + (end - start) * (position - low) / (high - low), 1)
+
+    return lambda value: place(along(value)), [(place(position), label) for position, label in ticks]

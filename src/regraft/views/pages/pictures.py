@@ -1,0 +1,170 @@
+"""The pictures that suit each result."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import singledispatch
+from itertools import pairwise
+
+from regraft import wording
+from regraft.calibration.results import CalibrateResult, Fitted
+from regraft.checks.results import CompareResult, Comparison, DiffResult, Estimate, TensorChange
+from regraft.lora.results import ExtractResult, ModuleFit, RewriteResult
+from regraft.merging.layout.stacks import layers_of
+from regraft.merging.results import MergeResult
+from regraft.results import Result
+from regraft.views.pages.charts import Axis, Highlights, Picture, Series, heatmap, plot
+from regraft.workflows.results import SoupResult
+
+_MOST_CURVES, _MOST_STRIPS = 200, 40
+_PERCENT = Axis("", lambda share: f"{share:.0%}", covers=(0, 1))
+
+
+@singledispatch
+def pictures_of(result: Result) -> Iterator[Picture]:
+    yield from ()
+
+
+@pictures_of.register
+def _diff(result: DiffResult) -> Iterator[Picture]:
+    changes = {own.name: own.relative for own in result.tensors if own.relative is not None}
+    yield from _by_layer("Change by layer and module, relative to the base", changes)
+    yield from _spectra(result.tensors)
+
+
+@pictures_of.register
+def _extract(result: ExtractResult) -> Iterator[Picture]:
+    own = [(result.rank, result.error)] if result.rank and result.error is not None else []
+    yield from plot(
+        "Error against rank",
+        "What a plain SVD of each rank leaves of the change. The dot is this adapter, at its most common rank.",
+        Axis("rank", is_whole=True),
+        Axis("error in the weights", _PERCENT.form, covers=(0, 1)),
+        [Series("a plain SVD", list(enumerate(result.error_by_rank))), Series("this adapter", own, "dots")],
+    )
+    yield from _spectra(result.modules)
+    yield from _by_layer("Error by layer and module", {f"{own.name}.": own.error for own in result.modules})
+
+
+@pictures_of.register
+def _rewrite(result: RewriteResult) -> Iterator[Picture]:
+    yield from _by_layer("Error by layer and module", {f"{own.name}.": own.error for own in result.modules})
+
+
+@pictures_of.register
+def _compare(result: CompareResult) -> Iterator[Picture]:
+    yield from _bits_per_byte({"A": result.bits_per_byte_a, "B": result.bits_per_byte_b}, f"A is {result.a}. ")
+    yield from _worst(result)
+
+
+@pictures_of.register
+def _merge(result: MergeResult) -> Iterator[Picture]:
+    layers = layers_of([own.name for own in result.tensors])
+    origins = layers_of([source.tensor for own in result.tensors for source in own.sources])
+    curves: dict[str, dict[tuple[str, str], list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
+    for plan in (own for own in result.tensors if own.name in layers):
+        layer, kind = layers[plan.name].layer, wording.without_indexes(plan.name)
+        for source in plan.sources:
+            origin = {"source layer": origins[source.tensor].layer} if source.tensor in origins else {}
+            for name, value in (source.parameters | origin).items():
+                curves[name][source.model, kind].append((layer, value))
+        for name, value in plan.parameters.items():
+            curves[name][kind.partition("*.")[2].partition(".")[0], kind].append((layer, value))
+    for name, own in curves.items():
+        points = [point for curve in own.values() for point in curve]
+        is_restacked = name == "source layer"
+        if name != "weight" and (all(a == b for a, b in points) if is_restacked else len({b for _, b in points}) == 1):
+            continue
+        distinct = dict.fromkeys((label, tuple(curve)) for (label, _), curve in own.items())
+        series = [Series(label, curve, "dots" if is_restacked else "joined") for label, curve in distinct]
+        y = Axis(name, is_whole=is_restacked, covers=(0,))
+        yield from plot(f"The {name} of each layer", "", Axis("layer", is_whole=True), y, series[:_MOST_CURVES])
+
+
+@pictures_of.register
+def _calibrate(result: CalibrateResult) -> Iterator[Picture]:
+    yield from _reliability(result)
+
+
+@pictures_of.register
+def _soup(result: SoupResult) -> Iterator[Picture]:
+    is_sweep = result.search == "sweep"
+    points = [(own.weights[-1] if is_sweep else at, own.log_loss) for at, own in enumerate(result.trials, 1)]
+    chosen = [point for point, own in zip(points, result.trials, strict=True) if own.weights == result.weights]
+    yield from plot(
+        "The sweep" if is_sweep else "The greedy search",
+        f"Each candidate is recalibrated, on {wording.count(result.search_rows, 'row')}. Lower is better.",
+        Axis("the second model's share") if is_sweep else Axis("candidate", is_whole=True),
+        Axis("log loss"),
+        [Series("candidates", points, "joined"), Series("chosen", chosen, "dots")],
+    )
+    yield from _reliability(result)
+
+
+def _by_layer(title: str, values: Mapping[str, float]) -> list[Picture]:
+    rows: dict[str, dict[int, float]] = defaultdict(dict)
+    for name, place in layers_of(values).items():
+        row = rows[wording.without_indexes(name).removesuffix(".weight").rstrip(".")]
+        row[place.layer] = max(row.get(place.layer, 0), values[name])  # Of several experts, the largest.
+    changed = {name: row for name, row in rows.items() if any(row.values())}
+    return heatmap(title, dict(list(changed.items())[:_MOST_STRIPS]), wording.percent)
+
+
+def _spectra(matrices: Sequence[TensorChange | ModuleFit]) -> list[Picture]:
+    curves = [
+        [(place, value / own.noise_edge) for place, value in enumerate(own.singular_values, 1)]
+        for own in matrices
+        if own.noise_edge and own.singular_values
+    ]
+    shown = curves[:: len(curves) // _MOST_CURVES + 1]
+    return plot(
+        "Singular values against the noise floor",
+        f"One line for each of {len(shown):,} changed matrices. A LoRA drops to the dashed floor at its rank.",
+        Axis("singular value", is_whole=True),
+        Axis("times the rounding noise", lambda value: f"{value:g}", is_log=True),
+        [
+            *(Series("a matrix", curve, "faint" if len(shown) > 8 else "line") for curve in shown),
+            Series("", [(0, 1), (max(map(len, shown), default=1), 1)], "rule"),
+        ],
+    )
+
+
+def _bits_per_byte(estimates: Mapping[str, Estimate | None], about: str = "") -> list[Picture]:
+    known = {name: own for name, own in estimates.items() if own}
+    return plot(
+        "Bits per byte",
+        f"{about}Lower is better. The bars are 95% intervals; a difference on the same text has a narrower one.",
+        Axis("", names=list(known)),
+        Axis("bits per byte"),
+        [
+            Series("", [(at, own.low), (at, own.value), (at, own.high)], "interval")
+            for at, own in enumerate(known.values())
+        ],
+    )
+
+
+def _worst(comparison: Comparison) -> Iterator[Picture]:
+    figures = (own.kl or own.extra_bits_per_byte or 0 for own in comparison.worst)
+    lines = [
+        (f"{size:.3g}", [(own.text, 0.0)]) for size, own in zip(figures, comparison.worst, strict=True) if size > 0
+    ]
+    if lines:
+        unit = "KL divergence" if comparison.kl else "extra bits per byte"
+        yield Highlights("Where they differ most", f"Each passage with its {unit}.", lines)
+
+
+def _reliability(fitted: Fitted) -> list[Picture]:
+    sides = {"before": fitted.before, "after": fitted.after}
+    curves = {name: [(at.confidence, at.accuracy) for at in own.reliability] for name, own in sides.items() if own}
+    return plot(
+        "Reliability",
+        "On the dashed line, answers are right as often as the model says. A dot is a bin of answers.",
+        Axis("confidence", _PERCENT.form, covers=(0, 1)),
+        Axis("accuracy", _PERCENT.form, covers=(0, 1)),
+        [Series("", [(0, 0), (1, 1)], "rule"), *(Series(name, curve, "joined") for name, curve in curves.items())],
+    )
+
+
+def _histogram(name: str, edges: Iterable[float], heights: Iterable[float]) -> Series:
+    bins = list(zip(pairwise(edges), heights, strict=False))
+    outline = [(edge, height) for pair, height in bins for edge in pair]
+    return Series(name, [(outline[0][0], 0), *outline, (outline[-1][0], 0)] if outline else [], "steps")

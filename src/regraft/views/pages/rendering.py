@@ -1,0 +1,72 @@
+"""A page holds what the terminal shows, with pictures after the summary."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib import resources
+from itertools import pairwise
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from rich.console import RenderableType
+from rich.text import Text
+
+from regraft import wording
+from regraft.results import Result
+from regraft.store.receipt import Receipt
+from regraft.views.pages import charts
+from regraft.views.pages.pictures import pictures_of
+from regraft.views.text import Facts, NextStep, Table, facts, printable
+
+MARK = '<meta name="generator" content="regraft">'
+View = Callable[[Any], Iterable[RenderableType]]
+
+
+def render(result: Result, view: View, command: str, receipt: Receipt | None, faults: Sequence[str]) -> str:
+    """`faults` are the ways in which a folder no longer is what its receipt describes."""
+    headline, *parts = (own for own in view(result) if own and not isinstance(own, NextStep))
+    split = next((at + 1 for at, own in enumerate(parts) if isinstance(own, Facts)), 0)
+    environment = jinja2.Environment(autoescape=True, finalize=_as_text)
+    template = environment.from_string((resources.files(__package__) / "page.html.jinja").read_text(encoding="utf-8"))
+    return template.render(
+        command=command,
+        verdict=str(headline),
+        is_fault=not getattr(result, "ok", True),
+        warnings=[*faults, *result.warnings],
+        summary=list(map(_for_template, parts[:split])),
+        pictures=list(pictures_of(result)),
+        details=list(map(_for_template, parts[split:])),
+        notes=result.notes,
+        recipe=getattr(result, "recipe", None),
+        receipt=receipt and facts(_receipt_facts(receipt)),
+        box=charts,
+    )
+
+
+def _as_text(value: object) -> object:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _for_template(part: RenderableType) -> Facts | Table | list[tuple[str, str]]:
+    """A line of text becomes its runs of one style."""
+    if isinstance(part, Facts | Table):
+        return part
+    line = part if isinstance(part, Text) else Text(str(part))
+    edges = sorted({0, len(line), *(edge for span in line.spans for edge in (span.start, span.end))})
+    return [
+        (
+            line.plain[start:end],
+            str(next((own.style for own in line.spans if own.start <= start < own.end), line.style)),
+        )
+        for start, end in pairwise(edges)
+    ]
+
+
+def _receipt_facts(receipt: Receipt) -> Iterator[tuple[str, str | None]]:
+    for own in receipt.inputs:
+        yield own.role, own.source + f" at {own.revision}" * bool(own.revision)
+    options = {name: value for name, value in receipt.options.items() if value and not name.startswith("recipe")}
+    yield "options", ", ".join(f"{name} {value}" for name, value in options.items())
+    yield "files", wording.listing((f"{name} ({wording.size(own.size)})" for name, own in receipt.files.items()), 12)
+    if execution := receipt.execution:
+        yield "ran on", wording.listing([execution.device, *(execution.nodes or ())])
+    yield "version", f"regraft {receipt.regraft}"
