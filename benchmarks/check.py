@@ -1,20 +1,14 @@
 """`regraft adapter check` on a bound adapter, beside one read of the base."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
 from generated import llama_pair
-from harness import REGRAFT, print_machine, print_table, race, run_once, warm
+from harness import REGRAFT, evict, print_machine, print_table, race, run_once, warm
 
 READ = "import sys; file, block = open(sys.argv[1], 'rb', 0), bytearray(1 << 21)\nwhile n := file.readinto(block): "
 HASH = "from blake3 import blake3; hasher = blake3()\n" + READ + "hasher.update(memoryview(block)[:n])"
-
-
-def evict(file: Path) -> None:
-    with file.open("rb") as handle:
-        os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def main(folder: Path, repeats: int) -> None:
@@ -27,7 +21,7 @@ def main(folder: Path, repeats: int) -> None:
         "regraft adapter check": [REGRAFT, "adapter", "check", base, adapter],
     }
     print("\nFrom disk:")
-    print_table(race(commands, out, repeats, before=lambda: evict(weights)), reference="read")
+    print_table(race(commands, out, repeats, before=lambda: evict(base)), reference="read")
     print("\nFrom the page cache:")
     print_table(race(commands, out, repeats, before=lambda: warm(base)), reference="read and hash")
 

@@ -73,5 +73,13 @@ def warm(*folders: Path) -> None:
                 pass
 
 
+def evict(*folders: Path) -> None:
+    """Take the inputs out of the page cache."""
+    os.sync()
+    for path in (path for folder in folders for path in folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def print_machine() -> None:
     print(f"{time.strftime('%Y-%m-%d')}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores")

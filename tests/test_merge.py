@@ -123,7 +123,7 @@ class TestTokens:
         assert tf.AutoTokenizer.from_pretrained(out).encode("w65 w5") == [65, 5]
         table = tiny.load(out).model.embed_tokens.weight
         torch.testing.assert_close(table[64:66], theirs[64:])
-        torch.testing.assert_close(table[66:], ((ours.mean(0) + theirs.mean(0)) / 2).expand(6, -1))
+        torch.testing.assert_close(table[66:], table[:66].mean(0).expand(6, -1))
 
     def test_a_lacking_token_is_the_bases_or_the_owners_mean(self, make, out):
         a, b = make("a", tokens=66, vocab_size=66), make("b", seed=1, tokens=66, vocab_size=66)

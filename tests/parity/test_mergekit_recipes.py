@@ -102,7 +102,7 @@ def folder(tmp_path_factory):
     """The models, and the peer's output for each recipe."""
     folder, shape = tmp_path_factory.mktemp("parity"), {"num_hidden_layers": 4, "intermediate_size": 512}
     for seed, name in enumerate(("base", "a", "b", "c", "wider")):
-        size = 66 if name == "wider" else 64
+        size = 65 if name == "wider" else 64  # The peer gives several new tokens their ids in any order.
         model = tiny.build(vocab_size=size, **shape)
         tiny.save(model if name == "base" else tiny.disturb(tiny.disturb(model, seed=9), seed=seed), folder / name)
         tiny.save(tiny.tokenizer(size), folder / name)

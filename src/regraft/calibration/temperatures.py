@@ -49,7 +49,7 @@ class Calibration(Record):
         file = file / FILE if file.is_dir() else file
         if not file.is_file():
             raise RegraftError(f"{os.fspath(path)} is neither a {FILE} nor a folder that holds one.")
-        return parse_versioned(cls, file.read_bytes(), os.fspath(path))
+        return parse_versioned(cls, file, os.fspath(path))
 
     def temperature_for(self, *, type: str | None = None, bucket: object = None) -> float:
         """The bucket's temperature, else the type's, else the global one."""

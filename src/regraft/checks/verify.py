@@ -27,7 +27,7 @@ def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | 
     if not (path / sidefiles.RECEIPT).is_file():
         cause = f"has no {sidefiles.RECEIPT}, so regraft did not write it" if path.is_dir() else "is not a folder"
         raise RegraftError(f"{label} {cause}.")
-    receipt = parse_versioned(Receipt, (path / sidefiles.RECEIPT).read_bytes(), f"{sidefiles.RECEIPT} in {label}")
+    receipt = parse_versioned(Receipt, path / sidefiles.RECEIPT, f"{sidefiles.RECEIPT} in {label}")
     given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     with Runner(workers) as runner:
         faults = list(_output_faults(runner, path, receipt))

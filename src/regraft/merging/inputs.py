@@ -66,9 +66,7 @@ class Inputs:
         for name, class_name in recipe.architectures.items():
             base = models[name].base
             models[name] = replace(models[name], base=base.with_config(base.config | {"architectures": [class_name]}))
-        sources = {source.model for part in recipe.slices for source in part.sources}
-        base_name = recipe.base or recipe.slices[0].base
-        return cls(models, tuple(name for name in names if name in sources), base_name, files_from)
+        return cls(models, tuple(recipe.merged), recipe.base or recipe.slices[0].base, files_from)
 
     @property
     def sources(self) -> list[Source]:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from regraft.engine.options import DEFAULT_SHARD_SIZE, PathLike, parse_device, parse_dtype, parse_size
+from regraft.engine.options import PathLike, parse_device, parse_dtype, parse_size
 from regraft.engine.runner import Runner
 from regraft.merging.inputs import Inputs, Names
 from regraft.merging.merger import Merger
 from regraft.merging.recipes.findings import Findings
 from regraft.merging.recipes.parsing import parse_recipe
-from regraft.merging.recipes.requests import Request, Settings
+from regraft.merging.recipes.requests import Options, Request, Settings
 from regraft.merging.results import MergeResult
 from regraft.merging.workbench import Workbench
 from regraft.store.staging import Target
@@ -64,25 +64,23 @@ def merge(
         trust_remote_code: Run the models' own code, where their classes or tokenizers are needed.
     """
     request = Request.of(models, weights, method, base, parameters)
-    earlier = request.earlier.options if request.earlier else {}
-    findings = Findings(f"{request.label} cannot be run", lenient or bool(earlier.get("lenient")))
+    earlier = request.options
+    findings = Findings(f"{request.label} cannot be run", lenient or earlier.lenient)
     names = Names(findings, request.folders, request.revisions)
     recipe = parse_recipe(request.data, findings, names.resolve, repeats=request.allows_repeats)
-    files_from = files_from or earlier.get("files_from")
-    options: dict[str, Any] = {
-        "recipe": request.text,
-        "recipe_folder": next(iter(request.folders), None),
-        "files_from": files_from and names.resolve(files_from),
-        "lenient": findings.lenient,
-        "dtype": parse_dtype(dtype or earlier.get("dtype")),
-        "shard_size": parse_size(shard_size or earlier.get("shard_size") or DEFAULT_SHARD_SIZE, "--shard-size"),
-        "any_base": any_base or bool(earlier.get("any_base")),
-        "seed": earlier.get("seed", 0) if seed is None else seed,
-        "device": parse_device(device),
-    }
-    inputs = Inputs.open(
-        recipe, options["files_from"], findings.summary, any_base=options["any_base"], dtype=options["dtype"]
+    files_from = files_from or earlier.files_from
+    options = Options(
+        recipe=request.text,
+        recipe_folder=next(iter(request.folders), None),
+        files_from=None if files_from is None else names.resolve(files_from),
+        lenient=findings.lenient,
+        dtype=parse_dtype(dtype or earlier.dtype),
+        shard_size=parse_size(earlier.shard_size if shard_size is None else shard_size, "--shard-size"),
+        any_base=any_base or earlier.any_base,
+        seed=earlier.seed if seed is None else seed,
+        device=parse_device(device),
     )
+    inputs = Inputs.open(recipe, options.files_from, findings.summary, any_base=options.any_base, dtype=options.dtype)
     also = [request.file] if request.file else []
     target = Target.checked(output, inputs.sources, overwrite=overwrite, resume=resume, also=also)
     with Runner(workers, memory, ray) as runner:

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from regraft import wording
 from regraft.engine.job import Job
@@ -15,7 +14,7 @@ from regraft.merging.blend import Blend
 from regraft.merging.card import model_card
 from regraft.merging.inputs import Inputs
 from regraft.merging.recipes.recipe import Recipe
-from regraft.merging.recipes.requests import Request
+from regraft.merging.recipes.requests import Options, Request
 from regraft.merging.results import MergeResult
 from regraft.merging.values import Merged
 from regraft.merging.workbench import Workbench
@@ -26,12 +25,10 @@ from regraft.store.values import Value
 
 
 class Merger:
-    def __init__(
-        self, bench: Workbench, request: Request, recipe: Recipe, inputs: Inputs, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, bench: Workbench, request: Request, recipe: Recipe, inputs: Inputs, options: Options) -> None:
         self.bench, self.runner, self.request, self.inputs, self.options = bench, bench.runner, request, inputs, options
         aligned = align(bench, inputs, recipe)
-        self.blend = Blend(bench, recipe, aligned, options["dtype"], options["seed"])
+        self.blend = Blend(bench, recipe, aligned, options.dtype, options.seed)
         output = self.blend.checkpoint
         card = model_card(recipe.method.name, inputs, request.text, for_transformers="model_type" in output.config)
         self.files = {**output.files, sidefiles.CARD: card}
@@ -84,11 +81,11 @@ class Merger:
         inputs = list(self.inputs.describe(self.runner))
         self._require_unchanged(inputs)
         result = self.preview(stage.target).model_copy(update={"dry_run": False})
-        written.publish("merge", self.options, inputs, self.blend.account, result)
+        written.publish("merge", self.options.model_dump(), inputs, self.blend.account, result)
         return result
 
     def _plan(self, tensors: Mapping[str, Value]) -> Plan:
-        return Plan.for_model(tensors, self.files, self.options["shard_size"])
+        return Plan.for_model(tensors, self.files, self.options.shard_size)
 
     def _require_unchanged(self, inputs: list[Input]) -> None:
         for before, now in zip(self.request.earlier.inputs if self.request.earlier else [], inputs, strict=False):

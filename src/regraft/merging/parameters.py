@@ -4,9 +4,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from regraft.merging.layout.cells import Cell
+from regraft.merging.layout.picks import Pick
 from regraft.merging.methods.registry import Parameter
 from regraft.merging.recipes.findings import Findings, nearest
-from regraft.merging.recipes.recipe import Number, Recipe, Source, look_up
+from regraft.merging.recipes.recipe import Number, Recipe, look_up
 from regraft.merging.results import Values
 
 _TIED_HEAD = "lm_head.weight"
@@ -21,16 +22,16 @@ class Resolved:
     problems: list[str]
 
 
-def resolve(recipe: Recipe, cell: Cell, sources: Sequence[tuple[Source, str]]) -> Resolved:
+def resolve(recipe: Recipe, cell: Cell, picks: Sequence[Pick]) -> Resolved:
     """A model's own filters are matched against the tensor's name in that model, and the shared ones in the output."""
     levels = (cell.part.parameters, cell.module.parameters, recipe.parameters)
-    resolved = Resolved({}, [{} for _ in sources], {}, [])
+    resolved = Resolved({}, [{} for _ in picks], {}, [])
     for name, parameter in recipe.method.parameters.items():
         if parameter.per_model:
-            for (source, tensor), values in zip(sources, resolved.each, strict=True):
+            for (source, _, tensor, _), values in zip(picks, resolved.each, strict=True):
                 value = _typed(look_up((source.parameters, *levels), name, tensor, cell.depth), parameter)
                 if value is None:
-                    resolved.problems.append(f"{source.place}{source.model} has no {name}, which is required.")
+                    resolved.problems.append(f"{source.place}{source.model} has no {name}. Give it under parameters.")
                 values[name] = value if value is not None else 0
             resolved.arguments[parameter.argument] = tuple(values[name] for values in resolved.each)
         elif (value := _typed(look_up(levels, name, cell.name, cell.depth), parameter)) is None:

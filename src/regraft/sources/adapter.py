@@ -105,7 +105,7 @@ def read_adapter(checkpoint: Checkpoint) -> Adapter:
     config = read_peft_config(checkpoint.json(ADAPTER_CONFIG), f"{ADAPTER_CONFIG} in {label}")
     sidecar = Sidecar()
     if SIDECAR in checkpoint.files:
-        sidecar = parse_versioned(Sidecar, sidefiles.read_bytes(checkpoint.files[SIDECAR]), f"{SIDECAR} in {label}")
+        sidecar = parse_versioned(Sidecar, checkpoint.files[SIDECAR], f"{SIDECAR} in {label}")
     checkpoint, extra = _with_file(checkpoint, EXTRA_TENSORS, sidecar.extra_tensors or None)
     patched = [name for entry in sidecar.patch.tensors for name in entry.names[:1]] if sidecar.patch else None
     checkpoint, corrections = _with_file(checkpoint, PATCH, patched)

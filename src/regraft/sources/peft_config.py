@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat, PositiveInt
 
 from regraft.errors import refuse_if
+from regraft.sources.patterns import checked, search
 from regraft.store.jsonfiles import Json, validated
 
 PEFT_VERSION = "0.22.0"
@@ -36,15 +37,7 @@ _NOT_A_MERGE = {
 }
 
 
-def _compiles(pattern: str) -> str:
-    try:
-        re.compile(f"(.*\\.)?({pattern})$")
-    except re.error as error:
-        raise ValueError(f"{pattern!r} is not a regular expression ({error})") from None
-    return pattern
-
-
-_Pattern = Annotated[str, AfterValidator(_compiles)]
+_Pattern = Annotated[str, AfterValidator(checked)]
 
 
 class PeftConfig(BaseModel):
@@ -129,7 +122,7 @@ class PeftConfig(BaseModel):
         if not chosen:
             return True
         lists = [self.layers_pattern] if isinstance(self.layers_pattern, str) else self.layers_pattern
-        found = (re.search(rf"(?:^|\.)(?:{name})\.(?P<index>\d+)\.", module) for name in lists or [r"(?<=\.)[^.]*"])
+        found = (search(rf"(?:^|\.)(?:{name})\.(?P<index>\d+)\.", module) for name in lists or [r"(?<=\.)[^.]*"])
         return next((int(match["index"]) in chosen for match in found if match), False)
 
 
@@ -158,8 +151,8 @@ def has_suffix(name: str, suffixes: Iterable[str]) -> bool:
 
 
 def _selects(selector: list[str] | str | None, name: str) -> bool:
-    return bool(re.fullmatch(selector, name)) if isinstance(selector, str) else has_suffix(name, selector or [])
+    return bool(search(rf"\A(?:{selector})\Z", name)) if isinstance(selector, str) else has_suffix(name, selector or [])
 
 
 def _first_match(patterns: dict[str, int] | dict[str, float] | None, name: str, default: float) -> float:
-    return next((value for key, value in (patterns or {}).items() if re.match(f"(.*\\.)?({key})$", name)), default)
+    return next((value for key, value in (patterns or {}).items() if search(f"^(.*\\.)?({key})$", name)), default)

@@ -52,7 +52,7 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
             if not file.exists():
                 problems.append(f"{_typed(prefix, name)} is a link to a file that is gone. Download it again.")
             elif name in (sidefiles.CONFIG, ADAPTER_CONFIG):
-                parse_json(file.read_bytes(), _typed(prefix, name))
+                parse_json(file, _typed(prefix, name))
         except RegraftError as error:
             problems.append(str(error))
     for shard, content in weights.items():
@@ -91,7 +91,7 @@ def choose_entry(names: Collection[str], label: str, *, prefer_adapter: bool = F
 
 def read_index(path: Path, label: str) -> dict[str, str]:
     """Each tensor's shard."""
-    places = parse_json(path.read_bytes(), label).get("weight_map")
+    places = parse_json(path, label).get("weight_map")
     if not (isinstance(places, dict) and places and all(isinstance(shard, str) for shard in places.values())):
         raise RegraftError(f"{label} has no weight_map from tensor names to files. Download it again.")
     for shard in set(places.values()):

@@ -2,19 +2,24 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from regraft import wording
 from regraft.errors import RegraftError
 
 Json = dict[str, Any]
+_MOST_BYTES = 1_000_000_000
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-def parse_json(data: bytes, label: str) -> Json:
+def parse_json(data: Path | bytes, label: str) -> Json:
+    if isinstance(data, Path) and (size := data.stat().st_size) > _MOST_BYTES:
+        raise RegraftError(f"{label} is {wording.size(size)}; a JSON file may be {wording.size(_MOST_BYTES)} at most.")
     try:
-        parsed = json.loads(data)
+        parsed = json.loads(data if isinstance(data, bytes) else data.read_bytes())
     except (ValueError, RecursionError) as error:
         raise RegraftError(f"{label} is not valid JSON: {error}. Repair it or download it again.") from None
     if not isinstance(parsed, dict):
@@ -34,7 +39,7 @@ def validated(model: type[_Model], content: Json, label: str) -> _Model:
         raise RegraftError(f"{label} is not valid", problems) from None
 
 
-def parse_versioned(model: type[_Model], data: bytes, label: str) -> _Model:
+def parse_versioned(model: type[_Model], data: Path | bytes, label: str) -> _Model:
     """Read one of regraft's own formats, whose `version` field defaults to the newest that it knows."""
     content = parse_json(data, label)
     version, newest = content.get("version"), model.model_fields["version"].default

@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from regraft.errors import RegraftError
-from regraft.store.rows import JSON_SUFFIXES, BadRow, DataFile, Row, converted, json_lines, lowered, opened_text
+from regraft.store.rows import (
+    JSON_SUFFIXES,
+    LONGEST_LINE,
+    BadRow,
+    DataFile,
+    Row,
+    converted,
+    json_lines,
+    lowered,
+    opened_text,
+)
 
 SELF = "self"
 _MOST_BYTES = 16_000_000
@@ -74,7 +84,8 @@ def read_text(argument: str | os.PathLike[str], least_tokens: int) -> TextFile |
     if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
         raise RegraftError(f"{label} is a table; export the column that holds the text. {needed}")
     with opened_text(path, label, needed) as file:
-        lines, is_cut = file.readlines(_MOST_BYTES), bool(file.read(1))
+        lines, is_cut = (file.read(_MOST_BYTES) + file.readline(LONGEST_LINE)).split("\n"), bool(file.read(1))
+    lines = [f"{line}\n" for line in lines]
     if any("\0" in line for line in lines):
         raise RegraftError(f"{label} is binary, or not saved as UTF-8. {needed}")
     filled = [line.rstrip() for line in lines if line.strip()]

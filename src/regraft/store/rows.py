@@ -21,6 +21,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
+LONGEST_LINE = 64_000_000
 _ANY_OBJECT = "in braces"
 _T = TypeVar("_T")
 
@@ -106,6 +107,15 @@ def opened_text(path: Path, label: str, remedy: str) -> Iterator[TextIO]:
         raise RegraftError(f"{label} is binary, or not saved as UTF-8. {remedy}") from None
 
 
+def lines_of(text: TextIO, label: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
+        if len(line) > LONGEST_LINE:
+            raise RegraftError(
+                f"Line {number} of {label} has over {LONGEST_LINE:,} characters. Put each row on a line."
+            )
+        yield line
+
+
 def json_lines(file: DataFile, lines: Iterable[str], form: str = _ANY_OBJECT) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if not line.isspace():
@@ -166,8 +176,8 @@ def unpacked(cell: Any) -> Any:
 
 def _text_rows(file: DataFile, anchor: str) -> Iterator[Row]:
     with opened_text(file.path, file.label, "In a spreadsheet, choose CSV UTF-8.") as text:
-        head = list(islice(text, _MOST_TITLE_LINES))
-        start, lines = "".join(head).lstrip(), chain(head, text)
+        head = list(islice(rest := lines_of(text, file.label), _MOST_TITLE_LINES))
+        start, lines = "".join(head).lstrip(), chain(head, rest)
         if re.match(r"\[\s*\{", start):
             items = DataFile(file.label, file.path, "Item")
             for number, content in enumerate(_parsed("".join(lines), file, 1), 1):
@@ -194,7 +204,7 @@ def _object_row(file: DataFile, number: int, content: Any, form: str = _ANY_OBJE
 
 
 def _table_rows(file: DataFile, head: list[str], lines: Iterator[str], anchor: str) -> Iterator[Row]:
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(LONGEST_LINE)
     above, separator, header = _header(file, head, anchor)
     width = max(place for place, name in enumerate(header, 1) if name)
     # Strict, because an unclosed quote would otherwise swallow the rows that follow it.

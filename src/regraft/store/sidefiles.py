@@ -66,7 +66,7 @@ def size_of(content: Path | bytes) -> int:
 
 def read_json(files: SideFiles, name: str, label: str) -> Json:
     """A JSON side file's contents; empty if there is no such file."""
-    return parse_json(read_bytes(files[name]), f"{name} in {label}") if name in files else {}
+    return parse_json(files[name], f"{name} in {label}") if name in files else {}
 
 
 def list_folder(folder: Path) -> list[str]:

@@ -183,7 +183,7 @@ def staged(target: Target) -> Iterator[Stage]:
 
 
 def _files_listed(output: Path) -> object:
-    return parse_json((output / RECEIPT).read_bytes(), f"{RECEIPT} in {output}").get("files")
+    return parse_json(output / RECEIPT, f"{RECEIPT} in {output}").get("files")
 
 
 def _is_within(path: Path, folder: Path) -> bool:

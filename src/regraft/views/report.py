@@ -68,13 +68,19 @@ def report(source: PathLike | Result, output: PathLike | None = None) -> ReportR
             cause = f"has no {sidefiles.RECEIPT}, so regraft did not write it" if folder.is_dir() else "is not a folder"
             raise RegraftError(f"{label} {cause}. For any two models, there is `regraft diff --html FILE`.")
         called = f"{sidefiles.RECEIPT} in {label}"
-        receipt = parse_versioned(Receipt, (folder / sidefiles.RECEIPT).read_bytes(), called)
+        receipt = parse_versioned(Receipt, folder / sidefiles.RECEIPT, called)
         command, output = receipt.command, output or Path(label) / sidefiles.REPORT
         result = validated(_VIEWS[command][0] if command in _VIEWS else Result, receipt.result, called)
         faults = list(_evident_faults(folder, receipt))
     path = writable_page(output)
     view = _VIEWS[command][1] if command in _VIEWS else lambda _: [f"{source} was written by regraft's {command}"]
-    page = render(result, view, command, receipt, faults).encode()
+    try:
+        page = render(result, view, command, receipt, faults).encode()
+    except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+        if receipt is None:
+            raise
+        # Each field is valid by now, but an edited receipt's fields may contradict each other.
+        raise RegraftError(f"The receipt in {source} does not hold a consistent result: {error}") from error
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid4().hex}")
     try:

@@ -176,7 +176,7 @@ def require_as_written(adapter: Adapter, *others: str) -> None:
     folder = source.location.folder
     if not (folder / sidefiles.RECEIPT).is_file():
         return
-    receipt = parse_versioned(Receipt, (folder / sidefiles.RECEIPT).read_bytes(), os.fspath(folder / sidefiles.RECEIPT))
+    receipt = parse_versioned(Receipt, folder / sidefiles.RECEIPT, os.fspath(folder / sidefiles.RECEIPT))
     with Runner() as runner:
         found = digest_files(runner, source.weights, {name: folder / name for name in others})
     changed = [

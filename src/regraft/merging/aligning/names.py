@@ -70,8 +70,8 @@ def align_names(
     return Named(aligned, [Entry(tensor=key, action="dropped", reason=why) for key, why in dropped.items()], new_head)
 
 
-def _layout(model: Checkpoint) -> tuple[frozenset[str], object]:
-    return frozenset(map(wording.without_indexes, model.tensors)), model.config.get(TIE_FLAG)
+def _layout(model: Checkpoint) -> tuple[frozenset[str], str]:
+    return frozenset(map(wording.without_indexes, model.tensors)), str(model.config.get(TIE_FLAG))
 
 
 def _may_store_a_tie_twice(model: Checkpoint) -> bool:

@@ -12,6 +12,7 @@ from regraft.store import decision, sidefiles
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.configfields import affects_outputs, changed_fields
 from regraft.store.jsonfiles import Json, parse_json
+from regraft.store.tokenlists import added_tokens, eos_token
 
 _CALIBRATION = "calibration.json"
 # What a decision model's weights were trained for. Across other layouts or actions, an average means nothing.
@@ -40,7 +41,7 @@ def compare_prompting(bench: Workbench, giver: Checkpoint, others: Mapping[str, 
     """`giver` is the model whose tokenizer the output has. `template` says whether its chat template goes with it."""
     for name, model in others.items():
         found = []
-        if (theirs := _stop_tokens(model)) and theirs != (ours := _stop_tokens(giver)):
+        if (theirs := _stop_tokens(model, giver)) and theirs != (ours := _stop_tokens(giver, model)):
             found.append(f"the end-of-text token ({', '.join(ours) or 'none'} and {', '.join(theirs)})")
         if template and model.chat_templates and model.chat_templates != giver.chat_templates:
             found.append("the chat template" + " (the first has none)" * (not giver.chat_templates))
@@ -64,7 +65,7 @@ def carries_temperatures(model: Checkpoint) -> bool:
     if settings.get("temperature_by_options") or (isinstance(by_type, list) and any(own != 1 for own in by_type)):
         return True
     with suppress(OSError, RegraftError):  # A classifier's temperature is in its head, and only its receipt tells.
-        receipt = parse_json((model.sources[0].location.folder / sidefiles.RECEIPT).read_bytes(), model.label)
+        receipt = parse_json(model.sources[0].location.folder / sidefiles.RECEIPT, model.label)
         if receipt.get("command") in ("calibrate", "soup"):
             return True
     return _CALIBRATION in model.files
@@ -89,13 +90,11 @@ def _is_by_layer(field: str) -> bool:
     return bool(_BY_LAYER.search(field)) and not _SIZE_OR_SCALE.search(field)
 
 
-def _stop_tokens(model: Checkpoint) -> list[str]:
-    """By name where the tokenizer's config has them, since ids differ between vocabularies."""
-    settings = model.json(sidefiles.TOKENIZER_CONFIG)
-    eos = settings.get("eos_token") or model.json("special_tokens_map.json").get("eos_token")
+def _stop_tokens(model: Checkpoint, other: Checkpoint) -> list[str]:
+    """By name where they are added tokens, since ids differ. A model without a tokenizer has the other's."""
+    owner = model if sidefiles.select(model.files, sidefiles.VOCABULARY) else other
     ids = model.json(sidefiles.GENERATION_CONFIG).get("eos_token_id", model.config.get("eos_token_id"))
     ids = ids if isinstance(ids, list) else [ids] * (ids is not None)
-    added = model.json("tokenizer.json").get("added_tokens") if ids and not settings.get("added_tokens_decoder") else []
-    known = {str(own.get("id")): own for own in added or []} | (settings.get("added_tokens_decoder") or {})
-    names = [known[str(own)].get("content") if str(own) in known else f"id {own}" for own in ids]
-    return sorted({str(own.get("content") if isinstance(own, dict) else own) for own in (eos, *names) if own})
+    known = {str(number): token for token, number in added_tokens(owner.files, owner.label).items()} if ids else {}
+    names = {eos_token(owner.files, owner.label), *(known.get(str(own), f"id {own}") for own in ids)}
+    return sorted(filter(None, names))

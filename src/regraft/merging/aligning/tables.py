@@ -82,8 +82,9 @@ class Rearrangement:
                 parts = [gather_rows([self._rows_first(other)], places[other][ids]) for other in names]
                 take(ids, mean_of(self.table.name, parts, own.spec.dtype), np.arange(len(ids)))
         if self.pads_with_mean:
-            padding = np.flatnonzero(is_open & self.lookups[name].is_padding[: self.length])
-            take(padding, MeanRow(own.spec.as_shape(1, *own.spec.shape[1:]), own), 0)
+            is_padding = self.lookups[name].is_padding[: self.length]
+            tokens = gather_rows(sources, rows[~is_padding], owners[~is_padding])
+            take(np.flatnonzero(is_open & is_padding), MeanRow(own.spec.as_shape(1, *own.spec.shape[1:]), tokens), 0)
         self.unowned.update(np.flatnonzero(is_open).tolist())
         moved = gather_rows(sources, rows, owners)
         return self.holders[name] if moved is own else _with_axis(moved, 0, self.table.axis)

@@ -15,6 +15,7 @@ from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.configfields import with_field
 from regraft.store.sidefiles import SideFiles
+from regraft.store.tokenlists import added_tokens
 
 Ids = Mapping[str, int]
 _FOLDERS = ("", "tokenizer/")
@@ -78,10 +79,7 @@ class Vocabulary:
 
     @cached_property
     def _added(self) -> Ids:
-        label = self.model.label
-        listed = sidefiles.read_json(self.files, sidefiles.TOKENIZER_CONFIG, label).get("added_tokens_decoder") or {}
-        found = {str(token.get("content")): int(number) for number, token in listed.items()}
-        return found or sidefiles.read_json(self.files, "added_tokens.json", label)
+        return added_tokens(self.files, self.model.label)
 
     def _under(self, folder: str) -> SideFiles:
         return {name.removeprefix(folder): own for name, own in self.model.files.items() if name.startswith(folder)}

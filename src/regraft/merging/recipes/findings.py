@@ -29,6 +29,25 @@ class Findings:
         refuse_if(dict.fromkeys(self.problems), self.summary)
 
 
+@dataclass(frozen=True)
+class Remarks:
+    """What is true of many tensors is said once, with some of their names."""
+
+    _tensors: dict[tuple[bool, str], dict[str, None]] = field(default_factory=dict)
+
+    def refuse(self, problem: str, tensor: str) -> None:
+        self._tensors.setdefault((True, problem), {})[tensor] = None
+
+    def warn(self, warning: str, tensor: str) -> None:
+        self._tensors.setdefault((False, warning), {})[tensor] = None
+
+    def hand_to(self, findings: Findings) -> None:
+        for (is_problem, sentence), tensors in self._tensors.items():
+            cause, stop, remedy = sentence.rstrip(".").partition(". ")
+            said = f"{cause}: {wording.listing(tensors, 2)}{stop}{remedy}."
+            (findings.problems if is_problem else findings.warnings).append(said)
+
+
 def nearest(typed: object, valid: Iterable[str]) -> str:
     """A sentence that points to what was probably meant."""
     names = list(valid)

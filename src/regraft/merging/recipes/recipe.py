@@ -101,6 +101,12 @@ class Recipe:
         return [part for module in self.modules for part in module.slices]
 
     @property
+    def merged(self) -> list[str]:
+        """The models that give weights."""
+        sources = {source.model for part in self.slices for source in part.sources}
+        return [model for model in self.models if model in sources]
+
+    @property
     def models(self) -> list[str]:
         """Every model that it names: the base, then the others in their order."""
         named = [self.base, *(part.base for part in self.slices)]

@@ -2,21 +2,36 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from regraft.engine.options import PathLike, parse_weights
+from regraft.engine.options import DEFAULT_SHARD_SIZE, PathLike, parse_size, parse_weights
 from regraft.errors import RegraftError
 from regraft.merging.methods.registry import find_method
 from regraft.merging.recipes.document import parse_yaml, read_yaml_text
+from regraft.results import Record
 from regraft.store import sidefiles
-from regraft.store.jsonfiles import Json, parse_versioned
+from regraft.store.jsonfiles import Json, parse_versioned, validated
 from regraft.store.receipt import Receipt
 
 Settings = Mapping[str, Any] | Sequence[str]
+
+
+class Options(Record):
+    """What a receipt keeps of a merge, and so what repeats it."""
+
+    recipe: str = ""
+    recipe_folder: str | None = None
+    files_from: str | None = None
+    lenient: bool = False
+    dtype: str | None = None
+    shard_size: int = parse_size(DEFAULT_SHARD_SIZE, "")
+    any_base: bool = False
+    seed: int = 0
+    device: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,8 @@ class Request:
     file: Path | None = None
     allows_repeats: bool = False
     earlier: Receipt | None = None
+    options: Options = field(default_factory=Options)
+    """Those of the earlier merge."""
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -74,13 +91,13 @@ class Request:
             cause = "is one model" if path.exists() else "is not a file"
             raise RegraftError(f"{label} {cause}. Give a recipe's file, or two or more models.")
         if path.name == sidefiles.RECEIPT:
-            receipt = parse_versioned(Receipt, path.read_bytes(), label)
-            text, folder = receipt.options.get("recipe"), receipt.options.get("recipe_folder")
-            if receipt.command != "merge" or not isinstance(text, str):
+            receipt = parse_versioned(Receipt, path, label)
+            if receipt.command != "merge":
                 raise RegraftError(f"{label} is the receipt of `regraft {receipt.command}`, and holds no recipe.")
-            beside = os.path.normpath(path.parent / "..")
-            folders = (str(folder), beside, os.path.join(beside, str(folder))) if folder else (beside,)  # noqa: PTH118
-            return cls(text, parse_yaml(text, label), label, folders, path, True, receipt)
+            options, beside = validated(Options, receipt.options, label), os.path.normpath(path.parent / "..")
+            folder = options.recipe_folder
+            folders = (folder, beside, str(Path(beside) / folder)) if folder else (beside,)
+            return cls(options.recipe, parse_yaml(options.recipe, label), label, folders, path, True, receipt, options)
         text = read_yaml_text(path, label)
         return cls(text, parse_yaml(text, label), label, tuple(filter(None, [os.path.dirname(label)])), path)  # noqa: PTH120
 
