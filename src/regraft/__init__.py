@@ -26,10 +26,14 @@ if TYPE_CHECKING:
     from regraft.lora.live.record import AdapterRecord
     from regraft.lora.live.training import TrainingState
     from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
+    from regraft.vocab.audit import audit
+    from regraft.vocab.results import AuditResult, TransplantResult
+    from regraft.vocab.transplant import transplant
 
 __all__ = [
     "AdapterRecord",
     "ApplyResult",
+    "AuditResult",
     "BindResult",
     "BindingCallback",
     "CheckResult",
@@ -40,6 +44,7 @@ __all__ = [
     "RegraftError",
     "RewriteResult",
     "TrainingState",
+    "TransplantResult",
     "VerifyResult",
     "__version__",
     "adapter_bind",
@@ -47,11 +52,13 @@ __all__ = [
     "adapter_combine",
     "adapter_resize",
     "apply",
+    "audit",
     "compare",
     "diff",
     "extract",
     "fingerprint",
     "inspect",
+    "transplant",
     "verify",
 ]
 
@@ -72,6 +79,9 @@ _HOMES = {
     "lora.live.record": ["AdapterRecord"],
     "lora.live.training": ["TrainingState"],
     "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ExtractResult", "RewriteResult"],
+    "vocab.transplant": ["transplant"],
+    "vocab.audit": ["audit"],
+    "vocab.results": ["AuditResult", "TransplantResult"],
 }
 
 if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.

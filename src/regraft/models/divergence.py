@@ -25,6 +25,34 @@ class Score:
     bits_b: float = 0.0
 
 
+@dataclass(frozen=True)
+class Losses:
+    """One model on some passages."""
+
+    bits: list[float]
+    expected: Tensor
+    """For each token, its probability summed over all predictions."""
+    seen: Tensor
+    """How often it came."""
+
+
+@torch.no_grad()
+def losses(live: LiveModel, passages: list[Passage], title: str) -> Losses:
+    bits: list[float] = []
+    targets: list[int] = []
+    expected = torch.zeros(1, dtype=torch.float32, device=live.model.device)
+    with progress.steps(title, len(passages)) as advance:
+        for passage in passages:
+            bits.append(0.0)
+            for example in live.examples(passage):
+                log_probabilities = live.logits(example).log_softmax(-1)
+                bits[-1] += _bits(log_probabilities, example)
+                expected = expected + log_probabilities.exp_().sum(0)
+                targets += example.targets or []
+            advance(1)
+    return Losses(bits, expected.cpu(), torch.tensor(targets, dtype=torch.int64).bincount(minlength=len(expected)))
+
+
 def share_token_ids(a: LiveModel, b: LiveModel, passages: list[Passage]) -> bool:
     """Whether B can read A's ids. Tokens that only one of them has do no harm while the text has none."""
     first, second = a.tokenizer.get_vocab(), b.tokenizer.get_vocab()

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+import psutil
 import torch
 from torch import Tensor
 
+from regraft import wording
 from regraft.engine.reader import Reader
 from regraft.engine.runner import Job, Runner
 from regraft.errors import RegraftError
@@ -24,6 +26,7 @@ from regraft.store.values import Value
 _LONGEST_WINDOW = 512
 # Up to this many parameters a model runs in fp32, which is exact and on most CPUs faster. Above, memory matters more.
 _FP32_UP_TO = 2_000_000_000
+_HEADROOM = 1.2
 
 Kind = Literal["causal", "encoder-decoder", "classifier", "encoder"]
 
@@ -116,7 +119,8 @@ class LiveModel:
         """What precedes the text. A template writes its own start; plain text needs one to score its first token."""
         if passage.is_chat and self.tokenizer.chat_template:
             return []
-        return [token for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if token is not None][:1]
+        starts = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self.tokenizer.cls_token_id)
+        return [token for token in starts if token is not None][:1]
 
     def _causal(self, passage: Passage) -> list[Example]:
         text, start = self.rendered(passage), self.start_for(passage)
@@ -158,8 +162,7 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
         raise RegraftError(f"{label} has no tokenizer that loads, so it cannot be given text.")
 
     stored = {key: checkpoint.tensors[key] for group in view.groups for key in group.stored}
-    specs = [value.spec for value in stored.values()]
-    dtype = "float32" if sum(spec.numel for spec in specs) <= _FP32_UP_TO else main_dtype(specs)
+    dtype = _running_dtype([value.spec for value in stored.values()])
     jobs = [Job(_read, (value, dtype), value.spec.nbytes) for value in stored.values()]
     tensors = dict(zip(stored, runner.run("Loading", jobs), strict=True))
     with configs.quietly():
@@ -170,6 +173,24 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
         kind = "encoder-decoder" if model.config.is_encoder_decoder else "causal"
         model.generation_config.update(**configs.stop_tokens(checkpoint))
     return LiveModel(label, model.to(runner.device).eval().requires_grad_(False), tokenizer, kind)
+
+
+def require_room(checkpoint: Checkpoint, device: str) -> None:
+    """Refuse to load a model that the memory which is free now would not hold."""
+    specs = [value.spec for value in checkpoint.tensors.values()]
+    dtype = _running_dtype(specs)
+    needed = _HEADROOM * sum(spec.as_dtype(dtype).nbytes for spec in specs)
+    free = psutil.virtual_memory().available
+    if device == "cuda":
+        free = min(free, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
+    if needed > free:
+        raise RegraftError(
+            f"{checkpoint.label} would not fit: it needs {wording.size(needed)}, and {wording.size(free)} is free."
+        )
+
+
+def _running_dtype(specs: list[Spec]) -> str:
+    return "float32" if sum(spec.numel for spec in specs) <= _FP32_UP_TO else main_dtype(specs)
 
 
 def _read(reader: Reader, value: Value, dtype: str) -> Tensor:

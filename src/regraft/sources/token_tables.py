@@ -86,6 +86,11 @@ def token_tables(checkpoint: Checkpoint) -> list[Table]:
     return tables
 
 
+def may_be_main_table(name: str) -> bool:
+    """Whether a tensor of this name could be the embedding or the head, for choosing shards before they are read."""
+    return bool(_EMBEDDING.search(name) or _HEAD.search(name)) and not _is_inner(name)
+
+
 def _is_size(field: str) -> bool:
     return "vocab_size" in field and not re.match("type_|audio_|image_|vision_", field)
 

@@ -1,0 +1,1 @@
+"""Giving a model another tokenizer, and auditing the outcome."""

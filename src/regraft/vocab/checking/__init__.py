@@ -1,0 +1,1 @@
+"""The checks of `audit`, which `transplant` also runs on its own output."""

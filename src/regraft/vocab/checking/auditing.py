@@ -1,0 +1,98 @@
+"""The planner behind `audit`."""
+
+from dataclasses import replace
+
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
+from regraft.models.classes import Classes
+from regraft.models.tokenizers import load_tokenizer
+from regraft.sources.alignment import unchecked_warning
+from regraft.sources.opening import Model
+from regraft.store import sidefiles
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.jsonfiles import parse_versioned, validated
+from regraft.store.passages import TextFile
+from regraft.store.receipt import Receipt
+from regraft.vocab.behaviour import Behaviour
+from regraft.vocab.checking.examination import Examination, sizes_of, surveys_of
+from regraft.vocab.checking.text import measure_base
+from regraft.vocab.ids import IdRule
+from regraft.vocab.matching import Matching
+from regraft.vocab.results import AuditResult, MappedToken
+from regraft.vocab.tables import TokenModel
+from regraft.vocab.vocabulary import Vocabulary, tokenizer_of
+
+
+def run_audit(
+    runner: Runner,
+    models: tuple[Model, Model, Model],
+    text: TextFile | None,
+    *,
+    weights_only: bool,
+    max_tokens: int,
+    seed: int,
+    trust_remote_code: bool,
+) -> AuditResult:
+    classes = Classes(trust_remote_code)
+    base, donor, output = (model.checkpoint(runner, classes) for model in models)
+    # One tokenizer is alive at a time.
+    old = Vocabulary.of(tokenizer_of(base, trust_remote_code=trust_remote_code))
+    new, wanted = _donors(donor, trust_remote_code)
+    actual = _behaviour(output, new, trust_remote_code)
+
+    model = TokenModel.of(runner, classes, base)
+    warnings = [*base.warnings, *output.warnings, *unchecked_warning(model.view)]
+    matching = Matching.of(old, new, model.embedding.rows)
+    try:
+        matching = matching.with_mapped(_mapped(output, matching))
+    except RegraftError as error:
+        warnings.append(f"Went on without the receipt: {error}")
+    surveys = surveys_of(runner, model, old)
+    examination = Examination(runner, classes, model, surveys, IdRule(matching, base, donor), output)
+    findings = examination.of_weights(wanted, actual)
+    if not weights_only and findings.ok:
+        findings = examination.of_text(findings, measure_base(runner, classes, base, text, max_tokens, seed), seed)
+    elif not weights_only:
+        findings = replace(findings, notes=["The output was not run, since it has failed already."])
+    tokens = sum(token is not None for token in actual.tokens) if actual else 0
+    return AuditResult(
+        base=base.label,
+        donor=donor.label,
+        output=output.label,
+        ok=findings.ok,
+        sizes=sizes_of(matching, base, donor, output, tokens),
+        shared=len(matching.shared),
+        new=len(matching.new),
+        by_role=matching.role_names,
+        checks=findings.checks,
+        norms=findings.norms,
+        scores=findings.scores,
+        notes=[*base.notes, *output.notes, *findings.notes],
+        warnings=warnings,
+    )
+
+
+def _donors(donor: Checkpoint, trust_remote_code: bool) -> tuple[Vocabulary, Behaviour]:
+    tokenizer = tokenizer_of(donor, trust_remote_code=trust_remote_code)
+    vocabulary = Vocabulary.of(tokenizer)
+    return vocabulary, replace(Behaviour.of(tokenizer, vocabulary), tokens=vocabulary.tokens)
+
+
+def _behaviour(output: Checkpoint, donor: Vocabulary, trust_remote_code: bool) -> Behaviour | None:
+    tokenizer = load_tokenizer(output.files, trust_remote_code=trust_remote_code)
+    return None if tokenizer is None else Behaviour.of(tokenizer, donor)
+
+
+def _mapped(output: Checkpoint, matching: Matching) -> list[MappedToken]:
+    """The tokens that the output's receipt says were built from text."""
+    path, label = output.sources[0].location.folder / sidefiles.RECEIPT, f"{sidefiles.RECEIPT} in {output.label}"
+    if not path.is_file():
+        return []
+    listed = parse_versioned(Receipt, path.read_bytes(), label).result.get("mapped")
+    tokens = [validated(MappedToken, entry, label) for entry in listed] if isinstance(listed, list) else []
+    return [
+        token
+        for token in tokens
+        if matching.donor.name(token.id) == repr(token.token)
+        and all(0 <= piece < len(matching.base) for piece in token.pieces)
+    ]

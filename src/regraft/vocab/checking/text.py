@@ -1,0 +1,153 @@
+"""Bits per byte before a transplant, after it, and with mean rows in place of the new ones."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from regraft import wording
+from regraft.checks.comparison import ratio
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
+from regraft.models.classes import Classes
+from regraft.models.divergence import Losses, losses
+from regraft.models.live import LiveModel, load_live, require_room
+from regraft.models.probes import gather
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.passages import SELF, Passage, TextFile
+from regraft.vocab.limits import LEAST_TOKENS
+from regraft.vocab.matching import Ids
+from regraft.vocab.results import Check, TextScores
+from regraft.vocab.vocabulary import Vocabulary
+
+BITS, GREED = "bits per byte", "new tokens"
+_NEGLIGIBLE = 0.002
+"""Bits per byte. Tokens that are not in the text cost the same trifle in every passage, so the interval is a point."""
+_GREEDY, _LEAST_EXCESS = 3, 0.02
+
+
+@dataclass(frozen=True)
+class Before:
+    text: str
+    passages: list[Passage]
+    nbytes: list[int]
+    bits: list[float]
+    notes: list[str]
+
+
+def measure_base(
+    runner: Runner, classes: Classes, base: Checkpoint, text: TextFile | None, max_tokens: int, seed: int
+) -> Before | str:
+    """The text and the base's loss on it, or why there can be none. The model is let go before the next is loaded."""
+    live = _load(runner, classes, base)
+    if isinstance(live, str):
+        return live
+    try:
+        probe = gather(live, text, least=LEAST_TOKENS, most=max_tokens, seed=seed)
+        bits = losses(live, probe.passages, "Measuring the base").bits
+    except Exception as error:  # A model's own code can raise whatever it likes.
+        if text and isinstance(error, RegraftError):
+            raise
+        return f"{base.label} cannot be run: {error}"
+    if not all(map(math.isfinite, bits)):
+        return f"{base.label} predicts NaN on this text"
+    nbytes = [live.scored_bytes(passage) for passage in probe.passages]
+    return Before(text.label if text else SELF, probe.passages, nbytes, bits, probe.notes)
+
+
+def measure_output(
+    runner: Runner,
+    classes: Classes,
+    output: Checkpoint,
+    vocabulary: Vocabulary,
+    new: Ids,
+    means: Mapping[str, tuple[int, Ids, Tensor]],
+    before: Before,
+    seed: int,
+) -> tuple[TextScores | None, list[Check], list[str]]:
+    """`means` has, for each table, its token axis, its new rows and the base's mean row."""
+    live = _load(runner, classes, output)
+    if isinstance(live, str):
+        return None, [not_measured(live)], []
+    try:
+        after = losses(live, before.passages, "Measuring the output")
+        plain = losses(live, before.passages, "Measuring mean rows") if _put_means(live, means) else after
+    except RegraftError as error:  # Its chat template refuses the text.
+        return None, [not_measured(str(error))], []
+    except Exception as error:
+        return None, [Check(name=BITS, status="fail", message=f"the output cannot be run: {error}")], []
+    if not all(map(math.isfinite, after.bits)):
+        return None, [Check(name=BITS, status="fail", message="the output predicts NaN or infinity")], []
+
+    total = max(float(after.seen.sum()), 1)
+    new = new[new < len(after.seen)]
+    scores = TextScores(
+        text=before.text,
+        passages=len(before.passages),
+        before=ratio(before.bits, before.nbytes, seed),
+        after=ratio(after.bits, before.nbytes, seed),
+        mean_rows=ratio(plain.bits, before.nbytes, seed),
+        rise=ratio(np.subtract(after.bits, before.bits).tolist(), before.nbytes, seed),
+        over_mean_rows=ratio(np.subtract(after.bits, plain.bits).tolist(), before.nbytes, seed),
+        new_token_share=float(after.seen[new].sum()) / total,
+        new_token_probability=float(after.expected[new].sum()) / total,
+    )
+    notes = [*before.notes]
+    if _is_lossy(live, before.passages):
+        notes.append("The new tokenizer drops case or characters, so its bits per byte flatter it beside the base's.")
+    return scores, [_bits(scores), _greed(scores, after, new, vocabulary)], notes
+
+
+def not_measured(reason: str) -> Check:
+    return Check(name=BITS, status="warn", message=f"bits per byte were not measured: {reason.rstrip('.')}")
+
+
+def _load(runner: Runner, classes: Classes, checkpoint: Checkpoint) -> LiveModel | str:
+    try:
+        require_room(checkpoint, runner.device)
+        live = load_live(runner, classes, checkpoint, {})
+    except RegraftError as error:
+        return " ".join(str(error).split())
+    except Exception as error:  # Out of memory on the device, or code that needs a missing library.
+        return f"{checkpoint.label} cannot be loaded: {error}"
+    return live if live.writes else f"{checkpoint.label} does not predict text from left to right"
+
+
+@torch.no_grad()
+def _put_means(live: LiveModel, means: Mapping[str, tuple[int, Ids, Tensor]]) -> bool:
+    """Whether that changed anything."""
+    tensors, changed = live.model.state_dict(), False
+    for name, (axis, ids, mean) in means.items():
+        if name in tensors and len(ids):
+            table = tensors[name].movedim(axis, 0)
+            row = mean.view(table.shape[1:]).to(table)
+            changed |= not bool(table[ids].eq(row).all())
+            table[ids] = row
+    return changed
+
+
+def _bits(scores: TextScores) -> Check:
+    figures = (
+        f"{scores.before.value:.3f} before, {scores.after.value:.3f} after, {scores.mean_rows.value:.3f} with mean rows"
+    )
+    if scores.over_mean_rows.low > _NEGLIGIBLE:
+        return Check(name=BITS, status="fail", message=f"the new rows are worse than mean rows: {figures}")
+    return Check(name=BITS, status="pass", message=figures)
+
+
+def _greed(scores: TextScores, after: Losses, new: Ids, vocabulary: Vocabulary) -> Check:
+    given, due = scores.new_token_probability, scores.new_token_share
+    message = f"new tokens take {wording.percent(given)} of the probability, and are {wording.percent(due)} of the text"
+    if given <= _GREEDY * due + _LEAST_EXCESS:
+        return Check(name=GREED, status="pass", message=message)
+    greediest = new[np.argsort((after.seen - after.expected)[new].numpy(), kind="stable")]
+    return Check(name=GREED, status="warn", message=message, count=len(new), examples=vocabulary.examples(greediest))
+
+
+def _is_lossy(live: LiveModel, passages: list[Passage]) -> bool:
+    texts = [passage.scored for passage in passages]
+    back = live.tokenizer.batch_decode(live.tokenizer(texts, add_special_tokens=False).input_ids)
+    return any("".join(old.split()) != "".join(new.split()) for old, new in zip(texts, back, strict=True))

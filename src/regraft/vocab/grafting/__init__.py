@@ -1,0 +1,1 @@
+"""How `transplant` builds its output."""

@@ -1,0 +1,241 @@
+"""The planner behind `transplant`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from regraft import wording
+from regraft.engine.derived import cast
+from regraft.engine.digests import describe_inputs, describe_text, digest_files, table_of
+from regraft.engine.options import DTypeRule
+from regraft.engine.plan import Plan, write
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError, refuse_if
+from regraft.models.classes import Classes
+from regraft.sources.alignment import unchecked_warning
+from regraft.sources.identity import identify
+from regraft.sources.opening import Model
+from regraft.sources.token_tables import vocab_size
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.configfields import with_dtype
+from regraft.store.passages import SELF, TextFile
+from regraft.store.receipt import Entry, Input
+from regraft.store.spec import main_dtype
+from regraft.store.staging import Stage, Target
+from regraft.store.values import Value
+from regraft.vocab.behaviour import Behaviour
+from regraft.vocab.checking.examination import Examination, Findings, sizes_of, surveys_of
+from regraft.vocab.checking.text import Before, measure_base
+from regraft.vocab.grafting.filling import Filling, donor_tables
+from regraft.vocab.grafting.pieces import Speller, mapped_tokens
+from regraft.vocab.grafting.settings import Settings
+from regraft.vocab.grafting.tokenizer_files import dress, with_added
+from regraft.vocab.ids import IdRule
+from regraft.vocab.lists import Listed
+from regraft.vocab.matching import Matching
+from regraft.vocab.results import TransplantResult
+from regraft.vocab.tables import TokenModel, resized
+from regraft.vocab.vocabulary import Vocabulary, tokenizer_of
+
+_FORCIBLE = ("bits per byte", "tokenizer")
+
+
+class Transplantation:
+    def __init__(
+        self,
+        runner: Runner,
+        base: Model,
+        donor: Model | Listed[list[str]],
+        mapping: Listed[dict[str, str]] | None,
+        settings: Settings,
+    ) -> None:
+        self.runner, self.settings, self.classes = runner, settings, Classes(settings.trust_remote_code)
+        self.added, self.mapping = donor if isinstance(donor, Listed) else None, mapping
+        self.notes: list[str] = []
+        self.base = TokenModel.of(runner, self.classes, base.checkpoint(runner, self.classes))
+        if broken := self.base.view.misshapen:
+            raise RegraftError(f"The config of {base.label} disagrees with the shape of {wording.listing(broken, 3)}.")
+        old_tokenizer, base_rows = self._tokenizer(self.base.checkpoint), self.base.embedding.rows
+        if isinstance(donor, Listed):
+            self.donor, tokenizer = self._with_added(donor)
+        else:
+            self.donor = donor.checkpoint(runner, self.classes)
+            tokenizer = self._tokenizer(self.donor)
+        old, new = Vocabulary.of(old_tokenizer), Vocabulary.of(tokenizer)
+        speller = Speller(old_tokenizer, old, base_rows)
+        self.matching = Matching.of(old, new, base_rows)
+        if mapping:
+            self.matching = self.matching.with_mapped(mapped_tokens(mapping, new, speller))
+        self.rows = self._rows()
+
+        self.ids = IdRule(self.matching, self.base.checkpoint, self.donor)
+        self._require_essential_ids()
+        self.rule = DTypeRule(main_dtype(value.spec for value in self.base.checkpoint.tensors.values()), settings.dtype)
+        model = self.ids.applied()
+        config = resized(model.config, self.rows)
+        model = model.with_config(with_dtype(config, settings.dtype) if settings.dtype else config)
+        self.wanted = Behaviour.of(tokenizer, new)
+        self.dressed = dress(
+            model, old, self.donor, tokenizer, new, self.wanted, trust_remote_code=settings.trust_remote_code
+        )
+        self.surveys = surveys_of(runner, self.base, old)
+        self.filling = Filling(runner, self.base, self.surveys, self.donor, self.matching, speller, settings, self.rows)
+
+    def preview(self, target: Target) -> TransplantResult:
+        tables = {own.value: self.filling.assembled(name, own, self.rule) for name, own in self.base.distinct.items()}
+        output, matching, base = self._output(target, tables), self.matching, self.base.checkpoint
+        return TransplantResult(
+            base=base.label,
+            donor=None if self.added else self.donor.label,
+            output=target.label,
+            dry_run=True,
+            method=self.filling.method,
+            k=self.filling.k,
+            sizes=sizes_of(matching, base, self.donor, output, len(matching.donor.ids)),
+            shared=len(matching.shared),
+            new=len(matching.new),
+            padding=self.rows - len(matching.donor.ids),
+            by_role=matching.role_names,
+            anchors=len(self.filling.anchors),
+            untrained=[str(matching.donor.tokens[index]) for index in self.filling.untrained],
+            mapped=list(matching.mapped),
+            ids=self.ids.changes(),
+            tables=self._rebuilt(),
+            size=Plan.for_model(output.tensors, output.files, self.settings.shard_size).nbytes,
+            spared=[name for name, value in base.tensors.items() if self.rule.spares(value.spec)],
+            notes=[*base.notes, *self.notes, *self.dressed.notes, *self.filling.notes],
+            warnings=[*base.warnings, *unchecked_warning(self.base.view), *self.dressed.warnings, *self._warnings()],
+        )
+
+    def run(self, stage: Stage, text: TextFile | None, *, measures: bool) -> TransplantResult:
+        runner, settings, result = self.runner, self.settings, self.preview(stage.target)
+        before: Before | str | None = None
+        if measures:  # First, so that a text that is too short costs no time.
+            before = measure_base(runner, self.classes, self.base.checkpoint, text, settings.max_tokens, settings.seed)
+        output = self._output(stage.target, self.filling.tables(self.rule, stage.scratch))
+        written = write(runner, stage, Plan.for_model(output.tensors, output.files, settings.shard_size))
+        saved = replace(output, tensors=written.tensors, sources=())
+        examination = Examination(runner, self.classes, self.base, self.surveys, self.ids, saved)
+        findings = examination.of_weights(self.wanted, self.dressed.behaviour)
+        self._refuse_faults(findings, stage.target)
+        if before is not None:
+            findings = examination.of_text(findings, before, settings.seed)
+            self._refuse_faults(findings, stage.target)
+        # Mean rows are alike by definition, and a caller who adds no token knows that none is new.
+        expected = "are identical" if result.method == "mean" else "\0"
+        doubts = [own.sentence for own in findings.checks if own.status != "pass" and expected not in own.message]
+        result = result.model_copy(
+            update={
+                "dry_run": False,
+                "checks": findings.checks,
+                "norms": findings.norms,
+                "scores": findings.scores,
+                "residual": self.filling.residual,
+                "fingerprint": identify(runner, self.classes, saved),
+                "notes": [*result.notes, *findings.notes],
+                "warnings": [*result.warnings, *doubts],
+            }
+        )
+        measured_on = (text.label if text else SELF) if measures else None
+        options = asdict(settings) | {"method": result.method, "k": result.k, "vocab_size": self.rows}
+        options |= {"text": measured_on, "device": runner.device}
+        written.publish("transplant", options, [*self._inputs(), *describe_text(text)], self._account(), result)
+        return result
+
+    def _tokenizer(self, checkpoint: Checkpoint) -> Any:
+        return tokenizer_of(checkpoint, trust_remote_code=self.settings.trust_remote_code)
+
+    def _with_added(self, listed: Listed[list[str]]) -> tuple[Checkpoint, Any]:
+        base = self.base.checkpoint
+        tokenizer = self._tokenizer(base)
+        known = tokenizer.get_vocab()
+        if not (tokens := [token for token in listed.content if token not in known]):
+            raise RegraftError(f"{base.label} has every token in {listed.label} already.")
+        if had := [repr(token) for token in listed.content if token in known]:
+            self.notes.append(f"{base.label} has {wording.listing(had)} already.")
+        tokenizer.add_tokens(tokens)
+        return with_added(base, tokenizer), tokenizer
+
+    def _rows(self) -> int:
+        needed, asked = len(self.matching.donor), self.settings.vocab_size
+        if asked is not None and asked < needed:
+            raise RegraftError(f"--vocab-size {asked} is too small: the tokenizer needs {needed} rows.")
+        stored = (value.spec.shape[0] for value in donor_tables(self.donor).values())
+        return asked or max(needed, vocab_size(self.donor.config) or next(stored, 0))
+
+    def _require_essential_ids(self) -> None:
+        names = {own.role: self.matching.base.name(own.id) for own in self.ids.lost() if self.ids.is_essential(own)}
+        problems = [
+            f"Its {role} token is {name}, which {self.donor.label} lacks. Give a spare token that text with --map."
+            for role, name in names.items()
+        ]
+        refuse_if([] if self.settings.force else problems, f"{self.base.checkpoint.label} would not run")
+
+    def _parameter(self, key: str) -> str:
+        return self.base.view.architecture.renamed(key) or key
+
+    def _rebuilt(self) -> list[str]:
+        return [key for key in self.base.checkpoint.tensors if self._parameter(key) in self.base.tables]
+
+    def _output(self, target: Target, tables: Mapping[Value, Value]) -> Checkpoint:
+        base = self.base.checkpoint
+        tensors = {key: cast(value, self.rule.of(value.spec), key) for key, value in base.tensors.items()}
+        tensors |= {key: tables[self.base.tables[self._parameter(key)].value] for key in self._rebuilt()}
+        return Checkpoint(target.label, tensors, self.dressed.files, base.sources)
+
+    def _warnings(self) -> Iterator[str]:
+        old, new = self.matching.base, self.matching.donor
+        lost: dict[str, dict[str, None]] = {}
+        for stored in self.ids.lost():
+            lost.setdefault(stored.role, {})[old.name(stored.id)] = None
+        for role, names in lost.items():
+            yield f"The base's {role} token, {wording.listing(names)}, is gone. --map can give its row to another."
+        if dropped := [
+            index
+            for index in old.frame
+            if index not in {self.matching.sources[own] for own in new.frame if own < len(new)}
+        ]:
+            yield f"The base expects {', '.join(old.examples(dropped))} with each text, and the donor's tokenizer adds no such row."
+        modules = self.base.view.architecture.model
+        counts_from_pad = any(
+            "position" in name and getattr(module, "padding_idx", None) is not None
+            for name, module in (modules.named_modules() if modules is not None else ())
+        )
+        if counts_from_pad and any(change.field.endswith("pad_token_id") for change in self.ids.changes()):
+            yield "This model counts positions from pad_token_id, which has changed. Its positions need training again."
+
+    def _refuse_faults(self, findings: Findings, target: Target) -> None:
+        faults = [check for check in findings.checks if check.status == "fail"]
+        if all(check.name in _FORCIBLE for check in faults):
+            remedy = " Try another --method, or pass --force to write it anyway."
+            problems = [] if self.settings.force else [f"{check.sentence}.{remedy}" for check in faults]
+        else:
+            problems = [f"{check.sentence}." for check in faults]
+        refuse_if(problems, f"{target.label} was not written, because it fails its audit")
+
+    def _inputs(self) -> Iterator[Input]:
+        runner, base = self.runner, self.base.checkpoint
+        yield from describe_inputs(runner, "base", base, identify(runner, self.classes, base))
+        read = self.filling.teachers
+        for place, source in enumerate(self.donor.sources):
+            yield Input(
+                role="donor adapter" if place else "donor",
+                source=source.location.label,
+                revision=source.location.revision,
+                fingerprint=table_of(runner, read).id if read else None,
+                files=digest_files(runner, {}, source.files),
+            )
+        for role, listed in (("tokens", self.added), ("map", self.mapping)):
+            if listed:
+                yield Input(
+                    role=role, source=listed.label, files=digest_files(runner, {}, {listed.path.name: listed.path})
+                )
+
+    def _account(self) -> list[Entry]:
+        rebuilt = set(self._rebuilt())
+        return [
+            Entry(tensor=key, action="rebuilt", reason="it is indexed by token")
+            if key in rebuilt
+            else Entry(tensor=key, action="copied")
+            for key in self.base.checkpoint.tensors
+        ]

@@ -1,0 +1,91 @@
+"""Which of the donor's tokens the base has too."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regraft.vocab.results import MappedToken
+from regraft.vocab.vocabulary import ROLES, Vocabulary
+
+Ids = NDArray[np.int64]
+NEW = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Matching:
+    base: Vocabulary
+    donor: Vocabulary
+    by_bytes: Ids
+    """For each of the donor's ids, the base's that stands for the same bytes, or NEW."""
+    by_role: dict[int, int]
+    shadowed: list[int]
+    """Second spellings of a token. Given its row, they would take half of its probability."""
+    mapped: tuple[MappedToken, ...] = ()
+
+    @classmethod
+    def of(cls, base: Vocabulary, donor: Vocabulary, base_rows: int) -> "Matching":
+        """A token that is beyond the base's rows has nothing to share."""
+        known, preferred = base.by_meaning(base_rows), donor.by_meaning()
+        # A second spelling matches only its like: `<0x41>` takes the base's `<0x41>`, while `A` takes `A`.
+        seconds = {base.tokens[index]: index for index in base.ids if index < base_rows}
+        seconds = {token: index for token, index in seconds.items() if known[base.meanings[index]] != index}
+        by_bytes, shadowed = np.full(len(donor), NEW), []
+        for index in donor.ids:
+            meaning = donor.meanings[index]
+            if preferred[meaning] == index:
+                by_bytes[index] = known.get(meaning, NEW)
+            elif (twin := seconds.get(donor.tokens[index])) is not None:
+                by_bytes[index] = twin
+            else:
+                shadowed.append(index)
+        by_role: dict[int, int] = {}
+        for role in ROLES:
+            own, source = donor.roles.get(role), base.playing(role)
+            if own is None or source is None or source >= base_rows or by_bytes[own] != NEW:
+                continue
+            # GPT-2's one special token plays every role. With its row, `<unk>` would be written in place of the end.
+            if role not in ("unk", "pad") or source != base.playing("eos"):
+                by_role.setdefault(own, source)
+        return cls(base, donor, by_bytes, by_role, shadowed)
+
+    def with_mapped(self, mapped: list[MappedToken]) -> "Matching":
+        by_bytes, named = self.by_bytes.copy(), {token.id for token in mapped}
+        by_bytes[list(named)] = NEW
+        by_role = {own: source for own, source in self.by_role.items() if own not in named}
+        return replace(self, by_bytes=by_bytes, by_role=by_role, mapped=tuple(mapped))
+
+    @cached_property
+    def sources(self) -> Ids:
+        """For each of the donor's ids, the base's row that it copies, or NEW."""
+        sources = self.by_bytes.copy()
+        for own, source in self._borrowed.items():
+            sources[own] = source
+        return sources
+
+    @cached_property
+    def shared(self) -> Ids:
+        return np.flatnonzero(self.sources != NEW)
+
+    @cached_property
+    def new(self) -> Ids:
+        ids = np.array(self.donor.ids, np.int64)
+        return ids[self.sources[ids] == NEW]
+
+    @property
+    def role_names(self) -> dict[str, str]:
+        return {str(self.donor.tokens[own]): str(self.base.tokens[source]) for own, source in self.by_role.items()}
+
+    def counterpart(self, base_id: int) -> int | None:
+        """The donor's token that has this row of the base."""
+        return self._counterparts.get(base_id)
+
+    @cached_property
+    def _borrowed(self) -> dict[int, int]:
+        return {token.id: token.pieces[0] for token in self.mapped if len(token.pieces) == 1} | self.by_role
+
+    @cached_property
+    def _counterparts(self) -> dict[int, int]:
+        found = {source: own for own, source in reversed(self._borrowed.items())}
+        return found | {source: own for own, source in enumerate(self.by_bytes.tolist()) if source != NEW}

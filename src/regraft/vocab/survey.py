@@ -1,0 +1,71 @@
+"""One pass over a table: its rows' norms, its mean row, and the rows that training never reached."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from regraft.engine.reader import Reader
+from regraft.engine.runner import Job, Runner
+from regraft.store.values import Value
+from regraft.vocab.tables import read_rows, row_batches
+from regraft.vocab.vocabulary import Vocabulary
+
+_NEVER_IN_UTF8 = {bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100))}
+_FEWEST_IDLE, _MOST_IDLE = 3, 32
+_VANISHED = 0.02
+"""Of the usual norm. Weight decay shrinks a row that gets no gradient."""
+_HUDDLED = 0.15
+"""Of the table's spread. In a head, all tokens that never occur are pushed to one place."""
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    norms: NDArray[np.float32]
+    mean: Tensor
+    """Padding aside."""
+    usual: float
+    """The median norm."""
+    untrained: NDArray[np.bool_]
+
+    @property
+    def vanished(self) -> NDArray[np.bool_]:
+        return self.norms <= _VANISHED * self.usual
+
+
+def survey(runner: Runner, matrix: Value, vocabulary: Vocabulary) -> Survey:
+    rows = matrix.spec.shape[0]
+    used = min(rows, len(vocabulary))
+    idle = (
+        [index for index in range(used) if vocabulary.meanings[index] in _NEVER_IN_UTF8],
+        [index for index in range(used) if vocabulary.is_reserved(index)],
+        range(used, rows),
+    )
+    samples = tuple(tuple(ids[-_MOST_IDLE:]) for ids in idle if len(ids) >= _FEWEST_IDLE)
+    jobs = [Job(_survey, (matrix, blocks, used, samples), nbytes) for blocks, nbytes in row_batches(matrix)]
+    parts = runner.run("Reading rows", jobs)
+    norms, distances = (np.concatenate([part[place] for part in parts]) for place in (0, 1))
+    mean = np.sum([part[2] for part in parts], axis=0) / used
+    spread = np.sqrt(max(np.square(norms[:used], dtype=float).mean() - np.square(mean).sum(), 0))
+    usual = float(np.median(norms[:used][norms[:used] > 0])) if norms[:used].any() else 0.0
+    untrained = (norms <= _VANISHED * usual) | (distances < _HUDDLED * spread)
+    return Survey(norms, torch.from_numpy(mean).float(), usual, untrained)
+
+
+def _survey(
+    reader: Reader, matrix: Value, blocks: tuple[range, ...], used: int, samples: tuple[tuple[int, ...], ...]
+) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.float64]]:
+    """Each row's norm and its distance from where idle rows lie, and the sum of the rows that are used."""
+    idle = [read_rows(reader, matrix, np.array(ids)).float().median(0).values for ids in samples]
+    norms, distances, total = [], [], torch.zeros(matrix.spec.shape[1], dtype=torch.float64)
+    for block in blocks:
+        rows = read_rows(reader, matrix, block).float()
+        norms.append(rows.norm(dim=1))
+        nearest = torch.full_like(norms[-1], torch.inf)
+        for place in idle:
+            nearest = nearest.minimum((rows - place).norm(dim=1))
+        distances.append(nearest)
+        total += rows[: max(used - block.start, 0)].sum(0)
+    return torch.cat(norms).numpy(), torch.cat(distances).numpy(), total.numpy()

@@ -1,0 +1,150 @@
+"""A model's token-indexed tensors, each seen as a matrix with a row for each token."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from regraft.engine.derived import Computed, Slice
+from regraft.engine.reader import Reader
+from regraft.engine.rows import gather_rows
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
+from regraft.models.classes import Classes
+from regraft.models.view import ModelView, view_of
+from regraft.sources.token_tables import text_section, token_tables, vocab_size, with_vocab_size
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.configfields import with_field
+from regraft.store.jsonfiles import Json
+from regraft.store.spec import BLOCK_ELEMENTS
+from regraft.store.values import Value
+from regraft.vocab.matching import Ids
+
+_BLOCKS_PER_JOB = 16
+
+
+@dataclass(frozen=True)
+class Table:
+    value: Value
+    axis: int
+    predicts: bool = False
+    """Whether it is a part of the head."""
+
+    @property
+    def rows(self) -> int:
+        return self.value.spec.shape[self.axis]
+
+    @property
+    def matrix(self) -> Value:
+        spec = self.value.spec
+        flat = spec.as_shape(self.rows, spec.numel // max(self.rows, 1))
+        if math.prod(spec.shape[: self.axis]) > 1:
+            return Computed(flat, _tokens_first, (self.value,), (self.axis,))
+        return self.value if flat == spec else Slice(flat, self.value, 0)
+
+    def shape_for(self, rows: int) -> tuple[int, ...]:
+        shape = self.value.spec.shape
+        return (*shape[: self.axis], rows, *shape[self.axis + 1 :])
+
+    def from_matrix(self, matrix: Value) -> Value:
+        spec = matrix.spec.as_shape(*self.shape_for(matrix.spec.shape[0]))
+        if math.prod(spec.shape[: self.axis]) > 1:
+            return Computed(spec, _tokens_back, (matrix,), (self.axis, spec.shape))
+        return matrix if matrix.spec == spec else Slice(spec, matrix, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class TokenModel:
+    """A model, and which of its tensors are indexed by token."""
+
+    view: ModelView
+    tables: dict[str, Table]
+    """By their names in memory, the embedding first. Tied names have equal values."""
+
+    @classmethod
+    def of(cls, runner: Runner, classes: Classes, checkpoint: Checkpoint) -> "TokenModel":
+        """The class decides, if there is one: a table is what grows with `vocab_size`."""
+        architecture = classes.own(checkpoint)
+        view = view_of(runner, checkpoint, architecture)
+        tensors = tensors_of(view)
+        by_header = {architecture.renamed(table.name) or table.name: table for table in token_tables(checkpoint)}
+        axes = {name: table.axis for name, table in by_header.items()}
+        axes |= {alias: axes[source] for alias, source in view.ties.items() if source in axes}
+        if not architecture.unchecked and (stated := vocab_size(checkpoint.config)):
+            larger = classes.like(checkpoint.with_config(resized(checkpoint.config, stated + 1)), architecture)
+            grown = {
+                name: axis
+                for name, shape in architecture.shapes.items()
+                for axis, (old, new) in enumerate(zip(shape, larger.shapes.get(name, shape), strict=False))
+                if old != new and name in tensors and not larger.unchecked
+            }
+            axes = grown | {name: axis for name, axis in axes.items() if not grown or name not in architecture.shapes}
+        named = (name for name, table in by_header.items() if table.role == "embedding")
+        embedding = next((name for name in (f"{architecture.embedding}.weight", *named) if name in axes), None)
+        if embedding is None:
+            raise RegraftError(f"{checkpoint.label} has no token embedding, so it cannot take a tokenizer.")
+        heads = {f"{architecture.head}.weight", *(name for name, table in by_header.items() if table.role == "head")}
+        tables = {
+            name: Table(tensors[name], axes[name], predicts=name in heads or name.endswith("bias"))
+            for name in (embedding, *axes)
+        }
+        return cls(view, tables)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.view.checkpoint
+
+    @property
+    def embedding(self) -> Table:
+        return next(iter(self.tables.values()))
+
+    @cached_property
+    def distinct(self) -> dict[str, Table]:
+        """Without the tied aliases."""
+        first: dict[Value, str] = {}
+        return {name: table for name, table in self.tables.items() if first.setdefault(table.value, name) == name}
+
+
+def tensors_of(view: ModelView) -> dict[str, Value]:
+    """What the class loads, and whatever else is stored but stale buffers."""
+    extra = {name: value for name, value in view.unknown.items() if not view.architecture.is_stale(name)}
+    return {**view.tensors, **extra}
+
+
+def resized(config: Json, rows: int) -> Json:
+    """The config with every table of the text model at this length, Gemma's per-layer one included."""
+    changed = with_vocab_size(config, rows)
+    fields = [field for field, size in text_section(changed).items() if field.startswith("vocab_size") and size != rows]
+    for field in fields if vocab_size(config) or not config else ["vocab_size"]:
+        changed = with_field(changed, field, rows)
+    return changed
+
+
+def read_rows(reader: Reader, matrix: Value, rows: range | Ids) -> Tensor:
+    """Some rows, in their stored dtype and on the CPU."""
+    width = matrix.spec.shape[1]
+    if not isinstance(rows, range):
+        matrix, rows = gather_rows([matrix], rows), range(len(rows))
+    return matrix.read(reader, range(rows.start * width, rows.stop * width)).view(len(rows), width).cpu()
+
+
+def row_blocks(matrix: Value) -> list[range]:
+    rows, width = matrix.spec.shape
+    step = max(BLOCK_ELEMENTS // width, 1)
+    return [range(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def row_batches(matrix: Value) -> list[tuple[tuple[range, ...], int]]:
+    """The blocks of rows that make up each job, and their size in bytes."""
+    blocks, row_bytes = row_blocks(matrix), matrix.spec.shape[1] * matrix.spec.itemsize
+    batches = (tuple(blocks[start : start + _BLOCKS_PER_JOB]) for start in range(0, len(blocks), _BLOCKS_PER_JOB))
+    return [(batch, sum(map(len, batch)) * row_bytes) for batch in batches]
+
+
+def _tokens_first(inputs: list[Tensor], axis: int) -> Tensor:
+    return inputs[0].movedim(axis, 0)
+
+
+def _tokens_back(inputs: list[Tensor], axis: int, shape: tuple[int, ...]) -> Tensor:
+    return inputs[0].reshape(shape[axis], *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)
