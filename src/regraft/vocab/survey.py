@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from regraft.engine.job import Job
 from regraft.engine.reader import Reader
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.store.values import Value
 from regraft.vocab.tables import read_rows, row_batches
 from regraft.vocab.vocabulary import Vocabulary

@@ -9,8 +9,9 @@ import torch
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from regraft.engine.job import Job
 from regraft.engine.reader import Reader
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.store.values import Value, as_bytes
 from regraft.vocab.checking.values import agree
 from regraft.vocab.matching import NEW, Ids, Matching

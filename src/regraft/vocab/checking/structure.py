@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from regraft import wording
 from regraft.engine.digests import block_hashes
-from regraft.engine.runner import Job, Runner
+from regraft.engine.job import Job
+from regraft.engine.runner import Runner
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView
 from regraft.sources.token_ids import stored_ids
