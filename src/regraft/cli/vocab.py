@@ -28,7 +28,7 @@ def transplant(
         str,
         Option(
             metavar="auto|ridge|omp|nearest|subword|mean",
-            help="How new rows are made. auto takes ridge, or subword without DONOR's weights, and measures the result.",
+            help="How new rows are made. auto takes ridge, or subword without DONOR's weights, and measures.",
         ),
     ] = "auto",
     k: Annotated[
@@ -51,9 +51,12 @@ def transplant(
     any_base: options.AnyBase = False,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
+    resume: options.Resume = False,
     as_json: options.AsJson = False,
     device: options.Device = "auto",
     workers: options.Workers = None,
+    memory: options.Memory = None,
+    ray: options.Ray = None,
     seed: options.Seed = 0,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
@@ -81,6 +84,7 @@ def audit(
     as_json: options.AsJson = False,
     device: options.Device = "auto",
     workers: options.Workers = None,
+    memory: options.Memory = None,
     seed: options.Seed = 0,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:

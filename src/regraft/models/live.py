@@ -28,6 +28,7 @@ _LONGEST_WINDOW = 512
 # Up to this many parameters a model runs in fp32, which is exact and on most CPUs faster. Above, memory matters more.
 _FP32_UP_TO = 2_000_000_000
 _HEADROOM = 1.2
+_LOGIT_COPIES = 3
 
 Kind = Literal["causal", "encoder-decoder", "classifier", "encoder"]
 
@@ -165,7 +166,7 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
     stored = {key: checkpoint.tensors[key] for group in view.groups for key in group.stored}
     dtype = _running_dtype([value.spec for value in stored.values()])
     jobs = [Job(_read, (value, dtype), value.spec.nbytes) for value in stored.values()]
-    tensors = dict(zip(stored, runner.run("Loading", jobs), strict=True))
+    tensors = dict(zip(stored, runner.run("Loading", jobs, here=True), strict=True))
     with configs.quietly():
         config = copy.deepcopy(skeleton.config)
         model = type(skeleton).from_pretrained(None, config=config, state_dict=tensors, dtype=getattr(torch, dtype))
@@ -176,13 +177,15 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
     return LiveModel(label, model.to(runner.device).eval().requires_grad_(False), tokenizer, kind)
 
 
-def require_room(checkpoint: Checkpoint, device: str) -> None:
-    """Refuse to load a model that the memory which is free now would not hold."""
+def require_room(runner: Runner, checkpoint: Checkpoint, rows: int) -> None:
+    """Refuse to load a model of this many tokens that `--memory`, or the memory which is free now, would not hold."""
     specs = [value.spec for value in checkpoint.tensors.values()]
     dtype = _running_dtype(specs)
-    needed = _HEADROOM * sum(spec.as_dtype(dtype).nbytes for spec in specs)
+    logits = 4 * _LONGEST_WINDOW * rows
+    needed = int(_HEADROOM * sum(spec.as_dtype(dtype).nbytes for spec in specs)) + _LOGIT_COPIES * logits
+    runner.budget.require(needed, f"Running {checkpoint.label}")
     free = psutil.virtual_memory().available
-    if device == "cuda":
+    if runner.device == "cuda":
         free = min(free, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
     if needed > free:
         raise RegraftError(

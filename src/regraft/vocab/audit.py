@@ -21,6 +21,7 @@ def audit(
     any_base: bool = False,
     device: str = "auto",
     workers: int | None = None,
+    memory: int | str | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> AuditResult:
@@ -36,6 +37,7 @@ def audit(
         any_base: Apply a bound adapter to a base other than its own.
         device: `auto`, `cpu`, `cuda` or `mps`.
         workers: The number of threads.
+        memory: The most memory to use, in bytes or as in `"8GB"`. A model that would not fit in it is not run.
         seed: For writing and sampling the text, and for the intervals.
         trust_remote_code: Run code that comes with the models or their tokenizers.
     """
@@ -45,7 +47,7 @@ def audit(
     file = read_text(text, LEAST_TOKENS)
     old, new = open_models(f"{output} cannot be audited", base, output, any_base=any_base)
     models = (old, open_donor(donor, wants_weights=False), new)
-    with Runner(workers) as runner:
+    with Runner(workers, memory) as runner:
         runner.use_torch(device)
         from regraft.vocab.checking.auditing import run_audit
 

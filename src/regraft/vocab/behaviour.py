@@ -93,4 +93,5 @@ def _stale(tokenizer: Any, tokens: list[str | None]) -> Iterator[str]:
         added = backend.encode("")
         for index, name in zip(added.ids, added.tokens, strict=True):
             if (actual := tokens[index] if index < len(tokens) else None) != name:
-                yield f"its post-processor adds {name!r} as id {index}, which is {repr(actual) if actual else 'no token'}"
+                there = repr(actual) if actual else "no token"
+                yield f"its post-processor adds {name!r} as id {index}, which is {there}"

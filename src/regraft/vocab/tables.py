@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 from torch import Tensor
 
 from regraft.engine.derived import Computed, Slice
@@ -17,11 +18,25 @@ from regraft.sources.token_tables import text_section, token_tables, vocab_size,
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.configfields import with_field
 from regraft.store.jsonfiles import Json
-from regraft.store.spec import BLOCK_ELEMENTS
-from regraft.store.values import Value
+from regraft.store.spec import BLOCK_ELEMENTS, Spec
+from regraft.store.values import Value, as_bytes, as_tensor
 from regraft.vocab.matching import Ids
 
 _BLOCKS_PER_JOB = 16
+
+
+@dataclass(frozen=True)
+class Inline(Value):
+    """A small tensor that travels inside the job, so that a journal knows it again."""
+
+    content: bytes
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Inline":
+        return cls(Spec.of(tensor), as_bytes(tensor).tobytes())
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        return as_tensor(np.frombuffer(self.content, np.uint8).copy(), self)[span.start : span.stop]
 
 
 @dataclass(frozen=True)

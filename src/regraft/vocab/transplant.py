@@ -6,7 +6,7 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.sources.opening import Model, open_model
 from regraft.store.passages import read_text
-from regraft.store.staging import Target, staged
+from regraft.store.staging import Target
 from regraft.vocab.donor import open_donor
 from regraft.vocab.grafting.settings import DEFAULT_K, Settings
 from regraft.vocab.limits import DEFAULT_TOKENS, LEAST_TOKENS
@@ -32,8 +32,11 @@ def transplant(
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     dry_run: bool = False,
     overwrite: bool = False,
+    resume: bool = False,
     device: str = "auto",
     workers: int | None = None,
+    memory: int | str | None = None,
+    ray: str | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> TransplantResult:
@@ -56,8 +59,11 @@ def transplant(
         shard_size: The most tensor data in one file, in bytes or as in `"2GB"`.
         dry_run: Match the tokens and say what would be written.
         overwrite: Replace an earlier output.
+        resume: Continue an interrupted run from its finished jobs.
         device: `auto`, `cpu`, `cuda` or `mps`.
         workers: The number of threads. The weights do not depend on it.
+        memory: The most memory to use, in bytes or as in `"8GB"`. A model that would not fit in it is not measured.
+        ray: The address of a Ray cluster to run the jobs on, or `"local"`. Text is measured in this process.
         seed: For writing and sampling the text, and for the intervals.
         trust_remote_code: Run code that comes with the models or their tokenizers.
     """
@@ -80,8 +86,8 @@ def transplant(
     model, giver = open_model(base, any_base=any_base), _giver(donor, add_tokens, settings)
     sources = model.sources + (giver.sources if isinstance(giver, Model) else ())
     lists = [own.path for own in (file, mapping, giver) if own and not isinstance(own, Model)]
-    target = Target.checked(output, sources, overwrite=overwrite, also=lists)
-    with Runner(workers) as runner:
+    target = Target.checked(output, sources, overwrite=overwrite, resume=resume, also=lists)
+    with Runner(workers, memory, ray) as runner:
         with runner.ahead(job for value in model.base.tensors.values() for job in hash_jobs(value) if not dry_run):
             runner.use_torch(device)
             from regraft.vocab.grafting.transplantation import Transplantation
@@ -89,7 +95,7 @@ def transplant(
         transplantation = Transplantation(runner, model, giver, mapping, settings)
         if dry_run:
             return transplantation.preview(target)
-        with staged(target) as stage:
+        with runner.staged(target) as stage:
             return transplantation.run(stage, file, measures=text is not None or settings.method == "auto")
 
 

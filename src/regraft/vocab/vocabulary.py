@@ -135,7 +135,7 @@ def _sentencepiece(token: str) -> tuple[bytes, bool]:
 
 
 def _wordpiece(token: str, prefix: str) -> tuple[bytes, bool]:
-    """A piece without the prefix follows a space, but for punctuation and CJK, which are split off wherever they are."""
+    """A piece without the prefix follows a space, but for punctuation and CJK, which are always split off."""
     piece = token.removeprefix(prefix) or token
     stands_alone = len(piece) == 1 and (not piece.isalnum() or "\u4e00" <= piece <= "\u9fff")
     if piece != token or stands_alone:

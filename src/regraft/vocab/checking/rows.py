@@ -23,6 +23,7 @@ Mask = NDArray[np.bool_]
 _FACTS = np.dtype([("same", bool), ("finite", bool), ("norm", np.float32), ("digest", np.uint64)])
 _EXPLODED, _OUTLYING, _FAINT = 100, 3, 1e-3
 _BINS = 40
+IDENTICAL = "new rows are identical to another"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,7 @@ class RowAudit:
             Job(_facts, (base, output, blocks, sources[blocks[0].start : blocks[-1].stop].tobytes()), nbytes)
             for blocks, nbytes in row_batches(output)
         ]
-        facts = np.concatenate(runner.run("Checking rows", jobs))
+        facts = np.frombuffer(b"".join(runner.run("Checking rows", jobs)), _FACTS)
         pairs = [
             (own, source)
             for role, own in matching.donor.roles.items()
@@ -60,7 +61,7 @@ class RowAudit:
         ]
         borrowed = np.zeros(len(facts), bool)
         for (own, _), found in zip(pairs, runner.run("Checking roles", by_role), strict=True):
-            borrowed[own] |= found["same"][0]
+            borrowed[own] |= np.frombuffer(found, _FACTS)["same"][0]
         return cls(tensor, matching, survey, base.spec.shape[1] == 1, facts, sources != NEW, borrowed)
 
     @cached_property
@@ -119,10 +120,7 @@ class RowAudit:
             "new rows are zero": ("fail", zero & ~idle),
             "rows of reserved or padding tokens are zero": ("warn", zero & idle),
             f"new rows are far from the usual norm of {usual:.3g}": ("warn", finite & outlying & ~zero & ~exploded),
-            "new rows are identical to another": (
-                "warn",
-                candidates & np.isin(self.facts["digest"], digests[counts > 1]),
-            ),
+            IDENTICAL: ("warn", candidates & np.isin(self.facts["digest"], digests[counts > 1])),
         }
 
     def _judged(self, name: str, sound: str, faults: Mapping[str, tuple[Status, Mask]]) -> list[Check]:
@@ -159,7 +157,7 @@ class RowAudit:
         return np.isin(np.arange(len(self.facts)), ids)
 
 
-def _facts(reader: Reader, base: Value, output: Value, blocks: tuple[range, ...], packed: bytes) -> NDArray[np.void]:
+def _facts(reader: Reader, base: Value, output: Value, blocks: tuple[range, ...], packed: bytes) -> bytes:
     sources = np.frombuffer(packed, np.int64)
     facts = np.zeros(len(sources), _FACTS)
     for block in blocks:
@@ -173,4 +171,4 @@ def _facts(reader: Reader, base: Value, output: Value, blocks: tuple[range, ...]
         own["finite"] = np.isfinite(own["norm"])
         if len(doubted := np.flatnonzero(~own["finite"])):  # A norm can overflow though no element does.
             own["finite"][doubted] = rows[doubted].isfinite().all(1).numpy()
-    return facts
+    return facts.tobytes()

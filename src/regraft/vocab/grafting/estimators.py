@@ -1,13 +1,13 @@
-"""From a new token's row in the donor to a row for the base, learnt from the tokens that both have.
+"""Making up a new token's row in the donor from the rows of shared tokens, so that the base's can be combined alike.
 
 All rows here are less their model's mean row. GPT-2's share a large common part, which would swamp everything else.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, normalize
+from torch.nn.functional import embedding, embedding_bag, normalize
 
 _MAP_PENALTY = 1e-3
 _LOCAL_PENALTY = 0.1
@@ -15,22 +15,22 @@ _SHORTLIST = 96
 _DAMPING = 0.1
 _DEPENDENT = 1e-3
 _ZERO_RESIDUAL = 1e-4
+_CACHED_ELEMENTS = 1 << 20
 
 
-@dataclass(frozen=True, eq=False)
-class Anchors:
-    """The shared tokens' rows."""
+class Anchors(NamedTuple):
+    """The shared tokens' rows in the donor."""
 
     directions: Tensor
-    """The donor's, at unit length."""
     lengths: Tensor
-    rows: Tensor
-    """The base's."""
-    mapping: Tensor | None = None
-    """The ridge map from the donor's rows to the base's."""
 
-    def combined(self, chosen: Tensor, weights: Tensor) -> Tensor:
-        return embedding_bag(chosen, self.rows, per_sample_weights=weights, mode="sum")
+
+class Blend(NamedTuple):
+    """For each target, some anchors, the weights of their rows, and what that sum leaves of the target."""
+
+    chosen: Tensor
+    weights: Tensor
+    residuals: Tensor
 
 
 def ridge_map(gram: Tensor, cross: Tensor) -> Tensor:
@@ -40,30 +40,55 @@ def ridge_map(gram: Tensor, cross: Tensor) -> Tensor:
     return mapping
 
 
-def ridge(anchors: Anchors, targets: Tensor, k: int) -> Tensor:
-    """The map's image of each target, corrected by what the map gets wrong on the target's neighbours."""
-    assert anchors.mapping is not None
+def ridge(anchors: Anchors, targets: Tensor, k: int) -> Blend:
+    """A ridge regression of each target's direction on its neighbours'.
+
+    The new row is the map's image, corrected by what the map gets wrong on them: zW + cᵀ(Y − XW). That is
+    cᵀY + (z − cᵀX)W, so the map need only carry the residual across.
+    """
     cosines, chosen = (normalize(targets, dim=1) @ anchors.directions.T).topk(k)
-    near = anchors.directions[chosen]
-    gram = near @ near.mT
+    gram, _ = _products(anchors.directions, chosen, targets)
     gram.diagonal(dim1=1, dim2=2).add_(_LOCAL_PENALTY)
     weights = torch.cholesky_solve(cosines[..., None], torch.linalg.cholesky(gram))[..., 0]
-    # zW + cᵀ(Y − XW), arranged so that the residuals of all anchors need not be kept.
-    explained = ((weights * anchors.lengths[chosen])[:, None] @ near)[:, 0]
-    return (targets - explained) @ anchors.mapping + anchors.combined(chosen, weights)
+    return _blend(anchors, targets, chosen, weights)
 
 
-def nearest(anchors: Anchors, targets: Tensor, k: int) -> Tensor:
-    """The neighbours' rows, weighted by their cosines."""
+def nearest(anchors: Anchors, targets: Tensor, k: int) -> Blend:
+    """The neighbours, weighted by their cosines."""
     cosines, chosen = (normalize(targets, dim=1) @ anchors.directions.T).topk(k)
     weights = cosines.clamp(min=1e-6)
-    return anchors.combined(chosen, weights / weights.sum(1, keepdim=True))
+    return _blend(anchors, targets, chosen, weights / weights.sum(1, keepdim=True))
 
 
-def omp(anchors: Anchors, targets: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The base's rows, combined as the donor's best make up each target (arXiv 2506.06607), and the residuals' norms."""
+def omp(anchors: Anchors, targets: Tensor, k: int) -> Blend:
+    """The k anchors that between them best make up each target (arXiv 2506.06607)."""
     chosen, weights, residuals = pursue(anchors.directions, targets, k)
-    return anchors.combined(chosen, weights / anchors.lengths[chosen].clamp(min=1e-30)), residuals.norm(dim=1)
+    return Blend(chosen, weights / anchors.lengths[chosen], residuals)
+
+
+BY_NAME = {"ridge": ridge, "nearest": nearest, "omp": omp}
+
+
+def scratch_per_target(method: str, anchors: int, width: int, k: int) -> int:
+    """Bytes: its score for every anchor, and its candidates' Gram matrix with its factors."""
+    candidates = min(min(k, width) + _SHORTLIST if method == "omp" else k, anchors)
+    return 4 * (anchors + 3 * candidates**2)
+
+
+def _products(atoms: Tensor, listed: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The inner products of each target's listed atoms, with each other and with it."""
+    grams, overlaps = [], []
+    few = max(_CACHED_ELEMENTS // (listed.shape[1] * atoms.shape[1]), 1)  # Their rows then stay in the CPU's cache.
+    for ids, own in zip(listed.split(few), targets.split(few), strict=True):
+        rows = embedding(ids, atoms)
+        grams.append(rows @ rows.mT)
+        overlaps.append((own[:, None] @ rows.mT)[:, 0])
+    return torch.cat(grams), torch.cat(overlaps)
+
+
+def _blend(anchors: Anchors, targets: Tensor, chosen: Tensor, weights: Tensor) -> Blend:
+    made = embedding_bag(chosen, anchors.directions, per_sample_weights=weights * anchors.lengths[chosen], mode="sum")
+    return Blend(chosen, weights, targets - made)
 
 
 def pursue(atoms: Tensor, targets: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,23 +101,20 @@ def pursue(atoms: Tensor, targets: Tensor, k: int) -> tuple[Tensor, Tensor, Tens
     chosen = torch.zeros(len(targets), 0, dtype=torch.int64, device=targets.device)
     weights, residuals = targets[:, :0], targets
     while (done := chosen.shape[1]) < k:
-        wanted = min(max(3 * done, 4), done + 24, k)
-        scores = (residuals @ atoms.T).abs_().scatter_(1, chosen, -1.0)
-        listed = torch.cat([chosen, scores.topk(min(_SHORTLIST, len(atoms) - done)).indices], dim=1)
-        candidates = atoms[listed]
-        places, weights = _select(candidates, targets, done, wanted)
+        wanted = min(max(3 * done, 4), done + 32, k)
+        shortlist = (residuals @ atoms.T).abs_().scatter_(1, chosen, -1.0).topk(min(_SHORTLIST, len(atoms) - done))
+        listed = torch.cat([chosen, shortlist.indices], dim=1)
+        places, weights = _select(*_products(atoms, listed, targets), targets, done, wanted)
         chosen = listed.gather(1, places)
-        spread = torch.zeros_like(listed, dtype=targets.dtype).scatter_add_(1, places, weights)
-        residuals = targets - (spread[:, None] @ candidates)[:, 0]
+        residuals = targets - embedding_bag(chosen, atoms, per_sample_weights=weights, mode="sum")
     return chosen, weights, residuals
 
 
-def _select(candidates: Tensor, targets: Tensor, kept: int, wanted: int) -> tuple[Tensor, Tensor]:
+def _select(gram: Tensor, overlaps: Tensor, targets: Tensor, kept: int, wanted: int) -> tuple[Tensor, Tensor]:
     """The first `kept` candidates and the best of the rest, with their least-squares weights.
 
     This is a Cholesky factorisation of the candidates' Gram matrix, whose pivot is the one that explains most.
     """
-    gram, overlaps = candidates @ candidates.mT, (candidates @ targets[..., None])[..., 0]
     each = torch.arange(len(targets), device=targets.device)
     free = gram.diagonal(dim1=1, dim2=2).clone()  # What is left of each candidate outside the span so far, squared.
     least = _ZERO_RESIDUAL * targets.norm(dim=1)

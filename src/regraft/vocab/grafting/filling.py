@@ -1,13 +1,13 @@
 """Deciding where each row of the output's tables comes from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from regraft import wording
-from regraft.engine.derived import Resident, cast
+from regraft.engine.derived import cast
 from regraft.engine.options import DTypeRule
 from regraft.engine.rows import gather_rows
 from regraft.engine.runner import Runner
@@ -15,12 +15,12 @@ from regraft.errors import RegraftError
 from regraft.sources.token_tables import token_tables
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.values import Value
-from regraft.vocab.grafting.estimation import Made, averaged_rows, learnt_rows
+from regraft.vocab.grafting.estimation import Course, Made, averaged_rows, learnt_rows
 from regraft.vocab.grafting.pieces import Speller
 from regraft.vocab.grafting.settings import DEFAULT_K, Settings
 from regraft.vocab.matching import NEW, Ids, Matching
 from regraft.vocab.survey import Survey, survey
-from regraft.vocab.tables import Table, TokenModel
+from regraft.vocab.tables import Inline, Table, TokenModel
 
 
 def donor_tables(donor: Checkpoint) -> dict[str, Value]:
@@ -52,16 +52,15 @@ class Filling:
         self.anchors, self.untrained = self._anchors()
         self.method = self._method(settings.method, donor.label)
         self.k = settings.k or DEFAULT_K[self.method] if self.method in DEFAULT_K else None
+        self._courses = list(self._plan_courses())
+        for course, _, _ in self._courses:
+            runner.require_room(f"--method {self.method}", course.need)
 
     def tables(self, rule: DTypeRule, folder: Path) -> dict[Value, Value]:
         """Each of the base's tables, and what takes its place."""
-        floats = [table for table in self.base.distinct.values() if table.value.spec.is_float]
-        made = {table.value: averaged_rows(self.runner, folder, table.matrix, self._pieces(table)) for table in floats}
-        for teacher, pupils in self._pupils(floats).items():
-            known = np.flatnonzero(~self._teaching[teacher].vanished)
-            pairs = (self.anchors, self.matching.by_bytes[self.anchors])
-            matrices, new = [table.matrix for table in pupils], np.intersect1d(self._estimated, known)
-            found, residual = learnt_rows(self.runner, folder, self.method, self.k or 1, teacher, matrices, pairs, new)
+        made = {own.value: averaged_rows(self.runner, folder, own.matrix, self._pieces(own)) for own in self._floats}
+        for course, pupils, new in self._courses:
+            found, residual = learnt_rows(self.runner, folder, course, new)
             for table, own in zip(pupils, found, strict=True):
                 made[table.value] += own
             if self.method == "omp" and self.residual is None:
@@ -76,7 +75,7 @@ class Filling:
         picks = self._copied(table)
         owners, sources = np.zeros(self.rows, np.int64), [cast(table.matrix, dtype, name)]
         if table.value.spec.is_float:
-            mean = Resident.of(self.surveys[table.value].mean[None])
+            mean = Inline.of(self.surveys[table.value].mean[None])
             owners[picks == NEW] = 1
             sources += [cast(value, dtype, name) for value in (mean, *(part.rows for part in made))]
             for place, part in enumerate(made, start=2):
@@ -109,13 +108,22 @@ class Filling:
         usable = set(np.flatnonzero(~self.surveys[table.value].vanished).tolist())
         return {index: own for index, pieces in wanted.items() if (own := [one for one in pieces if one in usable])}
 
-    def _pupils(self, tables: list[Table]) -> dict[Value, list[Table]]:
-        """The head learns from the donor's head, and the rest from its embedding."""
+    @property
+    def _floats(self) -> list[Table]:
+        return [table for table in self.base.distinct.values() if table.value.spec.is_float]
+
+    def _plan_courses(self) -> Iterator[tuple[Course, list[Table], Ids]]:
+        """The head learns from the donor's head, and the rest from its embedding. A zero row there teaches nothing."""
+        if self.k is None:
+            return
         teachers = list(self.teachers.values())
-        pupils: dict[Value, list[Table]] = {}
-        for table in tables if self.method in DEFAULT_K and len(self._estimated) else []:
-            pupils.setdefault(teachers[-1 if table.predicts else 0], []).append(table)
-        return pupils
+        classes: dict[Value, list[Table]] = {}
+        for table in self._floats:
+            classes.setdefault(teachers[-1 if table.predicts else 0], []).append(table)
+        anchors = self.anchors.tobytes(), self.matching.by_bytes[self.anchors].tobytes()
+        for teacher, pupils in classes.items():
+            if len(new := np.intersect1d(self._estimated, np.flatnonzero(~self._teaching[teacher].vanished))):
+                yield Course(self.method, self.k, teacher, tuple(own.matrix for own in pupils), *anchors), pupils, new
 
     def _anchors(self) -> tuple[Ids, Ids]:
         """The shared tokens that both models have learnt, and those that one has not, by the donor's ids."""

@@ -22,7 +22,7 @@ _BACKEND = "tokenizer.json"
 _GENERIC = "PreTrainedTokenizerFast"
 _OWN_FILES = (*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE)
 _POINTER = "tokenization_donor"
-_POINTER_CODE = f'''"""Naming this file stops AutoTokenizer from choosing a class by the model's type. It need not be trusted or run."""
+_POINTER_CODE = f'''"""Naming this file stops AutoTokenizer from going by the model's type. It need not be run."""
 
 from transformers import {_GENERIC}
 

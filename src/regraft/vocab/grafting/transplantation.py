@@ -25,6 +25,7 @@ from regraft.store.staging import Stage, Target
 from regraft.store.values import Value
 from regraft.vocab.behaviour import Behaviour
 from regraft.vocab.checking.examination import Examination, Findings, sizes_of, surveys_of
+from regraft.vocab.checking.rows import IDENTICAL
 from regraft.vocab.checking.text import Before, measure_base
 from regraft.vocab.grafting.filling import Filling, donor_tables
 from regraft.vocab.grafting.pieces import Speller, mapped_tokens
@@ -121,9 +122,9 @@ class Transplantation:
         if before is not None:
             findings = examination.of_text(findings, before, settings.seed)
             self._refuse_faults(findings, stage.target)
-        # Mean rows are alike by definition, and a caller who adds no token knows that none is new.
-        expected = "are identical" if result.method == "mean" else "\0"
-        doubts = [own.sentence for own in findings.checks if own.status != "pass" and expected not in own.message]
+        doubts = [own.sentence for own in findings.checks if own.status != "pass"]
+        if result.method == "mean":  # Its rows are alike by definition.
+            doubts = [sentence for sentence in doubts if IDENTICAL not in sentence]
         result = result.model_copy(
             update={
                 "dry_run": False,
@@ -190,12 +191,9 @@ class Transplantation:
             lost.setdefault(stored.role, {})[old.name(stored.id)] = None
         for role, names in lost.items():
             yield f"The base's {role} token, {wording.listing(names)}, is gone. --map can give its row to another."
-        if dropped := [
-            index
-            for index in old.frame
-            if index not in {self.matching.sources[own] for own in new.frame if own < len(new)}
-        ]:
-            yield f"The base expects {', '.join(old.examples(dropped))} with each text, and the donor's tokenizer adds no such row."
+        framing = {self.matching.sources[index] for index in new.frame if index < len(new)}
+        if dropped := old.examples(index for index in old.frame if index not in framing):
+            yield f"The base expects {', '.join(dropped)} with each text, and the donor's tokenizer adds no such row."
         modules = self.base.view.architecture.model
         counts_from_pad = any(
             "position" in name and getattr(module, "padding_idx", None) is not None
