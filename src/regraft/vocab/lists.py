@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -85,6 +86,11 @@ def _from_yaml(text: str, label: str) -> Any:
     for key, value in root.value:
         if not (isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)):
             raise RegraftError(f"Line {key.start_mark.line + 1} of {label} needs its token and its text in quotes.")
+        if value.style != '"' and re.search(r"\\[nrt]", value.value):
+            raise RegraftError(
+                f"Line {key.start_mark.line + 1} of {label} has {value.value}, which YAML takes for a backslash and a "
+                "letter. Put the text in double quotes."
+            )
     return tuple((key.value, value.value) for key, value in root.value)
 
 
