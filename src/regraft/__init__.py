@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from regraft.lora.live.record import AdapterRecord
     from regraft.lora.live.training import TrainingState
     from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
+    from regraft.merging.merge import merge
+    from regraft.merging.methods.registry import merge_method
+    from regraft.merging.results import MergeResult
     from regraft.vocab.audit import audit
     from regraft.vocab.results import AuditResult, TransplantResult
     from regraft.vocab.transplant import transplant
@@ -41,6 +44,7 @@ __all__ = [
     "DiffResult",
     "ExtractResult",
     "InspectResult",
+    "MergeResult",
     "RegraftError",
     "RewriteResult",
     "TrainingState",
@@ -58,6 +62,8 @@ __all__ = [
     "extract",
     "fingerprint",
     "inspect",
+    "merge",
+    "merge_method",
     "transplant",
     "verify",
 ]
@@ -82,6 +88,9 @@ _HOMES = {
     "vocab.transplant": ["transplant"],
     "vocab.audit": ["audit"],
     "vocab.results": ["AuditResult", "TransplantResult"],
+    "merging.merge": ["merge"],
+    "merging.methods.registry": ["merge_method"],
+    "merging.results": ["MergeResult"],
 }
 
 if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.
