@@ -1,6 +1,7 @@
 """One sound transplant, made without regraft, and each fault planted in a copy of it."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -98,7 +99,7 @@ NORM = "model.norm.weight"
 FAULTS = {
     "two rows swapped": (
         rows(EMBEDDING, lambda m: [m.ids["Ġkal"], m.ids["Ġkan"]], lambda own: own.flip(0)),
-        f"{EMBEDDING}: 2 of 290 shared rows differ from the base's ('Ġkal', 'Ġkan')",
+        f"{EMBEDDING}: 2 of 300 shared rows differ from the base's ('Ġkal', 'Ġkan')",
     ),
     "1% shuffled": (rows(HEAD, lambda m: m.shared[::100], lambda own: own.roll(1, 0)), f"{HEAD}: 3 of"),
     "one bit": (rows(HEAD, lambda m: m.shared[-1], one_bit), f"{HEAD}: 1 of"),
@@ -109,9 +110,9 @@ FAULTS = {
     "one NaN": (rows(HEAD, lambda m: m.ids["Ġtur"], one(torch.nan)), "1 new rows are not finite ('Ġtur')"),
     "an infinity in padding": (rows(HEAD, lambda m: -1, one(torch.inf)), "1 new rows are not finite (row"),
     "7 NaN rows": (rows(EMBEDDING, lambda m: m.new[:7], lambda own: torch.nan), "7 new rows are not finite"),
-    "all new rows NaN": (rows(EMBEDDING, lambda m: m.new, lambda own: torch.nan), "42 new rows are not finite"),
-    "some zero rows": (rows(EMBEDDING, lambda m: m.new[:20], lambda own: 0), "20 new rows are zero"),
-    "all new rows zero": (rows(HEAD, lambda m: m.new, lambda own: 0), "42 new rows are zero"),
+    "all new rows NaN": (rows(EMBEDDING, lambda m: m.new, lambda own: torch.nan), "84 new rows are not finite"),
+    "70 zero rows": (rows(EMBEDDING, lambda m: m.new[:70], lambda own: 0), "70 new rows are zero"),
+    "all new rows zero": (rows(HEAD, lambda m: m.new, lambda own: 0), "84 new rows are zero"),
     "a huge row": (rows(HEAD, lambda m: m.new[0], one(30.0)), "1 new rows have 100 times the usual norm"),
     "a head of the wrong shape": (tensors(lambda own: own | {HEAD: own[HEAD][:-9]}), f"shapes: {HEAD}: its shape"),
     "no embedding": (tensors(lambda own: own.pop(EMBEDDING)), f"{EMBEDDING}: it is missing"),
@@ -128,10 +129,6 @@ FAULTS = {
     "a stale BOS": (
         in_tokenizer(lambda own: own["post_processor"]["special_tokens"]["<|begin|>"].update(ids=[1])),
         "post-processor adds '<|begin|>' as id 1",
-    ),
-    "a class that rebuilds the rules": (
-        fields("tokenizer_config.json", tokenizer_class="LlamaTokenizer"),
-        "English, from position",
     ),
     "no template": (lambda made, out: (out / "chat_template.jinja").unlink(), "cannot encode the chat template"),
     "no tokenizer": (lambda made, out: (out / "tokenizer.json").unlink(), "no tokenizer that loads"),
@@ -150,12 +147,12 @@ DOUBTS = {
 def test_a_sound_output_without_a_receipt(made, tmp_path):
     result = audit(made, made.sound, text=vocabs.prose(tmp_path / "text"))
     assert {check.status for check in result.checks} == {"pass"}
-    assert [size.shapes[HEAD] for size in result.sizes] == [(343, 32), (348, 24), (348, 32)]
-    assert [size.tokens for size in result.sizes] == [343, 344, 344]
+    assert [size.shapes[HEAD] for size in result.sizes] == [(343, 32), (390, 24), (390, 32)]
+    assert [size.tokens for size in result.sizes] == [343, 386, 386]
     assert result.scores.after.value == pytest.approx(result.scores.mean_rows.value, abs=0.01)
     # Enough to draw: here the new rows are all shorter than the shared.
     norms = result.norms[0]
-    assert (norms.tensor, sum(norms.shared), sum(norms.new)) == (EMBEDDING, len(made.shared), 344 - len(made.shared))
+    assert (norms.tensor, sum(norms.shared), sum(norms.new)) == (EMBEDDING, len(made.shared), 386 - len(made.shared))
     assert not any(shared and new for shared, new in zip(norms.shared, norms.new, strict=True))
 
 
@@ -163,7 +160,7 @@ def test_a_sound_output_without_a_receipt(made, tmp_path):
 def test_a_fault_exits_with_1_and_its_cause(fault, made, out):
     plant, cause = FAULTS[fault]
     plant(made, out)
-    printed = run("audit", made.base, made.donor, out, "--json", status=1).stdout
+    printed = run("audit", made.base, made.donor, out, "--json", "--weights-only", status=1).stdout
     assert cause in findings(regraft.AuditResult.model_validate_json(printed))
 
 
@@ -194,6 +191,15 @@ def test_new_tokens_that_take_too_much_probability_warn(made, out, tmp_path):
     rows(HEAD, lambda m: m.new, lambda own: tiny.noise(*own.shape))(made, out)
     text = tiny.write_rows(tmp_path / "text", [" kal kan ker kin" * 5, " mol mun mar" * 7])
     assert "and are 0% of the text" in findings(audit(made, out, text=text), "warn")
+
+
+def test_a_class_that_rebuilds_the_rules_shows_the_first_ids_that_differ(made, tmp_path):
+    """For this model type AutoTokenizer forces a class that composes accents, whatever the files say."""
+    base, out = vocabs.model_with(vocabs.byte_level(), tmp_path / "qwen", "qwen2-tied"), tmp_path / "out"
+    regraft.transplant(base, made.donor, out, method="ridge")
+    shutil.copy(made.donor / "tokenizer_config.json", out)
+    result = regraft.audit(base, made.donor, out, weights_only=True)
+    assert re.search(r"from position \d+: ids \[.*\] for the donor's \[", findings(result))
 
 
 def test_a_mapped_token_needs_its_receipt(made, tmp_path):

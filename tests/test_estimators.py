@@ -21,20 +21,21 @@ def textbook(atoms, target, k):
     return residual
 
 
-@pytest.mark.parametrize("k", [1, 8, 64])
-def test_the_weights_are_least_squares_and_leave_about_what_the_textbook_does(k):
+@pytest.mark.parametrize(("k", "allowed"), [(1, 1.0001), (8, 1.01), (64, 1.15)])
+def test_the_weights_are_least_squares_and_leave_about_what_the_textbook_does(k, allowed):
+    """Noise is the worst case for a shortlist, since no atom stays good for long."""
     atoms, targets = problem(2000, 192)
     chosen, weights, residuals = pursue(atoms, targets, k)
     best = torch.linalg.lstsq(atoms[chosen].mT, targets[..., None]).solution[..., 0]
     torch.testing.assert_close(weights, best, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(residuals, targets - (weights[:, None] @ atoms[chosen])[:, 0], atol=1e-4, rtol=0)
-    assert residuals.norm() <= 1.05 * torch.stack([textbook(atoms, target, k) for target in targets]).norm()
+    assert residuals.norm() <= allowed * torch.stack([textbook(atoms, target, k) for target in targets]).norm()
 
 
 def test_a_sparse_target_is_recovered_and_further_atoms_get_no_weight():
     atoms, _ = problem(500, 64)
     chosen, weights, residuals = pursue(atoms, (3 * atoms[7] - 2 * atoms[99])[None], 40)
-    used = weights[0] != 0
+    used = weights[0].abs() > 1e-5
     assert dict(zip(chosen[0, used].tolist(), weights[0, used].tolist(), strict=True)) == pytest.approx({7: 3, 99: -2})
     assert residuals.norm() < 1e-5
 

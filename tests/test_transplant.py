@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -394,7 +395,7 @@ def test_refusals(options, message, base, donor, tmp_path, out):
 def test_workers_memory_and_resuming_change_nothing(base, donor, tmp_path, out, small_jobs, monkeypatch):
     first = regraft.transplant(base, donor, tmp_path / "first", method="ridge", workers=1, memory="1GB")
     with monkeypatch.context() as patch:
-        patch.setattr("regraft.store.staging.Stage.publish", lambda _: signal_interrupt())
+        patch.setattr("regraft.store.staging.Stage.publish", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             regraft.transplant(base, donor, out, method="ridge", workers=3)
     assert not out.exists()
@@ -402,10 +403,6 @@ def test_workers_memory_and_resuming_change_nothing(base, donor, tmp_path, out, 
     monkeypatch.setattr("regraft.store.shards.Slot.write", lambda *_: pytest.fail("A block was written again."))
     assert regraft.transplant(base, donor, out, method="ridge", resume=True).checks == first.checks
     tiny.assert_same_bits(out, tmp_path / "first")
-
-
-def signal_interrupt():
-    raise KeyboardInterrupt
 
 
 def test_too_little_memory_is_refused_with_the_amount_that_would_do(base, donor, out):

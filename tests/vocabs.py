@@ -10,7 +10,7 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-WORDS = ["".join(letters) for letters in itertools.product("bdkmst", "aeiou", "lnr")]
+WORDS = ["".join(letters) for letters in itertools.product("bdkmpstv", "aeiou", "lnr")]
 OLD_WORDS, NEW_WORDS = WORDS[:60], WORDS[30:]
 TEMPLATE = "{% for turn in messages %}<|turn|>{{ turn.content }}{{ eos_token }}{% endfor %}"
 
@@ -41,7 +41,7 @@ def donors(words=NEW_WORDS):
 
 
 def sentencepiece(words=NEW_WORDS):
-    first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abdeiklmnorstué"]
+    first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abdeiklmnoprstuvé"]
     backend = _bpe(first, words, "▁", unk_token="<unk>", byte_fallback=True)
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])

@@ -11,7 +11,7 @@ from regraft.engine.job import Job
 from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
 from regraft.store.values import Value
-from regraft.vocab.tables import read_rows, row_batches
+from regraft.vocab.tables import TokenModel, read_rows, row_batches
 from regraft.vocab.vocabulary import Vocabulary
 
 _NEVER_IN_UTF8 = {bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100))}
@@ -19,7 +19,7 @@ _FEWEST_IDLE, _MOST_IDLE = 3, 32
 _VANISHED = 0.02
 """Of the usual norm. Weight decay shrinks a row that gets no gradient."""
 _HUDDLED = 0.15
-"""Of the table's spread. In a head, all tokens that never occur are pushed to one place."""
+"""In a head, all tokens that never occur are pushed to one place. This is a share of the usual distance from it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,11 @@ class Survey:
         return self.norms <= _VANISHED * self.usual
 
 
+def surveys_of(runner: Runner, base: TokenModel, vocabulary: Vocabulary) -> dict[Value, Survey]:
+    floats = (table for table in base.distinct.values() if table.value.spec.is_float)
+    return {table.value: survey(runner, table.matrix, vocabulary) for table in floats}
+
+
 def survey(runner: Runner, matrix: Value, vocabulary: Vocabulary) -> Survey:
     rows = matrix.spec.shape[0]
     used = min(rows, len(vocabulary))
@@ -49,9 +54,8 @@ def survey(runner: Runner, matrix: Value, vocabulary: Vocabulary) -> Survey:
     parts = runner.run("Reading rows", jobs)
     norms, distances = (np.concatenate([part[place] for part in parts]) for place in (0, 1))
     mean = np.sum([part[2] for part in parts], axis=0) / used
-    spread = np.sqrt(max(np.square(norms[:used], dtype=float).mean() - np.square(mean).sum(), 0))
     usual = float(np.median(norms[:used][norms[:used] > 0])) if norms[:used].any() else 0.0
-    untrained = (norms <= _VANISHED * usual) | (distances < _HUDDLED * spread)
+    untrained = (norms <= _VANISHED * usual) | (distances < _HUDDLED * np.median(distances[:used]))
     return Survey(norms, torch.from_numpy(mean).float(), usual, untrained)
 
 

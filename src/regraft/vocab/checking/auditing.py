@@ -14,11 +14,12 @@ from regraft.store.jsonfiles import parse_versioned, validated
 from regraft.store.passages import TextFile
 from regraft.store.receipt import Receipt
 from regraft.vocab.behaviour import Behaviour
-from regraft.vocab.checking.examination import Examination, sizes_of, surveys_of
+from regraft.vocab.checking.examination import Examination, sizes_of
 from regraft.vocab.checking.text import measure_base
 from regraft.vocab.ids import IdRule
 from regraft.vocab.matching import Matching
 from regraft.vocab.results import AuditResult, MappedToken
+from regraft.vocab.survey import surveys_of
 from regraft.vocab.tables import TokenModel
 from regraft.vocab.vocabulary import Vocabulary, tokenizer_of
 

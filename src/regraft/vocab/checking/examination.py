@@ -21,9 +21,8 @@ from regraft.vocab.checking.values import unchecked
 from regraft.vocab.ids import IdRule
 from regraft.vocab.matching import Matching
 from regraft.vocab.results import Check, Norms, Size, TextScores
-from regraft.vocab.survey import Survey, survey
+from regraft.vocab.survey import Survey
 from regraft.vocab.tables import Table, TokenModel, tensors_of
-from regraft.vocab.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -104,11 +103,6 @@ class Examination:
                 known = self.surveys.get(old.value)
                 found[name] = RowAudit.of(self.runner, name, old.matrix, new.matrix, self.matching, known)
         return found
-
-
-def surveys_of(runner: Runner, base: TokenModel, vocabulary: Vocabulary) -> dict[Value, Survey]:
-    floats = (table for table in base.distinct.values() if table.value.spec.is_float)
-    return {table.value: survey(runner, table.matrix, vocabulary) for table in floats}
 
 
 def sizes_of(matching: Matching, base: Checkpoint, donor: Checkpoint, output: Checkpoint, tokens: int) -> list[Size]:

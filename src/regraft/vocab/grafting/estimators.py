@@ -101,7 +101,7 @@ def pursue(atoms: Tensor, targets: Tensor, k: int) -> tuple[Tensor, Tensor, Tens
     chosen = torch.zeros(len(targets), 0, dtype=torch.int64, device=targets.device)
     weights, residuals = targets[:, :0], targets
     while (done := chosen.shape[1]) < k:
-        wanted = min(max(3 * done, min(k // 4, 8), 1), done + 20, k)
+        wanted = min(max(3 * done, min(k // 4, 8), 1), done + 14, k)
         shortlist = (residuals @ atoms.T).abs_().scatter_(1, chosen, -1.0).topk(min(_SHORTLIST, len(atoms) - done))
         listed = torch.cat([chosen, shortlist.indices], dim=1)
         places, weights = _select(*_products(atoms, listed, targets), targets, done, wanted)

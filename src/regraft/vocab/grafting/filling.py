@@ -1,6 +1,6 @@
 """Deciding where each row of the output's tables comes from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from regraft.vocab.grafting.estimation import Course, Made, averaged_rows, learn
 from regraft.vocab.grafting.pieces import Speller
 from regraft.vocab.grafting.settings import DEFAULT_K, Settings
 from regraft.vocab.matching import NEW, Ids, Matching
-from regraft.vocab.survey import Survey, survey
+from regraft.vocab.survey import survey, surveys_of
 from regraft.vocab.tables import Inline, Table, TokenModel
 
 
@@ -36,30 +36,31 @@ class Filling:
         self,
         runner: Runner,
         base: TokenModel,
-        surveys: Mapping[Value, Survey],
         donor: Checkpoint,
         matching: Matching,
         speller: Speller,
         settings: Settings,
         rows: int,
     ) -> None:
-        self.runner, self.base, self.surveys, self.matching = runner, base, surveys, matching
-        self.speller, self.rows = speller, rows
+        self.runner, self.base, self.matching, self.speller, self.rows = runner, base, matching, speller, rows
         self.notes: list[str] = []
         self.residual: float | None = None
         self.teachers = donor_tables(donor) if settings.may_learn else {}
+        self._require_room("ridge" if settings.method == "auto" else settings.method, settings.k)
+        self.surveys = surveys_of(runner, base, matching.base)
         self._teaching = {value: survey(runner, value, matching.donor) for value in self.teachers.values()}
         self.anchors, self.untrained = self._anchors()
         self.method = self._method(settings.method, donor.label)
         self.k = settings.k or DEFAULT_K[self.method] if self.method in DEFAULT_K else None
-        self._courses = list(self._plan_courses())
-        for course, _, _ in self._courses:
-            runner.require_room(f"--method {self.method}", course.need)
 
     def tables(self, rule: DTypeRule, folder: Path) -> dict[Value, Value]:
         """Each of the base's tables, and what takes its place."""
         made = {own.value: averaged_rows(self.runner, folder, own.matrix, self._pieces(own)) for own in self._floats}
-        for course, pupils, new in self._courses:
+        for course, pupils in self._courses(self.method, self.k, self.anchors):
+            # A row that is zero in the donor teaches nothing.
+            new = np.intersect1d(self._estimated, np.flatnonzero(~self._teaching[course.teacher].vanished))
+            if not len(new):
+                continue
             found, residual = learnt_rows(self.runner, folder, course, new)
             for table, own in zip(pupils, found, strict=True):
                 made[table.value] += own
@@ -112,18 +113,21 @@ class Filling:
     def _floats(self) -> list[Table]:
         return [table for table in self.base.distinct.values() if table.value.spec.is_float]
 
-    def _plan_courses(self) -> Iterator[tuple[Course, list[Table], Ids]]:
-        """The head learns from the donor's head, and the rest from its embedding. A zero row there teaches nothing."""
-        if self.k is None:
-            return
+    def _courses(self, method: str, k: int | None, anchors: Ids) -> Iterator[tuple[Course, list[Table]]]:
+        """The head learns from the donor's head, and the rest from its embedding."""
         teachers = list(self.teachers.values())
         classes: dict[Value, list[Table]] = {}
-        for table in self._floats:
+        for table in self._floats if method in DEFAULT_K and teachers else []:
             classes.setdefault(teachers[-1 if table.predicts else 0], []).append(table)
-        anchors = self.anchors.tobytes(), self.matching.by_bytes[self.anchors].tobytes()
+        ids = anchors.tobytes(), self.matching.by_bytes[anchors].tobytes()
         for teacher, pupils in classes.items():
-            if len(new := np.intersect1d(self._estimated, np.flatnonzero(~self._teaching[teacher].vanished))):
-                yield Course(self.method, self.k, teacher, tuple(own.matrix for own in pupils), *anchors), pupils, new
+            yield Course(method, k or DEFAULT_K[method], teacher, tuple(own.matrix for own in pupils), *ids), pupils
+
+    def _require_room(self, method: str, k: int | None) -> None:
+        """Before any row is read, and so as if every shared token were an anchor."""
+        courses = self._courses(method, k, np.flatnonzero(self.matching.by_bytes != NEW))
+        if needs := [course.need for course, _ in courses]:
+            self.runner.require_room(f"--method {method}", max(needs))
 
     def _anchors(self) -> tuple[Ids, Ids]:
         """The shared tokens that both models have learnt, and those that one has not, by the donor's ids."""

@@ -24,9 +24,9 @@ from regraft.store.spec import main_dtype
 from regraft.store.staging import Stage, Target
 from regraft.store.values import Value
 from regraft.vocab.behaviour import Behaviour
-from regraft.vocab.checking.examination import Examination, Findings, sizes_of, surveys_of
+from regraft.vocab.checking.examination import Examination, Findings, sizes_of
 from regraft.vocab.checking.rows import IDENTICAL
-from regraft.vocab.checking.text import Before, measure_base
+from regraft.vocab.checking.text import BITS, Before, measure_base
 from regraft.vocab.grafting.filling import Filling, donor_tables
 from regraft.vocab.grafting.pieces import Speller, mapped_tokens
 from regraft.vocab.grafting.settings import Settings
@@ -38,7 +38,10 @@ from regraft.vocab.results import TransplantResult
 from regraft.vocab.tables import TokenModel, resized
 from regraft.vocab.vocabulary import Vocabulary, tokenizer_of
 
-_FORCIBLE = ("bits per byte", "tokenizer")
+_FORCIBLE = {
+    BITS: "Try another --method, or pass --force to write it anyway.",
+    "tokenizer": "Mend the donor's tokenizer, or pass --force to write it anyway.",
+}
 
 
 class Transplantation:
@@ -79,8 +82,7 @@ class Transplantation:
         self.dressed = dress(
             model, old, self.donor, tokenizer, new, self.wanted, trust_remote_code=settings.trust_remote_code
         )
-        self.surveys = surveys_of(runner, self.base, old)
-        self.filling = Filling(runner, self.base, self.surveys, self.donor, self.matching, speller, settings, self.rows)
+        self.filling = Filling(runner, self.base, self.donor, self.matching, speller, settings, self.rows)
 
     def preview(self, target: Target) -> TransplantResult:
         tables = {own.value: self.filling.assembled(name, own, self.rule) for name, own in self.base.distinct.items()}
@@ -116,7 +118,7 @@ class Transplantation:
         output = self._output(stage.target, self.filling.tables(self.rule, stage.scratch))
         written = write(runner, stage, Plan.for_model(output.tensors, output.files, settings.shard_size))
         saved = replace(output, tensors=written.tensors, sources=())
-        examination = Examination(runner, self.classes, self.base, self.surveys, self.ids, saved)
+        examination = Examination(runner, self.classes, self.base, self.filling.surveys, self.ids, saved)
         findings = examination.of_weights(self.wanted, self.dressed.behaviour)
         self._refuse_faults(findings, stage.target)
         if before is not None:
@@ -189,8 +191,9 @@ class Transplantation:
         lost: dict[str, dict[str, None]] = {}
         for stored in self.ids.lost():
             lost.setdefault(stored.role, {})[old.name(stored.id)] = None
+        lost.pop("pad", None)  # Any token can pad.
         for role, names in lost.items():
-            yield f"The base's {role} token, {wording.listing(names)}, is gone. --map can give its row to another."
+            yield f"The base's {role}, {wording.listing(names)}, is gone. --map can give its row to another token."
         framing = {self.matching.sources[index] for index in new.frame if index < len(new)}
         if dropped := old.examples(index for index in old.frame if index not in framing):
             yield f"The base expects {', '.join(dropped)} with each text, and the donor's tokenizer adds no such row."
@@ -205,8 +208,7 @@ class Transplantation:
     def _refuse_faults(self, findings: Findings, target: Target) -> None:
         faults = [check for check in findings.checks if check.status == "fail"]
         if all(check.name in _FORCIBLE for check in faults):
-            remedy = " Try another --method, or pass --force to write it anyway."
-            problems = [] if self.settings.force else [f"{check.sentence}.{remedy}" for check in faults]
+            problems = [] if self.settings.force else [f"{check.sentence}. {_FORCIBLE[check.name]}" for check in faults]
         else:
             problems = [f"{check.sentence}." for check in faults]
         refuse_if(problems, f"{target.label} was not written, because it fails its audit")
