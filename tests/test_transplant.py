@@ -66,7 +66,7 @@ def test_shared_rows_and_the_body_are_copied_and_stock_transformers_agrees(base,
         assert tiny.tensors_in(out)[name][new].equal(tiny.tensors_in(base)[name][old])
         assert_copied(base, out, result.by_role, name)
     assert (result.scores, result.warnings) == (None, [])
-    assert regraft.verify(out).ok
+    assert regraft.verify(out, [base, donor]).inputs == {str(base): "base", str(donor): "donor"}
 
 
 def test_byte_level_and_sentencepiece_pair_by_bytes(tmp_path, out):
@@ -272,6 +272,21 @@ def test_a_placeholder_that_the_model_needs_is_not_lost(base, donor, tmp_path, o
     (tmp_path / "map.json").write_text('{"<|reserved_0|>": " bal"}')
     regraft.transplant(base, donor, out, method="mean", map=tmp_path / "map.json")
     assert tiny.read_json(out / "config.json")["image_token_id"] == ids_in(donor)["<|reserved_0|>"]
+
+
+def test_a_model_that_counts_positions_from_its_pad_token_keeps_one(donor, tmp_path, out):
+    base = model_with(vocabs.byte_level(), tmp_path / "roberta", "bert", class_name="RobertaForMaskedLM")
+    with pytest.raises(RegraftError, match="Its pad token is '<pad>'"):
+        regraft.transplant(base, donor, out, method="mean")
+
+
+def test_a_tokenizer_file_under_any_name_but_no_other_file(base, donor, tmp_path, out):
+    result = regraft.transplant(base, shutil.copy(donor / "tokenizer.json", tmp_path / "mine.json"), out, method="mean")
+    assert ids_in(out) == ids_in(donor)
+    assert "The base's eos, '</s>', is gone" in " ".join(result.warnings)
+    (donor / "tokens.txt").write_text("kalbal")
+    with pytest.raises(RegraftError, match="needs --add-tokens"):
+        regraft.transplant(base, donor / "tokens.txt", tmp_path / "other")
 
 
 def test_the_number_of_rows_and_the_dtype(base, donor, out):

@@ -15,6 +15,10 @@ from regraft.store.headers import WeightsFile
 
 _INDEX = "model.safetensors.index.json"
 _TOKENIZER = "tokenizer.json"
+_SIDE_FILES = (
+    *(sidefiles.CONFIG, sidefiles.GENERATION_CONFIG),
+    *(*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.CODE),
+)
 
 
 def open_donor(argument: PathLike, *, wants_weights: bool) -> Model:
@@ -23,25 +27,33 @@ def open_donor(argument: PathLike, *, wants_weights: bool) -> Model:
     if len(split_stack(argument)) > 1:
         return open_model(argument)
     location = _locate(argument, wants_weights)
-    path, folder = location.path, location.folder
-    names = (
-        sidefiles.list_folder(folder) if path.is_dir() else [file.name for file in folder.iterdir() if file.is_file()]
-    )
-    files = {name: folder / name for name in sidefiles.choose(names, folder) if (folder / name).exists()}
-    is_weights_file = path.is_file() and sidefiles.matches(path.name, sidefiles.WEIGHTS)
-    if path.is_file() and not is_weights_file:
-        if path.suffix == ".json" and not sidefiles.matches(path.name, (sidefiles.CONFIG, *sidefiles.TOKENIZER)):
-            files = {_TOKENIZER: path}
-        files = {name: file for name, file in files.items() if not sidefiles.matches(name, sidefiles.WEIGHTS)}
-        names = []
+    files, names = _contents(location)
     weights: dict[str, WeightsFile] = {}
     try:
-        weights = _weights(location, [path.name] if is_weights_file else names)
+        weights = _weights(location, names)
     except RegraftError:
         if wants_weights:
             raise
     tensors = {name: value for content in weights.values() for name, value in content.tensors.items()}
     return Model(label, Checkpoint(label, tensors, files, (Source(location, weights, files),)), (), any_base=False)
+
+
+def _contents(location: Location) -> tuple[dict[str, Path], list[str]]:
+    """The side files that bear on a tokenizer, and the names among which weights may be."""
+    path, folder = location.path, location.folder
+    names = sidefiles.list_folder(folder) if path.is_dir() else [file.name for file in folder.iterdir()]
+    files = {
+        name: folder / name for name in names if sidefiles.matches(name, _SIDE_FILES) and (folder / name).is_file()
+    }
+    if path.is_dir():
+        return files, names
+    if sidefiles.matches(path.name, sidefiles.WEIGHTS):
+        return files, [path.name]
+    if sidefiles.matches(path.name, (sidefiles.CONFIG, *sidefiles.TOKENIZER)):
+        return files, []
+    if path.suffix != ".json":
+        raise RegraftError(f"{location.label} is neither a model nor a tokenizer. A list of tokens needs --add-tokens.")
+    return {_TOKENIZER: path}, []
 
 
 def _weights(location: Location, names: list[str]) -> dict[str, WeightsFile]:

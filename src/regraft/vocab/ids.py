@@ -42,10 +42,16 @@ class IdRule:
         found = (stored for stored in stored_ids(self.base) if stored.id < len(self.matching.base))
         return [stored for stored in dict.fromkeys(found) if self.matching.counterpart(stored.id) is None]
 
-    def is_essential(self, stored: StoredId) -> bool:
-        """Whether the model needs it to run, as it does an image's placeholder or a decoder's start."""
-        is_optional = stored.role.removeprefix("forced_") in ROLES or not stored.field.endswith(("_id", "_index"))
-        return not is_optional and (stored.file == sidefiles.CONFIG or stored.role == "decoder_start")
+    def missed(self, *, needs_pad: bool) -> list[StoredId]:
+        """The lost ids that the model needs to run, as it does an image's placeholder or a decoder's start."""
+
+        def is_essential(stored: StoredId) -> bool:
+            if stored.role.removeprefix("forced_") in ROLES:
+                return needs_pad and stored.role == "pad"
+            is_single = stored.field.endswith(("_id", "_index"))
+            return is_single and (stored.file == sidefiles.CONFIG or stored.role == "decoder_start")
+
+        return [stored for stored in self.lost() if self.translate(stored) is None and is_essential(stored)]
 
     def applied(self) -> Checkpoint:
         """The base with its ids translated.

@@ -70,8 +70,7 @@ class Matching:
 
     @cached_property
     def new(self) -> Ids:
-        ids = np.array(self.donor.ids, np.int64)
-        return ids[self.sources[ids] == NEW]
+        return np.setdiff1d(np.array(self.donor.ids, np.int64), self.shared)
 
     @property
     def role_names(self) -> dict[str, str]:

@@ -51,9 +51,8 @@ def survey(runner: Runner, matrix: Value, vocabulary: Vocabulary) -> Survey:
     )
     samples = tuple(tuple(ids[-_MOST_IDLE:]) for ids in idle if len(ids) >= _FEWEST_IDLE)
     jobs = [Job(_survey, (matrix, blocks, used, samples), nbytes) for blocks, nbytes in row_batches(matrix)]
-    parts = runner.run("Reading rows", jobs)
-    norms, distances = (np.concatenate([part[place] for part in parts]) for place in (0, 1))
-    mean = np.sum([part[2] for part in parts], axis=0) / used
+    norms, distances, sums = map(np.concatenate, zip(*runner.run("Reading rows", jobs), strict=True))
+    mean = sums.sum(0) / used
     usual = float(np.median(norms[:used][norms[:used] > 0])) if norms[:used].any() else 0.0
     untrained = (norms <= _VANISHED * usual) | (distances < _HUDDLED * np.median(distances[:used]))
     return Survey(norms, torch.from_numpy(mean).float(), usual, untrained)
@@ -73,4 +72,4 @@ def _survey(
             nearest = nearest.minimum((rows - place).norm(dim=1))
         distances.append(nearest)
         total += rows[: max(used - block.start, 0)].sum(0)
-    return torch.cat(norms).numpy(), torch.cat(distances).numpy(), total.numpy()
+    return torch.cat(norms).numpy(), torch.cat(distances).numpy(), total.numpy()[None]

@@ -47,8 +47,8 @@ class Vocabulary:
             meanings.append(meaning)
             if is_spare:
                 spare.add(index)
-        roles = {role: getattr(tokenizer, f"{role}_token_id", None) for role in ROLES}
-        roles = {role: index for role, index in roles.items() if index is not None and index < len(tokens)}
+        stated = {role: getattr(tokenizer, f"{role}_token_id", None) for role in ROLES}
+        roles = {role: index for role, index in stated.items() if index is not None and index < len(tokens)}
         return cls(tokens, meanings, spare, special, roles, list(tokenizer("").input_ids))
 
     def __len__(self) -> int:

@@ -111,7 +111,7 @@ class RowAudit:
         faults[f"new rows have {_EXPLODED} times the usual norm of {usual:.3g}, or more"] = ("fail", exploded)
         if self.is_bias:  # A bias of zero is ordinary, and so are equal ones.
             return faults
-        idle = self._mask([index for index in np.flatnonzero(self.new) if self.matching.donor.is_reserved(index)])
+        idle = self._mask(list(filter(self.matching.donor.is_reserved, np.flatnonzero(self.new).tolist())))
         zero = finite & (norms == 0)
         outlying = (norms > max(_OUTLYING * usual, largest)) | (norms < _FAINT * usual)
         candidates = finite & ~zero & ~idle & ~self._mask(self.matching.shadowed)

@@ -83,8 +83,8 @@ def body(runner: Runner, classes: Classes, base: TokenModel, output: ModelView) 
     same = {name for name, (a, b) in hashed.items() if [x.value for x in hashes[a]] == [x.value for x in hashes[b]]}
     jobs = {name: Job(same_tensor, pair, pair[0].spec.nbytes) for name, pair in pairs.items() if name not in same}
     same |= {name for name, is_same in runner.run_keyed("Comparing the body", jobs).items() if is_same}
-    configs = (classes.normalised(view.checkpoint) for view in (base.view, output))
-    fields = [field for field, *_ in changed_fields(*configs) if affects_outputs(field) and "token" not in field]
+    changes = changed_fields(classes.normalised(base.checkpoint), classes.normalised(output.checkpoint))
+    fields = [field for field, *_ in changes if affects_outputs(field) and "token" not in field]
     findings: list[tuple[Status, str, list[str]]] = [
         ("fail", "tensors differ from the base's", [name for name in old if name in new and name not in same]),
         ("fail", "tensors are missing", [name for name in old if name not in new and name in base.view.tensors]),

@@ -166,8 +166,16 @@ class Transplantation:
         stored = (value.spec.shape[0] for value in donor_tables(self.donor).values())
         return asked or max(needed, vocab_size(self.donor.config) or next(stored, 0))
 
+    @property
+    def _counts_from_pad(self) -> bool:
+        """Whether positions start after the pad token's id, as RoBERTa's do."""
+        model = self.base.view.architecture.model
+        modules = model.named_modules() if model is not None else ()
+        return any("position" in name and getattr(module, "padding_idx", None) is not None for name, module in modules)
+
     def _require_essential_ids(self) -> None:
-        names = {own.role: self.matching.base.name(own.id) for own in self.ids.lost() if self.ids.is_essential(own)}
+        needs_pad = self._counts_from_pad or bool(self.base.checkpoint.config.get("is_encoder_decoder"))
+        names = {own.role: self.matching.base.name(own.id) for own in self.ids.missed(needs_pad=needs_pad)}
         problems = [
             f"Its {role} token is {name}, which {self.donor.label} lacks. Give a spare token that text with --map."
             for role, name in names.items()
@@ -197,12 +205,7 @@ class Transplantation:
         framing = {self.matching.sources[index] for index in new.frame if index < len(new)}
         if dropped := old.examples(index for index in old.frame if index not in framing):
             yield f"The base expects {', '.join(dropped)} with each text, and the donor's tokenizer adds no such row."
-        modules = self.base.view.architecture.model
-        counts_from_pad = any(
-            "position" in name and getattr(module, "padding_idx", None) is not None
-            for name, module in (modules.named_modules() if modules is not None else ())
-        )
-        if counts_from_pad and any(change.field.endswith("pad_token_id") for change in self.ids.changes()):
+        if self._counts_from_pad and any(change.field.endswith("pad_token_id") for change in self.ids.changes()):
             yield "This model counts positions from pad_token_id, which has changed. Its positions need training again."
 
     def _refuse_faults(self, findings: Findings, target: Target) -> None:
