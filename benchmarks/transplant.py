@@ -80,7 +80,8 @@ def save_generated(folder: Path, tokens: list[str], embedding: torch.Tensor) -> 
     save_file(tensors | {"model.embed_tokens.weight": embedding}, folder / "model.safetensors", {"format": "pt"})
 
     ids = {token: index for index, token in enumerate(tokens)}
-    merges = [(token[:-1], token[-1]) for token in tokens if token[:-1] in ids and token[-1] in ids]
+    splits = ((token[:place], token[place:]) for token in tokens for place in range(1, len(token)))
+    merges = [(left, right) for left, right in splits if left in ids and right in ids]
     backend = Tokenizer(models.BPE(ids, merges))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=tokens[0]).save_pretrained(folder)
@@ -107,7 +108,7 @@ def residual(folder: Path, peer: Path) -> None:
 
 
 def memory(folder: Path, tokens: int = 256_000, width: int = 4096) -> None:
-    """Byte-level BPEs with a merge for each token, which share about half of them."""
+    """Byte-level BPEs that share about half of their tokens."""
 
     def vocabulary(seed: int) -> list[str]:
         chooser, found = random.Random(0), dict.fromkeys(["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())])

@@ -63,13 +63,14 @@ def _survey(
 ) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.float64]]:
     """Each row's norm and its distance from where idle rows lie, and the sum of the rows that are used."""
     idle = [read_rows(reader, matrix, np.array(ids)).float().median(0).values for ids in samples]
-    norms, distances, total = [], [], torch.zeros(matrix.spec.shape[1], dtype=torch.float64)
+    # Small results made between the blocks would split up the heap, until each block took memory of its own.
+    norms, distances = np.full((2, sum(map(len, blocks))), np.inf, np.float32)
+    total = torch.zeros(1, matrix.spec.shape[1], dtype=torch.float64)
     for block in blocks:
         rows = read_rows(reader, matrix, block).float()
-        norms.append(rows.norm(dim=1))
-        nearest = torch.full_like(norms[-1], torch.inf)
+        inside = slice(block.start - blocks[0].start, block.stop - blocks[0].start)
+        norms[inside] = rows.norm(dim=1).numpy()
         for place in idle:
-            nearest = nearest.minimum((rows - place).norm(dim=1))
-        distances.append(nearest)
+            distances[inside] = np.minimum(distances[inside], (rows - place).norm(dim=1).numpy())
         total += rows[: max(used - block.start, 0)].sum(0)
-    return torch.cat(norms).numpy(), torch.cat(distances).numpy(), total.numpy()[None]
+    return norms, distances, total.numpy()

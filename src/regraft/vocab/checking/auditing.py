@@ -1,5 +1,7 @@
 """The planner behind `audit`."""
 
+import ctypes
+from contextlib import suppress
 from dataclasses import replace
 
 from regraft.engine.runner import Runner
@@ -23,6 +25,9 @@ from regraft.vocab.survey import surveys_of
 from regraft.vocab.tables import TokenModel
 from regraft.vocab.vocabulary import Vocabulary, tokenizer_of
 
+_BYTES_PER_TOKEN = 500
+"""What stays in memory of a vocabulary."""
+
 
 def run_audit(
     runner: Runner,
@@ -40,6 +45,8 @@ def run_audit(
     old = Vocabulary.of(tokenizer_of(base, trust_remote_code=trust_remote_code))
     new, wanted = _donors(donor, trust_remote_code)
     actual = _behaviour(output, new, trust_remote_code)
+    _return_freed_memory()
+    runner.budget.libraries += _BYTES_PER_TOKEN * (len(old) + len(new))
 
     model = TokenModel.of(runner, classes, base)
     warnings = [*base.warnings, *output.warnings, *unchecked_warning(model.view)]
@@ -71,6 +78,12 @@ def run_audit(
         notes=[*base.notes, *output.notes, *findings.notes],
         warnings=warnings,
     )
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what a tokenizer frees for this thread alone, where no job can use it."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def _donors(donor: Checkpoint, trust_remote_code: bool) -> tuple[Vocabulary, Behaviour]:

@@ -38,6 +38,8 @@ from regraft.vocab.results import TransplantResult
 from regraft.vocab.tables import TokenModel, resized
 from regraft.vocab.vocabulary import Vocabulary, tokenizer_of
 
+_BYTES_PER_TOKEN = 1300
+"""What a vocabulary takes with its tokenizer."""
 _FORCIBLE = {
     BITS: "Try another --method, or pass --force to write it anyway.",
     "tokenizer": "Mend the donor's tokenizer, or pass --force to write it anyway.",
@@ -66,6 +68,7 @@ class Transplantation:
             self.donor = donor.checkpoint(runner, self.classes)
             tokenizer = self._tokenizer(self.donor)
         old, new = Vocabulary.of(old_tokenizer), Vocabulary.of(tokenizer)
+        runner.budget.libraries += _BYTES_PER_TOKEN * (len(old) + len(new))
         speller = Speller(old_tokenizer, old, base_rows)
         self.matching = Matching.of(old, new, base_rows)
         if mapping:
