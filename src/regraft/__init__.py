@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 from regraft.version import __version__
 
 if TYPE_CHECKING:
+    from regraft.calibration.calibrate import calibrate
+    from regraft.calibration.results import CalibrateResult
+    from regraft.calibration.temperatures import Calibration
     from regraft.checks.compare import compare
     from regraft.checks.diff import diff
     from regraft.checks.inspect import inspect
@@ -29,9 +32,12 @@ if TYPE_CHECKING:
     from regraft.merging.merge import merge
     from regraft.merging.methods.registry import merge_method
     from regraft.merging.results import MergeResult
+    from regraft.views.report import ReportResult, report
     from regraft.vocab.audit import audit
     from regraft.vocab.results import AuditResult, TransplantResult
     from regraft.vocab.transplant import transplant
+    from regraft.workflows.results import SoupResult
+    from regraft.workflows.soup import soup
 
 __all__ = [
     "AdapterRecord",
@@ -39,6 +45,8 @@ __all__ = [
     "AuditResult",
     "BindResult",
     "BindingCallback",
+    "CalibrateResult",
+    "Calibration",
     "CheckResult",
     "CompareResult",
     "DiffResult",
@@ -46,7 +54,9 @@ __all__ = [
     "InspectResult",
     "MergeResult",
     "RegraftError",
+    "ReportResult",
     "RewriteResult",
+    "SoupResult",
     "TrainingState",
     "TransplantResult",
     "VerifyResult",
@@ -57,6 +67,7 @@ __all__ = [
     "adapter_resize",
     "apply",
     "audit",
+    "calibrate",
     "compare",
     "diff",
     "extract",
@@ -64,6 +75,8 @@ __all__ = [
     "inspect",
     "merge",
     "merge_method",
+    "report",
+    "soup",
     "transplant",
     "verify",
 ]
@@ -91,6 +104,12 @@ _HOMES = {
     "merging.merge": ["merge"],
     "merging.methods.registry": ["merge_method"],
     "merging.results": ["MergeResult"],
+    "views.report": ["ReportResult", "report"],
+    "calibration.calibrate": ["calibrate"],
+    "calibration.temperatures": ["Calibration"],
+    "calibration.results": ["CalibrateResult"],
+    "workflows.soup": ["soup"],
+    "workflows.results": ["SoupResult"],
 }
 
 if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.

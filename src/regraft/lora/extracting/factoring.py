@@ -3,15 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 
 from regraft.checks.difference import Matrix
 from regraft.checks.measuring import Measurement, measure
 from regraft.checks.survey import Finding, Kind, Subject, classify, findings_of
-from regraft.engine.job import Job
 from regraft.engine.runner import Runner
-from regraft.lora.extracting.fitting import Fit, Request, fit_job, refit_exactly, truncate
-from regraft.lora.extracting.weighted import Weights, fit_in_order
+from regraft.lora.extracting.fitting import Fit, Request, fit_job, refit_job, truncate
+from regraft.lora.extracting.weighted import Weights, ordered_job
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import ModuleFit
 from regraft.sources.adapted import Form
@@ -20,6 +19,7 @@ from regraft.sources.alignment import Pairing
 # An error up to this multiple of the expected rounding noise, or this small, counts as rounding.
 _NOISE_MARGIN = 1.5
 _NEGLIGIBLE_ERROR = 1e-5
+_VALUES_REPORTED = 72
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,8 @@ class Factoring:
                 if subject.name in factorable:
                     fitting[matrix] = fit_job(matrix, request)
                 else:
-                    measuring[matrix] = Job(measure, (matrix, subject.kind is not Kind.OTHER), matrix.nbytes)
+                    measuring[matrix] = matrix.job(measure, subject.kind is not Kind.OTHER)
+        self.runner.require_room("The extraction", max((job.need for job in (fitting | measuring).values()), default=0))
         fitted = self.runner.run_keyed("Factoring", fitting)
         self._first = {matrix: fit for matrix, (_, fit) in fitted.items() if fit}
         measured: dict[Matrix, Measurement] = {matrix: found for matrix, (found, _) in fitted.items()}
@@ -84,7 +85,7 @@ class Factoring:
     def fit_in_order(self, ranks: Mapping[Unit, int], weights: Mapping[Unit, Weights]) -> dict[Unit, list[float]]:
         """Factors in fp32 that `cut` can shorten, and what each component gains."""
         jobs = {
-            (unit, index): Job(fit_in_order, (matrix, rank, weights.get(unit), self.request.scratch), matrix.nbytes)
+            (unit, index): ordered_job(matrix, rank, weights.get(unit), self.request.scratch)
             for unit, rank in ranks.items()
             for index, matrix in unit.changed.items()
         }
@@ -98,9 +99,7 @@ class Factoring:
     def cut(self, ranks: Mapping[Unit, int]) -> None:
         """Bring factors to their final rank and dtype, and measure them there."""
         jobs = {
-            (unit, index): Job(
-                truncate, (unit.changed[index], fit, replace(self.request, rank=rank)), unit.changed[index].nbytes
-            )
+            (unit, index): unit.changed[index].job(truncate, fit, replace(self.request, rank=rank), rank=fit.rank)
             for unit, rank in ranks.items()
             for index, fit in self.fits[unit].items()
             if (fit.rank, fit.left.spec.dtype) != (rank, self.request.dtype) or math.isnan(fit.residual)
@@ -111,7 +110,7 @@ class Factoring:
     def refine(self) -> bool:
         """Refine every change that its factors cover. Returns whether the merge seems to have rounded twice."""
         jobs = {
-            (unit, index): Job(refit_exactly, (unit.changed[index], fit, self.request), unit.changed[index].nbytes)
+            (unit, index): refit_job(unit.changed[index], fit, self.request)
             for unit, fits in self.fits.items()
             for index, fit in fits.items()
             if self.covers(unit)
@@ -136,12 +135,30 @@ class Factoring:
         finding, residual = unit.finding, self.residual(unit)
         error = math.sqrt(residual / finding.energy) if finding.energy else 0.0
         noise = sum(part.noise_energy for part in finding.parts)
+        largest = max(unit.changed, key=lambda index: finding.parts[index].energy, default=0)
+        spectrum = finding.parts[largest].spectrum
         return ModuleFit(
             name=unit.names[0].removesuffix(".weight"),
             rank=self.rank_of(unit),
             error=error,
             within_rounding=error < _NEGLIGIBLE_ERROR or bool(finding.rank and residual <= _NOISE_MARGIN * noise),
+            singular_values=[float(f"{value:.4g}") for value in self._values(unit, largest)[:_VALUES_REPORTED]],
+            noise_edge=spectrum.edge if spectrum else None,
         )
+
+    def error_by_rank(self) -> list[float]:
+        spectra = [(self._values(unit, index), unit.side) for unit in self.fits for index in unit.changed]
+        energy = sum(unit.finding.energy for unit in self.fits)
+        known = min((len(values) for values, side in spectra if len(values) < side), default=_VALUES_REPORTED)
+        gains = (
+            sum(value**2 for value in own)
+            for own in zip_longest(*(values[:known] for values, _ in spectra), fillvalue=0.0)
+        )
+        return [math.sqrt(max(1 - kept / energy, 0)) for kept in accumulate(gains, initial=0.0)] if energy else []
+
+    def _values(self, unit: Unit, index: int) -> tuple[float, ...]:
+        spectrum, fit = unit.finding.parts[index].spectrum, self.fits[unit].get(index)
+        return max(fit.values if fit else (), spectrum.values if spectrum else (), key=len)
 
     def changes(self) -> dict[str, LowRank]:
         return {

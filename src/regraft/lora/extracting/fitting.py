@@ -11,7 +11,7 @@ from regraft.checks.spectrum import FIRST_RANK, Sketch, analyse
 from regraft.engine.derived import rounded, spill
 from regraft.engine.job import Job
 from regraft.engine.reader import Reader
-from regraft.lora.extracting.refining import refine
+from regraft.lora.extracting.refining import refine, refining_bytes
 from regraft.store.spec import Spec
 from regraft.store.values import Ref
 
@@ -36,6 +36,8 @@ class Fit:
     right: Ref
     residual: float
     """NaN until it has been measured."""
+    values: tuple[float, ...] = ()
+    """The change's leading singular values, where the factors are those of a plain SVD."""
 
     @property
     def rank(self) -> int:
@@ -43,7 +45,7 @@ class Fit:
 
 
 def fit_job(matrix: Matrix, request: Request) -> Job[tuple[Measurement, Fit | None]]:
-    return Job(fit, (matrix, request), matrix.nbytes)
+    return matrix.job(fit, request, rank=request.rank or 0)
 
 
 def fit(reader: Reader, matrix: Matrix, request: Request) -> tuple[Measurement, Fit | None]:
@@ -60,14 +62,18 @@ def fit(reader: Reader, matrix: Matrix, request: Request) -> tuple[Measurement, 
         sketch = Sketch(difference, rank)
     sketch.converge(rank)
     left, right = _as_saved(sketch.factors(rank), request)
-    return measurement, Fit(
-        spill(request.scratch, left), spill(request.scratch, right), sketch.residual(difference, left, right)
-    )
+    residual = sketch.residual(difference, left, right)
+    return measurement, Fit(spill(request.scratch, left), spill(request.scratch, right), residual, tuple(sketch.values))
 
 
 def truncate(reader: Reader, matrix: Matrix, fit: Fit, request: Request) -> Fit:
     factors = reader.whole(fit.left)[:, : request.rank], reader.whole(fit.right)[: request.rank]
     return _measured(Difference(reader, matrix), factors, request)
+
+
+def refit_job(matrix: Matrix, fit: Fit, request: Request) -> Job[tuple[Fit, bool]]:
+    holds = refining_bytes(matrix.rows, matrix.columns, fit.rank)
+    return matrix.job(refit_exactly, fit, request, rank=fit.rank, holds=holds, copies=4)
 
 
 def refit_exactly(reader: Reader, matrix: Matrix, fit: Fit, request: Request) -> tuple[Fit, bool]:
