@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -206,6 +207,8 @@ def test_a_mapped_token_needs_its_receipt(made, tmp_path):
     (tmp_path / "map.json").write_text('{"Ġkal": " bal"}', encoding="utf-8")
     out = tmp_path / "mapped"
     regraft.transplant(made.base, made.donor, out, method="ridge", map=tmp_path / "map.json")
+    assert audit(made, out).ok
+    shutil.copy(Path(__file__).parent / "frozen/v1/transplant/regraft.json", out)
     assert audit(made, out).ok
     (out / "regraft.json").unlink()
     assert "('Ġkal')" in findings(audit(made, out))

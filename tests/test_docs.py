@@ -18,6 +18,8 @@ def test_commands(page, base, tuned, adapter, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.save(tiny.tokenizer(), base)
     adapter.rename("lora")
+    tiny.save(tiny.tokenizer(80), tiny.save(tiny.build(vocab_size=80), tmp_path / "donor"))
+    Path("tokens.txt").write_text("<tool>\n")
     for recipe in re.findall(r"```yaml\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
         Path("recipe.yaml").write_text(recipe)
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

@@ -441,7 +441,12 @@ def test_the_commands_and_assisted_generation(base, donor, tmp_path, monkeypatch
     printed = run("transplant", "base", "donor", "-o", "draft", "--max-tokens", 99, "--force").stdout
     assert "bits per byte" in printed
     assert "next: regraft audit base donor draft" in printed
-    assert "draft passes its audit" in run("audit", "base", "donor", "draft", "--weights-only").stdout
+    assert (
+        "draft passes its audit" in run("audit", "base", "donor", "draft", "--weights-only", "--html", "a.html").stdout
+    )
+    run("report", "draft")
+    assert "shared rows" in Path("a.html").read_text(encoding="utf-8")
+    assert "by ridge" in Path("draft/report.html").read_text(encoding="utf-8")
     target, prompt = tiny.load(donor), vocabs.donors()("kal tur", return_tensors="pt")
     assisted = target.generate(**prompt, assistant_model=tiny.load(tmp_path / "draft"), max_new_tokens=8)
     assert assisted.equal(target.generate(**prompt, max_new_tokens=8))

@@ -82,6 +82,7 @@ def audit(
     max_tokens: options.MaxTokens = DEFAULT_TOKENS,
     any_base: options.AnyBase = False,
     as_json: options.AsJson = False,
+    html: options.Html = None,
     device: options.Device = "auto",
     workers: options.Workers = None,
     memory: options.Memory = None,

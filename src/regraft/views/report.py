@@ -20,9 +20,10 @@ from regraft.store import sidefiles
 from regraft.store.folders import require_inside
 from regraft.store.jsonfiles import parse_versioned, validated
 from regraft.store.receipt import Receipt
-from regraft.views import adapters, calibration, checks, lora, merging
+from regraft.views import adapters, calibration, checks, lora, merging, vocab
 from regraft.views.pages.rendering import MARK, View, render
 from regraft.views.text import text
+from regraft.vocab.results import AuditResult, TransplantResult
 from regraft.workflows.results import SoupResult
 
 _VIEWS: dict[str, tuple[type[Result], View]] = {
@@ -39,6 +40,8 @@ _VIEWS: dict[str, tuple[type[Result], View]] = {
     "merge": (MergeResult, merging.show_merge),
     "calibrate": (CalibrateResult, calibration.show_calibrate),
     "soup": (SoupResult, calibration.show_soup),
+    "transplant": (TransplantResult, vocab.show_transplant),
+    "audit": (AuditResult, vocab.show_audit),
 }
 
 
