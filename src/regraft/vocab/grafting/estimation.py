@@ -79,7 +79,8 @@ class Course:
     def estimating_holds(self) -> int:
         """The donor's rows for all anchors, the map, an estimator's scratch, and copies of the job's own rows."""
         own = 16 * _TOKENS_PER_JOB * (self.width + sum(self.widths) + 3 * min(self.k, self.anchors))
-        return 4 * self.anchors * self.width + self.map_bytes // 2 + self.at_once * self.bytes_per_token + own
+        scratch = 2 * self.at_once * self.bytes_per_token  # The allocator keeps one batch's while the next is made.
+        return 4 * self.anchors * self.width + self.map_bytes // 2 + scratch + own
 
     @property
     def need(self) -> int:
