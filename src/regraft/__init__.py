@@ -33,12 +33,16 @@ if TYPE_CHECKING:
     from regraft.merging.methods.registry import merge_method
     from regraft.merging.results import MergeResult
     from regraft.views.report import ReportResult, report
+    from regraft.vocab.audit import audit
+    from regraft.vocab.results import AuditResult, TransplantResult
+    from regraft.vocab.transplant import transplant
     from regraft.workflows.results import SoupResult
     from regraft.workflows.soup import soup
 
 __all__ = [
     "AdapterRecord",
     "ApplyResult",
+    "AuditResult",
     "BindResult",
     "BindingCallback",
     "CalibrateResult",
@@ -54,6 +58,7 @@ __all__ = [
     "RewriteResult",
     "SoupResult",
     "TrainingState",
+    "TransplantResult",
     "VerifyResult",
     "__version__",
     "adapter_bind",
@@ -61,6 +66,7 @@ __all__ = [
     "adapter_combine",
     "adapter_resize",
     "apply",
+    "audit",
     "calibrate",
     "compare",
     "diff",
@@ -71,6 +77,7 @@ __all__ = [
     "merge_method",
     "report",
     "soup",
+    "transplant",
     "verify",
 ]
 
@@ -91,6 +98,9 @@ _HOMES = {
     "lora.live.record": ["AdapterRecord"],
     "lora.live.training": ["TrainingState"],
     "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ExtractResult", "RewriteResult"],
+    "vocab.transplant": ["transplant"],
+    "vocab.audit": ["audit"],
+    "vocab.results": ["AuditResult", "TransplantResult"],
     "merging.merge": ["merge"],
     "merging.methods.registry": ["merge_method"],
     "merging.results": ["MergeResult"],
