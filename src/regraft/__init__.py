@@ -26,10 +26,18 @@ if TYPE_CHECKING:
     from regraft.lora.live.record import AdapterRecord
     from regraft.lora.live.training import TrainingState
     from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
+    from regraft.sae.bank import sae_bank
+    from regraft.sae.dataset import Bank
+    from regraft.sae.results import BankResult, ScanResult, ScoreResult, ShowResult
+    from regraft.sae.scan import sae_scan
+    from regraft.sae.score import sae_score
+    from regraft.sae.show import sae_show
 
 __all__ = [
     "AdapterRecord",
     "ApplyResult",
+    "Bank",
+    "BankResult",
     "BindResult",
     "BindingCallback",
     "CheckResult",
@@ -39,6 +47,9 @@ __all__ = [
     "InspectResult",
     "RegraftError",
     "RewriteResult",
+    "ScanResult",
+    "ScoreResult",
+    "ShowResult",
     "TrainingState",
     "VerifyResult",
     "__version__",
@@ -52,6 +63,10 @@ __all__ = [
     "extract",
     "fingerprint",
     "inspect",
+    "sae_bank",
+    "sae_scan",
+    "sae_score",
+    "sae_show",
     "verify",
 ]
 
@@ -72,6 +87,12 @@ _HOMES = {
     "lora.live.record": ["AdapterRecord"],
     "lora.live.training": ["TrainingState"],
     "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ExtractResult", "RewriteResult"],
+    "sae.scan": ["sae_scan"],
+    "sae.bank": ["sae_bank"],
+    "sae.score": ["sae_score"],
+    "sae.show": ["sae_show"],
+    "sae.dataset": ["Bank"],
+    "sae.results": ["BankResult", "ScanResult", "ScoreResult", "ShowResult"],
 }
 
 if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.

@@ -139,13 +139,22 @@ class CompareResult(Comparison, Result):
     ok: bool
 
 
+class BankShape(Record):
+    rows: int
+    width: int
+    directions: int
+    """Runs of equal rows, which is how the trainers count them."""
+
+
 class VerifyResult(Result):
     command: Literal["verify"] = "verify"
     folder: str
     ok: bool
     faults: list[str]
     made_by: str | None = None
-    """The command that wrote the folder."""
+    """The command that wrote the folder; None for a vec bank that has no receipt."""
+    bank: BankShape | None = None
+    """For a vec bank whose rows could be read."""
     files: int = 0
     size: int = 0
     inputs: dict[str, str] = {}

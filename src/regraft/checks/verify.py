@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from regraft import wording
+from regraft.checks.banks import check_bank
 from regraft.checks.results import VerifyResult
 from regraft.engine.digests import digest_files
 from regraft.engine.options import PathLike
@@ -12,28 +13,36 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.sources.adapter import is_adapter, read_adapter
 from regraft.sources.locations import locate, split_stack
-from regraft.store import sidefiles
+from regraft.store import banks, sidefiles
+from regraft.store.datafiles import DATA_ROLES, Wanted, only, read_data
 from regraft.store.folders import open_checkpoint, read_weights, require_inside
 from regraft.store.jsonfiles import parse_versioned
-from regraft.store.receipt import FileDigest, Receipt
+from regraft.store.receipt import FileDigest, Input, Receipt
 
 # Files that appear beside an output without being part of it.
 _BYSTANDERS = (sidefiles.RECEIPT, "report.html", "Thumbs.db", "desktop.ini")
 
 
 def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | None = None) -> VerifyResult:
-    """Hash an output again and compare it with its receipt, and likewise any of its inputs that are given."""
+    """Hash an output again and compare it with its receipt, and likewise any of its inputs that are given.
+
+    The files of a vec bank are also checked against each other, which needs no receipt.
+    """
     label, path = os.fspath(folder), Path(folder).expanduser()
     if not (path / sidefiles.RECEIPT).is_file():
+        if banks.is_bank(path):
+            return _verify_bare_bank(label, path, inputs)
         cause = f"has no {sidefiles.RECEIPT}, so regraft did not write it" if path.is_dir() else "is not a folder"
         raise RegraftError(f"{label} {cause}.")
     receipt = parse_versioned(Receipt, (path / sidefiles.RECEIPT).read_bytes(), f"{sidefiles.RECEIPT} in {label}")
     given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     with Runner(workers) as runner:
         faults = list(_output_faults(runner, path, receipt))
+        bank = check_bank(path) if banks.VECTORS in receipt.files else None
+        faults += [fault for fault in bank.faults if fault not in faults] if bank else []
         matched = {}
         for part in (part for argument in given for part in split_stack(argument)):
-            found = _digest_input(runner, part)
+            found = _digest_data(runner, part, receipt.inputs) or _digest_input(runner, part)
             recorded = min(receipt.inputs, key=lambda one: _distance(one.files, found), default=None)
             if recorded is None:
                 faults.append(f"{part} was no input: the receipt lists none.")
@@ -46,10 +55,22 @@ def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | 
         ok=not faults,
         faults=faults,
         made_by=receipt.command,
+        bank=bank.shape if bank else None,
+        warnings=bank.warnings if bank else [],
         files=len(receipt.files),
         size=sum(file.size for file in receipt.files.values()),
         inputs=matched,
         recorded_inputs=[(one.role, one.source) for one in receipt.inputs],
+    )
+
+
+def _verify_bare_bank(label: str, path: Path, inputs: Sequence[PathLike]) -> VerifyResult:
+    if inputs:
+        raise RegraftError(f"{label} has no {sidefiles.RECEIPT}, so there is nothing to check its inputs against.")
+    bank = check_bank(path)
+    note = f"{label} has no receipt, so its files were only checked against each other."
+    return VerifyResult(
+        folder=label, ok=not bank.faults, faults=bank.faults, bank=bank.shape, notes=[note], warnings=bank.warnings
     )
 
 
@@ -63,7 +84,7 @@ def _output_faults(runner: Runner, folder: Path, receipt: Receipt) -> Iterator[s
             files[name] = folder / name
             continue
         try:
-            weights[name] = read_weights(folder / name, name)
+            weights[name] = (banks.as_weights if name == banks.VECTORS else read_weights)(folder / name, name)
         except RegraftError as error:
             unreadable.add(name)
             yield str(error).removesuffix(" Download it again.")
@@ -74,6 +95,25 @@ def _output_faults(runner: Runner, folder: Path, receipt: Receipt) -> Iterator[s
         is_hidden = any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
         if not (path.is_dir() or is_hidden or name in receipt.files or name in _BYSTANDERS):
             yield f"{name} is not in the receipt."
+
+
+def _digest_data(runner: Runner, argument: str, inputs: Sequence[Input]) -> dict[str, FileDigest]:
+    """What a command read of an input that is no model, if the argument has the files of one."""
+    candidates = [one.files for one in inputs if one.role in DATA_ROLES]
+    if not candidates:
+        return {}
+    location = locate(argument, wanted=Wanted("input", beside=tuple(name for own in candidates for name in own)))
+    folder = location.folder
+    for recorded in candidates:
+        is_meant = location.path.is_dir() or location.path.name in recorded
+        if is_meant and all((folder / name).is_file() for name in recorded):
+            weights = {
+                name: only(read_data(folder / name, name), digest.tensors)
+                for name, digest in recorded.items()
+                if digest.tensors is not None
+            }
+            return digest_files(runner, weights, {name: folder / name for name in recorded if name not in weights})
+    return {}
 
 
 def _digest_input(runner: Runner, argument: str) -> dict[str, FileDigest]:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from regraft.cli import adapter, checks, lora
+from regraft.cli import adapter, checks, lora, sae
 from regraft.version import __version__
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.add_typer(lora.commands)
+app.add_typer(sae.commands, name="sae")
 app.add_typer(checks.commands)
 app.add_typer(adapter.commands, name="adapter")
 

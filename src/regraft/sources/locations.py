@@ -9,6 +9,7 @@ from regraft.engine.options import PathLike
 from regraft.errors import RegraftError
 from regraft.store import sidefiles
 from regraft.store.checkpoint import Location
+from regraft.store.datafiles import Wanted
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[^:]+))?(?::(?P<path>.+))?")
 _CACHE_PREFIX = "models--"
@@ -27,8 +28,8 @@ def split_stack(argument: PathLike) -> list[str]:
     return parts
 
 
-def locate(argument: PathLike, *, prefer_adapter: bool = False) -> Location:
-    """An existing local path wins, and never touches the network."""
+def locate(argument: PathLike, *, prefer_adapter: bool = False, wanted: Wanted | None = None) -> Location:
+    """An existing local path wins, and never touches the network. `wanted` says what to download, if not a model."""
     label = os.fspath(argument)
     if _exists(label):
         return _local(label)
@@ -38,17 +39,17 @@ def locate(argument: PathLike, *, prefer_adapter: bool = False) -> Location:
     from regraft.sources import hub
 
     repo, revision, inside = hub_id["repo"], hub_id["revision"], (hub_id["path"] or "").strip("/")
-    snapshot = hub.fetch(label, repo, revision, inside, prefer_adapter=prefer_adapter)
+    snapshot = hub.fetch(label, repo, revision, inside, prefer_adapter=prefer_adapter, wanted=wanted)
     return Location(label, snapshot / inside, None if inside else repo, snapshot.name)
 
 
-def cached(name: str, revision: str | None) -> Location | None:
+def cached(name: str, revision: str | None, kind: str = "model") -> Location | None:
     """A model that is on this machine already, as a folder or in the Hub's cache."""
     if not name or _exists(name):
         return _local(name) if name else None
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    snapshot = snapshot_in(Path(HF_HUB_CACHE) / f"{_CACHE_PREFIX}{name.replace('/', '--')}", revision)
+    snapshot = snapshot_in(Path(HF_HUB_CACHE) / f"{kind}s--{name.replace('/', '--')}", revision)
     return Location(name, snapshot, name, snapshot.name) if snapshot else None
 
 

@@ -2,7 +2,9 @@
 
 import pickle
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -23,10 +25,37 @@ class Unpickled(Stored):
 
 
 def read_pickle(file: File) -> WeightsFile:
+    """A state dict, which holds nothing but tensors."""
+    return _read(file, lambda content: content)
+
+
+def read_pickled_data(file: File) -> WeightsFile:
+    """The tensors and numbers in a dictionary that may hold other things too.
+
+    A matrix that is stored column by column is given as its transpose, under `NAME.T`, so it need not be loaded whole.
+    """
+    return _read(file, _as_stored)
+
+
+def _as_stored(content: dict[Any, Any]) -> dict[Any, Any]:
+    tensors = {}
+    for name, item in content.items():
+        if isinstance(item, int | float):
+            tensors[name] = torch.tensor(item, dtype=torch.float64)
+        elif isinstance(item, torch.Tensor):
+            by_columns = item.layout == torch.strided and item.ndim == 2 and not item.is_contiguous()
+            tensors[f"{name}.T" if by_columns else name] = item.T if by_columns else item
+    return tensors
+
+
+def _read(file: File, select: Callable[[dict[Any, Any]], dict[Any, Any]]) -> WeightsFile:
     refuse_other_contents(file)
     tensors: dict[str, Stored] = {}
     if zipfile.is_zipfile(file.path):
-        for name, tensor in _load(file, "meta").items():
+        for name, tensor in _load(file, "meta", select).items():
+            if not tensor.is_meta:  # A plain number, which the pickle itself holds.
+                tensors[name] = Unpickled(Spec.of(tensor), file, name, tensor.view(-1))
+                continue
             # Loading onto the meta device reads no data, and leaves each storage's place in the file here.
             start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
             if start is None or not tensor.is_contiguous():
@@ -38,7 +67,7 @@ def read_pickle(file: File) -> WeightsFile:
                 raise RegraftError(f"{file.label} is damaged: {name} runs past its end. Download it again.")
             tensors[name] = Ref(spec, file, name, offset)
     if not tensors:
-        loaded = _load(file, "cpu")
+        loaded = _load(file, "cpu", select)
         while loaded:
             name, tensor = loaded.popitem()
             tensors[name] = Unpickled(Spec.of(tensor), file, name, tensor.detach().contiguous().view(-1))
@@ -46,7 +75,7 @@ def read_pickle(file: File) -> WeightsFile:
     return WeightsFile(file, encode_header({name: value.spec for name, value in tensors.items()}), tensors)
 
 
-def _load(file: File, device: str) -> dict[str, torch.Tensor]:
+def _load(file: File, device: str, select: Callable[[dict[Any, Any]], dict[Any, Any]]) -> dict[str, torch.Tensor]:
     try:
         content = torch.load(file.path, map_location=device, weights_only=True)
     except pickle.UnpicklingError:
@@ -59,6 +88,7 @@ def _load(file: File, device: str) -> dict[str, torch.Tensor]:
         raise RegraftError(f"{file.label} is truncated or damaged ({cause}). Download it again.") from None
     if not isinstance(content, dict):
         raise RegraftError(f"{file.label} holds a {type(content).__name__}, not a state dict.")
+    content = select(content)
     for name, tensor in content.items():
         if not (isinstance(name, str) and isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided):
             raise RegraftError(f"{file.label} is not a state dict: {name!r} is not a tensor. Save the model alone.")

@@ -122,11 +122,16 @@ def comparison_facts(comparison: Comparison) -> list[tuple[str, str | None]]:
 
 def show_verify(result: VerifyResult) -> Iterator[RenderableType]:
     if not result.ok:
-        yield text(f"{result.folder} does not match its receipt", "bold red")
+        verdict = "does not match its receipt" if result.made_by else "is not a consistent vec bank"
+        yield text(f"{result.folder} {verdict}", "bold red")
         yield from (labelled("  fault", fault, "red") for fault in result.faults)
         return
     contents = f"{wording.count(result.files, 'file')}, {wording.size(result.size)}"
-    yield text(f"{result.folder} is whole: {contents}, as `regraft {result.made_by}` wrote them", "bold")
+    if result.made_by:
+        yield text(f"{result.folder} is whole: {contents}, as `regraft {result.made_by}` wrote them", "bold")
+    if bank := result.bank:
+        rows, directions = wording.count(bank.rows, "row"), wording.count(bank.directions, "direction")
+        yield text(f"{result.folder} is a consistent vec bank: {rows} of width {bank.width:,}, {directions}", "bold")
     checked = set(result.inputs.values())
     yield facts(
         (role, f"{source} ({'matches' if role in checked else 'not checked'})")

@@ -1,0 +1,157 @@
+"""An SAE in memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from regraft.engine.derived import Resident
+from regraft.engine.digests import table_of
+from regraft.engine.reader import Reader
+from regraft.engine.runner import Job, Runner
+from regraft.sae.layout import Layout, Matrix
+from regraft.store.values import Stored, Value
+
+_BLOCKS_PER_JOB = 16
+_LAYER_NORM_EPSILON = 1e-5
+_GROUPS = 16
+
+
+class Loading:
+    """A matrix on its way into memory as [features, width], in its stored dtype. The jobs can be started ahead."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        spec = matrix.stored.spec
+        # NumPy asks for huge pages, which makes filling gigabytes much quicker.
+        self._rows = torch.from_numpy(np.empty(spec.nbytes, np.uint8)).view(spec.torch_dtype).view(matrix.shape)
+        into, blocks = Resident.of(self._rows), spec.blocks()
+        runs = [tuple(blocks[start : start + _BLOCKS_PER_JOB]) for start in range(0, len(blocks), _BLOCKS_PER_JOB)]
+        self.jobs = [Job(_fill, (into, matrix, run), sum(map(len, run)) * spec.itemsize) for run in runs]
+
+    def finish(self, runner: Runner) -> Tensor:
+        runner.run("Reading the SAE", self.jobs)
+        return self._rows
+
+
+def fingerprint(runner: Runner, layout: Layout, encoder: Tensor | None = None) -> str:
+    """Of the encoder and its bias, whichever way round they are stored. Pass the encoder if it is in memory."""
+    rows: Value = layout.encoder.stored
+    if layout.encoder.transposed:
+        rows = Resident.of(Loading(layout.encoder).finish(runner) if encoder is None else encoder)
+    return table_of(runner, {"encoder": rows, "bias": layout.bias}).id
+
+
+@dataclass(frozen=True, eq=False)
+class Sae:
+    """It computes in fp32."""
+
+    layout: Layout
+    encoder: Tensor
+    bias: Tensor
+    decoder_bias: Tensor
+    gain: Tensor | None
+    threshold: Tensor | None
+    """What a pre-activation must exceed. A gate is one too: it reads the same product as the magnitude."""
+    decoder_norms: Tensor | None
+
+    @classmethod
+    def load(cls, runner: Runner, layout: Layout) -> "Sae":
+        def vector(value: Stored) -> Tensor:
+            return Reader(runner.device).whole(value).float()
+
+        bias, gain, threshold, norms = vector(layout.bias), None, None, None
+        if layout.threshold:
+            threshold = vector(layout.threshold).exp() if layout.is_log_threshold else vector(layout.threshold)
+        if layout.log_gain and layout.gate_bias:
+            gain = vector(layout.log_gain).exp()
+            threshold = bias - gain * vector(layout.gate_bias)
+        if layout.scales_by_decoder_norm:
+            gain = norms = load_rows(runner, layout.decoder).norm(dim=1)
+            bias = bias * norms
+        threshold = None if threshold is None else threshold.clamp(min=0)
+        return cls(layout, load_rows(runner, layout.encoder), bias, vector(layout.decoder_bias), gain, threshold, norms)
+
+    def seen(self, hidden: Tensor) -> Tensor:
+        """The model's activations as the SAE saw them in training."""
+        return hidden - hidden.mean(-1, keepdim=True) if self.layout.center else hidden
+
+    def pre_activations(self, hidden: Tensor, features: Tensor | slice = slice(None)) -> Tensor:  # noqa: B008
+        """[tokens, features], before any ReLU or gate."""
+        inputs = self._prepared(hidden)[0]
+        inputs = inputs - self.decoder_bias if self.layout.subtracts_bias else inputs
+        if self.gain is None:
+            return functional.linear(inputs, self.encoder[features], self.bias[features])
+        return functional.linear(inputs, self.encoder[features]).mul_(self.gain[features]).add_(self.bias[features])
+
+    def encode(self, hidden: Tensor) -> Tensor:
+        pre, k = self.pre_activations(hidden), self.layout.k or 1
+        match self.layout.architecture:
+            case "topk":
+                kept = largest(pre, k)
+            case "abstopk":
+                kept = largest(pre.abs(), k)
+            case "groupmax":
+                size = pre.shape[1] // k
+                kept = pre.view(-1, k, size).argmax(2) + size * torch.arange(k, device=pre.device)
+            case _ if self.threshold is None:
+                return pre.relu_()
+            case _:
+                return pre.relu_().mul_((pre - self.threshold).relu_().sign_())
+        values = pre.gather(1, kept)
+        return pre.zero_().scatter_(1, kept, values if self.layout.architecture == "abstopk" else values.relu_())
+
+    def reconstruct(self, hidden: Tensor, decoder: Tensor) -> Tensor:
+        """Its estimate of `seen(hidden)`."""
+        _, factor, shift = self._prepared(hidden)
+        active = self.encode(hidden)
+        if self.decoder_norms is not None:
+            active /= self.decoder_norms.clamp(min=torch.finfo().tiny)
+        return torch.addmm(self.decoder_bias, active, decoder) * factor + shift
+
+    def _prepared(self, hidden: Tensor) -> tuple[Tensor, Tensor | float, Tensor | float]:
+        """The encoder's input, and the factor and shift that lead back."""
+        inputs, scale = self.seen(hidden), self.layout.input_scale or 1.0
+        if self.layout.normalisation == "constant_norm_rescale":
+            factor = inputs.norm(dim=-1, keepdim=True) / self.layout.width**0.5
+            return inputs / factor.where(factor > 0, 1), factor, 0.0
+        if self.layout.normalisation == "layer_norm":
+            deviation, mean = torch.std_mean(inputs, dim=-1, keepdim=True)
+            return (inputs - mean) / (deviation + _LAYER_NORM_EPSILON), deviation, mean
+        return inputs * scale if scale != 1 else inputs, 1 / scale, 0.0
+
+
+def load_rows(runner: Runner, matrix: Matrix) -> Tensor:
+    return Loading(matrix).finish(runner).to(runner.device, torch.float32)
+
+
+def largest(values: Tensor, k: int) -> Tensor:
+    """The columns of each row's k largest values.
+
+    On a CPU, `topk` of a wide row costs a good part of the product that made it. The k largest lie in the k groups
+    with the largest maxima, and a maximum is quick.
+    """
+    rows, columns = values.shape
+    if columns % _GROUPS or columns < 4 * _GROUPS * k:
+        return values.topk(k, sorted=False).indices
+    stride = columns // _GROUPS
+    groups = values.view(rows, _GROUPS, stride).amax(1).topk(k, sorted=False).indices
+    members = (groups[:, None] + stride * torch.arange(_GROUPS, device=values.device)[:, None]).flatten(1)
+    return members.gather(1, values.gather(1, members).topk(k, sorted=False).indices)
+
+
+def _fill(reader: Reader, into: Resident, matrix: Matrix, blocks: tuple[range, ...]) -> None:
+    start, columns = blocks[0].start, matrix.stored.spec.shape[1]
+    if not matrix.transposed:
+        for block in blocks:
+            into.tensor.view(-1)[block.start : block.stop] = matrix.stored.read(reader, block)
+    elif start % columns or blocks[-1].stop % columns:  # With over a million features, a row is longer than a block.
+        places = torch.arange(start, blocks[-1].stop)
+        into.tensor[places % columns, places // columns] = torch.cat([matrix.stored.read(reader, b) for b in blocks])
+    else:
+        parts = [matrix.stored.read(reader, block).view(-1, columns) for block in blocks]
+        destination = into.tensor[:, start // columns : blocks[-1].stop // columns]
+        # In tiles that fit in the cache.
+        for first in range(0, columns, 2048):
+            destination[first : first + 2048] = torch.cat([part[:, first : first + 2048] for part in parts]).T.contiguous()

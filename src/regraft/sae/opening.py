@@ -1,0 +1,124 @@
+"""Opening the arguments of the `sae` commands. Only headers and configs are read."""
+
+import math
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from regraft.engine.digests import digest_files
+from regraft.engine.options import PathLike
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError, refuse_if
+from regraft.models.sites import Site
+from regraft.sae.layout import Layout
+from regraft.sae.libraries import read_layout
+from regraft.sources.locations import locate, split_stack
+from regraft.store import datafiles, sidefiles
+from regraft.store.banks import Origin
+from regraft.store.checkpoint import Source
+from regraft.store.datafiles import Wanted
+from regraft.store.folders import ADAPTER_CONFIG
+from regraft.store.receipt import Input
+from regraft.store.sidefiles import SideFiles
+from regraft.store.values import Stored
+
+_SAE_NAMES = ("sae_weights.safetensors", "sae.safetensors", "ae.pt", "params.safetensors", "params.npz")
+_SAE = Wanted(datafiles.SAE, (*_SAE_NAMES, "*.safetensors", "*.pt", "*.npz"), ("cfg.json", sidefiles.CONFIG))
+_TOKENIZER = Wanted(datafiles.TOKENIZER, beside=(*sidefiles.TOKENIZER, sidefiles.CONFIG, ADAPTER_CONFIG, *sidefiles.CODE))
+
+
+@dataclass(frozen=True)
+class SaeFiles:
+    source: Source
+    layout: Layout
+
+    @property
+    def label(self) -> str:
+        return self.source.location.label
+
+    def ready_to_encode(
+        self, layer: int | None, module: str | None, center: bool | None, input_scale: float | None, origin: Origin
+    ) -> Layout:
+        """The layout with its hook point settled: by the options, else as an earlier scan did, else by its config."""
+        layout = self.layout
+        if layer is not None and module is not None:
+            raise RegraftError("--layer and --module both say where the SAE reads. Give one of them.")
+        if input_scale is not None and not (math.isfinite(input_scale) and input_scale > 0):
+            raise RegraftError(f"--input-scale must be above 0, not {input_scale}.")
+        module = module or origin.module
+        layout = replace(
+            layout,
+            site=Site(block=layer) if layer is not None else Site(module) if module else layout.site,
+            center=next(choice for choice in (center, origin.center, layout.center) if choice is not None),
+            input_scale=input_scale or origin.input_scale or layout.input_scale,
+        )
+        problems = [layout.obstacle] if layout.obstacle else []
+        if layout.site is None:
+            problems.append("Its files do not say where in the model it reads. Give --layer or --module.")
+        if layout.input_scale is None:
+            problems.append(
+                "Its config has normalize_activations expected_average_only_in, but not the factor. Give that as "
+                "--input-scale, or 1 if it is folded into the weights already."
+            )
+        refuse_if(problems, f"{self.label} cannot encode")
+        return layout
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    label: str
+    sources: tuple[Source, ...]
+    files: SideFiles
+
+
+def open_data(argument: PathLike, wanted: Wanted) -> Source:
+    location = locate(argument, wanted=wanted)
+    folder, is_folder = location.folder, location.path.is_dir()
+    names = sidefiles.list_folder(folder) if is_folder else [path.name for path in folder.iterdir()]
+    chosen = wanted.among(names, location.label, None if is_folder else location.path.name)
+    weights = {}
+    if wanted.entries:
+        entry = chosen.pop(0)
+        label = f"{location.label.rstrip('/')}/{entry}" if is_folder else location.label
+        weights[entry] = datafiles.read_data(folder / entry, label)
+    return Source(location, weights, {name: folder / name for name in chosen if sidefiles.matches(name, wanted.beside)})
+
+
+def open_sae(argument: PathLike) -> SaeFiles:
+    source = open_data(argument, _SAE)
+    label, (weights,) = source.location.label, source.weights.values()
+    # dictionary_learning keeps earlier states of an SAE in a folder beside its config.
+    above = Path(source.location.folder.parent, sidefiles.CONFIG)
+    is_state = not source.files and source.location.folder.name == "checkpoints" and above.is_file()
+    files = {above.name: above} if is_state else source.files
+    config = sidefiles.read_json(files, min(files, default=""), label)
+    return SaeFiles(source, read_layout(weights, config, label))
+
+
+def open_tokenizer(argument: PathLike) -> TokenizerFiles:
+    """A MODEL's tokenizer, without its weights."""
+    label, parts = os.fspath(argument), split_stack(argument)
+    sources = tuple(open_data(part, _TOKENIZER) for part in ([argument] if len(parts) == 1 else parts))
+    files: SideFiles = {}
+    for source in sources:
+        files = sidefiles.overlay(files, source.files, label)
+    return TokenizerFiles(label, sources, files)
+
+
+def describe(runner: Runner, role: str, source: Source, read: Collection[Stored], fingerprint: str | None = None) -> Input:
+    """An input for the receipt, by the tensors that were read of it."""
+    weights = {name: datafiles.only(file, [value.name for value in read]) for name, file in source.weights.items()}
+    return Input(
+        role=role,
+        source=source.location.label,
+        revision=source.location.revision,
+        fingerprint=fingerprint,
+        files=digest_files(runner, weights, source.files),
+    )
+
+
+def require_at_least(least: int, **options: int | None) -> None:
+    for name, value in options.items():
+        if value is not None and value < least:
+            raise RegraftError(f"--{name.replace('_', '-')} must be at least {least}, not {value}.")
