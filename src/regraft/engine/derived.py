@@ -8,10 +8,10 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from regraft.engine.reader import Reader, as_bytes
+from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.store.spec import Spec
-from regraft.store.values import File, Ref, Value
+from regraft.store.values import File, Ref, Value, as_bytes
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,14 @@ class Computed(Value):
             return result.to(self.spec.torch_dtype).reshape(self.spec.numel)
 
         return reader.once((Computed, self), compute)[span.start : span.stop]
+
+    @property
+    def grain(self) -> int:
+        return self.spec.numel
+
+    @property
+    def held_bytes(self) -> int:
+        return 2 * self.spec.nbytes + sum(value.spec.nbytes for value in self.inputs)
 
 
 @dataclass(frozen=True)
