@@ -83,6 +83,11 @@ class Reader:
         """Add to a sum that the writing round returns."""
         self.tallies[tensor, measure] = self.tallies.get((tensor, measure), 0.0) + amount
 
+    def stop_if_cancelled(self) -> None:
+        """For a job that computes for long without reading."""
+        if self._stop is not None and self._stop.is_set():
+            raise Cancelled
+
     def _assemble(self, value: Value) -> Tensor:
         import torch
 
@@ -92,8 +97,7 @@ class Reader:
         return flat.view(value.spec.shape)
 
     def _bytes(self, value: Stored, span: range, into: Bytes | None = None) -> Bytes:
-        if self._stop is not None and self._stop.is_set():
-            raise Cancelled
+        self.stop_if_cancelled()
         return value.read_bytes(span, into) if isinstance(value, Ref) else value.read_bytes(span)
 
     def _hash(self, value: Stored, block: range, data: Bytes | None = None) -> BlockHash:

@@ -159,8 +159,7 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
         raise RegraftError(f"{label} has no tokenizer that loads, so it cannot be given text.")
 
     stored = {key: checkpoint.tensors[key] for group in view.groups for key in group.stored}
-    specs = [value.spec for value in stored.values()]
-    dtype = "float32" if sum(spec.numel for spec in specs) <= _FP32_UP_TO else main_dtype(specs)
+    dtype = running_dtype([value.spec for value in stored.values()])
     jobs = [Job(_read, (value, dtype), value.spec.nbytes) for value in stored.values()]
     tensors = dict(zip(stored, runner.run("Loading", jobs), strict=True))
     with configs.quietly():
@@ -171,6 +170,10 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
         kind = "encoder-decoder" if model.config.is_encoder_decoder else "causal"
         model.generation_config.update(**configs.stop_tokens(checkpoint))
     return LiveModel(label, model.to(runner.device).eval().requires_grad_(False), tokenizer, kind)
+
+
+def running_dtype(specs: list[Spec]) -> str:
+    return "float32" if sum(spec.numel for spec in specs) <= _FP32_UP_TO else main_dtype(specs)
 
 
 def _read(reader: Reader, value: Value, dtype: str) -> Tensor:

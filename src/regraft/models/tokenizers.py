@@ -25,6 +25,13 @@ def load_tokenizer(files: SideFiles, *, trust_remote_code: bool) -> Any | None:
             return None
 
 
+def decodes_plainly(tokenizer: Any) -> bool:
+    """Whether `decode` adds nothing to what its Rust backend does, which takes whole batches."""
+    stock = transformers.PreTrainedTokenizerFast
+    is_stock = all(getattr(type(tokenizer), name, None) is getattr(stock, name) for name in ("decode", "_decode"))
+    return is_stock and not tokenizer.clean_up_tokenization_spaces
+
+
 def describe(tokenizer: Any) -> Json:
     """Everything that decides how it turns text into ids, apart from the chat template."""
     backend = getattr(tokenizer, "backend_tokenizer", None)

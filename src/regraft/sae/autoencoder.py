@@ -8,15 +8,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from regraft.engine.derived import Resident
-from regraft.engine.digests import table_of
+from regraft.engine.job import Job
 from regraft.engine.reader import Reader
-from regraft.engine.runner import Job, Runner
+from regraft.engine.runner import Runner
 from regraft.sae.layout import Layout, Matrix
-from regraft.store.values import Stored, Value
+from regraft.store.fingerprint import Fingerprint, TensorPrint
+from regraft.store.hashing import combine
+from regraft.store.values import Stored, Value, as_bytes
 
 _BLOCKS_PER_JOB = 16
 _LAYER_NORM_EPSILON = 1e-5
 _GROUPS = 16
+_TILE = 2048  # Columns that are transposed at once, so that they fit in the cache.
 
 
 class Loading:
@@ -31,16 +34,28 @@ class Loading:
         self.jobs = [Job(_fill, (into, matrix, run), sum(map(len, run)) * spec.itemsize) for run in runs]
 
     def finish(self, runner: Runner) -> Tensor:
-        runner.run("Reading the SAE", self.jobs)
+        runner.run("Reading the SAE", self.jobs, here=True)
         return self._rows
 
 
-def fingerprint(runner: Runner, layout: Layout, encoder: Tensor | None = None) -> str:
-    """Of the encoder and its bias, whichever way round they are stored. Pass the encoder if it is in memory."""
+def fingerprint(reader: Reader, encoder: Value, bias: Value) -> str:
+    """Of the encoder, as [features, width], and its bias."""
+    tensors = {
+        name: TensorPrint(
+            shape=value.spec.shape,
+            hash=combine(reader.block_hash(value, block).value for block in value.spec.blocks()),
+        )
+        for name, value in {"encoder": encoder, "bias": bias}.items()
+    }
+    return Fingerprint(tensors=tensors).id
+
+
+def fingerprint_of(runner: Runner, layout: Layout, encoder: Tensor | None = None) -> str:
+    """The same whichever way round the encoder is stored. Pass it if it is in memory."""
     rows: Value = layout.encoder.stored
     if layout.encoder.transposed:
         rows = Resident.of(Loading(layout.encoder).finish(runner) if encoder is None else encoder)
-    return table_of(runner, {"encoder": rows, "bias": layout.bias}).id
+    return fingerprint(Reader(known=runner.ledger), rows, layout.bias)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +92,7 @@ class Sae:
         """The model's activations as the SAE saw them in training."""
         return hidden - hidden.mean(-1, keepdim=True) if self.layout.center else hidden
 
-    def pre_activations(self, hidden: Tensor, features: Tensor | slice = slice(None)) -> Tensor:  # noqa: B008
+    def pre_activations(self, hidden: Tensor, features: Tensor | slice = slice(None)) -> Tensor:
         """[tokens, features], before any ReLU or gate."""
         inputs = self._prepared(hidden)[0]
         inputs = inputs - self.decoder_bias if self.layout.subtracts_bias else inputs
@@ -126,6 +141,12 @@ def load_rows(runner: Runner, matrix: Matrix) -> Tensor:
     return Loading(matrix).finish(runner).to(runner.device, torch.float32)
 
 
+def read_whole(reader: Reader, matrix: Matrix) -> Tensor:
+    """For a job: [features, width] in fp32, perhaps not contiguous."""
+    whole = reader.whole(matrix.stored).float()
+    return whole.T if matrix.transposed else whole
+
+
 def largest(values: Tensor, k: int) -> Tensor:
     """The columns of each row's k largest values.
 
@@ -145,13 +166,13 @@ def _fill(reader: Reader, into: Resident, matrix: Matrix, blocks: tuple[range, .
     start, columns = blocks[0].start, matrix.stored.spec.shape[1]
     if not matrix.transposed:
         for block in blocks:
-            into.tensor.view(-1)[block.start : block.stop] = matrix.stored.read(reader, block)
+            reader.fill(as_bytes(into.tensor)[block.start * into.spec.itemsize :], matrix.stored, block)
     elif start % columns or blocks[-1].stop % columns:  # With over a million features, a row is longer than a block.
         places = torch.arange(start, blocks[-1].stop)
         into.tensor[places % columns, places // columns] = torch.cat([matrix.stored.read(reader, b) for b in blocks])
     else:
         parts = [matrix.stored.read(reader, block).view(-1, columns) for block in blocks]
         destination = into.tensor[:, start // columns : blocks[-1].stop // columns]
-        # In tiles that fit in the cache.
-        for first in range(0, columns, 2048):
-            destination[first : first + 2048] = torch.cat([part[:, first : first + 2048] for part in parts]).T.contiguous()
+        for first in range(0, columns, _TILE):
+            tile = slice(first, first + _TILE)
+            destination[tile] = torch.cat([part[:, tile] for part in parts]).T.contiguous()

@@ -60,6 +60,11 @@ class Layout:
         return self.encoder.shape[1]
 
     @property
+    def ignores_mean(self) -> bool:
+        """Whether a token's mean over the width is taken off before it is encoded."""
+        return self.center or self.normalisation == "layer_norm"
+
+    @property
     def stored(self) -> list[Stored]:
         vectors = (self.bias, self.decoder_bias, self.threshold, self.gate_bias, self.log_gain)
         return [self.encoder.stored, self.decoder.stored, *filter(None, vectors)]

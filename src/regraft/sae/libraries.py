@@ -66,9 +66,7 @@ class _Tensors:
 
     def matrix(self, **transposed: bool) -> Matrix:
         """The keywords are its possible names, with whether each means [width, features]."""
-        forms = {
-            f"{name}{suffix}": flag != bool(suffix) for name, flag in transposed.items() for suffix in ("", ".t")
-        }
+        forms = {f"{name}{suffix}": flag != bool(suffix) for name, flag in transposed.items() for suffix in ("", ".t")}
         name = next((name for name in forms if name in self.left), next(iter(forms)))
         return Matrix(self.required(name), forms[name])
 

@@ -14,7 +14,7 @@ from regraft.models.sites import Site
 from regraft.sae.layout import Layout
 from regraft.sae.libraries import read_layout
 from regraft.sources.locations import locate, split_stack
-from regraft.store import datafiles, sidefiles
+from regraft.store import banks, datafiles, sidefiles
 from regraft.store.banks import Origin
 from regraft.store.checkpoint import Source
 from regraft.store.datafiles import Wanted
@@ -23,9 +23,14 @@ from regraft.store.receipt import Input
 from regraft.store.sidefiles import SideFiles
 from regraft.store.values import Stored
 
-_SAE_NAMES = ("sae_weights.safetensors", "sae.safetensors", "ae.pt", "params.safetensors", "params.npz")
+_SAE_NAMES = ("sae_weights.safetensors", "sae.safetensors", "ae.pt", "sae.pt", "params.safetensors", "params.npz")
 _SAE = Wanted(datafiles.SAE, (*_SAE_NAMES, "*.safetensors", "*.pt", "*.npz"), ("cfg.json", sidefiles.CONFIG))
-_TOKENIZER = Wanted(datafiles.TOKENIZER, beside=(*sidefiles.TOKENIZER, sidefiles.CONFIG, ADAPTER_CONFIG, *sidefiles.CODE))
+MAX_ACTS_FILE = "max_acts.safetensors"
+_MAX_ACTS = Wanted(datafiles.MAX_ACTS, (MAX_ACTS_FILE, "max_acts.pt", "*acts*.pt", "*.safetensors", "*.pt"))
+_BANK = Wanted("vec bank", beside=banks.FILES)
+_TOKENIZER = Wanted(
+    datafiles.TOKENIZER, beside=(*sidefiles.TOKENIZER, sidefiles.CONFIG, ADAPTER_CONFIG, *sidefiles.CODE)
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,18 @@ def open_sae(argument: PathLike) -> SaeFiles:
     return SaeFiles(source, read_layout(weights, config, label))
 
 
+def open_max_acts(argument: PathLike) -> Source:
+    return open_data(argument, _MAX_ACTS)
+
+
+def open_bank(argument: PathLike) -> banks.BankFiles:
+    location = open_data(argument, _BANK).location
+    try:
+        return banks.read_bank(location.folder)
+    except RegraftError as error:
+        raise RegraftError(f"{location.label} is no usable vec bank", str(error).split("\n  ")) from None
+
+
 def open_tokenizer(argument: PathLike) -> TokenizerFiles:
     """A MODEL's tokenizer, without its weights."""
     label, parts = os.fspath(argument), split_stack(argument)
@@ -106,7 +123,9 @@ def open_tokenizer(argument: PathLike) -> TokenizerFiles:
     return TokenizerFiles(label, sources, files)
 
 
-def describe(runner: Runner, role: str, source: Source, read: Collection[Stored], fingerprint: str | None = None) -> Input:
+def describe(
+    runner: Runner, role: str, source: Source, read: Collection[Stored], fingerprint: str | None = None
+) -> Input:
     """An input for the receipt, by the tensors that were read of it."""
     weights = {name: datafiles.only(file, [value.name for value in read]) for name, file in source.weights.items()}
     return Input(

@@ -47,13 +47,14 @@ class ScanResult(Result):
     """Bytes of max-acts."""
     median_norm: float
     reconstruction: Reconstruction
+    files: list[str]
     windows: int = 0
     tokens: int = 0
     """Those that counted: all but the special tokens and the outliers."""
     special_tokens: int = 0
     outliers: int = 0
     duplicates: int = 0
-    """Windows that were seen to repeat an earlier one. Repeats far apart are seen only among the windows kept."""
+    """Windows that repeat another. With more than 65,536 distinct ones, it is estimated from a sample of them."""
     active_per_token: float = 0
     dead: list[int] = []
     firing_rates: dict[str, int] = {}
@@ -88,6 +89,8 @@ class BankResult(Result):
     distinct_texts: int
     near_duplicates: list[NearDuplicate]
     """Held-out features, each with the training feature that it is closest to; the closest pairs first."""
+    all_pairs_compared: bool
+    """If not, pairs were found by hashing, which can miss a few."""
     samples: list[FeatureWindows]
 
 

@@ -18,6 +18,7 @@ from regraft.store.values import File, Ref
 VECTORS, RECORDS, SPLIT, STATS = "vecs.f32", "records.jsonl", "split.json", "build_stats.json"
 INFO = "regraft_bank.json"
 _VECTOR_FILES = {VECTORS: "float32", "vecs.f16": "float16"}
+FILES = (*_VECTOR_FILES, RECORDS, SPLIT, STATS, INFO)
 # The RL trainer keeps this many directions for its own evaluation, and draws this many of the other rows for a step.
 _RESERVED_DIRECTIONS, _ROWS_PER_STEP = 64, 256
 
@@ -30,12 +31,14 @@ class Origin(Record):
     model: str | None = None
     model_fingerprint: str | None = None
     vocabulary: str | None = None
-    """The hash of the tokenizer's tokens, in order."""
+    """The hash of the tokenizer's ordinary tokens and their ids."""
     module: str | None = None
     layer: int | None = None
     """The block whose output is read, if it is one."""
     center: bool | None = None
     input_scale: float | None = None
+    median_norm: float | None = None
+    """Of the corpus's tokens at that place."""
 
 
 class BankInfo(Origin):
@@ -136,7 +139,7 @@ def _read_records(path: Path) -> list[Json]:
                     records.append(record)
                 case _:
                     raise RegraftError(
-                        f"Line {number} of {RECORDS} needs a `target_text`, and whole numbers as `vec_idx` and `feature`."
+                        f"Line {number} of {RECORDS} needs a `target_text`, and integers as `vec_idx` and `feature`."
                     )
     if not records:
         raise RegraftError(f"{RECORDS} has 0 records, so the bank is empty.")

@@ -3,13 +3,17 @@
 import codecs
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 from pathlib import Path
 from typing import IO
 
+from blake3 import blake3
+
 from regraft.errors import RegraftError
-from regraft.store.passages import Passage, _json_rows
+from regraft.store.passages import Passage, _passage
+from regraft.store.rows import JSON_SUFFIXES, DataFile, converted, json_lines
 from regraft.store.values import File
 
 _FORMS = "plain UTF-8 text with a document on each line, or JSON Lines with `text` or `messages`"
@@ -24,42 +28,43 @@ class Shard:
     file: File
     span: range
     is_prose: bool
+    first_line: int = 1
+    """Known once the shards before it have been counted."""
 
-    def documents(self) -> list[Passage]:
+    def documents(self) -> list[tuple[int, Passage]]:
+        """Those that hold text, with their line numbers."""
+        lines = self._lines()
+        if self.is_prose:
+            found = list(enumerate((Passage.of(line.rstrip()) for line in lines), 1))
+        else:
+            try:
+                found = self._rows(lines)
+            except RegraftError:  # Again, for a message that counts lines from the start of the file.
+                found = self._rows(chain(repeat("\n", self.first_line - 1), lines))
+        return [(self.first_line + number - 1, passage) for number, passage in found if passage.scored.strip()]
+
+    def _rows(self, lines: Iterable[str]) -> list[tuple[int, Passage]]:
+        rows = json_lines(DataFile(self.file.label, self.file.path), lines)
+        return list(converted(rows, lambda row: (row.number, _passage(row))))
+
+    def line_ends(self) -> int:
+        return len(_LINE_END.findall(self._bytes()))
+
+    def _lines(self) -> list[str]:
+        lines = []
+        for number, raw in enumerate(self._bytes().splitlines(), self.first_line):
+            try:
+                lines.append(raw.decode("utf-8-sig") + "\n")
+            except UnicodeDecodeError:
+                lines.append("\0")
+            if "\0" in lines[-1]:
+                raise RegraftError(f"{self.file.label} is binary, compressed or not saved as UTF-8 (line {number}).")
+        return lines
+
+    def _bytes(self) -> bytes:
         with self.file.open() as handle:
             handle.seek(self.span.start)
-            data = handle.read(len(self.span))
-        try:
-            return self._parse(data, 1)
-        except RegraftError:
-            # Only the message needs to know how many lines come before.
-            return self._parse(data, 1 + self._lines_before())
-
-    def _parse(self, data: bytes, first_line: int) -> list[Passage]:
-        lines = filled_lines(data, self.file.label, first_line)
-        if self.is_prose:
-            return [Passage.of(line) for _, line in lines]
-        return list(_json_rows(lines, self.file.label))
-
-    def _lines_before(self) -> int:
-        with self.file.open() as handle:
-            sizes = (min(_LARGE_SHARD, self.span.start - done) for done in range(0, self.span.start, _LARGE_SHARD))
-            return sum(handle.read(size).count(b"\n") for size in sizes)
-
-
-def filled_lines(data: bytes, label: str, first_line: int = 1) -> list[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    lines = []
-    for number, raw in enumerate(data.splitlines(), first_line):
-        try:
-            line = raw.decode("utf-8-sig").rstrip()
-        except UnicodeDecodeError:
-            line = "\0"
-        if "\0" in line:
-            raise RegraftError(f"{label} is binary, compressed or not saved as UTF-8 (line {number}).")
-        if line:
-            lines.append((number, line))
-    return lines
+            return handle.read(len(self.span))
 
 
 def shards_of(argument: str | os.PathLike[str]) -> list[Shard]:
@@ -69,21 +74,32 @@ def shards_of(argument: str | os.PathLike[str]) -> list[Shard]:
         raise RegraftError(f"{label} is not a file. --text needs {_FORMS}.")
     if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
         raise RegraftError(f"{label} is a table; export the column that holds the text. --text needs {_FORMS}.")
-    file = File.at(path, label)
+    if not (file := File.at(path, label)).size:
+        raise RegraftError(f"{label} holds no text.")
     # A power of two divides evenly among the usual numbers of workers.
     count = max(min(1 << (file.size // _SMALL_SHARD).bit_length(), _SHARDS_WANTED), -(-file.size // _LARGE_SHARD))
     with file.open() as handle:
         starts_as_json = re.match(rb'\s*\{\s*"', handle.read(_LOOKAHEAD).removeprefix(codecs.BOM_UTF8))
-        is_prose = not starts_as_json and path.suffix.lower() not in (".jsonl", ".ndjson", ".json")
+        is_prose = not starts_as_json and path.suffix.lower() not in JSON_SUFFIXES
         cuts = {_cut_after(handle, file.size * index // count, is_prose) for index in range(1, count)}
     return [Shard(file, range(start, stop), is_prose) for start, stop in pairwise(sorted({0, *cuts, file.size}))]
+
+
+def streamed_digest(file: File) -> str:
+    """Read and not mapped, because mapped pages count as resident memory."""
+    hasher = blake3()
+    with file.open() as handle:
+        while chunk := handle.read(_LARGE_SHARD):
+            hasher.update(chunk)
+    return hasher.hexdigest()
 
 
 def _cut_after(handle: IO[bytes], offset: int, is_prose: bool) -> int:
     """The start of the next line. Prose with no line end in sight is cut before a word, or else a character."""
     handle.seek(offset)
     while chunk := handle.read(_LOOKAHEAD):
-        may_cut_line = is_prose and len(chunk) == _LOOKAHEAD
+        chunk += handle.read(chunk.endswith(b"\r"))
+        may_cut_line = is_prose and len(chunk) >= _LOOKAHEAD
         for pattern in (_LINE_END, *_CUTS_IN_A_LINE * may_cut_line):
             if found := pattern.search(chunk):
                 return offset + found.end()

@@ -1,14 +1,13 @@
 """A user's probe text: plain text, or JSON Lines with `text` or `messages`."""
 
-import json
 import os
 import textwrap
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from regraft.errors import RegraftError
+from regraft.store.rows import JSON_SUFFIXES, BadRow, DataFile, Row, converted, json_lines, lowered, opened_text
 
 SELF = "self"
 _MOST_BYTES = 16_000_000
@@ -74,59 +73,36 @@ def read_text(argument: str | os.PathLike[str], least_tokens: int) -> TextFile |
         raise RegraftError(f"{label} is not a file. --text takes a file, or `self`.")
     if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
         raise RegraftError(f"{label} is a table; export the column that holds the text. {needed}")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            lines, is_cut = file.readlines(_MOST_BYTES), bool(file.read(1))
-    except UnicodeDecodeError:
-        raise RegraftError(f"{label} is binary, or not saved as UTF-8. {needed}") from None
+    with opened_text(path, label, needed) as file:
+        lines, is_cut = file.readlines(_MOST_BYTES), bool(file.read(1))
     if any("\0" in line for line in lines):
         raise RegraftError(f"{label} is binary, or not saved as UTF-8. {needed}")
-    filled = [(number, line.rstrip()) for number, line in enumerate(lines, 1) if line.strip()]
-    starts_as_json = bool(filled) and filled[0][1].lstrip().startswith('{"')
-    is_prose = not starts_as_json and path.suffix.lower() not in (".jsonl", ".ndjson", ".json")
-    rows = [Passage.of(line) for _, line in filled] if is_prose else list(_json_rows(filled, label))
+    filled = [line.rstrip() for line in lines if line.strip()]
+    starts_as_json = bool(filled) and filled[0].lstrip().startswith('{"')
+    is_prose = not starts_as_json and path.suffix.lower() not in JSON_SUFFIXES
+    found = map(Passage.of, filled) if is_prose else converted(json_lines(DataFile(label, path), lines), _passage)
+    rows = [row for row in found if row.scored.strip()]
     if not rows:
         raise RegraftError(f"{label} holds no text. {needed}")
     return TextFile(label, path, rows, is_prose, is_cut)
 
 
-def _json_rows(lines: list[tuple[int, str]], label: str) -> Iterator[Passage]:
-    for number, line in lines:
-        try:
-            row = _row(json.loads(line))
-        except (json.JSONDecodeError, RecursionError) as error:
-            cause = getattr(error, "msg", "it is nested too deeply")
-            raise RegraftError(
-                f"Line {number} of {label} is not JSON ({cause}). Put one object on each line."
-            ) from None
-        except ValueError as error:
-            raise RegraftError(f"Line {number} of {label} {error}.") from None
-        if row.scored.strip():
-            yield row
-
-
-def _row(content: Any) -> Passage:
-    match _lowered(content):
+def _passage(row: Row) -> Passage:
+    match row.fields:
         case {"messages": [_, *_] as messages}:
             turns = tuple(map(_turn, messages))
             if not any(turn.role == "assistant" for turn in turns):
-                raise ValueError("has no assistant message, and models are compared on what the assistant says")
+                raise BadRow("has no assistant message, and models are compared on what the assistant says")
             return Passage(turns, is_chat=True)
         case {"text": str() | None as text}:
             return Passage.of(text or "")
-        case dict(fields):
-            raise ValueError(f"needs a string `text` or a list of `messages`; it has {', '.join(fields) or 'nothing'}")
-    raise ValueError("is not an object. Put one object, with `text` or `messages`, on each line")
+    raise BadRow(f"needs a string `text` or a list of `messages`; it has {', '.join(row.fields) or 'nothing'}")
 
 
 def _turn(message: Any) -> Turn:
-    match _lowered(message):
+    match lowered(message):
         case {"role": str(role), "content": str(content)}:
             return Turn(role.strip().lower(), content)
         case {"role": str(role), "content": list(parts)} if all(isinstance(part, dict) for part in parts):
             return Turn(role.strip().lower(), "".join(str(part.get("text", "")) for part in parts))
-    raise ValueError("has a message without a `role` and a `content` that is text")
-
-
-def _lowered(content: Any) -> Any:
-    return {key.strip().lower(): value for key, value in content.items()} if isinstance(content, dict) else content
+    raise BadRow("has a message without a `role` and a `content` that is text")

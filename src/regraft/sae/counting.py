@@ -1,0 +1,23 @@
+"""Progress for jobs whose share of the work is not a number of bytes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from regraft.engine import progress
+
+
+@contextmanager
+def counted_by(step: progress.Advance, jobs: int) -> Iterator[None]:
+    """Have a round advance a bar that is there already, by one for each job."""
+
+    class Shared(progress.Display):
+        @contextmanager
+        def track(self, title: str, total: int, *, in_bytes: bool) -> Iterator[progress.Advance]:
+            step(jobs - total)  # Those that an interrupted run had finished.
+            yield step
+
+    shown = progress.display.set(Shared())
+    try:
+        yield
+    finally:
+        progress.display.reset(shown)

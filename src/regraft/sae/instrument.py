@@ -1,0 +1,154 @@
+"""A model that stops where an SAE reads, together with that SAE."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
+from regraft.models.classes import Classes
+from regraft.models.live import LiveModel, load_live, running_dtype
+from regraft.models.sites import Site
+from regraft.models.taps import Tap, find_place
+from regraft.sae.autoencoder import Sae, fingerprint_of
+from regraft.sae.layout import Layout
+from regraft.sae.vocabulary import Ids, Vocabulary
+from regraft.store.checkpoint import Checkpoint
+from regraft.store.spec import Spec
+from regraft.store.values import Value
+
+OUTLIER_FACTOR = 10
+"""A token whose norm is more than this many times the median is an attention sink, and fires nearly everything."""
+_LOADING = threading.Lock()
+
+
+class Batch(NamedTuple):
+    """Windows, padded on the right. All but `hidden` are [windows, positions]."""
+
+    ids: Tensor
+    hidden: Tensor
+    norms: Tensor
+    is_real: Tensor
+    is_ordinary: Tensor
+    """Neither padding nor a special token."""
+
+    def counted(self, median_norm: float) -> Tensor:
+        return self.is_ordinary & (self.norms <= OUTLIER_FACTOR * median_norm)
+
+
+@dataclass(frozen=True, eq=False)
+class Instrument:
+    live: LiveModel
+    vocabulary: Vocabulary
+    tap: Tap
+    sae: Sae
+    sae_label: str
+    sae_fingerprint: str
+    device: str
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that the model takes after the start token."""
+        limit = getattr(self.live.model.config.get_text_config(), "max_position_embeddings", None)
+        return int(min(limit or 1 << 30, self.live.tokenizer.model_max_length)) - len(self.vocabulary.start)
+
+    def read(self, windows: Sequence[Ids]) -> Batch:
+        """Each window is run alone, after the start token."""
+        start, length = self.vocabulary.start, max(map(len, windows))
+        rows = [[*start, *window, *[self.vocabulary.pad] * (length - len(window))] for window in windows]
+        self._require_embedded(max(map(max, rows)))
+        ids = torch.tensor(rows, dtype=torch.int64, device=self.device)
+        ends = torch.tensor([len(start) + len(window) for window in windows], device=self.device)
+        is_real = torch.arange(ids.shape[1], device=self.device) < ends[:, None]
+        hidden = self._fitted(self.tap.read(ids, is_real.long())[:, len(start) :]).float().contiguous()
+        ids, is_real = ids[:, len(start) :], is_real[:, len(start) :]
+        is_special = torch.isin(ids, ids.new_tensor(self.vocabulary.special))
+        return Batch(ids, hidden, self.sae.seen(hidden).norm(dim=2), is_real, is_real & ~is_special)
+
+    def sample(self, windows: Sequence[Ids], batch_size: int) -> tuple[Tensor, float]:
+        """The activations of the tokens that count, and the median norm."""
+        batches = [self.read(windows[part]) for part in slices(len(windows), batch_size)]
+        norms = torch.cat([batch.norms[batch.is_ordinary] for batch in batches] or [torch.zeros(0)])
+        if not len(norms):
+            raise RegraftError(f"The text has no ordinary tokens: to {self.live.label}, all are special or unknown.")
+        if not (median := norms.median()).isfinite():
+            raise RegraftError(f"{self.live.label} gives NaN or infinite activations at {self.tap.place.name}.")
+        return torch.cat([batch.hidden[batch.counted(float(median))] for batch in batches]), float(median)
+
+    def _fitted(self, hidden: Tensor) -> Tensor:
+        layout, width = self.sae.layout, hidden.shape[2]
+        if layout.head is not None and not width % layout.width and layout.head < width // layout.width:
+            return hidden.split(layout.width, dim=2)[layout.head]
+        if width != layout.width:
+            raise RegraftError(
+                f"{self.sae_label} reads vectors of width {layout.width:,}, but {self.tap.place.name} in "
+                f"{self.live.label} has width {width:,}. Check the model, and --layer or --module.{trained_on(layout)}"
+            )
+        return hidden
+
+    def _require_embedded(self, token: int) -> None:
+        if token >= (rows := len(self.live.model.get_input_embeddings().weight)):
+            raise RegraftError(f"The tokenizer of {self.live.label} gives id {token:,}, but it embeds only {rows:,}.")
+
+
+@dataclass(frozen=True)
+class Rig:
+    """How to build an instrument, in a form that a job can take. Threads share one, and a Ray worker builds its own."""
+
+    label: str
+    tensors: tuple[tuple[str, Value], ...]
+    files: tuple[tuple[str, Path | bytes], ...]
+    trust_remote_code: bool
+    sae_label: str
+    layout: Layout
+    built: Instrument | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, model: Checkpoint, classes: Classes, sae_label: str, layout: Layout) -> "Rig":
+        files = tuple((name, own.absolute() if isinstance(own, Path) else own) for name, own in model.files.items())
+        return cls(model.label, tuple(model.tensors.items()), files, classes.trust_remote_code, sae_label, layout)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the instrument takes."""
+        specs = [value.spec for _, value in self.tensors]
+        itemsize = Spec(running_dtype(specs), ()).itemsize
+        return sum(spec.numel for spec in specs) * itemsize + 4 * self.layout.features * self.layout.width
+
+    def built_here(self, runner: Runner, classes: Classes) -> "Rig":
+        return replace(self, built=self._build(runner, classes))
+
+    def on(self, device: str) -> Instrument:
+        if self.built and self.built.device == device:
+            return self.built
+        with _LOADING:
+            return _built_by_worker(replace(self, built=None), device)
+
+    def _build(self, runner: Runner, classes: Classes) -> Instrument:
+        live = load_live(runner, classes, Checkpoint(self.label, dict(self.tensors), dict(self.files), ()), {})
+        tap = Tap(live.model, find_place(live.model, self.layout.site or Site(), self.label), self.label)
+        vocabulary, sae = Vocabulary(self.label, live.tokenizer), Sae.load(runner, self.layout)
+        vocabulary.encode([""])  # The first call resets its padding and truncation, which threads cannot do at once.
+        identity = fingerprint_of(runner, self.layout, sae.encoder)
+        return Instrument(live, vocabulary, tap, sae, self.sae_label, identity, runner.device)
+
+
+def slices(total: int, size: int) -> Iterator[slice]:
+    return (slice(first, first + size) for first in range(0, total, size))
+
+
+def trained_on(layout: Layout) -> str:
+    return f" Its config says that it was trained on {layout.trained_on}." if layout.trained_on else ""
+
+
+@lru_cache(maxsize=1)
+def _built_by_worker(rig: Rig, device: str) -> Instrument:
+    with Runner(1) as runner:
+        runner.use_torch(device)
+        return rig._build(runner, Classes(rig.trust_remote_code))

@@ -1,0 +1,180 @@
+"""A max-acts file: for each feature, the windows of a corpus that activate it most."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from regraft import wording
+from regraft.engine.job import Job
+from regraft.engine.reader import Reader
+from regraft.errors import RegraftError, refuse_if
+from regraft.sae.opening import SaeFiles
+from regraft.sae.results import FeatureWindows
+from regraft.sae.top import Array
+from regraft.sae.vocabulary import Vocabulary
+from regraft.store.banks import Origin
+from regraft.store.checkpoint import Source
+from regraft.store.jsonfiles import dump_json, parse_versioned
+from regraft.store.values import Stored, Value
+
+ACTS, TOKENS, LENGTHS, SOURCES = "max_acts", "max_tokens", "lengths", "max_src"
+FIRE_COUNTS, COUNTED, ORIGIN = "fire_counts", "n_tokens", "regraft"
+_BLOCKS_PER_JOB = 16
+_SAMPLED_FEATURES, _SAMPLED_WINDOWS = 6, 3
+
+
+@dataclass(frozen=True, eq=False)
+class MaxActs:
+    """In either layout: with each token's activation, or with only the peak, at which the window then ends."""
+
+    label: str
+    tensors: dict[str, Stored]
+
+    @classmethod
+    def checked(cls, source: Source, sae: SaeFiles) -> "MaxActs":
+        label, tensors = source.location.label, {value.name: value for value in source.stored}
+        if missing := [name for name in (TOKENS, ACTS) if name not in tensors]:
+            has = wording.listing(tensors) or "no tensors"
+            raise RegraftError(f"{label} is no max-acts file: it lacks {' and '.join(missing)}, and has {has}.")
+        tokens, acts = tensors[TOKENS].spec, tensors[ACTS].spec
+        problems = []
+        if len(tokens.shape) != 3 or not tokens.numel or acts.shape not in (tokens.shape, tokens.shape[:2]):
+            problems.append(f"{TOKENS} has the shape {list(tokens.shape)}, and {ACTS} has {list(acts.shape)}.")
+        if LENGTHS in tensors and (shape := tensors[LENGTHS].spec.shape) != tokens.shape[:2]:
+            problems.append(f"{TOKENS} has the shape {list(tokens.shape)}, and {LENGTHS} has {list(shape)}.")
+        if tokens.is_float or not acts.is_float:
+            problems.append(f"{TOKENS} holds {tokens.dtype}, and {ACTS} holds {acts.dtype}.")
+        refuse_if(problems, f"{label} needs ids as [features, windows, tokens], and floats for each token or window")
+        if tokens.shape[0] != sae.layout.features:
+            raise RegraftError(
+                f"{label} is for another SAE: it has {wording.count(tokens.shape[0], 'feature')}, "
+                f"and {sae.label} has {sae.layout.features:,}."
+            )
+        return cls(label, tensors)
+
+    @cached_property
+    def origin(self) -> Origin:
+        """Empty, unless regraft wrote the file."""
+        if ORIGIN not in self.tensors:
+            return Origin()
+        content = Reader().whole(self.tensors[ORIGIN]).numpy().tobytes()
+        return parse_versioned(Origin, content, f"`{ORIGIN}` in {self.label}")
+
+    @property
+    def read(self) -> list[Stored]:
+        """The tensors that a bank depends on."""
+        return [self.tensors[name] for name in (TOKENS, ACTS, LENGTHS, ORIGIN) if name in self.tensors]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensors[TOKENS].spec.shape
+
+    def require_tokenizer(self, vocabulary: Vocabulary, ids: Array) -> None:
+        if ids.size and not 0 <= (lowest := ids.min()) <= (highest := ids.max()) < vocabulary.size:
+            raise RegraftError(
+                f"{self.label} has token ids from {lowest:,} to {highest:,}, but the tokenizer of {vocabulary.label} "
+                f"has {vocabulary.size:,} tokens. Give the model that was scanned as --tokenizer."
+            )
+        if self.origin.vocabulary not in (None, vocabulary.digest):
+            raise RegraftError(
+                f"The ids in {self.label} are those of {self.origin.model}, and mean other tokens to "
+                f"{vocabulary.label}. Give the model that was scanned as --tokenizer."
+            )
+
+    def peak_jobs(self) -> list[Job[Array]]:
+        """Joined, their results are the peak of every window."""
+        acts = self.tensors[ACTS]
+        per_window = acts.spec.numel // (self.shape[0] * self.shape[1])
+        return [Job(_peaks, (acts, run, per_window), _nbytes(acts, run)) for run in _runs(acts)]
+
+    def token_jobs(self, slots: Array) -> list[Job[Array]]:
+        """Joined, their results are the tokens of these windows, which are numbered in ascending order."""
+        tokens, length = self.tensors[TOKENS], self.shape[2]
+        jobs = []
+        for run in _runs(tokens):
+            first, stop = np.searchsorted(slots, [run[0].start // length, run[-1].stop // length])
+            jobs.append(Job(_windows, (tokens, run, slots[first:stop].tobytes()), _nbytes(tokens, run)))
+        return jobs
+
+    def is_real(self, slots: Array) -> Array:
+        """Which of these windows' tokens are no padding."""
+        length = self.shape[2]
+        if LENGTHS not in self.tensors:
+            return np.ones((len(slots), length), bool)
+        is_real: Array = np.arange(length) < self._lengths[slots, None]
+        return is_real if self._has_each_token else is_real[:, ::-1]
+
+    def windows_of(self, feature: int, most: int, vocabulary: Vocabulary) -> FeatureWindows:
+        _, top, length = self.shape
+        tokens, acts = (_row(self.tensors[name], feature).view(top, -1) for name in (TOKENS, ACTS))
+        peaks = acts.float().amax(1).numpy()
+        is_real = self.is_real(feature * top + np.arange(top))
+        windows = []
+        for slot in [slot for slot in np.argsort(-peaks, kind="stable")[:most] if peaks[slot] > 0]:
+            ids, kept = tokens[slot].numpy()[is_real[slot]], acts[slot].tolist()
+            self.require_tokenizer(vocabulary, ids)
+            per_token = np.array([None] * (length - len(kept)) + kept)[is_real[slot]]
+            windows += [vocabulary.window(ids.tolist(), per_token.tolist())] if len(ids) else []
+        peak = max(float(peaks.max()), 0.0)
+        return FeatureWindows(feature=feature, peak=peak, firing_rate=self._firing_rate(feature), windows=windows)
+
+    def samples(self, features: Array, vocabulary: Vocabulary) -> list[FeatureWindows]:
+        """A few windows of a few of these features, evenly spaced."""
+        spaced = np.linspace(0, len(features) - 1, min(len(features), _SAMPLED_FEATURES)).astype(int)
+        return [self.windows_of(feature, _SAMPLED_WINDOWS, vocabulary) for feature in features[spaced].tolist()]
+
+    @property
+    def _has_each_token(self) -> bool:
+        return len(self.tensors[ACTS].spec.shape) == 3
+
+    @cached_property
+    def _lengths(self) -> Array:
+        return Reader().whole(self.tensors[LENGTHS]).long().numpy().reshape(-1)
+
+    def _firing_rate(self, feature: int) -> float | None:
+        if not {FIRE_COUNTS, COUNTED, ORIGIN} <= self.tensors.keys():
+            return None
+        return float(_row(self.tensors[FIRE_COUNTS], feature)) / max(float(Reader().whole(self.tensors[COUNTED])), 1)
+
+
+def require_same_sae(origin: Origin, label: str, fingerprint: str, sae_label: str) -> None:
+    if origin.sae_fingerprint not in (None, fingerprint):
+        raise RegraftError(
+            f"{label} is for another SAE: it records the fingerprint {origin.sae_fingerprint!s:.14}, "
+            f"and {sae_label} has {fingerprint:.14}."
+        )
+
+
+def as_tensor(origin: Origin) -> Tensor:
+    """Kept inside the file, so that the file can travel alone."""
+    return torch.frombuffer(bytearray(dump_json(origin.model_dump(exclude_none=True))), dtype=torch.uint8)
+
+
+def _runs(value: Value) -> list[tuple[range, ...]]:
+    blocks = value.spec.blocks()
+    return [tuple(blocks[start : start + _BLOCKS_PER_JOB]) for start in range(0, len(blocks), _BLOCKS_PER_JOB)]
+
+
+def _nbytes(value: Value, run: tuple[range, ...]) -> int:
+    return sum(map(len, run)) * value.spec.itemsize
+
+
+def _row(value: Value, index: int) -> Tensor:
+    size = value.spec.numel // value.spec.shape[0]
+    return value.read(Reader(), range(index * size, (index + 1) * size))
+
+
+def _peaks(reader: Reader, acts: Value, blocks: tuple[range, ...], per_window: int) -> Array:
+    return torch.cat([acts.read(reader, block).view(-1, per_window).amax(1) for block in blocks]).float().numpy()
+
+
+def _windows(reader: Reader, tokens: Value, blocks: tuple[range, ...], packed: bytes) -> Array:
+    slots, length, found = np.frombuffer(packed, np.int64), tokens.spec.shape[2], []
+    for block in blocks:
+        rows = tokens.read(reader, block).view(-1, length).numpy()
+        inside = slots - block.start // length
+        found.append(rows[inside[(inside >= 0) & (inside < len(rows))]])
+    return np.concatenate(found)

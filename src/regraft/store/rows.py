@@ -1,0 +1,254 @@
+"""The one reader of people's tables: JSON Lines, CSV as spreadsheets save it, and Parquet."""
+
+import ast
+import csv
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO, TypeVar
+
+from regraft import wording
+from regraft.errors import RegraftError, refuse_if
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_SEPARATORS = ",;\t|"
+_MOST_TITLE_LINES = 50
+_T = TypeVar("_T")
+
+
+class BadRow(ValueError):
+    """What is wrong with a row, worded to follow "Line 3 of data.csv"."""
+
+
+@dataclass(frozen=True)
+class DataFile:
+    label: str
+    path: Path
+    counts_in: str = "Line"
+    is_typed: bool = True
+    """Whether it tells a number from a string. In CSV every cell is a string."""
+
+    @classmethod
+    def at(cls, argument: str | os.PathLike[str]) -> "DataFile":
+        label, path = os.fspath(argument), Path(argument).expanduser()
+        if not path.is_file():
+            raise RegraftError(f"{label} is not a file.")
+        return cls(label, path)
+
+
+class Row(NamedTuple):
+    file: DataFile
+    number: int
+    fields: dict[str, Any]
+    """By `column_name`."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file.counts_in} {self.number} of {self.file.label}"
+
+    def need(self, column: str) -> Any:
+        if column not in self.fields:
+            has = wording.listing(self.fields, 12) or "nothing"
+            raise RegraftError(f"{self.place} has no `{column}`; it has {has}.")
+        return self.fields[column]
+
+    def listed(self, column: str) -> Any:
+        """A list: the column `logits`, or else the columns `logit_0`, `logit_1`... up to the last that is filled."""
+        if column in self.fields or not (names := _numbered_columns(column, tuple(self.fields))):
+            return self.need(column)
+        cells = [self.fields[name] for name in names]
+        while cells and is_blank(cells[-1]):
+            cells.pop()
+        if any(map(is_blank, cells)):
+            raise BadRow(f"is ragged: it has an empty cell among its {column}")
+        return cells
+
+
+def read_rows(file: DataFile, anchor: str) -> Iterator[Row]:
+    """The rows that are not empty. A table's header is the first line that names the column `anchor`."""
+    suffix = file.path.suffix.lower()
+    if suffix in _WORKBOOK_SUFFIXES:
+        raise RegraftError(f"{file.label} is a workbook. Save the sheet as CSV UTF-8.")
+    rows = _parquet_rows(file) if suffix in (".parquet", ".pq") else _text_rows(file, anchor)
+    if (first := next(rows, None)) is None:
+        raise RegraftError(f"{file.label} holds no rows.")
+    return chain([first], rows)
+
+
+def converted(rows: Iterable[Row], convert: Callable[[Row], _T]) -> Iterator[_T]:
+    """Each row converted. After the last, all the bad ones are refused together."""
+    problems = []
+    for row in rows:
+        try:
+            yield convert(row)
+        except BadRow as error:
+            problems.append(f"{row.place} {error}.")
+    if len(problems) == 1:
+        raise RegraftError(problems[0])
+    refuse_if(problems, "The data cannot be used")
+
+
+@contextmanager
+def opened_text(path: Path, label: str, remedy: str) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig") as text:
+            yield text
+    except UnicodeDecodeError:
+        raise RegraftError(f"{label} is binary, or not saved as UTF-8. {remedy}") from None
+
+
+def json_lines(file: DataFile, lines: Iterable[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if not line.isspace():
+            yield _object_row(file, number, _parsed(line, file, number))
+
+
+def folded(name: str) -> str:
+    """One form for the ways of typing a name: in either case, with spaces around it, with accents composed or not."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
+@lru_cache(maxsize=4096)
+def column_name(typed: str) -> str:
+    """`Text pair` as `text_pair`."""
+    return re.sub(r"[\s-]+", "_", folded(typed))
+
+
+def lowered(content: Any) -> Any:
+    return {column_name(key): value for key, value in content.items()} if isinstance(content, dict) else content
+
+
+def is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def as_text(cell: Any) -> str:
+    """A scalar as a name, which is the same whether it was saved as 3, 3.0 or "3"."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def as_number(cell: Any) -> float | None:
+    """A cell's number, with a decimal point or a decimal comma."""
+    try:
+        return float(cell.replace(",", ".").replace("−", "-") if isinstance(cell, str) else cell)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def as_numbers(cell: Any) -> list[float] | None:
+    """A list of numbers, also as text: `[1.5, 2]`, `1.5 2` or `1,5; 2`."""
+    if isinstance(cell, list) and set(map(type, cell)) == {float}:
+        return cell
+    if isinstance(cell, str):
+        inside = cell.strip().strip("[]")
+        cell = inside.split(";") if ";" in inside else inside.split(",") if "," in inside else inside.split()
+    numbers: list[Any] = [as_number(item) for item in cell] if isinstance(cell, list) else [as_number(cell)]
+    return None if None in numbers else numbers
+
+
+def unpacked(cell: Any) -> Any:
+    """The list or object that a cell holds as JSON, or as Python prints it. Anything else stays as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(cell.strip())
+    return cell
+
+
+def _text_rows(file: DataFile, anchor: str) -> Iterator[Row]:
+    with opened_text(file.path, file.label, "In a spreadsheet, choose CSV UTF-8.") as text:
+        head = list(islice(text, _MOST_TITLE_LINES))
+        start, lines = "".join(head).lstrip(), chain(head, text)
+        if re.match(r"\[\s*\{", start):
+            items = DataFile(file.label, file.path, "Item")
+            for number, content in enumerate(_parsed("".join(lines), file, 1), 1):
+                yield _object_row(items, number, content)
+        elif start.startswith("{") or file.path.suffix.lower() in JSON_SUFFIXES:
+            yield from json_lines(file, lines)
+        elif start:
+            yield from _table_rows(DataFile(file.label, file.path, is_typed=False), head, lines, anchor)
+
+
+def _parsed(text: str, file: DataFile, first_line: int) -> Any:
+    try:
+        return json.loads(text.rstrip())
+    except (ValueError, RecursionError) as error:
+        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", "it is too deep or too long")
+        raise RegraftError(f"Line {line} of {file.label} is not JSON ({cause}). Put one object on each line.") from None
+
+
+def _object_row(file: DataFile, number: int, content: Any) -> Row:
+    row = Row(file, number, lowered(content))
+    if not isinstance(content, dict):
+        raise RegraftError(f"{row.place} is not an object. Put one object, in braces, on each line.")
+    return row
+
+
+def _table_rows(file: DataFile, head: list[str], lines: Iterator[str], anchor: str) -> Iterator[Row]:
+    csv.field_size_limit(2**31 - 1)
+    above, separator, header = _header(file, head, anchor)
+    width = max(place for place, name in enumerate(header, 1) if name)
+    # Strict, because an unclosed quote would otherwise swallow the rows that follow it.
+    reader = csv.reader(islice(lines, above + 1, None), delimiter=separator, skipinitialspace=True, strict=True)
+    number = above + 2
+    try:
+        for cells in reader:
+            if "".join(cells).strip() and not _repeats(header, cells, anchor):
+                if len(cells) < width or "".join(cells[len(header) :]).strip():
+                    raise RegraftError(
+                        f"Line {number} of {file.label} is ragged: it has {wording.count(len(cells), 'cell')}, and the "
+                        f"header has {width}. Fill the row, and put quotes around a cell that holds {separator!r}."
+                    )
+                yield Row(file, number, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+            number = above + 2 + reader.line_num
+    except csv.Error as error:
+        raise RegraftError(f"Line {number} of {file.label} is not CSV ({error}). Check its quotes.") from None
+
+
+def _header(file: DataFile, head: list[str], anchor: str) -> tuple[int, str, list[str]]:
+    """The number of lines above the header, its separator, and its names."""
+    for above, line in enumerate(head):
+        for separator in _SEPARATORS:
+            header = [
+                column_name(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            ]
+            names = [name for name in header if name]
+            if anchor in names and len(names) > 1:
+                if twice := [name for name in names if names.count(name) > 1]:
+                    raise RegraftError(f"Line {above + 1} of {file.label} names the column `{twice[0]}` twice.")
+                return above, separator, header
+    first = next(line.strip() for line in head if line.strip())
+    raise RegraftError(f"{file.label} has no header with `{anchor}` and other columns. It starts with {first[:80]!r}.")
+
+
+def _repeats(header: list[str], cells: list[str], anchor: str) -> bool:
+    """Whether a row is the header again, as where two exports were joined."""
+    place = header.index(anchor)
+    return place < len(cells) and column_name(cells[place]) == anchor and list(map(column_name, cells)) == header
+
+
+def _parquet_rows(file: DataFile) -> Iterator[Row]:
+    from pyarrow import ArrowException, parquet  # type: ignore[import-untyped]
+
+    file = DataFile(file.label, file.path, "Row")
+    try:
+        with parquet.ParquetFile(file.path) as table:
+            contents = (content for batch in table.iter_batches() for content in batch.to_pylist())
+            for number, content in enumerate(contents, 1):
+                yield _object_row(file, number, content)
+    except ArrowException as error:
+        raise RegraftError(f"{file.label} is not a readable Parquet file: {error}") from None
+
+
+@lru_cache(maxsize=64)
+def _numbered_columns(column: str, names: tuple[str, ...]) -> list[str]:
+    pattern = re.compile(rf"(?:{re.escape(column)}|{re.escape(column.removesuffix('s'))})[_.]?\d*")
+    return sorted(filter(pattern.fullmatch, names), key=wording.natural_order)
