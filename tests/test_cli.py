@@ -14,7 +14,8 @@ import regraft
 from regraft.cli.main import app
 
 COMMANDS = dict(get_command(app).commands)
-COMMANDS |= {f"adapter {name}": command for name, command in COMMANDS.pop("adapter").commands.items()}
+for group in ("adapter", "sae"):
+    COMMANDS |= {f"{group} {name}": command for name, command in COMMANDS.pop(group).commands.items()}
 
 
 def run(*arguments, status=0):

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import saes
 import tiny
 from test_cli import run
 
@@ -18,6 +19,8 @@ def test_commands(page, base, tuned, adapter, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.save(tiny.tokenizer(), base)
     adapter.rename("lora")
+    if page.name == "sae.md":
+        saes.manual_inputs(tmp_path)
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     lines = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
     commands = [line[1:] for line in lines if line[:1] == ["regraft"]]
