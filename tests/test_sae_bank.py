@@ -10,6 +10,8 @@ import pytest
 import saes
 import tiny
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 from test_cli import run
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -24,6 +26,17 @@ from regraft.sae.vocabulary import Vocabulary
 
 OWN = saes.weights()
 V1 = Path(__file__).parent / "frozen" / "v1" / "sae"
+
+
+def byte_level():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_tokens(["<think>", "é €", "né"])
+    return Vocabulary("bytes", PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>"))
+
+
+BYTES = byte_level()
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +158,11 @@ class TestBank:
         with pytest.raises(RegraftError, match=message):
             bank(**options)
         assert not out.exists()
+
+    def test_an_encoder_with_nan_is_refused(self, bank, tmp_path):
+        saes.dictionary_learning(tmp_path, OWN | {"W_enc": OWN["W_enc"].index_fill(1, torch.tensor(5), torch.nan)})
+        with pytest.raises(RegraftError, match=r"encoder\.weight in .* holds NaN"):
+            bank()
 
     def test_a_scan_knows_its_sae_and_its_tokenizer(self, scanned, out, tmp_path):
         scan, model, other = scanned / "scan", scanned / "model", saes.saelens(tmp_path / "other", saes.weights(1))
@@ -287,9 +305,12 @@ class TestShow:
         assert (window.pieces, window.activations) == (["w4", " w5"], [None, 1])
 
     def test_the_bytes_of_a_character_are_one_piece(self):
-        alphabet = pre_tokenizers.ByteLevel.alphabet()
-        backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-        vocabulary = Vocabulary("bytes", PreTrainedTokenizerFast(tokenizer_object=backend))
-        window = vocabulary.window(vocabulary.encode(["a€b"])[0], [0, 1, 3, 2, 0])
+        window = BYTES.window(BYTES.encode(["a€b"])[0], [0, 1, 3, 2, 0])
         assert (window.pieces, window.activations) == (["a", "€", "b"], [0, 3, 0])
+
+
+@given(st.lists(st.integers(-1, 259) | st.integers(256, 259), min_size=1), st.text())
+def test_joining_bytes_decodes_as_the_tokenizer_does(noise, text):
+    ids = [*BYTES.encode([text])[0][1:], *noise]
+    expected = BYTES.tokenizer.decode([own for own in ids if own >= 0], skip_special_tokens=True).strip()
+    assert BYTES.texts(np.array([ids])) == [expected]

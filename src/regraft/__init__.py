@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from regraft.lora.live.record import AdapterRecord
     from regraft.lora.live.training import TrainingState
     from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
+    from regraft.merging.merge import merge
+    from regraft.merging.methods.registry import merge_method
+    from regraft.merging.results import MergeResult
     from regraft.sae.bank import sae_bank
     from regraft.sae.dataset import Bank
     from regraft.sae.results import BankResult, ScanResult, ScoreResult, ShowResult
@@ -45,6 +48,7 @@ __all__ = [
     "DiffResult",
     "ExtractResult",
     "InspectResult",
+    "MergeResult",
     "RegraftError",
     "RewriteResult",
     "ScanResult",
@@ -63,6 +67,8 @@ __all__ = [
     "extract",
     "fingerprint",
     "inspect",
+    "merge",
+    "merge_method",
     "sae_bank",
     "sae_scan",
     "sae_score",
@@ -87,6 +93,9 @@ _HOMES = {
     "lora.live.record": ["AdapterRecord"],
     "lora.live.training": ["TrainingState"],
     "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ExtractResult", "RewriteResult"],
+    "merging.merge": ["merge"],
+    "merging.methods.registry": ["merge_method"],
+    "merging.results": ["MergeResult"],
     "sae.scan": ["sae_scan"],
     "sae.bank": ["sae_bank"],
     "sae.score": ["sae_score"],

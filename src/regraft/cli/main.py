@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from regraft.cli import adapter, checks, lora, sae
+from regraft.cli import adapter, checks, lora, merging, sae
 from regraft.version import __version__
 
 app = typer.Typer(
@@ -19,9 +19,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.add_typer(lora.commands)
-app.add_typer(sae.commands, name="sae")
+app.add_typer(merging.commands)
 app.add_typer(checks.commands)
 app.add_typer(adapter.commands, name="adapter")
+app.add_typer(sae.commands, name="sae")
 
 
 def _print_version(wanted: bool) -> None:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import transformers
+from tokenizers import decoders, pre_tokenizers
 
 from regraft.models.configs import quietly
 from regraft.store import sidefiles
@@ -30,6 +31,22 @@ def decodes_plainly(tokenizer: Any) -> bool:
     stock = transformers.PreTrainedTokenizerFast
     is_stock = all(getattr(type(tokenizer), name, None) is getattr(stock, name) for name in ("decode", "_decode"))
     return is_stock and not tokenizer.clean_up_tokenization_spaces
+
+
+def token_bytes(tokenizer: Any, ids: dict[str, int]) -> dict[int, bytes] | None:
+    """The bytes of each token that is not special, if decoding does nothing but join them."""
+    if not (decodes_plainly(tokenizer) and isinstance(tokenizer.backend_tokenizer.decoder, decoders.ByteLevel)):
+        return None
+    # A printable byte stands for itself, and the others for the characters from 256 up, in order.
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    unprintable = dict(enumerate((byte for byte in range(256) if chr(byte) not in alphabet), 256))
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    special = {index for index, token in added.items() if token.special}
+    return {
+        index: token.translate(unprintable).encode("latin-1") if alphabet.issuperset(token) else token.encode()
+        for token, index in ids.items()
+        if index not in special
+    }
 
 
 def describe(tokenizer: Any) -> Json:

@@ -1,6 +1,7 @@
 """An SAE in memory."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -8,13 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from regraft.engine.derived import Resident
+from regraft.engine.digests import block_hashes, hash_jobs
 from regraft.engine.job import Job
-from regraft.engine.reader import Reader
+from regraft.engine.reader import Reader, refuse_non_finite
 from regraft.engine.runner import Runner
 from regraft.sae.layout import Layout, Matrix
 from regraft.store.fingerprint import Fingerprint, TensorPrint
 from regraft.store.hashing import combine
-from regraft.store.values import Stored, Value, as_bytes
+from regraft.store.values import Ref, Stored, Value, as_bytes, as_tensor
 
 _BLOCKS_PER_JOB = 16
 _LAYER_NORM_EPSILON = 1e-5
@@ -38,6 +40,28 @@ class Loading:
         return self._rows
 
 
+class Mapped:
+    """The same without a copy, for a matrix that `can_map`. Its jobs only hash and check it."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self._stored = matrix.stored
+        self.jobs = hash_jobs(matrix.stored)
+
+    @staticmethod
+    def can_map(matrix: Matrix) -> bool:
+        stored = matrix.stored
+        return isinstance(stored, Ref) and not matrix.transposed and not stored.offset % stored.spec.itemsize
+
+    def finish(self, runner: Runner) -> Tensor:
+        stored = cast(Ref, self._stored)
+        if not all(block.finite for own in runner.run("Reading the SAE", self.jobs, here=True) for block in own):
+            refuse_non_finite(stored)
+        with stored.file.open() as handle:
+            # Copy-on-write, because torch has no read-only tensors.
+            data = np.memmap(handle, np.uint8, "c", stored.offset, stored.spec.nbytes)
+        return as_tensor(data, stored).view(stored.spec.shape)
+
+
 def fingerprint(reader: Reader, encoder: Value, bias: Value) -> str:
     """Of the encoder, as [features, width], and its bias."""
     tensors = {
@@ -55,6 +79,8 @@ def fingerprint_of(runner: Runner, layout: Layout, encoder: Tensor | None = None
     rows: Value = layout.encoder.stored
     if layout.encoder.transposed:
         rows = Resident.of(Loading(layout.encoder).finish(runner) if encoder is None else encoder)
+    elif encoder is None:
+        block_hashes(runner, [rows])
     return fingerprint(Reader(known=runner.ledger), rows, layout.bias)
 
 

@@ -16,14 +16,14 @@ from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.sae import neighbours
-from regraft.sae.autoencoder import Loading, fingerprint_of
+from regraft.sae.autoencoder import Loading, Mapped, fingerprint_of
 from regraft.sae.directions import LEAST_NORM, Directions
 from regraft.sae.maxacts import MaxActs, require_same_sae
 from regraft.sae.opening import SaeFiles, TokenizerFiles, describe
 from regraft.sae.recipe import SHORTEST_TEXT, Recipe
 from regraft.sae.results import BankResult
 from regraft.sae.top import Array
-from regraft.sae.vocabulary import Vocabulary
+from regraft.sae.vocabulary import ABSENT, Vocabulary
 from regraft.store import banks, datafiles
 from regraft.store.checkpoint import Source
 from regraft.store.hashing import BlockHash, hash_block
@@ -55,7 +55,7 @@ class Banking:
         self.matrix = layout.encoder if recipe.direction == "encoder" else layout.decoder
         features, top, length = self.max_acts.shape
         kept = self.matrix.stored.spec.nbytes + features * min(recipe.targets, top) * length * _BYTES_PER_TOKEN
-        loading = Loading(self.matrix)
+        loading = Mapped(self.matrix) if Mapped.can_map(self.matrix) else Loading(self.matrix)
         runner.require_room("The bank", kept + max(job.need for job in loading.jobs))
         runner.budget.libraries += kept
 
@@ -147,10 +147,7 @@ class Banking:
         texts = []
         for first in range(0, len(tokens), _WINDOWS_AT_ONCE):
             part = slice(first, first + _WINDOWS_AT_ONCE)
-            windows = tokens[part].tolist()
-            for padded in np.flatnonzero(~is_real[part].all(1)):
-                windows[padded] = tokens[first + padded][is_real[first + padded]].tolist()
-            texts += self.vocabulary.texts(windows)
+            texts += self.vocabulary.texts(np.where(is_real[part], tokens[part].astype(np.int64), ABSENT))
         return texts
 
     def _write_vectors(self, path: Path) -> WeightsFile:

@@ -15,9 +15,9 @@ from regraft.errors import RegraftError
 from regraft.sae.autoencoder import Sae, fingerprint, read_whole
 from regraft.sae.instrument import Rig
 from regraft.sae.layout import Layout
-from regraft.sae.maxacts import ACTS, ORIGIN, as_tensor
+from regraft.sae.maxacts import ACTS, ORIGIN
 from regraft.store.banks import Origin
-from regraft.store.values import File, Ref
+from regraft.store.values import File, Ref, as_tensor
 
 SAE_FILE, MAX_ACTS_FILE = "sae.pt", "max_acts.pt"
 _NEARLY_UNIT = 0.005  # The trainers allow twice this.

@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from blake3 import blake3
 
 from regraft.errors import RegraftError
 from regraft.models.configs import quietly
-from regraft.models.tokenizers import decodes_plainly, load_tokenizer
+from regraft.models.tokenizers import decodes_plainly, load_tokenizer, token_bytes
 from regraft.sae.opening import TokenizerFiles
 from regraft.sae.results import Window
+from regraft.sae.top import Array
 
 Ids = Sequence[int]
+ABSENT = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +62,16 @@ class Vocabulary:
         found = self.tokenizer(whole, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return list(found.input_ids)
 
-    def texts(self, windows: Sequence[Ids]) -> list[str]:
-        """As a bank has them: without special tokens, and stripped."""
+    def texts(self, windows: Array) -> list[str]:
+        """As a bank has them: without special tokens, and stripped. `ABSENT` stands for no token."""
+        if self._token_bytes is not None:
+            return [b"".join(row).decode(errors="replace").strip() for row in self._token_bytes[windows].tolist()]
+        rows = [row[row != ABSENT].tolist() for row in windows]
         if decodes_plainly(self.tokenizer):
-            found = self.tokenizer.backend_tokenizer.decode_batch(windows, skip_special_tokens=True)
+            found = self.tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True)
         else:
             with quietly():
-                found = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in windows]
+                found = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in rows]
         return [text.strip() for text in found]
 
     def window(self, ids: Ids, acts: Sequence[float | None]) -> Window:
@@ -79,11 +85,20 @@ class Vocabulary:
                 activations.append(max((act for act in acts[first:count] if act is not None), default=None))
                 done, first = len(start), count
         peak = max(act for act in acts if act is not None)
-        return Window(text=self.texts([ids])[0], peak=peak, pieces=pieces, activations=activations)
+        return Window(text=self.texts(np.array([ids]))[0], peak=peak, pieces=pieces, activations=activations)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
         return dict(self.tokenizer.get_vocab())
+
+    @cached_property
+    def _token_bytes(self) -> Array | None:
+        """Joining bytes is ten times as quick as the tokenizer's own decoding. The last entry is for `ABSENT`."""
+        if (spelled := token_bytes(self.tokenizer, self._ids)) is None:
+            return None
+        table = np.empty(self.size + 1, object)
+        table[:] = [spelled.get(index, b"") for index in range(len(table))]
+        return table
 
     def _first_of(self, *roles: str) -> list[int]:
         return [index for role in roles if (index := getattr(self.tokenizer, f"{role}_token_id")) is not None][:1]

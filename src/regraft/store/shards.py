@@ -21,8 +21,9 @@ class Slot:
             handle.seek(self.offset + start)
             handle.write(data.data)
             if hasattr(os, "posix_fadvise"):
-                # This starts the write-back now, which keeps the final sync short.
-                os.posix_fadvise(handle.fileno(), self.offset + start, len(data), os.POSIX_FADV_DONTNEED)
+                # This starts the write-back now, which keeps the final sync short. It also frees the pages that are
+                # on disk by now, and reusing those is much quicker than taking fresh ones.
+                os.posix_fadvise(handle.fileno(), 0, self.offset + start + len(data), os.POSIX_FADV_DONTNEED)
 
 
 def split(specs: Mapping[str, Spec], limit: int) -> dict[str, list[str]]:

@@ -14,16 +14,16 @@ from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.lora.live.inventory import is_quantised
-from regraft.models.architecture import owner_of
 from regraft.models.classes import twin_of
 from regraft.models.view import ModelView, view_of
 from regraft.sources.identity import fingerprint
 from regraft.sources.locations import cached
-from regraft.sources.opening import quantisation_of
+from regraft.sources.quantised.schemes import quantisation_of
 from regraft.sources.sidecar import Binding
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.fingerprint import Fingerprint
 from regraft.store.folders import open_checkpoint
+from regraft.store.names import owner_of
 from regraft.store.spec import main_dtype
 from regraft.store.values import Value
 
