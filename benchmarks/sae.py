@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 
 PLAIN = [sys.executable, Path(__file__).with_name("sae_plain.py")]
 FEATURES, WIDTH, PLANTED = 131_072, 4096, 4000
-SCAN_FEATURES, LAYER, DOCUMENTS = 12_288, 2, 200
+SCAN_FEATURES, LAYER, DOCUMENTS = 12_288, 2, 64
 WRITE = (
     "import os, sys; file, block = open(sys.argv[1], 'wb', 0), os.urandom(1 << 22)\n"
     "for _ in range(768): file.write(block); os.posix_fadvise(file.fileno(), file.tell() - len(block), len(block), 4)\n"
@@ -85,9 +85,7 @@ def bank(folder: Path, repeats: int) -> None:
     held_out = set(json.loads((plain / "split.json").read_text())["eval"])
     planted = {feature for feature in held_out if feature < 2 * PLANTED and feature ^ 1 not in held_out}
     found = {pair["held_out"] for pair in json.loads((ours / "regraft.json").read_text())["result"]["near_duplicates"]}
-    print(
-        f"Found {len(found & planted):,} of {len(planted):,} planted near-duplicates, and {len(found - planted)} others."
-    )
+    print(f"Found {len(found & planted):,} of {len(planted):,} planted pairs, and {len(found - planted)} others.")
 
 
 def scan_command(folder: Path, text: Path) -> list[str | Path]:

@@ -127,7 +127,7 @@ class TestBank:
         cosine = torch.cosine_similarity(encoder[:, ours], encoder[:, theirs], dim=0).item()
         assert (pair.held_out, pair.train, pair.cosine) == (ours, theirs, pytest.approx(cosine, abs=1e-4))
 
-    @pytest.mark.parametrize("width", [300, 1024])
+    @pytest.mark.parametrize("width", [300, 2500])
     def test_hashing_finds_the_pairs_that_all_products_do(self, width, monkeypatch):
         rows = tiny.noise(4000, width) + 0.5
         rows[:400] = rows[2000:2400] + torch.linspace(0.1, 0.7, 400)[:, None] * (rows[:400] - 0.5)

@@ -1,5 +1,6 @@
 """Run in the peers' environment: each library writes small SAEs, loads them again, and encodes and decodes."""
 
+# ruff: noqa: E402
 import json
 import sys
 from pathlib import Path

@@ -9,8 +9,7 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.sources.adapter import is_adapter, read_adapter, unwrapped
 from regraft.sources.locations import locate, split_stack
-from regraft.sources.opening import open_model
-from regraft.sources.quantised.schemes import quantisation_of
+from regraft.sources.opening import open_model, quantisation_of
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.folders import ADAPTER_CONFIG, open_checkpoint
 from regraft.store.values import Stored

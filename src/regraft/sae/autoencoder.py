@@ -13,27 +13,26 @@ from regraft.engine.digests import block_hashes, hash_jobs
 from regraft.engine.job import Job
 from regraft.engine.reader import Reader, refuse_non_finite
 from regraft.engine.runner import Runner
+from regraft.sae.batching import runs_of
 from regraft.sae.layout import Layout, Matrix
 from regraft.store.fingerprint import Fingerprint, TensorPrint
 from regraft.store.hashing import combine
 from regraft.store.values import Ref, Stored, Value, as_bytes, as_tensor
 
-_BLOCKS_PER_JOB = 16
 _LAYER_NORM_EPSILON = 1e-5
 _GROUPS = 16
 _TILE = 2048  # Columns that are transposed at once, so that they fit in the cache.
 
 
 class Loading:
-    """A matrix on its way into memory as [features, width], in its stored dtype. The jobs can be started ahead."""
+    """A matrix on its way into memory as [features, width], in its stored dtype."""
 
     def __init__(self, matrix: Matrix) -> None:
         spec = matrix.stored.spec
         # NumPy asks for huge pages, which makes filling gigabytes much quicker.
         self._rows = torch.from_numpy(np.empty(spec.nbytes, np.uint8)).view(spec.torch_dtype).view(matrix.shape)
-        into, blocks = Resident.of(self._rows), spec.blocks()
-        runs = [tuple(blocks[start : start + _BLOCKS_PER_JOB]) for start in range(0, len(blocks), _BLOCKS_PER_JOB)]
-        self.jobs = [Job(_fill, (into, matrix, run), sum(map(len, run)) * spec.itemsize) for run in runs]
+        into = Resident.of(self._rows)
+        self.jobs = [Job(_fill, (into, matrix, run), sum(map(len, run)) * spec.itemsize) for run in runs_of(spec)]
 
     def finish(self, runner: Runner) -> Tensor:
         runner.run("Reading the SAE", self.jobs, here=True)

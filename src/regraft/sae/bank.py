@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from regraft.engine.digests import hash_jobs
 from regraft.engine.options import PathLike
 from regraft.engine.runner import Runner
 from regraft.sae.opening import open_max_acts, open_sae, open_tokenizer
@@ -52,9 +53,12 @@ def sae_bank(
     target = Target.checked(output, (files.source, windows, *tokens.sources), overwrite=overwrite)
     with Runner(workers, memory) as runner:
         runner.use_torch("cpu")
-        from regraft.sae.banking import Banking
+        with runner.ahead(hash_jobs(files.layout.encoder.stored)):
+            from regraft.sae.banking import Banking
+            from regraft.sae.vocabulary import Vocabulary
 
-        banking = Banking(runner, files, windows, tokens, recipe, trust_remote_code)
+            vocabulary = Vocabulary.load(tokens, trust_remote_code)
+        banking = Banking(runner, files, windows, tokens, vocabulary, recipe)
         if dry_run:
             return banking.preview(target)
         with staged(target) as stage:

@@ -17,6 +17,7 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.sae import neighbours
 from regraft.sae.autoencoder import Loading, Mapped, fingerprint_of
+from regraft.sae.batching import runs_of, slices
 from regraft.sae.directions import LEAST_NORM, Directions
 from regraft.sae.maxacts import MaxActs, require_same_sae
 from regraft.sae.opening import SaeFiles, TokenizerFiles, describe
@@ -27,16 +28,15 @@ from regraft.sae.vocabulary import ABSENT, Vocabulary
 from regraft.store import banks, datafiles
 from regraft.store.checkpoint import Source
 from regraft.store.hashing import BlockHash, hash_block
-from regraft.store.headers import WeightsFile
 from regraft.store.jsonfiles import dump_json
 from regraft.store.receipt import Entry, Input
 from regraft.store.shards import Slot
-from regraft.store.spec import Spec
+from regraft.store.spec import BLOCK_ELEMENTS, Spec
 from regraft.store.staging import Stage, Target
 from regraft.store.values import as_bytes
 
-_BLOCKS_PER_JOB = 16
 _WINDOWS_AT_ONCE = 8192
+_WRITING_BYTES = 16 * BLOCK_ELEMENTS
 _BYTES_PER_TOKEN = 40  # Of a chosen window: its ids, its text and its record.
 
 
@@ -47,11 +47,11 @@ class Banking:
         sae: SaeFiles,
         source: Source,
         tokenizer: TokenizerFiles,
+        vocabulary: Vocabulary,
         recipe: Recipe,
-        trust_remote_code: bool,
     ) -> None:
         self.runner, self.sae, self.source, self.tokenizer, self.recipe = runner, sae, source, tokenizer, recipe
-        self.max_acts, layout = MaxActs.checked(source, sae), sae.layout
+        self.vocabulary, self.max_acts, layout = vocabulary, MaxActs.checked(source, sae), sae.layout
         self.matrix = layout.encoder if recipe.direction == "encoder" else layout.decoder
         features, top, length = self.max_acts.shape
         kept = self.matrix.stored.spec.nbytes + features * min(recipe.targets, top) * length * _BYTES_PER_TOKEN
@@ -59,11 +59,9 @@ class Banking:
         runner.require_room("The bank", kept + max(job.need for job in loading.jobs))
         runner.budget.libraries += kept
 
+        self.peaks = self.max_acts.peaks(runner)
+        # An encoder that is not needed afterwards has left memory before the decoder comes in.
         self.fingerprint = None if self.matrix is layout.encoder else fingerprint_of(runner, layout)
-        peak_jobs = self.max_acts.peak_jobs()
-        with runner.ahead([*peak_jobs, *loading.jobs]):
-            self.vocabulary = Vocabulary.load(tokenizer, trust_remote_code)
-        self.peaks = np.concatenate(runner.run("Reading the peaks", peak_jobs)).reshape(features, top)
         rows = loading.finish(runner)
         self.fingerprint = self.fingerprint or fingerprint_of(runner, layout, rows)
         require_same_sae(self.max_acts.origin, self.max_acts.label, self.fingerprint, sae.label)
@@ -111,13 +109,17 @@ class Banking:
 
     def run(self, stage: Stage) -> BankResult:
         stage.require_space(self._spec.nbytes)
-        # The vectors go first, so that the disk takes them in while the rest is worked out.
-        weights = {banks.VECTORS: self._write_vectors(stage.output / banks.VECTORS)}
-        files = {}
-        for name, content in self._side_files().items():
-            files[name] = stage.output / name
-            files[name].write_bytes(content)
-        result = self.preview(stage.target).model_copy(update={"dry_run": False})
+        jobs = self._vector_jobs(stage.output / banks.VECTORS)
+        with self.runner.ahead(jobs):  # Writing waits for the disk, so the rest is worked out meanwhile.
+            result = self.preview(stage.target).model_copy(update={"dry_run": False})
+            files = {name: stage.output / name for name in (banks.RECORDS, banks.SPLIT, banks.STATS, banks.INFO)}
+            for name, content in self._side_files().items():
+                files[name].write_bytes(content)
+        hashes = [found for own in self.runner.run("Writing", jobs) for found in own]
+        weights = {banks.VECTORS: banks.as_weights(stage.output / banks.VECTORS, banks.VECTORS)}
+        (vectors,) = weights[banks.VECTORS].tensors.values()
+        for block, found in zip(self._spec.blocks(), hashes, strict=True):
+            self.runner.ledger[vectors, block.start] = found
         written = Written(self.runner, stage, weights, digest_files(self.runner, weights, files), {})
         account = [
             Entry(tensor=value.name, action="normalised" if value == self.matrix.stored else "unused")
@@ -132,37 +134,34 @@ class Banking:
 
     def _directionless(self) -> Array:
         """Training features whose row is zero. A bias can keep one alive."""
-        if self.directions.centred:
-            parts = np.array_split(self.train, len(self.train) // _WINDOWS_AT_ONCE + 1)
-            norms = torch.cat([self.directions.unscaled(part).norm(dim=1) for part in parts])
-        else:
-            norms = self.directions.rows.norm(dim=1).float()[self.train]
-        return self.train[np.flatnonzero(norms.numpy() <= LEAST_NORM)]
+        # Nearly every row shows in its first few elements that it is not constant.
+        starts = self.directions.rows[:, :8].float().numpy()[self.train]
+        doubtful = self.train[np.ptp(starts, axis=1) <= LEAST_NORM]
+        return np.array([own for own in doubtful if not self.directions.of(own[None]).any()], np.int64)
 
     def _texts(self, slots: Array) -> list[str]:
-        ascending, places = np.unique(slots, return_inverse=True)
-        tokens = np.concatenate(self.runner.run("Reading the windows", self.max_acts.token_jobs(ascending)))[places]
-        is_real = self.max_acts.is_real(slots)
+        tokens, is_real = self.max_acts.tokens(self.runner, slots), self.max_acts.is_real(slots)
         self.max_acts.require_tokenizer(self.vocabulary, tokens[is_real])
         texts = []
-        for first in range(0, len(tokens), _WINDOWS_AT_ONCE):
-            part = slice(first, first + _WINDOWS_AT_ONCE)
+        for part in slices(len(tokens), _WINDOWS_AT_ONCE):
             texts += self.vocabulary.texts(np.where(is_real[part], tokens[part].astype(np.int64), ABSENT))
         return texts
 
-    def _write_vectors(self, path: Path) -> WeightsFile:
+    def _vector_jobs(self, path: Path) -> list[Job[list[BlockHash]]]:
         with path.open("wb") as file:
             file.truncate(self._spec.nbytes)
-        blocks, width, jobs = self._spec.blocks(), self.directions.width, []
-        for start in range(0, len(blocks), _BLOCKS_PER_JOB):
-            run = tuple(blocks[start : start + _BLOCKS_PER_JOB])
+        width, jobs = self.directions.width, []
+        for run in runs_of(self._spec):
             features = self.features[run[0].start // width : -(-run[-1].stop // width)].tobytes()
-            jobs.append(Job(_write_blocks, (self.directions, features, run, Slot(path, 0)), 4 * sum(map(len, run))))
-        hashes = [found for own in self.runner.run("Writing", jobs) for found in own]
-        weights = banks.as_weights(path, banks.VECTORS)
-        (vectors,) = weights.tensors.values()
-        self.runner.ledger.update({(vectors, block.start): own for block, own in zip(blocks, hashes, strict=True)})
-        return weights
+            jobs.append(
+                Job(
+                    _write_blocks,
+                    (self.directions, features, run, Slot(path, 0)),
+                    4 * sum(map(len, run)),
+                    _WRITING_BYTES,
+                )
+            )
+        return jobs
 
     def _side_files(self) -> dict[str, bytes]:
         recipe, quote = self.recipe, json.JSONEncoder().encode

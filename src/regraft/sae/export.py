@@ -15,9 +15,9 @@ from regraft.errors import RegraftError
 from regraft.sae.autoencoder import Sae, fingerprint, read_whole
 from regraft.sae.instrument import Rig
 from regraft.sae.layout import Layout
-from regraft.sae.maxacts import ACTS, ORIGIN
+from regraft.sae.maxacts import ACTS, ORIGIN, packed_origin
 from regraft.store.banks import Origin
-from regraft.store.values import File, Ref, as_tensor
+from regraft.store.values import File, Ref
 
 SAE_FILE, MAX_ACTS_FILE = "sae.pt", "max_acts.pt"
 _NEARLY_UNIT = 0.005  # The trainers allow twice this.
@@ -46,7 +46,7 @@ def export(reader: Reader, rig: Rig, tables: tuple[tuple[str, Ref], ...], origin
     max_acts = {name: Reader().whole(value) for name, value in tables}
     max_acts[ACTS] *= scales[:, None, None]
     changes = {"sae_fingerprint": identity, "center": False, "input_scale": 1.0}
-    max_acts[ORIGIN] = as_tensor(origin.model_copy(update=changes))
+    max_acts[ORIGIN] = packed_origin(origin.model_copy(update=changes))
     files = []
     for name, content in {SAE_FILE: weights, MAX_ACTS_FILE: max_acts}.items():
         with (folder / name).open("wb") as file:

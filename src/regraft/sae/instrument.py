@@ -1,7 +1,7 @@
 """A model that stops where an SAE reads, together with that SAE."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -17,6 +17,7 @@ from regraft.models.live import LiveModel, load_live, running_dtype
 from regraft.models.sites import Site
 from regraft.models.taps import Tap, find_place
 from regraft.sae.autoencoder import Sae, fingerprint_of
+from regraft.sae.batching import slices
 from regraft.sae.layout import Layout
 from regraft.sae.vocabulary import Ids, Vocabulary
 from regraft.store.checkpoint import Checkpoint
@@ -137,10 +138,6 @@ class Rig:
         vocabulary.encode([""])  # The first call resets its padding and truncation, which threads cannot do at once.
         identity = fingerprint_of(runner, self.layout, sae.encoder)
         return Instrument(live, vocabulary, tap, sae, self.sae_label, identity, runner.device)
-
-
-def slices(total: int, size: int) -> Iterator[slice]:
-    return (slice(first, first + size) for first in range(0, total, size))
 
 
 def trained_on(layout: Layout) -> str:

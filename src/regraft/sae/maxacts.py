@@ -10,7 +10,9 @@ from torch import Tensor
 from regraft import wording
 from regraft.engine.job import Job
 from regraft.engine.reader import Reader
+from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
+from regraft.sae.batching import runs_of
 from regraft.sae.opening import SaeFiles
 from regraft.sae.results import FeatureWindows
 from regraft.sae.top import Array
@@ -22,7 +24,6 @@ from regraft.store.values import Stored, Value
 
 ACTS, TOKENS, LENGTHS, SOURCES = "max_acts", "max_tokens", "lengths", "max_src"
 FIRE_COUNTS, COUNTED, ORIGIN = "fire_counts", "n_tokens", "regraft"
-_BLOCKS_PER_JOB = 16
 _SAMPLED_FEATURES, _SAMPLED_WINDOWS = 6, 3
 
 
@@ -84,20 +85,22 @@ class MaxActs:
                 f"{vocabulary.label}. Give the model that was scanned as --tokenizer."
             )
 
-    def peak_jobs(self) -> list[Job[Array]]:
-        """Joined, their results are the peak of every window."""
-        acts = self.tensors[ACTS]
-        per_window = acts.spec.numel // (self.shape[0] * self.shape[1])
-        return [Job(_peaks, (acts, run, per_window), _nbytes(acts, run)) for run in _runs(acts)]
+    def peaks(self, runner: Runner) -> Array:
+        """Each window's, as [features, windows]."""
+        acts, (features, top, _) = self.tensors[ACTS], self.shape
+        per_window = acts.spec.numel // (features * top)
+        jobs = [Job(_peaks, (acts, run, per_window), _nbytes(acts, run)) for run in runs_of(acts.spec)]
+        return np.concatenate(runner.run("Reading the peaks", jobs)).reshape(features, top)
 
-    def token_jobs(self, slots: Array) -> list[Job[Array]]:
-        """Joined, their results are the tokens of these windows, which are numbered in ascending order."""
-        tokens, length = self.tensors[TOKENS], self.shape[2]
-        jobs = []
-        for run in _runs(tokens):
-            first, stop = np.searchsorted(slots, [run[0].start // length, run[-1].stop // length])
-            jobs.append(Job(_windows, (tokens, run, slots[first:stop].tobytes()), _nbytes(tokens, run)))
-        return jobs
+    def tokens(self, runner: Runner, slots: Array) -> Array:
+        """The ids in these windows, which are numbered across all features."""
+        tokens, length, jobs = self.tensors[TOKENS], self.shape[2], []
+        ascending, places = np.unique(slots, return_inverse=True)
+        for run in runs_of(tokens.spec):
+            first, stop = np.searchsorted(ascending, [run[0].start // length, run[-1].stop // length])
+            jobs.append(Job(_windows, (tokens, run, ascending[first:stop].tobytes()), _nbytes(tokens, run)))
+        found: Array = np.concatenate(runner.run("Reading the windows", jobs))[places]
+        return found
 
     def is_real(self, slots: Array) -> Array:
         """Which of these windows' tokens are no padding."""
@@ -148,14 +151,9 @@ def require_same_sae(origin: Origin, label: str, fingerprint: str, sae_label: st
         )
 
 
-def as_tensor(origin: Origin) -> Tensor:
+def packed_origin(origin: Origin) -> Tensor:
     """Kept inside the file, so that the file can travel alone."""
     return torch.frombuffer(bytearray(dump_json(origin.model_dump(exclude_none=True))), dtype=torch.uint8)
-
-
-def _runs(value: Value) -> list[tuple[range, ...]]:
-    blocks = value.spec.blocks()
-    return [tuple(blocks[start : start + _BLOCKS_PER_JOB]) for start in range(0, len(blocks), _BLOCKS_PER_JOB)]
 
 
 def _nbytes(value: Value, run: tuple[range, ...]) -> int:

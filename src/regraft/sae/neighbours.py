@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from regraft.engine.job import Job
 from regraft.engine.reader import Reader
@@ -16,7 +15,7 @@ from regraft.sae.top import Array
 NEAR = 0.9
 """The least cosine of near-duplicates."""
 _MOST_PRODUCTS = 1e11  # About a second of a few cores.
-_ROWS_PER_JOB, _ROWS_AT_ONCE = 4096, 128
+_ROWS_PER_JOB, _ROWS_AT_ONCE = 4096, 64
 _BITS = 1024
 # Of 128 bits, about 18 ± 4 differ at a cosine of 0.9, and 64 ± 6 between unrelated vectors.
 _MOST_DIFFERING = 34
@@ -40,7 +39,7 @@ def near_duplicates(runner: Runner, directions: Directions, held_out: Array, tra
     search = _by_products if can_compare_all(len(held_out), len(train), directions.width) else _by_hashes
     nearest = search(runner, sides)
     found = []
-    for part in np.array_split(np.flatnonzero(nearest >= 0), len(held_out) // _ROWS_PER_JOB + 1):
+    for part in np.array_split(np.flatnonzero(nearest >= 0), len(held_out) // _ROWS_AT_ONCE + 1):
         first, second = held_out[part], train[nearest[part]]
         cosines = (directions.of(first) * directions.of(second)).sum(1).tolist()
         pairs = zip(first.tolist(), second.tolist(), cosines, strict=True)
@@ -100,13 +99,15 @@ def _nearest(_: Reader, sides: _Sides, part: range) -> Array:
 
 
 def _signs(_: Reader, sides: _Sides, packed: bytes) -> Array:
-    """A Fourier transform after random changes of sign serves as the projections, at a small part of their cost."""
+    """Changing signs at random, folding, and a Fourier transform serve as projections at a small part of their cost."""
     features, width = np.frombuffer(packed, np.int64), sides.directions.width
-    rounds = -(-_BITS // width)
-    flips = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], (rounds, width))).float()
+    flips = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], (-(-_BITS // width), width))).float()
     found = []
     for part in _parts(len(features), _ROWS_AT_ONCE):
-        mixed: Tensor = torch.fft.rfft(sides.directions.unscaled(features[part])[:, None] * flips)
-        parts = torch.view_as_real(mixed).flatten(2)[:, :, 2 : width + 2]
-        found.append(np.packbits(parts.flatten(1)[:, :_BITS].numpy() > 0, axis=1))
+        flipped = (sides.directions.unscaled(features[part])[:, None] * flips).flatten(1)
+        folded, *others = flipped.split(_BITS, dim=1)
+        for other in others:
+            folded[:, : other.shape[1]] += other
+        projections = torch.view_as_real(torch.fft.rfft(folded)[:, 1:]).flatten(1)
+        found.append(np.packbits(projections.numpy() > 0, axis=1))
     return np.concatenate(found)

@@ -17,7 +17,8 @@ from regraft.engine.derived import spill
 from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.sae.autoencoder import read_whole
-from regraft.sae.instrument import Batch, Instrument, Rig, slices
+from regraft.sae.batching import slices
+from regraft.sae.instrument import Batch, Instrument, Rig
 from regraft.sae.results import Reconstruction
 from regraft.sae.top import Array, Entries, TopWindows
 from regraft.store.banks import Origin

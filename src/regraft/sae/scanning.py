@@ -17,7 +17,7 @@ from regraft.engine.plan import Plan, write
 from regraft.engine.runner import Runner
 from regraft.models.classes import Classes
 from regraft.sae import export, maxacts
-from regraft.sae.counting import counted_by
+from regraft.sae.batching import counted_by
 from regraft.sae.instrument import Rig, trained_on
 from regraft.sae.maxacts import MaxActs
 from regraft.sae.opening import MAX_ACTS_FILE, SaeFiles, TokenizerFiles, describe
@@ -131,7 +131,7 @@ class Scanning:
             name: spill(stage.scratch, torch.from_numpy(own)) for name, own in _tables(totals, vocabulary).items()
         }
         exported, notes = self._export(stage, tables)
-        tables[maxacts.ORIGIN] = spill(stage.scratch, maxacts.as_tensor(self.origin))
+        tables[maxacts.ORIGIN] = spill(stage.scratch, maxacts.packed_origin(self.origin))
         written = write(self.runner, stage, Plan({MAX_ACTS_FILE: tables}, exported))
 
         seen, ordinary, counted = totals.tokens.tolist()
@@ -201,7 +201,8 @@ class Scanning:
             share = f"only {wording.percent(explained)}" if explained > 0 else "none"
             yield (
                 f"{self.sae.label} explains {share} of the variance at {self.origin.module} in {self.model.label}. "
-                f"That usually means a wrong layer or model, or a missing --center or --input-scale.{trained_on(layout)}"
+                f"That usually means a wrong layer or model, or a missing --center or --input-scale."
+                f"{trained_on(layout)}"
             )
         if self.maemm and self.origin.layer is None:
             yield f"The maemm trainers read the output of a block, which {self.origin.module} is not."

@@ -18,9 +18,9 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
 from regraft.sae.autoencoder import load_rows
-from regraft.sae.counting import counted_by
+from regraft.sae.batching import counted_by, slices
 from regraft.sae.directions import Directions
-from regraft.sae.instrument import Instrument, Rig, slices
+from regraft.sae.instrument import Instrument, Rig
 from regraft.sae.maxacts import MaxActs, require_same_sae
 from regraft.sae.opening import SaeFiles
 from regraft.sae.results import FeatureScore, Metrics, ScoreResult
@@ -55,8 +55,7 @@ class Baseline:
         origins: dict[str, Origin] = {label: bank.info} if bank.info else {}
         if source:
             max_acts = MaxActs.checked(source, sae)
-            found = np.concatenate(runner.run("Reading the peaks", max_acts.peak_jobs()))
-            peaks = dict(enumerate(found.reshape(sae.layout.features, -1).max(1).tolist()))
+            peaks = dict(enumerate(max_acts.peaks(runner).max(1).tolist()))
             origins[max_acts.label] = max_acts.origin
         if silent := [str(feature) for feature in held_out if not peaks.get(feature, 0) > 0]:
             raise RegraftError(

@@ -18,7 +18,7 @@ from regraft.models.classes import twin_of
 from regraft.models.view import ModelView, view_of
 from regraft.sources.identity import fingerprint
 from regraft.sources.locations import cached
-from regraft.sources.quantised.schemes import quantisation_of
+from regraft.sources.opening import quantisation_of
 from regraft.sources.sidecar import Binding
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.fingerprint import Fingerprint
