@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 from regraft.version import __version__
 
 if TYPE_CHECKING:
+    from regraft.calibration.calibrate import calibrate
+    from regraft.calibration.results import CalibrateResult
+    from regraft.calibration.temperatures import Calibration
     from regraft.checks.compare import compare
     from regraft.checks.diff import diff
     from regraft.checks.inspect import inspect
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
     from regraft.sae.scan import sae_scan
     from regraft.sae.score import sae_score
     from regraft.sae.show import sae_show
+    from regraft.workflows.results import SoupResult
+    from regraft.workflows.soup import soup
 
 __all__ = [
     "AdapterRecord",
@@ -43,6 +48,8 @@ __all__ = [
     "BankResult",
     "BindResult",
     "BindingCallback",
+    "CalibrateResult",
+    "Calibration",
     "CheckResult",
     "CompareResult",
     "DiffResult",
@@ -54,6 +61,7 @@ __all__ = [
     "ScanResult",
     "ScoreResult",
     "ShowResult",
+    "SoupResult",
     "TrainingState",
     "VerifyResult",
     "__version__",
@@ -62,6 +70,7 @@ __all__ = [
     "adapter_combine",
     "adapter_resize",
     "apply",
+    "calibrate",
     "compare",
     "diff",
     "extract",
@@ -73,6 +82,7 @@ __all__ = [
     "sae_scan",
     "sae_score",
     "sae_show",
+    "soup",
     "verify",
 ]
 
@@ -96,6 +106,11 @@ _HOMES = {
     "merging.merge": ["merge"],
     "merging.methods.registry": ["merge_method"],
     "merging.results": ["MergeResult"],
+    "calibration.calibrate": ["calibrate"],
+    "calibration.temperatures": ["Calibration"],
+    "calibration.results": ["CalibrateResult"],
+    "workflows.soup": ["soup"],
+    "workflows.results": ["SoupResult"],
     "sae.scan": ["sae_scan"],
     "sae.bank": ["sae_bank"],
     "sae.score": ["sae_score"],

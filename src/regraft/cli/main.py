@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from regraft.cli import adapter, checks, lora, merging, sae
+from regraft.cli import adapter, calibration, checks, lora, merging, sae
 from regraft.version import __version__
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.add_typer(lora.commands)
 app.add_typer(merging.commands)
+app.add_typer(calibration.commands)
 app.add_typer(checks.commands)
 app.add_typer(adapter.commands, name="adapter")
 app.add_typer(sae.commands, name="sae")

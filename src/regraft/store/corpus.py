@@ -12,7 +12,7 @@ from typing import IO
 from blake3 import blake3
 
 from regraft.errors import RegraftError
-from regraft.store.passages import Passage, _passage
+from regraft.store.passages import Passage, passage_of
 from regraft.store.rows import JSON_SUFFIXES, DataFile, converted, json_lines
 from regraft.store.values import File
 
@@ -44,8 +44,8 @@ class Shard:
         return [(self.first_line + number - 1, passage) for number, passage in found if passage.scored.strip()]
 
     def _rows(self, lines: Iterable[str]) -> list[tuple[int, Passage]]:
-        rows = json_lines(DataFile(self.file.label, self.file.path), lines)
-        return list(converted(rows, lambda row: (row.number, _passage(row))))
+        rows = json_lines(DataFile(self.file.label, self.file.path), lines, "with `text` or `messages`")
+        return list(converted(rows, lambda row: (row.number, passage_of(row))))
 
     def line_ends(self) -> int:
         return len(_LINE_END.findall(self._bytes()))
