@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 import sys
+from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -22,6 +23,7 @@ WRITE = (
 )
 
 
+@cache
 def distilgpt2() -> Path:
     patterns = ["*.json", "*.txt", "model.safetensors"]
     return Path(snapshot_download("distilbert/distilgpt2", allow_patterns=patterns, ignore_patterns=["*/*"]))
@@ -88,8 +90,8 @@ def bank(folder: Path, repeats: int) -> None:
     print(f"Found {len(found & planted):,} of {len(planted):,} planted pairs, and {len(found - planted)} others.")
 
 
-def scan_command(folder: Path, text: Path) -> list[str | Path]:
-    arguments = [distilgpt2(), folder / "small", "--text", text, "--layer", str(LAYER)]
+def scan_command(folder: Path, text: Path, layer: int = LAYER) -> list[str | Path]:
+    arguments = [distilgpt2(), folder / "small", "--text", text, "--layer", str(layer)]
     return [REGRAFT, "sae", "scan", *arguments, "-o", folder / "outputs" / "scan", "--overwrite"]
 
 
@@ -111,7 +113,7 @@ def scan(folder: Path, repeats: int) -> None:
 def memory(folder: Path, _repeats: int) -> None:
     print("\n| Tokens | Peak memory of a scan |\n|---|---|")
     for documents in (DOCUMENTS, 10 * DOCUMENTS):
-        _, peak = run_once(scan_command(folder, corpus(folder, documents)))
+        _, peak = run_once(scan_command(folder, corpus(folder, documents), layer=0))
         print(f"| {scanned_tokens(folder):,} | {peak / 1e6:,.0f} MB |")
 
 

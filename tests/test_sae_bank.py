@@ -265,9 +265,10 @@ class TestScore:
     def test_a_text_without_tokens_scores_0(self, score, held_out):
         result = score([(held_out[0], ""), (held_out[1], "</s>")])
         assert (result.norm_act, result.mean_rank, result.cosine) == (0, 48, 0)
+        assert result.warnings == ["An empty text scores 0, and there is 1."]
 
     def test_a_bank_that_regraft_did_not_write(self, score, held_out, scanned, out, tmp_path):
-        (tmp_path / "t.csv").write_text(f"Feature;Text\r\n{held_out[0]};w4 w9 w11\r\n", encoding="utf-8-sig")
+        (tmp_path / "t.csv").write_text(f"Feature;Text\r\n{held_out[0]}.0;w4 w9 w11\r\n", encoding="utf-8-sig")
         with pytest.raises(RegraftError, match="Give --max-acts"):
             score(tmp_path / "t.csv", as_foreign(scanned / "bank", out))
         foreign = score(tmp_path / "t.csv", out, max_acts=scanned / "scan")

@@ -46,6 +46,10 @@ class Budget:
     def count_torch(self) -> None:
         self.libraries = _LIBRARIES_WITH_TORCH
 
+    def keep(self, nbytes: int) -> None:
+        """Set aside what stays in memory for the rest of the run, such as a model that all jobs share."""
+        self.libraries += nbytes
+
     def enough_for(self, need: int) -> int:
         """The least `--memory` under which a job of this need runs, rounded up to a size that can be typed."""
         total = self.libraries + need

@@ -56,8 +56,8 @@ class Banking:
         features, top, length = self.max_acts.shape
         kept = self.matrix.stored.spec.nbytes + features * min(recipe.targets, top) * length * _BYTES_PER_TOKEN
         loading = Mapped(self.matrix) if Mapped.can_map(self.matrix) else Loading(self.matrix)
-        runner.require_room("The bank", kept + max(job.need for job in loading.jobs))
-        runner.budget.libraries += kept
+        runner.require_room("The bank", kept + max(_WRITING_BYTES, *(job.need for job in loading.jobs)))
+        runner.budget.keep(kept)
 
         self.peaks = self.max_acts.peaks(runner)
         # An encoder that is not needed afterwards has left memory before the decoder comes in.

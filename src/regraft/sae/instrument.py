@@ -61,7 +61,7 @@ class Instrument:
 
     def read(self, windows: Sequence[Ids]) -> Batch:
         """Each window is run alone, after the start token."""
-        start, length = self.vocabulary.start, max(map(len, windows))
+        start, length = self.vocabulary.start, max(1, *map(len, windows))
         rows = [[*start, *window, *[self.vocabulary.pad] * (length - len(window))] for window in windows]
         self._require_embedded(max(map(max, rows)))
         ids = torch.tensor(rows, dtype=torch.int64, device=self.device)
@@ -85,7 +85,7 @@ class Instrument:
     def _fitted(self, hidden: Tensor) -> Tensor:
         layout, width = self.sae.layout, hidden.shape[2]
         if layout.head is not None and not width % layout.width and layout.head < width // layout.width:
-            return hidden.split(layout.width, dim=2)[layout.head]
+            return hidden.narrow(2, layout.head * layout.width, layout.width)
         if width != layout.width:
             raise RegraftError(
                 f"{self.sae_label} reads vectors of width {layout.width:,}, but {self.tap.place.name} in "

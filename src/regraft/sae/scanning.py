@@ -85,9 +85,9 @@ class Scanning:
         self.own_model = self.rig.nbytes * on_ray
         shared = 0 if on_ray else self.rig.nbytes + self.table_bytes
         runner.require_room("Scanning", shared + self._job_need(most))
-        runner.budget.libraries += shared
         if not on_ray:
             self.rig = self.rig.built_here(runner, classes)
+        runner.budget.keep(shared)
 
         sample = tuple(self.shards[:: -(-len(self.shards) // _SURVEYED_SHARDS)])
         job = Job(survey, (self.rig, sample, windowing), 1, self.own_model + survey_holds)

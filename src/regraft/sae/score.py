@@ -81,7 +81,7 @@ def _held_out(bank: banks.BankFiles, label: str, sae: str, features: int, width:
 
 
 def _candidate(row: Row, held_out: set[int], bank: str) -> tuple[int, str]:
-    feature, text = as_text(row.need("feature")), row.need("text")
+    feature, text = as_text(row.need("feature")).removesuffix(".0"), row.need("text")
     if not feature.isdecimal():
         raise BadRow(f"has {feature!r} as its `feature`, which is no feature's number")
     if int(feature) not in held_out:

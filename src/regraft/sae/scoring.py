@@ -93,8 +93,8 @@ class Scoring:
         by_decoder = info is not None and info.direction == "decoder"
         kept = rig.nbytes + 4 * layout.features * layout.width * by_decoder
         runner.require_room("Scoring", kept)
-        runner.budget.libraries += kept
         self.rig = rig.built_here(runner, classes)
+        runner.budget.keep(kept)
         self.instrument = self.rig.on(runner.device)
         for label, origin in baseline.origins.items():
             require_same_sae(origin, label, self.instrument.sae_fingerprint, sae.label)
@@ -106,8 +106,7 @@ class Scoring:
         features, texts = np.array([feature for feature, _ in rows]), [text for _, text in rows]
         longest, vocabulary = self.instrument.longest, self.instrument.vocabulary
         whole = [ids for part in slices(len(texts), 1024) for ids in vocabulary.encode(texts[part])]
-        # An empty text is run as one special token, which never counts.
-        windows = [tuple(ids[:longest]) or (vocabulary.pad,) for ids in whole]
+        windows = [tuple(ids[:longest]) for ids in whole]
         others = self._others(features, seed)
         setup = _Setup(self.rig, self.directions, self._median_norm(windows, batch_size), seed)
         order = sorted(range(len(rows)), key=lambda index: -len(windows[index]))
@@ -145,7 +144,7 @@ class Scoring:
                 for index in best
             ],
             notes=[*self.model.notes, *[f"Cut {wording.count(cut, 'text')} to {longest:,} tokens."] * bool(cut)],
-            warnings=[*self.model.warnings, *self._warnings()],
+            warnings=[*self.model.warnings, *self._warnings(windows.count(()))],
         )
 
     def _median_norm(self, windows: list[tuple[int, ...]], batch_size: int) -> float:
@@ -177,7 +176,9 @@ class Scoring:
             cosine=cosine.mean(),
         )
 
-    def _warnings(self) -> Iterator[str]:
+    def _warnings(self, empty: int) -> Iterator[str]:
+        if empty:
+            yield f"An empty text scores 0, and there {'is 1' if empty == 1 else f'are {empty:,}'}."
         origin, place, bank = self.baseline.origin, self.instrument.tap.place.name, self.baseline.bank
         if self.identity not in (None, origin.model_fingerprint):
             yield f"The corpus's peaks are from {origin.model}, whose weights are not those of {self.model.label}."
