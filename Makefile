@@ -4,10 +4,13 @@ READY := .venv/.installed
 
 BENCHMARK_DATA ?= .benchmarks
 
-.PHONY: demo test lint format benchmark
+.PHONY: demo sae-demo test lint format benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+
+sae-demo: $(READY) .peers/sae/.installed
+	$(BIN)/python examples/sae_bank.py --peer .peers/sae
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -32,6 +35,13 @@ benchmark: $(READY) .peers/mergekit/.installed
 .peers/mergekit/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0 mergekit==0.1.5
+	touch $@
+
+# dictionary-learning's own requirements are for collecting activations, and conflict with the others'.
+.peers/sae/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0 sae-lens==6.57.2 eai-sparsify==1.3.3
+	$(@D)/bin/pip install --quiet --no-deps dictionary-learning==0.1.0
 	touch $@
 
 $(READY): pyproject.toml constraints.txt

@@ -88,6 +88,36 @@ def test_the_last_block_is_read_before_the_final_norm(scan, out):
     saes.assert_scan_matches(out, *saes.plain_scan(tiny.build(), TEXTS[:3], module="model.layers.1"))
 
 
+@pytest.mark.parametrize(("family", "module"), [("gpt2", "transformer.h.0"), ("bert", "bert.encoder.layer.0")])
+def test_other_families_with_padding(family, module, scan, out, tmp_path):
+    saes.model_in(tmp_path / "model", tiny.build(family))
+    assert scan(TEXTS[-4:]).module == module
+    saes.assert_scan_matches(out, *saes.plain_scan(tiny.build(family), TEXTS[-4:], module=module))
+
+
+def test_a_model_with_an_adapter_on_conversations(scan, adapter, out, tmp_path):
+    template = "{% for turn in messages %}<s> {{ turn.content }} </s> {% endfor %}"
+    tiny.save(tiny.tokenizer(chat_template=template), tmp_path / "model")
+    turns = [{"role": "user", "content": "w4 w5"}, {"role": "assistant", "content": "w6"}]
+    text = tiny.write_rows(tmp_path / "chats.jsonl", [{"messages": turns}])
+    regraft.sae_scan(f"{tmp_path / 'model'}+{adapter}", tmp_path / "sae", out, text=text)
+    merged = tiny.in_peft(tiny.build(), adapter).merge_and_unload()
+    saes.assert_scan_matches(out, *saes.plain_scan(merged, ["<s> w4 w5 </s> <s> w6 </s>"]))
+
+
+def test_one_attention_head(scan, out, tmp_path):
+    own, model = saes.weights(width=8), tiny.build()
+    saes.saelens(tmp_path / "sae", own, "blocks.0.attn.hook_z", {"hook_head_index": 2})
+    scan(TEXTS[:3])
+    model.model.layers[0].self_attn.o_proj = torch.nn.Identity()
+    expected = saes.plain_scan(
+        model, TEXTS[:3], lambda x: saes.jumprelu(x[:, 16:24], own), module="model.layers.0.self_attn"
+    )
+    saes.assert_scan_matches(out, *expected)
+    with pytest.raises(RegraftError, match="single attention head, which the maemm trainers cannot"):
+        scan(maemm=True, overwrite=True)
+
+
 def test_the_model_stops_at_the_hook(scan, monkeypatch):
     ran, block = set(), type(tiny.build().model.layers[0].self_attn)
     forward = block.forward
@@ -196,6 +226,14 @@ def test_a_corpus_as_people_save_it(form, scan, many_shards, out, tmp_path):
     (tmp_path / "saved.txt").write_bytes(content.encode())
     assert scan(tmp_path / "saved.txt").documents == 5
     saes.assert_scan_matches(out, *saes.plain_scan(tiny.build(), TEXTS[:5]))
+
+
+def test_a_line_longer_than_a_shard_is_cut_between_words(tmp_path):
+    words = " ".join(tiny.sentences(3000)).split()
+    (tmp_path / "line.txt").write_text(" ".join(words))
+    parts = [passage.scored for shard in corpus.shards_of(tmp_path / "line.txt") for _, passage in shard.documents()]
+    assert len(parts) > 2
+    assert [word for part in parts for word in part.split()] == words
 
 
 @pytest.mark.parametrize(
