@@ -19,6 +19,8 @@ def test_commands(page, base, tuned, adapter, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.save(tiny.tokenizer(), base)
     adapter.rename("lora")
+    for recipe in re.findall(r"```yaml\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        Path("recipe.yaml").write_text(recipe)
     if page.name == "sae.md":
         saes.manual_inputs(tmp_path)
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

@@ -208,6 +208,11 @@ class TestReading:
         path.write_bytes(damage(path.read_bytes()))
         assert fault in run("verify", out, status=1).stdout
 
+    def test_the_receipts_make_pages(self, scanned, tmp_path):
+        for name, fact in {"scan": "of the variance", "bank": "held out"}.items():
+            regraft.report(scanned / name, tmp_path / "page.html")
+            assert fact in (tmp_path / "page.html").read_text(encoding="utf-8")
+
     def test_version_1(self, scanned, out):
         assert regraft.verify(V1 / "bank").faults == regraft.verify(V1 / "scan").faults == []
         regraft.sae_bank(V1 / "sae", V1 / "scan", out, tokenizer=scanned / "model")

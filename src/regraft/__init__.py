@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from regraft.sae.scan import sae_scan
     from regraft.sae.score import sae_score
     from regraft.sae.show import sae_show
+    from regraft.views.report import ReportResult, report
     from regraft.workflows.results import SoupResult
     from regraft.workflows.soup import soup
 
@@ -57,6 +58,7 @@ __all__ = [
     "InspectResult",
     "MergeResult",
     "RegraftError",
+    "ReportResult",
     "RewriteResult",
     "ScanResult",
     "ScoreResult",
@@ -78,6 +80,7 @@ __all__ = [
     "inspect",
     "merge",
     "merge_method",
+    "report",
     "sae_bank",
     "sae_scan",
     "sae_score",
@@ -106,6 +109,7 @@ _HOMES = {
     "merging.merge": ["merge"],
     "merging.methods.registry": ["merge_method"],
     "merging.results": ["MergeResult"],
+    "views.report": ["ReportResult", "report"],
     "calibration.calibrate": ["calibrate"],
     "calibration.temperatures": ["Calibration"],
     "calibration.results": ["CalibrateResult"],
