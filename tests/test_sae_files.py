@@ -1,7 +1,9 @@
 """Reading each library's files, against its formulas. tests/parity holds them against the libraries themselves."""
 
 import json
+from unittest.mock import MagicMock
 
+import huggingface_hub
 import numpy as np
 import pytest
 import saes
@@ -150,3 +152,20 @@ def test_only_the_path_is_downloaded_from_the_hub(hub, out):  # noqa: F811
     tokenizer = {path.name for path in saes.model_in(hub.remote).glob("*.json")} - {"generation_config.json"}
     assert regraft.sae_bank("org/name:layer_1/ae.pt", "org/name:layer_1/acts.pt", out, tokenizer="org/name").rows
     assert hub.downloaded == {"layer_1/ae.pt", "layer_1/config.json", "layer_1/acts.pt", *tokenizer}
+
+
+def test_an_sae_in_a_dataset_repository(hub, monkeypatch):  # noqa: F811
+    listing, download = huggingface_hub.model_info, huggingface_hub.hf_hub_download
+
+    def no_such_model(*_, **__):
+        raise huggingface_hub.errors.RepositoryNotFoundError("no such model", response=MagicMock())
+
+    def from_dataset(*arguments, repo_type, **options):
+        assert repo_type == "dataset"
+        return download(*arguments, **options)
+
+    monkeypatch.setattr(huggingface_hub, "model_info", no_such_model)
+    monkeypatch.setattr(huggingface_hub, "dataset_info", listing)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", from_dataset)
+    saes.sparsify(hub.remote / "layers.3")
+    assert open_sae("org/name:layers.3").layout.site == Site("layers.3")
