@@ -32,6 +32,12 @@ if TYPE_CHECKING:
     from regraft.merging.merge import merge
     from regraft.merging.methods.registry import merge_method
     from regraft.merging.results import MergeResult
+    from regraft.sae.bank import sae_bank
+    from regraft.sae.dataset import Bank
+    from regraft.sae.results import BankResult, ScanResult, ScoreResult, ShowResult
+    from regraft.sae.scan import sae_scan
+    from regraft.sae.score import sae_score
+    from regraft.sae.show import sae_show
     from regraft.views.report import ReportResult, report
     from regraft.vocab.audit import audit
     from regraft.vocab.results import AuditResult, TransplantResult
@@ -43,6 +49,8 @@ __all__ = [
     "AdapterRecord",
     "ApplyResult",
     "AuditResult",
+    "Bank",
+    "BankResult",
     "BindResult",
     "BindingCallback",
     "CalibrateResult",
@@ -56,6 +64,9 @@ __all__ = [
     "RegraftError",
     "ReportResult",
     "RewriteResult",
+    "ScanResult",
+    "ScoreResult",
+    "ShowResult",
     "SoupResult",
     "TrainingState",
     "TransplantResult",
@@ -76,6 +87,10 @@ __all__ = [
     "merge",
     "merge_method",
     "report",
+    "sae_bank",
+    "sae_scan",
+    "sae_score",
+    "sae_show",
     "soup",
     "transplant",
     "verify",
@@ -110,6 +125,12 @@ _HOMES = {
     "calibration.results": ["CalibrateResult"],
     "workflows.soup": ["soup"],
     "workflows.results": ["SoupResult"],
+    "sae.scan": ["sae_scan"],
+    "sae.bank": ["sae_bank"],
+    "sae.score": ["sae_score"],
+    "sae.show": ["sae_show"],
+    "sae.dataset": ["Bank"],
+    "sae.results": ["BankResult", "ScanResult", "ScoreResult", "ShowResult"],
 }
 
 if not TYPE_CHECKING:  # Seen by a type checker, this would make every misspelt name valid.

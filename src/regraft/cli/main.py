@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from regraft.cli import adapter, calibration, checks, lora, merging, vocab
+from regraft.cli import adapter, calibration, checks, lora, merging, sae, vocab
 from regraft.version import __version__
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.add_typer(calibration.commands)
 app.add_typer(vocab.commands)
 app.add_typer(checks.commands)
 app.add_typer(adapter.commands, name="adapter")
+app.add_typer(sae.commands, name="sae")
 
 
 def _print_version(wanted: bool) -> None:

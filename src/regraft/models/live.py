@@ -164,7 +164,7 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
         raise RegraftError(f"{label} has no tokenizer that loads, so it cannot be given text.")
 
     stored = {key: checkpoint.tensors[key] for group in view.groups for key in group.stored}
-    dtype = _running_dtype([value.spec for value in stored.values()])
+    dtype = running_dtype([value.spec for value in stored.values()])
     jobs = [Job(_read, (value, dtype), value.spec.nbytes) for value in stored.values()]
     runner.require_room(f"Running {label}", sum(value.spec.as_dtype(dtype).nbytes for value in stored.values()))
     tensors = dict(zip(stored, runner.run("Loading", jobs, here=True), strict=True))
@@ -181,7 +181,7 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
 def require_room(runner: Runner, checkpoint: Checkpoint, rows: int) -> None:
     """Refuse to load a model of this many tokens that `--memory`, or the memory which is free now, would not hold."""
     specs = [value.spec for value in checkpoint.tensors.values()]
-    dtype = _running_dtype(specs)
+    dtype = running_dtype(specs)
     logits = 4 * _LONGEST_WINDOW * rows
     needed = int(_HEADROOM * sum(spec.as_dtype(dtype).nbytes for spec in specs)) + _LOGIT_COPIES * logits
     runner.budget.require(needed, f"Running {checkpoint.label}")
@@ -194,7 +194,7 @@ def require_room(runner: Runner, checkpoint: Checkpoint, rows: int) -> None:
         )
 
 
-def _running_dtype(specs: list[Spec]) -> str:
+def running_dtype(specs: list[Spec]) -> str:
     return "float32" if sum(spec.numel for spec in specs) <= _FP32_UP_TO else main_dtype(specs)
 
 

@@ -92,14 +92,14 @@ def read_text(argument: str | os.PathLike[str], least_tokens: int) -> TextFile |
     starts_as_json = bool(filled) and filled[0].lstrip().startswith('{"')
     is_prose = not starts_as_json and path.suffix.lower() not in JSON_SUFFIXES
     objects = json_lines(DataFile(label, path), lines, "with `text` or `messages`")
-    found = map(Passage.of, filled) if is_prose else converted(objects, _passage)
+    found = map(Passage.of, filled) if is_prose else converted(objects, passage_of)
     rows = [row for row in found if row.scored.strip()]
     if not rows:
         raise RegraftError(f"{label} holds no text. {needed}")
     return TextFile(label, path, rows, is_prose, is_cut)
 
 
-def _passage(row: Row) -> Passage:
+def passage_of(row: Row) -> Passage:
     match row.fields:
         case {"messages": [_, *_] as messages}:
             turns = tuple(map(_turn, messages))

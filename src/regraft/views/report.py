@@ -16,11 +16,12 @@ from regraft.errors import RegraftError
 from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
 from regraft.merging.results import MergeResult
 from regraft.results import Result
+from regraft.sae.results import BankResult, ScanResult, ScoreResult, ShowResult
 from regraft.store import sidefiles
 from regraft.store.folders import require_inside
 from regraft.store.jsonfiles import parse_versioned, validated
 from regraft.store.receipt import Receipt
-from regraft.views import adapters, calibration, checks, lora, merging, vocab
+from regraft.views import adapters, calibration, checks, lora, merging, sae, vocab
 from regraft.views.pages.rendering import MARK, View, render
 from regraft.views.text import text
 from regraft.vocab.results import AuditResult, TransplantResult
@@ -42,6 +43,10 @@ _VIEWS: dict[str, tuple[type[Result], View]] = {
     "soup": (SoupResult, calibration.show_soup),
     "transplant": (TransplantResult, vocab.show_transplant),
     "audit": (AuditResult, vocab.show_audit),
+    "sae scan": (ScanResult, sae.show_scan),
+    "sae bank": (BankResult, sae.show_bank),
+    "sae score": (ScoreResult, sae.show_score),
+    "sae show": (ShowResult, sae.show_features),
 }
 
 

@@ -102,7 +102,7 @@ def _mapped(output: Checkpoint, matching: Matching) -> list[MappedToken]:
     path, label = output.sources[0].location.folder / sidefiles.RECEIPT, f"{sidefiles.RECEIPT} in {output.label}"
     if not path.is_file():
         return []
-    listed = parse_versioned(Receipt, path.read_bytes(), label).result.get("mapped")
+    listed = parse_versioned(Receipt, path, label).result.get("mapped")
     tokens = [validated(MappedToken, entry, label) for entry in listed] if isinstance(listed, list) else []
     return [
         token

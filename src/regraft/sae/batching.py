@@ -1,0 +1,36 @@
+"""Cutting work into batches and jobs, and counting them off."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from regraft.engine import progress
+from regraft.store.spec import Spec
+
+_BLOCKS_PER_JOB = 16
+
+
+def slices(total: int, size: int) -> Iterator[slice]:
+    return (slice(first, first + size) for first in range(0, total, size))
+
+
+def runs_of(spec: Spec) -> list[tuple[range, ...]]:
+    """A tensor's blocks, as many at a time as suit a job."""
+    blocks = spec.blocks()
+    return [tuple(blocks[part]) for part in slices(len(blocks), _BLOCKS_PER_JOB)]
+
+
+@contextmanager
+def counted_by(step: progress.Advance, jobs: int) -> Iterator[None]:
+    """Have a round advance a bar that is there already, by one for each job."""
+
+    class Shared(progress.Display):
+        @contextmanager
+        def track(self, title: str, total: int, *, in_bytes: bool) -> Iterator[progress.Advance]:
+            step(jobs - total)  # Those that an interrupted run had finished.
+            yield step
+
+    shown = progress.display.set(Shared())
+    try:
+        yield
+    finally:
+        progress.display.reset(shown)
