@@ -5,6 +5,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from hubs import hub  # noqa: F401
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 

@@ -1,38 +1,12 @@
-"""Hub ids, against a stand-in for the two calls that regraft makes."""
+"""Hub ids, through huggingface_hub and a Hub of our own."""
 
-import shutil
-from types import SimpleNamespace
-
-import huggingface_hub
 import pytest
 import tiny
+from hubs import COMMIT
+from huggingface_hub import constants
 
 import regraft
 from regraft import RegraftError
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Serves the folder `remote` as org/name, and records what is downloaded."""
-    remote, snapshot = tmp_path / "remote", tmp_path / "cache" / "models--org--name" / "snapshots" / "c0ffee"
-    state = SimpleNamespace(remote=remote, downloaded=set(), offline=False)
-
-    def model_info(repo, revision):
-        if state.offline:
-            raise huggingface_hub.errors.OfflineModeIsEnabled("offline mode is on")
-        files = [path.relative_to(remote).as_posix() for path in remote.rglob("*") if path.is_file()]
-        return SimpleNamespace(sha="c0ffee", siblings=[SimpleNamespace(rfilename=name) for name in files])
-
-    def download(repo, name, revision):
-        assert (repo, revision) == ("org/name", "c0ffee")
-        state.downloaded.add(name)
-        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-        return shutil.copy2(remote / name, snapshot / name)
-
-    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    return state
 
 
 def test_one_set_of_weights_is_downloaded(hub, tuned, out):
@@ -43,7 +17,7 @@ def test_one_set_of_weights_is_downloaded(hub, tuned, out):
     regraft.extract("org/name@v2", tuned, out)
     assert hub.downloaded == needed
     config = tiny.read_json(out / "adapter_config.json")
-    assert (config["base_model_name_or_path"], config["revision"]) == ("org/name", "c0ffee")
+    assert (config["base_model_name_or_path"], config["revision"]) == ("org/name", COMMIT)
 
 
 def test_a_path_inside_a_repository(hub):
@@ -56,13 +30,49 @@ def test_a_path_inside_a_repository(hub):
         regraft.inspect("org/name:large")
 
 
-def test_offline_the_cache_serves(hub):
+@pytest.mark.parametrize("shard_size", ["30KB", "1GB"])
+def test_inspect_downloads_no_weights(hub, shard_size):
+    tiny.save(tiny.build(), hub.remote, max_shard_size=shard_size)
+    assert regraft.inspect("org/name").tensors == regraft.inspect(hub.remote).tensors
+    assert not any(name.endswith(".safetensors") for name in hub.downloaded)
+
+
+def test_offline_the_cache_serves_the_revision_that_was_asked_for(hub, monkeypatch):
     tiny.save(tiny.build(), hub.remote)
-    online = regraft.inspect("org/name")
-    hub.offline = True
-    assert regraft.inspect("org/name") == online
-    with pytest.raises(RegraftError, match=r"org/other is not a local path.*offline mode is on"):
+    online = regraft.fingerprint("org/name@v2")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert regraft.fingerprint("org/name@v2") == regraft.fingerprint(f"org/name@{COMMIT}") == online
+    for absent in ("org/name", "org/other"):
+        with pytest.raises(RegraftError, match=f"{absent} is not a local path.*offline"):
+            regraft.inspect(absent)
+
+
+def test_what_the_hub_refuses_is_named(hub):
+    tiny.save(tiny.build(), hub.remote)
+    with pytest.raises(RegraftError, match="has no revision 'v3'"):
+        regraft.inspect("org/name@v3")
+    with pytest.raises(RegraftError, match="neither a local path nor a model on the Hub"):
         regraft.inspect("org/other")
+    hub.gated = True
+    with pytest.raises(RegraftError, match="is gated"):
+        regraft.inspect("org/name")
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "model.safetensors"])
+def test_a_broken_download_never_passes_for_the_model(hub, base, out, monkeypatch, file):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The library waits between its tries.
+    tiny.save(tiny.tokenizer(), tiny.save(tiny.build(), hub.remote))
+    hub.breaks_in = file
+    with pytest.raises(RegraftError, match="broke off"):
+        regraft.merge(["org/name", base], out)
+    with monkeypatch.context() as patch, pytest.raises(RegraftError, match="holds no weights"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        regraft.merge(["org/name", base], out)
+    hub.breaks_in = None
+    regraft.merge(["org/name", base], out)
+    assert (out / "tokenizer.json").read_bytes() == (hub.remote / "tokenizer.json").read_bytes()
+    assert "- org/name" in (out / "README.md").read_text()
+    assert regraft.merge(out / "regraft.json", out.with_name("again")).models[0] == f"org/name@{COMMIT}"
 
 
 def test_a_local_path_wins(hub, tmp_path, monkeypatch):

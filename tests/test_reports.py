@@ -9,6 +9,7 @@ import shutil
 import subprocess
 
 import pytest
+import saes
 import tiny
 import torch
 from test_cli import run
@@ -46,7 +47,17 @@ def pages(tmp_path_factory):
         run("merge", "base", tuned, "--method", "slerp", "--set", "t=[0, 1]", "-o", "merge")
         run("diff", "base", tuned, "--html", "diff.html")
         run("compare", "base", tuned, "--max-tokens", 200, "--html", "compare.html")
-        for name in ("calibrate", "extract", "apply", "resize", "merge"):
+        tiny.save(tiny.tokenizer(80), folder / "donor")
+        run("transplant", "base", "donor", "--method", "mean", "-o", "transplant")
+        run("audit", "base", "donor", "transplant", "--weights-only", "--html", "audit.html")
+        for seed in (0, 1):
+            classifier = tiny.disturb(tiny.build("bert-classifier"), size=0.05, seed=seed)
+            tiny.save(tiny.tokenizer(), tiny.save(classifier, folder / f"run{seed}"))
+        labelled = [{"text": text, "label": at % 2} for at, text in enumerate(tiny.sentences(100))]
+        run("soup", "run0", "run1", "--data", tiny.write_rows(folder / "data.jsonl", labelled), "-o", "soup")
+        saes.manual_inputs(folder)
+        run("sae", "scan", "base", "sae", "--text", "corpus.jsonl", "-o", "scan")
+        for name in ("calibrate", "extract", "apply", "resize", "merge", "transplant", "soup", "scan"):
             run("report", name)
             assert regraft.verify(name).ok
     found = {path.stem if path.parent == folder else path.parent.name: path for path in folder.rglob("*.html")}
@@ -61,6 +72,9 @@ def pages(tmp_path_factory):
         ("compare", ["against base", "Bits per byte", "Where they differ most"]),
         ("merge", ["Wrote merge", "The t of each layer", "merge_method: slerp"]),
         ("calibrate", ["calibrated on 300 rows", "Reliability"]),
+        ("audit", ["passes its audit", "Norms of the new and the shared rows"]),
+        ("soup", ["Wrote soup", "The sweep", "Reliability"]),
+        ("scan", ["Wrote scan", "How often the features fire", "<mark"]),
         ("resize", ["Wrote resize", "Error by layer and module"]),
     ],
 )

@@ -1,9 +1,7 @@
 """Reading each library's files, against its formulas. tests/parity holds them against the libraries themselves."""
 
 import json
-from unittest.mock import MagicMock
 
-import huggingface_hub
 import numpy as np
 import pytest
 import saes
@@ -12,7 +10,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from saes import jumprelu, pre, top_k
-from test_hub import hub  # noqa: F401
 
 import regraft
 from regraft import RegraftError
@@ -145,7 +142,7 @@ def test_the_parts_of_a_block_add_up(family):
     torch.testing.assert_close(read("resid_mid") + read("mlp_out"), read("resid_post"))
 
 
-def test_only_the_path_is_downloaded_from_the_hub(hub, out):  # noqa: F811
+def test_only_the_path_is_downloaded_from_the_hub(hub, out):
     for layer in ("layer_0", "layer_1"):
         saes.dictionary_learning(hub.remote / layer)
         saes.max_acts(hub.remote / layer / "acts.pt")
@@ -154,18 +151,7 @@ def test_only_the_path_is_downloaded_from_the_hub(hub, out):  # noqa: F811
     assert hub.downloaded == {"layer_1/ae.pt", "layer_1/config.json", "layer_1/acts.pt", *tokenizer}
 
 
-def test_an_sae_in_a_dataset_repository(hub, monkeypatch):  # noqa: F811
-    listing, download = huggingface_hub.model_info, huggingface_hub.hf_hub_download
-
-    def no_such_model(*_, **__):
-        raise huggingface_hub.errors.RepositoryNotFoundError("no such model", response=MagicMock())
-
-    def from_dataset(*arguments, repo_type, **options):
-        assert repo_type == "dataset"
-        return download(*arguments, **options)
-
-    monkeypatch.setattr(huggingface_hub, "model_info", no_such_model)
-    monkeypatch.setattr(huggingface_hub, "dataset_info", listing)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", from_dataset)
+def test_an_sae_in_a_dataset_repository(hub):
+    hub.kind = "dataset"
     saes.sparsify(hub.remote / "layers.3")
     assert open_sae("org/name:layers.3").layout.site == Site("layers.3")

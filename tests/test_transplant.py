@@ -10,7 +10,6 @@ import torch
 import transformers as tf
 import vocabs
 from test_cli import run
-from test_hub import hub  # noqa: F401
 from vocabs import EMBEDDING, HEAD, findings, ids_in, model_with, shared_and_new
 
 import regraft
@@ -300,7 +299,7 @@ def test_the_number_of_rows_and_the_dtype(base, donor, out):
     assert result.sizes[-1].vocab_size == needed
 
 
-def test_of_a_hub_donor_only_the_tables_are_fetched(hub, base, donor, out):  # noqa: F811
+def test_of_a_hub_donor_only_the_tables_are_fetched(hub, base, donor, out):
     tiny.save(vocabs.donors(), tiny.save(tiny.load(donor), hub.remote, max_shard_size="20KB"))
     places = tiny.read_json(hub.remote / "model.safetensors.index.json")["weight_map"]
 

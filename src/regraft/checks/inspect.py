@@ -63,7 +63,7 @@ def inspect(model: PathLike, *, trust_remote_code: bool = False) -> InspectResul
 
 def _open(model: PathLike, trust_remote_code: bool) -> Checkpoint:
     if len(split_stack(model)) == 1:
-        return open_checkpoint(locate(model))
+        return open_checkpoint(locate(model, wanted="headers"))
     opened = open_model(model, any_base=True)
     from regraft.models.classes import Classes
 

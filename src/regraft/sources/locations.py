@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from regraft import wording
 from regraft.engine.options import PathLike
@@ -13,6 +15,9 @@ from regraft.store.datafiles import Wanted
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[^:]+))?(?::(?P<path>.+))?")
 _CACHE_PREFIX = "models--"
+
+Weights = Literal["all", "headers", "none"] | Callable[[str], bool]
+"""How much of a model's weights to download. A function picks the tensors whose files are needed."""
 
 
 def split_stack(argument: PathLike) -> list[str]:
@@ -28,8 +33,8 @@ def split_stack(argument: PathLike) -> list[str]:
     return parts
 
 
-def locate(argument: PathLike, *, prefer_adapter: bool = False, wanted: Wanted | None = None) -> Location:
-    """An existing local path wins, and never touches the network. `wanted` says what to download, if not a model."""
+def locate(argument: PathLike, *, prefer_adapter: bool = False, wanted: Wanted | Weights = "all") -> Location:
+    """An existing local path wins, and never touches the network. `wanted` says what to download."""
     label = os.fspath(argument)
     if _exists(label):
         return _local(label)
@@ -39,27 +44,31 @@ def locate(argument: PathLike, *, prefer_adapter: bool = False, wanted: Wanted |
     from regraft.sources import hub
 
     repo, revision, inside = hub_id["repo"], hub_id["revision"], (hub_id["path"] or "").strip("/")
-    snapshot = hub.fetch(label, repo, revision, inside, prefer_adapter=prefer_adapter, wanted=wanted)
-    return Location(label, snapshot / inside, None if inside else repo, snapshot.name)
+    return hub.fetch(label, repo, revision, inside, prefer_adapter, wanted)
 
 
 def cached(name: str, revision: str | None, kind: str = "model") -> Location | None:
     """A model that is on this machine already, as a folder or in the Hub's cache."""
     if not name or _exists(name):
         return _local(name) if name else None
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    snapshot = snapshot_in(Path(HF_HUB_CACHE) / f"{kind}s--{name.replace('/', '--')}", revision)
+    snapshot = snapshot_in(cache_folder(name, kind), revision)
     return Location(name, snapshot, name, snapshot.name) if snapshot else None
 
 
-def snapshot_in(cache_folder: Path, revision: str | None) -> Path | None:
+def cache_folder(repo: str, kind: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / f"{kind}s--{repo.replace('/', '--')}"
+
+
+def snapshot_in(folder: Path, revision: str | None) -> Path | None:
     """A revision's folder in one model's part of the Hub cache."""
-    reference = cache_folder / "refs" / (revision or "main")
+    reference = folder / "refs" / (revision or "main")
     commit = reference.read_text().strip() if reference.is_file() else revision
-    snapshots = list((cache_folder / "snapshots").glob("*"))
+    snapshots = list((folder / "snapshots").glob("*"))
     if commit is None:
-        return snapshots[0] if len(snapshots) == 1 else None
+        # With other references but none for main, what is there is some other revision.
+        return snapshots[0] if len(snapshots) == 1 and not any(folder.glob("refs/*")) else None
     return next((snapshot for snapshot in snapshots if snapshot.name == commit), None)
 
 

@@ -1,7 +1,7 @@
 """A model's tensors and side files, and the stored inputs that they come from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -21,6 +21,8 @@ class Location:
     path: Path
     hub_id: str | None = None
     revision: str | None = None
+    headers: Mapping[str, WeightsFile] = field(default_factory=dict, compare=False)
+    """Of the weights files that were left on the Hub."""
 
     @property
     def folder(self) -> Path:

@@ -1,7 +1,7 @@
 """Opening a folder or a weights file as a checkpoint."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from regraft import wording
@@ -31,7 +31,7 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
     """Read and check every header. No tensor data is read."""
     path, label = location.path, location.label
     if path.is_dir():
-        folder, names = path, sidefiles.list_folder(path)
+        folder, names = path, [*sidefiles.list_folder(path), *location.headers]
         entry = choose_entry(names, label, prefer_adapter=prefer_adapter)
     else:
         folder, entry = path.parent, path.name
@@ -44,7 +44,7 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
     weights, problems = {}, []
     for shard in shards:
         try:
-            weights[shard] = read_weights(folder / shard, _typed(prefix, shard))
+            weights[shard] = location.headers.get(shard) or read_weights(folder / shard, _typed(prefix, shard))
         except RegraftError as error:
             problems.append(str(error))
     for name, file in files.items():
@@ -97,6 +97,11 @@ def read_index(path: Path, label: str) -> dict[str, str]:
     for shard in set(places.values()):
         require_inside(shard, label)
     return places
+
+
+def shards_holding(places: Mapping[str, str], is_wanted: Callable[[str], bool] | None) -> list[str]:
+    """The shards with a wanted tensor, or all if none has one."""
+    return sorted({shard for name, shard in places.items() if is_wanted and is_wanted(name)} or set(places.values()))
 
 
 def require_inside(name: str, label: str) -> None:

@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from regraft import wording
@@ -68,6 +69,14 @@ def read_safetensors(file: File) -> WeightsFile:
     return WeightsFile(file, header, {ref.name: ref for ref in refs})
 
 
+def of_listing(path: Path, label: str, listed: Mapping[str, tuple[str, Sequence[int]]]) -> WeightsFile:
+    """A file that is elsewhere, by its tensors' dtype codes and shapes. Its values cannot be read."""
+    specs = {name: Spec(_dtype_of(code, name, label), tuple(shape)) for name, (code, shape) in listed.items()}
+    header = encode_header(specs)
+    file = File(path, label, len(header) + sum(spec.nbytes for spec in specs.values()), 0)
+    return WeightsFile(file, header, {ref.name: ref for ref in _refs(file, header)})
+
+
 def encode_header(specs: Mapping[str, Spec]) -> bytes:
     """The start of a safetensors file that holds these tensors in this order."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -102,14 +111,18 @@ def _refs(file: File, header: bytes) -> Iterator[Ref]:
             case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if all(
                 type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, stop)
             ):
-                if code not in _DTYPE_OF_CODE:
-                    raise RegraftError(f"{file.label} stores {name} as {code}, a dtype that regraft does not read.")
-                spec = Spec(_DTYPE_OF_CODE[code], tuple(shape))
+                spec = Spec(_dtype_of(code, name, file.label), tuple(shape))
                 if len(shape) > 64 or stop - start != spec.nbytes:
                     raise ValueError(f"the shape of {name} does not fit its {stop - start} bytes")
                 yield Ref(spec, file, name, len(header) + start)
             case _:
                 raise ValueError(f"{name} lacks a valid dtype, shape or byte range")
+
+
+def _dtype_of(code: str, name: str, label: str) -> str:
+    if code not in _DTYPE_OF_CODE:
+        raise RegraftError(f"{label} stores {name} as {code}, a dtype that regraft does not read.")
+    return _DTYPE_OF_CODE[code]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

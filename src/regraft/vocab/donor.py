@@ -1,7 +1,6 @@
 """Opening a donor: its tokenizer, and of its weights only the files that hold the embedding and the head."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from regraft.engine.options import PathLike
@@ -13,7 +12,6 @@ from regraft.store import folders, sidefiles
 from regraft.store.checkpoint import Checkpoint, Location, Source
 from regraft.store.headers import WeightsFile
 
-_INDEX = "model.safetensors.index.json"
 _TOKENIZER = "tokenizer.json"
 _SIDE_FILES = (
     *(sidefiles.CONFIG, sidefiles.GENERATION_CONFIG),
@@ -26,7 +24,7 @@ def open_donor(argument: PathLike, *, wants_weights: bool) -> Model:
     label = os.fspath(argument)
     if len(split_stack(argument)) > 1:
         return open_model(argument)
-    location = _locate(argument, wants_weights)
+    location = locate(argument, wanted=may_be_main_table if wants_weights else "none")
     files, names = _contents(location)
     weights: dict[str, WeightsFile] = {}
     try:
@@ -65,43 +63,6 @@ def _weights(location: Location, names: list[str]) -> dict[str, WeightsFile]:
     entry = folders.choose_entry(names, label)
     if entry.startswith("adapter_"):
         return {}
-    shards = _needed_shards(folder / entry, label) if entry.endswith(folders.INDEX_SUFFIX) else [entry]
+    places = folders.read_index(folder / entry, label) if entry.endswith(folders.INDEX_SUFFIX) else {}
+    shards = folders.shards_holding(places, may_be_main_table) or [entry]
     return {shard: folders.read_weights(folder / shard, f"{shard} in {label}") for shard in shards}
-
-
-def _needed_shards(index: Path, label: str) -> list[str]:
-    places = folders.read_index(index, label)
-    return sorted({shard for name, shard in places.items() if may_be_main_table(name)} or set(places.values()))
-
-
-def _locate(argument: PathLike, wants_weights: bool) -> Location:
-    """From the Hub, a donor of many shards costs one or two of them."""
-    label = os.fspath(argument)
-    if not isinstance(argument, str) or ":" in label or os.path.exists(os.path.expanduser(label)):  # noqa: PTH110, PTH111
-        return locate(argument)
-    for name in (_TOKENIZER, sidefiles.TOKENIZER_CONFIG, sidefiles.CONFIG):
-        with suppress(RegraftError):
-            found = locate(f"{label}:{name}")  # Any one file comes with all the side files.
-            break
-    else:
-        return locate(label)
-    if wants_weights:
-        _fetch_weights(label, found)
-    return Location(label, found.folder, label.partition("@")[0], found.revision)
-
-
-def _fetch_weights(label: str, found: Location) -> None:
-    from huggingface_hub import hf_hub_download
-
-    repo = label.partition("@")[0]
-    try:
-        index = Path(hf_hub_download(repo, _INDEX, revision=found.revision))
-    except Exception:  # It has one file of weights, or none. Whatever else went wrong will go wrong again below.
-        try:
-            locate(label)
-        except RegraftError as error:
-            if "holds no weights" not in error.summary:
-                raise
-    else:
-        for shard in _needed_shards(index, label):
-            locate(f"{repo}@{found.revision}:{shard}")

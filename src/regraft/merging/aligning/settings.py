@@ -1,6 +1,7 @@
 """Where the models' side files disagree. The output can have only one model's."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import PurePosixPath
@@ -39,17 +40,20 @@ def compare_configs(bench: Workbench, lead: Checkpoint, others: Mapping[str, Che
 
 def compare_prompting(bench: Workbench, giver: Checkpoint, others: Mapping[str, Checkpoint], *, template: bool) -> None:
     """`giver` is the model whose tokenizer the output has. `template` says whether its chat template goes with it."""
+    disagreeing = defaultdict(list)
     for name, model in others.items():
         found = []
         if (theirs := _stop_tokens(model, giver)) and theirs != (ours := _stop_tokens(giver, model)):
             found.append(f"the end-of-text token ({', '.join(ours) or 'none'} and {', '.join(theirs)})")
         if template and model.chat_templates and model.chat_templates != giver.chat_templates:
-            found.append("the chat template" + " (the first has none)" * (not giver.chat_templates))
+            found.append("the chat template" + " (it has none)" * (not giver.chat_templates))
         if found:
-            bench.findings.warn(
-                f"{giver.label} and {name} disagree on {' and on '.join(found)}. The output follows {giver.label}; "
-                "--files-from picks another model."
-            )
+            disagreeing[" and on ".join(found)].append(name)
+    for what, names in disagreeing.items():
+        bench.findings.warn(
+            f"{giver.label} disagrees with {wording.listing(names)} on {what}. The output follows {giver.label}; "
+            "--files-from picks another model."
+        )
 
 
 def left_out_folders(model: Checkpoint) -> list[str]:

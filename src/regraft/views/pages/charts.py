@@ -127,6 +127,9 @@ def _scale(
     if axis.names:
         low, high, ticks = -0.5, len(axis.names) - 0.5, list(enumerate(axis.names))
     else:
+        if axis.is_log and 0 < high - low < 2:  # Too narrow for whole decades.
+            marks = [low + (high - low) * share / 4 for share in range(5)]
+            return _along(along, low, high, start, end, [(own, axis.form(10**own)) for own in marks])
         reach = high - low if high - low > 1e-9 * abs(high) else abs(high) / 10 or 1
         power = 10 ** math.floor(math.log10(reach / 5))
         step = next(power * own for own in (1, 2, 5, 10) if power * own >= reach / 5)
@@ -135,7 +138,17 @@ def _scale(
         last = max(math.ceil(high / step - 1e-9), first + 1)
         marks = [number * step for number in range(first, last + 1)]
         low, high, ticks = marks[0], marks[-1], [(own, axis.form(10**own if axis.is_log else own)) for own in marks]
+    return _along(along, low, high, start, end, ticks)
 
+
+def _along(
+    along: Callable[[float], float],
+    low: float,
+    high: float,
+    start: float,
+    end: float,
+    ticks: Sequence[tuple[float, str]],
+) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
     def place(position: float) -> float:
         return round(start + (end - start) * (position - low) / (high - low), 1)
 

@@ -12,7 +12,9 @@ from regraft.lora.results import ExtractResult, ModuleFit, RewriteResult
 from regraft.merging.layout.stacks import layers_of
 from regraft.merging.results import MergeResult
 from regraft.results import Result
+from regraft.sae.results import BankResult, FeatureWindows, ScanResult, ShowResult
 from regraft.views.pages.charts import Axis, Highlights, Picture, Series, heatmap, plot
+from regraft.vocab.results import AuditResult, TransplantResult
 from regraft.workflows.results import SoupResult
 
 _MOST_CURVES, _MOST_STRIPS = 200, 40
@@ -100,6 +102,60 @@ def _soup(result: SoupResult) -> Iterator[Picture]:
     yield from _reliability(result)
 
 
+@pictures_of.register
+def _vocabulary(result: TransplantResult | AuditResult) -> Iterator[Picture]:
+    for own in result.norms:
+        counts = {f"{sum(own.shared):,} shared": own.shared, f"{sum(own.new):,} new": own.new}
+        yield from plot(
+            "Norms of the new and the shared rows",
+            f"In {own.tensor}. New rows should lie among the shared ones; the base's median is {own.usual:.3g}.",
+            Axis("norm", lambda value: f"{value:.3g}", is_log=True),
+            Axis("share of the rows", _PERCENT.form, covers=(0,)),
+            [
+                _histogram(name, own.edges, (count / sum(bins) for count in bins))
+                for name, bins in counts.items()
+                if any(bins)
+            ],
+        )
+    if scores := result.scores:
+        yield from _bits_per_byte({"before": scores.before, "after": scores.after, "mean rows": scores.mean_rows})
+
+
+@pictures_of.register
+def _scan(result: ScanResult) -> Iterator[Picture]:
+    counts = {round(2 * float(power)): count for power, count in result.firing_rates.items()}
+    halves = range(min(counts, default=0), max(counts, default=-1) + 2)
+    yield from plot(
+        "How often the features fire",
+        f"{wording.count(len(result.dead), 'feature')} never did.",
+        Axis("share of the tokens", lambda share: f"{100 * share:.3g}%", is_log=True),
+        Axis("features", is_whole=True),
+        [_histogram("features", (10 ** (half / 2) for half in halves), (counts.get(half, 0) for half in halves))],
+    )
+    yield from _windows(result.samples)
+
+
+@pictures_of.register
+def _bank(result: BankResult) -> Iterator[Picture]:
+    yield from _windows(result.samples)
+
+
+@pictures_of.register
+def _features(result: ShowResult) -> Iterator[Picture]:
+    yield from _windows(result.features)
+
+
+def _windows(features: Iterable[FeatureWindows]) -> Iterator[Picture]:
+    for own in (own for own in features if own.windows and own.peak > 0):
+        lines = []
+        for window in own.windows:
+            shares = ((activation or 0) / own.peak for activation in window.activations)
+            pieces = (piece.replace("\n", "\\n") for piece in window.pieces)
+            lines.append((f"{window.peak:.3g}", list(zip(pieces, shares, strict=True))))
+        rate = "" if own.firing_rate is None else f" It is active on {wording.percent(own.firing_rate)} of tokens."
+        yield Highlights(f"Feature {own.feature}", f"Its top windows, each with its peak.{rate}", lines)
+
+
 def _by_layer(title: str, values: Mapping[str, float]) -> list[Picture]:
     rows: dict[str, dict[int, float]] = defaultdict(dict)
     for name, place in layers_of(values).items():
@@ -120,7 +176,9 @@ def _spectra(matrices: Sequence[TensorChange | ModuleFit]) -> list[Picture]:
         "Singular values against the noise floor",
         f"One line for each of {len(shown):,} changed matrices. A LoRA drops to the dashed floor at its rank.",
         Axis("singular value", is_whole=True),
-        Axis("times the rounding noise", lambda value: f"{value:g}", is_log=True),
+        Axis(
+            "times the rounding noise", lambda value: f"{value:,.3g}" if value < 1000 else f"{value:,.0f}", is_log=True
+        ),
         [
             *(Series("a matrix", curve, "faint" if len(shown) > 8 else "line") for curve in shown),
             Series("", [(0, 1), (max(map(len, shown), default=1), 1)], "rule"),
