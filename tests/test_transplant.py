@@ -430,7 +430,7 @@ def test_too_little_memory_is_refused_with_the_amount_that_would_do(base, donor,
 def test_ray_gives_the_same_bytes(base, donor, tmp_path, out):
     pytest.importorskip("ray")
     regraft.transplant(base, donor, tmp_path / "here", method="ridge")
-    regraft.transplant(base, donor, out, method="ridge", ray="local", workers=1)
+    assert regraft.transplant(base, donor, out, ray="local", workers=1, max_tokens=99, force=True).scores
     tiny.assert_same_bits(out, tmp_path / "here")
     assert tiny.read_json(out / "regraft.json")["execution"]["nodes"]
 
