@@ -4,7 +4,7 @@ READY := .venv/.installed
 
 BENCHMARK_DATA ?= .benchmarks
 
-.PHONY: demo sae-demo test lint format benchmark
+.PHONY: demo sae-demo test lint format parity benchmark test-packages test-lowest
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -25,23 +25,44 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-benchmark: $(READY) .peers/mergekit/.installed
+parity: $(READY) .peers/mergekit/.installed .peers/decision/.installed .peers/sae/.installed
+	REGRAFT_PEER_MERGEKIT=.peers/mergekit REGRAFT_PEER_DECISION=.peers/decision REGRAFT_PEER_SAE=.peers/sae \
+		$(BIN)/pytest -q tests/parity
+
+benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed
 	$(BIN)/python benchmarks/extract.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --scaling
 	$(BIN)/python benchmarks/exact.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/text_aware.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/check.py $(BENCHMARK_DATA)
+	$(BIN)/python benchmarks/merge.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --mecha .peers/mecha
+	$(BIN)/python benchmarks/scale.py $(BENCHMARK_DATA)
+	$(BIN)/python benchmarks/calibrate.py $(BENCHMARK_DATA)
+	$(BIN)/python benchmarks/sae.py $(BENCHMARK_DATA)
+	$(BIN)/python benchmarks/startup.py --mergekit .peers/mergekit
+
+# The wheel, and an install from git, each in a new environment and away from the checkout.
+test-packages:
+	PYTHON=$(PYTHON) bash tests/packages.sh
+
+test-lowest:
+	$(PYTHON) -m venv .peers/lowest
+	.peers/lowest/bin/pip install --quiet uv
+	.peers/lowest/bin/uv pip install --quiet --python .peers/lowest --resolution lowest-direct --editable '.[ray,laya]'
+	.peers/lowest/bin/uv pip install --quiet --python .peers/lowest bitsandbytes hypothesis pytest pytest-xdist
+	.peers/lowest/bin/pytest -q -n 2 --dist loadfile
 
 # A peer lives in an environment of its own.
-.peers/mergekit/.installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==2.13.0 mergekit==0.1.5
-	touch $@
+PEER_mergekit := mergekit==0.1.5
+PEER_mecha := sd-mecha==1.1.8
+PEER_decision := laya==0.4.15 thx01==1.0.0
+PEER_sae := sae-lens==6.57.2 eai-sparsify==1.3.3
+# Its own requirements are for collecting activations, and conflict with the others'.
+BARE_sae := dictionary-learning==0.1.0
 
-# dictionary-learning's own requirements are for collecting activations, and conflict with the others'.
-.peers/sae/.installed:
+.peers/%/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==2.13.0 sae-lens==6.57.2 eai-sparsify==1.3.3
-	$(@D)/bin/pip install --quiet --no-deps dictionary-learning==0.1.0
+	$(@D)/bin/pip install --quiet torch==2.13.0 $(PEER_$*)
+	$(if $(BARE_$*),$(@D)/bin/pip install --quiet --no-deps $(BARE_$*))
 	touch $@
 
 $(READY): pyproject.toml constraints.txt

@@ -18,7 +18,7 @@ from regraft.calibration.task import (
     text_in,
 )
 from regraft.errors import RegraftError
-from regraft.models.live import LiveModel, load_live
+from regraft.models.live import LiveModel, load_live, require_room
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.passages import Passage
 from regraft.store.rows import BadRow, Row, as_text, converted, is_blank, unpacked
@@ -45,6 +45,7 @@ class MultipleChoice(Task[LiveModel]):
         return [Question(at, *own) for at, own in enumerate(zip(contents, targets, types, strict=True))]
 
     def load(self, checkpoint: Checkpoint) -> LiveModel:
+        require_room(self.runner, checkpoint)
         return load_live(self.runner, self.classes, checkpoint, {})
 
     def encode(self, content: tuple[str, list[str]]) -> tuple[list[_Option], bool]:

@@ -22,7 +22,7 @@ from regraft.engine.derived import Computed, rounded
 from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.models.configs import quietly
-from regraft.models.live import LiveModel, load_live
+from regraft.models.live import LiveModel, load_live, require_room
 from regraft.models.view import view_of
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.rows import Row, converted
@@ -58,6 +58,7 @@ class Classifier(Task[LiveModel]):
         return [Question(at, *pair) for at, pair in enumerate(zip(contents, targets, strict=True))]
 
     def load(self, checkpoint: Checkpoint) -> LiveModel:
+        require_room(self.runner, checkpoint)
         return load_live(self.runner, self.classes, checkpoint, {})
 
     def encode(self, content: tuple[str, str]) -> tuple[_Inputs, bool]:

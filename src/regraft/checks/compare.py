@@ -48,11 +48,12 @@ def compare(
         runner.use_torch(device)
         from regraft.checks.comparison import compare_live
         from regraft.models.classes import Classes
-        from regraft.models.live import load_live
+        from regraft.models.live import load_live, require_room
         from regraft.models.probes import gather
 
         classes = Classes(trust_remote_code)
         old, new = (model.checkpoint(runner, classes) for model in models)
+        require_room(runner, old, new)
         first, second = load_live(runner, classes, old, new.files), load_live(runner, classes, new, old.files)
     probe = gather(first, file, least=_LEAST_TOKENS, most=max_tokens, seed=seed)
     comparison, notes = compare_live(first, second, probe.passages, seed)

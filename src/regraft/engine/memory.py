@@ -41,25 +41,25 @@ class Budget:
     def __init__(self, limit: int | None) -> None:
         self.is_given = limit is not None
         self.limit = limit or machine_memory()
-        self.libraries = _LIBRARIES
+        self._libraries, self._kept = _LIBRARIES, 0
         self._in_use = 0
         self._freed = threading.Condition()
 
     def count_torch(self) -> None:
-        self.libraries = _LIBRARIES_WITH_TORCH
+        self._libraries = _LIBRARIES_WITH_TORCH
 
     def keep(self, nbytes: int) -> None:
         """Set aside what stays in memory for the rest of the run, such as a model that all jobs share."""
-        self.libraries += nbytes
+        self._kept += nbytes
 
     def enough_for(self, need: int) -> int:
         """A `--memory` under which a job of this need runs, rounded up to a size that can be typed."""
-        total = self.libraries + max(need, _ANY_STREAMING)
+        total = self._libraries + self._kept + max(need, _ANY_STREAMING)
         step = max(_ROUNDING, 10 ** (len(str(total)) - 3))
         return int(math.ceil(total / step) * step)
 
     def fits(self, need: int) -> bool:
-        return self.libraries + need <= self.limit
+        return self._libraries + self._kept + need <= self.limit
 
     def require(self, need: int, work: str) -> None:
         if self.fits(need):

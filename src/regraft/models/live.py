@@ -166,7 +166,7 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
     stored = {key: checkpoint.tensors[key] for group in view.groups for key in group.stored}
     dtype = running_dtype([value.spec for value in stored.values()])
     jobs = [Job(_read, (value, dtype), value.spec.nbytes) for value in stored.values()]
-    runner.require_room(f"Running {label}", sum(value.spec.as_dtype(dtype).nbytes for value in stored.values()))
+    runner.budget.require(sum(value.spec.as_dtype(dtype).nbytes for value in stored.values()), f"Running {label}")
     tensors = dict(zip(stored, runner.run("Loading", jobs, here=True), strict=True))
     with configs.quietly():
         config = copy.deepcopy(skeleton.config)
@@ -178,19 +178,24 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
     return LiveModel(label, model.to(runner.device).eval().requires_grad_(False), tokenizer, kind)
 
 
-def require_room(runner: Runner, checkpoint: Checkpoint, rows: int) -> None:
-    """Refuse to load a model of this many tokens that `--memory`, or the memory which is free now, would not hold."""
-    specs = [value.spec for value in checkpoint.tensors.values()]
-    dtype = running_dtype(specs)
-    logits = 4 * _LONGEST_WINDOW * rows
-    needed = int(_HEADROOM * sum(spec.as_dtype(dtype).nbytes for spec in specs)) + _LOGIT_COPIES * logits
-    runner.budget.require(needed, f"Running {checkpoint.label}")
+def require_room(runner: Runner, *checkpoints: Checkpoint, with_gradients: bool = False) -> None:
+    """Refuse to run models together that `--memory`, or the memory which is free now, would not hold."""
+    label, needed = " and ".join(own.label for own in checkpoints), 0
+    for checkpoint in checkpoints:
+        specs = [value.spec for value in checkpoint.tensors.values()]
+        dtype = running_dtype(specs)
+        needed += int(_HEADROOM * sum(spec.as_dtype(dtype).nbytes for spec in specs))
+    # The head's outputs are the logits. A backward pass keeps every matrix's inputs and outputs too.
+    shapes = [own.spec.shape for own in checkpoints[0].tensors.values() if len(own.spec.shape) == 2]
+    widths = _LOGIT_COPIES * max(map(max, shapes), default=0) + with_gradients * sum(map(sum, shapes))
+    needed += 4 * _LONGEST_WINDOW * widths
+    runner.budget.require(needed, f"Running {label}")
     free = psutil.virtual_memory().available
     if runner.device == "cuda":
         free = min(free, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
     if needed > free:
         raise RegraftError(
-            f"{checkpoint.label} would not fit: it needs {wording.size(needed)}, and {wording.size(free)} is free."
+            f"{label} would not fit: that needs {wording.size(needed)}, and {wording.size(free)} is free."
         )
 
 

@@ -44,7 +44,7 @@ class _Folder:
 def fetch(
     label: str, repo: str, revision: str | None, inside: str, prefer_adapter: bool, wanted: Wanted | Weights
 ) -> Location:
-    """Where `inside` is in the cache, once what is wanted of it is there. Without a connection, what is there already."""
+    """Where `inside` is in the cache, with what is wanted of it. Without a connection, with what is there."""
     if inside:
         folders.require_inside(inside, label)
     kinds, hub_id = ("model", "dataset") if isinstance(wanted, Wanted) else ("model",), None if inside else repo

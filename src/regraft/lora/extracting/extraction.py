@@ -25,7 +25,7 @@ from regraft.lora.extracting.sizing import room_for_factors
 from regraft.lora.extracting.tailoring import Reading, fit_at_rank, fit_within, tune_together
 from regraft.lora.results import ExtractResult
 from regraft.models.classes import Classes, task_type
-from regraft.models.live import load_live
+from regraft.models.live import load_live, require_room
 from regraft.models.probes import gather
 from regraft.sources.adapter import read_adapter
 from regraft.sources.alignment import Pairing
@@ -103,6 +103,7 @@ class Extraction:
 
     def _read(self, text: TextFile | None) -> tuple[Reading, list[Passage]]:
         settings = self.settings
+        require_room(self.runner, self.tuned, self.base, with_gradients=True)
         live = load_live(self.runner, self.classes, self.tuned, self.base.files)
         probe = gather(live, text, least=LEAST_TOKENS, most=settings.max_tokens, seed=settings.seed, fewest_passages=4)
         self.notes += probe.notes

@@ -122,34 +122,27 @@ def heatmap(title: str, values: Mapping[str, Mapping[int, float]], form: Callabl
 def _scale(
     axis: Axis, values: list[float], start: float, end: float
 ) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
+    """From a value to its place between `start` and `end`, and each tick's place and label."""
     along: Callable[[float], float] = math.log10 if axis.is_log else float
-    low, high = (along(pick([*values, *axis.covers])) for pick in (min, max))
-    if axis.names:
-        low, high, ticks = -0.5, len(axis.names) - 0.5, list(enumerate(axis.names))
-    else:
-        if axis.is_log and 0 < high - low < 2:  # Too narrow for whole decades.
-            marks = [low + (high - low) * share / 4 for share in range(5)]
-            return _along(along, low, high, start, end, [(own, axis.form(10**own)) for own in marks])
-        reach = high - low if high - low > 1e-9 * abs(high) else abs(high) / 10 or 1
-        power = 10 ** math.floor(math.log10(reach / 5))
-        step = next(power * own for own in (1, 2, 5, 10) if power * own >= reach / 5)
-        step = max(step, 1) if axis.is_whole or axis.is_log else step
-        first = math.floor(low / step + 1e-9)
-        last = max(math.ceil(high / step - 1e-9), first + 1)
-        marks = [number * step for number in range(first, last + 1)]
-        low, high, ticks = marks[0], marks[-1], [(own, axis.form(10**own if axis.is_log else own)) for own in marks]
-    return _along(along, low, high, start, end, ticks)
+    marks: Sequence[float] = range(len(axis.names))
+    low, high, labels = -0.5, len(axis.names) - 0.5, axis.names
+    if not axis.names:
+        marks = _marks(axis, *(along(pick([*values, *axis.covers])) for pick in (min, max)))
+        low, high, labels = marks[0], marks[-1], [axis.form(10**own if axis.is_log else own) for own in marks]
 
-
-def _along(
-    along: Callable[[float], float],
-    low: float,
-    high: float,
-    start: float,
-    end: float,
-    ticks: Sequence[tuple[float, str]],
-) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
     def place(position: float) -> float:
         return round(start + (end - start) * (position - low) / (high - low), 1)
 
-    return lambda value: place(along(value)), [(place(position), label) for position, label in ticks]
+    return lambda value: place(along(value)), list(zip(map(place, marks), labels, strict=True))
+
+
+def _marks(axis: Axis, low: float, high: float) -> list[float]:
+    """About five round positions that cover the range."""
+    if axis.is_log and 0.05 < high - low < 2:  # Too narrow for whole decades.
+        return [low + (high - low) * share / 4 for share in range(5)]
+    reach = high - low if high - low > 1e-9 * abs(high) else abs(high) / 10 or 1
+    power = 10 ** math.floor(math.log10(reach / 5))
+    step = next(power * own for own in (1, 2, 5, 10) if power * own >= reach / 5)
+    step = max(step, 1) if axis.is_whole or axis.is_log else step
+    first = math.floor(low / step + 1e-9)
+    return [number * step for number in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]

@@ -46,7 +46,7 @@ def run_audit(
     new, wanted = _donors(donor, trust_remote_code)
     actual = _behaviour(output, new, trust_remote_code)
     _return_freed_memory()
-    runner.budget.libraries += _BYTES_PER_TOKEN * (len(old) + len(new))
+    runner.budget.keep(_BYTES_PER_TOKEN * (len(old) + len(new)))
 
     model = TokenModel.of(runner, classes, base)
     warnings = [*base.warnings, *output.warnings, *unchecked_warning(model.view)]

@@ -16,7 +16,6 @@ from regraft.models.classes import Classes
 from regraft.models.divergence import Losses, losses
 from regraft.models.live import LiveModel, load_live, require_room
 from regraft.models.probes import gather
-from regraft.sources.token_tables import vocab_size
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.passages import SELF, Passage, TextFile
 from regraft.vocab.limits import LEAST_TOKENS
@@ -108,7 +107,7 @@ def not_measured(reason: str) -> Check:
 
 def _load(runner: Runner, classes: Classes, checkpoint: Checkpoint) -> LiveModel | str:
     try:
-        require_room(runner, checkpoint, vocab_size(checkpoint.config) or 0)
+        require_room(runner, checkpoint)
         live = load_live(runner, classes, checkpoint, {})
     except RegraftError as error:
         return " ".join(str(error).split())

@@ -68,7 +68,7 @@ class Transplantation:
             self.donor = donor.checkpoint(runner, self.classes)
             tokenizer = self._tokenizer(self.donor)
         old, new = Vocabulary.of(old_tokenizer), Vocabulary.of(tokenizer)
-        runner.budget.libraries += _BYTES_PER_TOKEN * (len(old) + len(new))
+        runner.budget.keep(_BYTES_PER_TOKEN * (len(old) + len(new)))
         speller = Speller(old_tokenizer, old, base_rows)
         self.matching = Matching.of(old, new, base_rows)
         if mapping:
