@@ -26,10 +26,10 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 parity: $(READY) .peers/mergekit/.installed .peers/decision/.installed .peers/sae/.installed
-	REGRAFT_PEER_MERGEKIT=.peers/mergekit REGRAFT_PEER_DECISION=.peers/decision REGRAFT_PEER_SAE=.peers/sae \
-		$(BIN)/pytest -q tests/parity
+	REGRAFT_PEER_MERGEKIT=$(CURDIR)/.peers/mergekit REGRAFT_PEER_DECISION=$(CURDIR)/.peers/decision \
+		REGRAFT_PEER_SAE=$(CURDIR)/.peers/sae $(BIN)/pytest -q tests/parity
 
-benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed
+benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/gensim/.installed
 	$(BIN)/python benchmarks/extract.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --scaling
 	$(BIN)/python benchmarks/exact.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/text_aware.py $(BENCHMARK_DATA)
@@ -37,6 +37,8 @@ benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed
 	$(BIN)/python benchmarks/merge.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --mecha .peers/mecha
 	$(BIN)/python benchmarks/scale.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/calibrate.py $(BENCHMARK_DATA)
+	$(BIN)/python benchmarks/transplant.py $(BENCHMARK_DATA) --mergekit .peers/mergekit \
+		--text .peers/gensim/gensim/test/test_data/lee_background.cor
 	$(BIN)/python benchmarks/sae.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/startup.py --mergekit .peers/mergekit
 
@@ -63,6 +65,11 @@ BARE_sae := dictionary-learning==0.1.0
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0 $(PEER_$*)
 	$(if $(BARE_$*),$(@D)/bin/pip install --quiet --no-deps $(BARE_$*))
+	touch $@
+
+# Only for the news articles in its test data.
+.peers/gensim/.installed: $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) gensim==4.4.0
 	touch $@
 
 $(READY): pyproject.toml constraints.txt

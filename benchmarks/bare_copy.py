@@ -12,6 +12,6 @@ with ExitStack() as stack:
     sources = [stack.enter_context(path.open("rb", buffering=0)) for path in inputs]
     while size := [source.readinto(buffer) for source in sources][-1]:
         target.write(buffer[:size])
-        if hasattr(os, "posix_fadvise"):  # This starts the write-back, as regraft does.
-            os.posix_fadvise(target.fileno(), target.tell() - size, size, os.POSIX_FADV_DONTNEED)
+        if hasattr(os, "posix_fadvise"):  # This starts the write-back and frees written pages, as regraft does.
+            os.posix_fadvise(target.fileno(), 0, target.tell(), os.POSIX_FADV_DONTNEED)
     os.fsync(target.fileno())

@@ -22,6 +22,7 @@ from regraft.lora.extracting.patching import Corrections, make_corrections
 from regraft.lora.extracting.selection import Selection, factorable
 from regraft.lora.extracting.settings import LEAST_TOKENS, Settings
 from regraft.lora.extracting.sizing import room_for_factors
+from regraft.lora.extracting.statistics import GROUP_BYTES
 from regraft.lora.extracting.tailoring import Reading, fit_at_rank, fit_within, tune_together
 from regraft.lora.results import ExtractResult
 from regraft.models.classes import Classes, task_type
@@ -103,6 +104,7 @@ class Extraction:
 
     def _read(self, text: TextFile | None) -> tuple[Reading, list[Passage]]:
         settings = self.settings
+        self.runner.budget.keep(GROUP_BYTES)
         require_room(self.runner, self.tuned, self.base, with_gradients=True)
         live = load_live(self.runner, self.classes, self.tuned, self.base.files)
         probe = gather(live, text, least=LEAST_TOKENS, most=settings.max_tokens, seed=settings.seed, fewest_passages=4)
