@@ -5,10 +5,12 @@ from pathlib import Path
 
 import sd_mecha
 import torch
+from sd_mecha.extensions.builtin.merge_methods import linear
 
 method, output, *files = sys.argv[1:]
-models = [sd_mecha.model(Path(file)) for file in files]
-recipe = (
-    sd_mecha.weighted_sum(*models, alpha=0.5) if method == "linear" else sd_mecha.add_difference_ties(*models, k=0.5)
-)
+first, *rest = (sd_mecha.model(Path(file)) for file in files)
+if method == "linear":
+    recipe = sd_mecha.weighted_sum(first, *rest, alpha=0.5)
+else:
+    recipe = linear.add_difference(first, sd_mecha.ties_sum(*(linear.subtract(own, first) for own in rest), k=0.5))
 sd_mecha.merge(recipe, output=Path(f"{output}.safetensors"), merge_dtype=torch.float32, output_dtype=torch.bfloat16)

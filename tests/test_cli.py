@@ -1,6 +1,7 @@
 import inspect
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -110,6 +111,26 @@ def test_a_terminal_that_knows_only_ascii(base):
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = subprocess.run([sys.executable, "-m", "regraft", "inspect", base], env=environment, capture_output=True)
     assert (done.returncode, b"LlamaForCausalLM" in done.stdout) == (0, True)
+
+
+def test_the_version_and_shell_completion():
+    assert run("--version").stdout == f"regraft {regraft.__version__}\n"
+    typed = {"_REGRAFT_COMPLETE": "complete_bash", "COMP_WORDS": "regraft merge --files", "COMP_CWORD": "2"}
+    done = subprocess.run([sys.executable, "-m", "regraft"], env=os.environ | typed, capture_output=True, text=True)
+    assert done.stdout.split() == ["--files-from"]
+
+
+@pytest.mark.parametrize("no_colour", ["", "1"])
+def test_no_color(no_colour, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": no_colour}.items():
+        monkeypatch.setenv(name, value)
+    assert ("31m" in run("inspect", "./nowhere", status=2).stderr) == (not no_colour)
+
+
+def test_ctrl_c_says_how_to_go_on(base, tuned, out, monkeypatch):
+    monkeypatch.setattr("regraft.engine.plan.Written.publish", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert run("merge", base, tuned, "-o", out, status=130).stderr.endswith("Add --resume to continue from here.\n")
+    assert not out.exists()
 
 
 def test_every_public_name_resolves():

@@ -9,6 +9,8 @@ import saes
 import tiny
 from test_cli import run
 
+import regraft
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -23,8 +25,12 @@ def test_commands(page, base, tuned, adapter, tmp_path, monkeypatch):
     Path("tokens.txt").write_text("<tool>\n")
     for recipe in re.findall(r"```yaml\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
         Path("recipe.yaml").write_text(recipe)
-    if page.name == "sae.md":
-        saes.manual_inputs(tmp_path)
+    saes.manual_inputs(tmp_path)
+    for seed, name in enumerate(("classifier", "run1", "run2") if page.name in ("README.md", "calibrate.md") else ()):
+        tiny.save(tiny.tokenizer(), tiny.save(tiny.disturb(tiny.build("bert-classifier"), seed=seed), tmp_path / name))
+    rows = (f"{text},{at % 2}\n" for at, text in enumerate(tiny.sentences(40)))
+    Path("held_out.csv").write_text("text,label\n" + "".join(rows))
+    tiny.write_rows(Path("logits.jsonl"), [{"logits": [1.0, 0.0], "label": int(at > 30)} for at in range(40)])
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     lines = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
     commands = [line[1:] for line in lines if line[:1] == ["regraft"]]
@@ -34,9 +40,21 @@ def test_commands(page, base, tuned, adapter, tmp_path, monkeypatch):
         assert run(*command).stdout
 
 
+def test_the_api_page_names_all_that_is_public():
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert [name for name in regraft.__all__ if f"`{name}" not in page] == []
+
+
+def test_the_example_of_a_merge_method(base, tuned, out):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(code, {"__name__": "example"})
+    regraft.merge([tuned], out, base=base, method="clipped", parameters={"limit": 1})
+    tiny.assert_same_outputs(tiny.load(out), tiny.load(tuned))
+
+
 @every_page
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        text = (page.parent / target if target else page).read_text(encoding="utf-8")
+        text = (page.parent / target if target else page).read_text(encoding="utf-8", errors="replace")
         headings = [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in re.findall(r"(?m)^#+ (.*)", text)]
         assert not anchor or anchor in headings

@@ -298,7 +298,7 @@ class TestShow:
         feature = int(tables["fire_counts"].argmax())
         token = tables["max_tokens"][feature, 0, tables["max_acts"][feature, 0].argmax()]
         arguments = ("sae", "show", scanned / "sae", scanned / "scan", "--tokenizer", scanned / "model", "--feature")
-        heading, first, _ = run(*arguments, feature, "--top", 2).stdout.splitlines()
+        heading, first, _, _ = run(*arguments, feature, "--top", 2).stdout.splitlines()
         assert heading.startswith(f"Feature {feature}: peak {tables['max_acts'][feature].max():.4g}, active on")
         assert f"w{token}]]" in first
         assert "its 48 features are 0 to 47" in run(*arguments, 48, status=2).stderr

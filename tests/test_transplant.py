@@ -299,6 +299,11 @@ def test_the_number_of_rows_and_the_dtype(base, donor, out):
     assert result.sizes[-1].vocab_size == needed
 
 
+def test_verify_knows_the_donor_from_the_base(base, donor, out):
+    regraft.transplant(base, donor, out, method="ridge")
+    assert regraft.verify(out, [donor, base]).inputs == {str(donor): "donor", str(base): "base"}
+
+
 def test_of_a_hub_donor_only_the_tables_are_fetched(hub, base, donor, out):
     tiny.save(vocabs.donors(), tiny.save(tiny.load(donor), hub.remote, max_shard_size="20KB"))
     places = tiny.read_json(hub.remote / "model.safetensors.index.json")["weight_map"]

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from regraft.calibration import temperatures
-from regraft.calibration.data import data_files, describe_data, rows_for
+from regraft.calibration.data import data_files, rows_for
 from regraft.calibration.logits import read_logits
 from regraft.calibration.results import CalibrateResult, Fitted
 from regraft.calibration.settings import Settings
 from regraft.calibration.validation import ValidatedFit
-from regraft.engine.digests import describe_inputs, hash_jobs
+from regraft.engine.digests import describe_files, describe_inputs, hash_jobs
 from regraft.engine.options import DEFAULT_SHARD_SIZE, PathLike, parse_size
 from regraft.engine.plan import Plan, write
 from regraft.engine.runner import Runner
@@ -96,7 +96,7 @@ def calibrate(
     target = Target.checked(output, opened.sources, overwrite=overwrite, also=[file.path for file in files])
     rows = rows_for(opened.base, files, settings)
     with Runner(workers, memory) as runner:
-        with runner.ahead(job for value in opened.base.tensors.values() for job in hash_jobs(value) if not dry_run):
+        with runner.ahead(hash_jobs(() if dry_run else opened.base.tensors.values())):
             runner.use_torch(device)
             from regraft.calibration.calibrating import FOLDED, calibrated, task_for
             from regraft.models.classes import Classes
@@ -131,7 +131,7 @@ def calibrate(
             ]
             options = asdict(task.settings) | {"shard_size": shard_size, "any_base": any_base, "device": runner.device}
             outcome = result(done.fitted, done.notes, done.warnings)
-            written.publish("calibrate", options, inputs + describe_data(runner, "data", files), account, outcome)
+            written.publish("calibrate", options, inputs + describe_files("data", *files), account, outcome)
             return outcome
 
 
@@ -146,5 +146,5 @@ def _from_logits(file: DataFile, target: Target, settings: Settings, dry_run: bo
     result = CalibrateResult(**dict(fitted), source=file.label, output=target.label, dry_run=False, warnings=warnings)
     with Runner(1) as runner, staged(target) as stage:
         written = write(runner, stage, Plan({}, {temperatures.FILE: dump_json(fit.calibration.model_dump())}))
-        written.publish("calibrate", asdict(settings), describe_data(runner, "logits", [file]), [], result)
+        written.publish("calibrate", asdict(settings), describe_files("logits", file), [], result)
     return result

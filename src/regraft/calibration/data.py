@@ -4,13 +4,10 @@ import os
 from collections.abc import Sequence
 
 from regraft.calibration.settings import Settings
-from regraft.engine.digests import digest_files
 from regraft.engine.options import PathLike
-from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.decision import is_decision_model
-from regraft.store.receipt import Input
 from regraft.store.rows import DataFile, Row, read_rows
 
 
@@ -27,10 +24,3 @@ def data_files(data: PathLike | Sequence[PathLike]) -> list[DataFile]:
 def rows_for(checkpoint: Checkpoint, files: Sequence[DataFile], settings: Settings) -> list[Row]:
     anchor = "gold" if is_decision_model(checkpoint) else settings.label_column
     return [row for file in files for row in read_rows(file, anchor)]
-
-
-def describe_data(runner: Runner, role: str, files: Sequence[DataFile]) -> list[Input]:
-    return [
-        Input(role=role, source=file.label, files=digest_files(runner, {}, {file.path.name: file.path}))
-        for file in files
-    ]

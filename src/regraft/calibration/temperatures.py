@@ -10,10 +10,11 @@ from pydantic import Field
 
 from regraft.errors import RegraftError
 from regraft.results import Record
+from regraft.store import sidefiles
 from regraft.store.jsonfiles import parse_versioned
 from regraft.store.rows import as_text, folded
 
-FILE = "calibration.json"
+FILE = sidefiles.CALIBRATION
 SIZES = {"2": 2, "3-5": 5, "6-10": 10, "11+": np.inf}
 """The most options in each class of option counts."""
 

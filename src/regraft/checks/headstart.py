@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def start_torch(runner: Runner, device: str, base: Model, tuned: Model) -> None:
     values = (value for _, *pair in _namesakes(base, tuned) for value in pair)
-    with runner.ahead(job for value in values for job in hash_jobs(value)):
+    with runner.ahead(hash_jobs(values)):
         runner.use_torch(device)
         from regraft.checks.difference import is_fused
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from regraft import wording
@@ -20,7 +21,7 @@ from regraft.store.jsonfiles import parse_versioned
 from regraft.store.receipt import FileDigest, Input, Receipt
 
 # Files that appear beside an output without being part of it.
-_BYSTANDERS = (sidefiles.RECEIPT, "report.html", "Thumbs.db", "desktop.ini")
+_BYSTANDERS = (sidefiles.RECEIPT, sidefiles.REPORT, "Thumbs.db", "desktop.ini")
 
 
 def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | None = None) -> VerifyResult:
@@ -42,7 +43,7 @@ def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | 
         faults += [fault for fault in bank.faults if fault not in faults] if bank else []
         matched = {}
         for part in (part for argument in given for part in split_stack(argument)):
-            found = _digest_data(runner, part, receipt.inputs) or _digest_input(runner, part)
+            found = _digest_likeliest(runner, part, receipt.inputs)
             recorded = min(receipt.inputs, key=lambda one: _distance(one.files, found), default=None)
             if recorded is None:
                 faults.append(f"{part} was no input: the receipt lists none.")
@@ -95,6 +96,20 @@ def _output_faults(runner: Runner, folder: Path, receipt: Receipt) -> Iterator[s
         is_hidden = any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
         if not (path.is_dir() or is_hidden or name in receipt.files or name in _BYSTANDERS):
             yield f"{name} is not in the receipt."
+
+
+def _digest_likeliest(runner: Runner, argument: str, inputs: Sequence[Input]) -> dict[str, FileDigest]:
+    """A model's folder also has the files of a donor or a tokenizer, so it may be meant as either."""
+
+    def distance(found: dict[str, FileDigest]) -> tuple[int, int]:
+        return min(_distance(one.files, found) for one in inputs)
+
+    if not (as_data := _digest_data(runner, argument, inputs)):
+        return _digest_input(runner, argument)
+    if any(distance(as_data)):
+        with suppress(RegraftError):
+            return min(as_data, _digest_input(runner, argument), key=distance)
+    return as_data
 
 
 def _digest_data(runner: Runner, argument: str, inputs: Sequence[Input]) -> dict[str, FileDigest]:

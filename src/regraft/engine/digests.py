@@ -1,28 +1,26 @@
 """Hashing rounds. They read only the blocks that no earlier job has hashed, and they need no torch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Protocol
 
-from regraft.engine.job import Job
+from regraft.engine.job import Job, runs_of
 from regraft.engine.reader import Reader, refuse_non_finite
 from regraft.engine.runner import Runner
-from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint, Source
 from regraft.store.fingerprint import Fingerprint, TensorPrint
 from regraft.store.hashing import BlockHash, combine, file_digest, weights_digest
 from regraft.store.headers import WeightsFile
-from regraft.store.passages import TextFile
 from regraft.store.receipt import FileDigest, Input
 from regraft.store.values import Stored, Value
 
-_BLOCKS_PER_JOB = 16
 _PROBE_ELEMENTS = 4096
 
 
-def hash_jobs(value: Value) -> list[Job[list[BlockHash]]]:
-    blocks = value.spec.blocks()
-    runs = (tuple(blocks[start : start + _BLOCKS_PER_JOB]) for start in range(0, len(blocks), _BLOCKS_PER_JOB))
-    return [Job(_hash_blocks, (value, run), sum(map(len, run)) * value.spec.itemsize) for run in runs]
+def hash_jobs(values: Iterable[Value]) -> Iterator[Job[list[BlockHash]]]:
+    for value in values:
+        for run in runs_of(value.spec.blocks()):
+            yield Job(_hash_blocks, (value, run), sum(map(len, run)) * value.spec.itemsize)
 
 
 def block_hashes(runner: Runner, values: Iterable[Value]) -> dict[Value, list[BlockHash]]:
@@ -33,7 +31,7 @@ def block_hashes(runner: Runner, values: Iterable[Value]) -> dict[Value, list[Bl
         if isinstance(value, Stored) and all((value, block.start) in runner.ledger for block in blocks):
             hashes[value] = [runner.ledger[value, block.start] for block in blocks]
         else:
-            jobs[value] = hash_jobs(value)
+            jobs[value] = list(hash_jobs([value]))
     results = iter(runner.run("Hashing", [job for own in jobs.values() for job in own]))
     return hashes | {value: [block for _ in own for block in next(results)] for value, own in jobs.items()}
 
@@ -57,9 +55,7 @@ def digest_files(
         tensors = {key: combine(block.stored for block in hashes[value]) for key, value in content.tensors.items()}
         digest = weights_digest(content.header, tensors.values())
         digests[name] = FileDigest(size=content.file.size, digest=digest, tensors=tensors)
-    for name, path in files.items():
-        digests[name] = FileDigest(size=sidefiles.size_of(path), digest=file_digest(path))
-    return digests
+    return digests | {name: _digest_of(path) for name, path in files.items()}
 
 
 def describe_inputs(runner: Runner, role: str, checkpoint: Checkpoint, fingerprint: str | None = None) -> list[Input]:
@@ -78,11 +74,16 @@ def describe_inputs(runner: Runner, role: str, checkpoint: Checkpoint, fingerpri
     ]
 
 
-def describe_text(text: TextFile | None) -> list[Input]:
-    if text is None:
-        return []
-    digest = FileDigest(size=sidefiles.size_of(text.path), digest=file_digest(text.path))
-    return [Input(role="text", source=text.label, files={text.path.name: digest})]
+class _Labelled(Protocol):
+    @property
+    def label(self) -> str: ...
+    @property
+    def path(self) -> Path: ...
+
+
+def describe_files(role: str, *files: _Labelled | None) -> list[Input]:
+    """Inputs that are one file each, such as text or labelled data."""
+    return [Input(role=role, source=own.label, files={own.path.name: _digest_of(own.path)}) for own in files if own]
 
 
 def require_finite(runner: Runner, sources: tuple[Source, ...]) -> None:
@@ -108,6 +109,10 @@ def same_values(reader: Reader, first: Value, second: Value) -> bool:
     return all(
         reader.block_hash(first, block).value == reader.block_hash(second, block).value for block in first.spec.blocks()
     )
+
+
+def _digest_of(path: Path) -> FileDigest:
+    return FileDigest(size=path.stat().st_size, digest=file_digest(path))
 
 
 def _hash_blocks(reader: Reader, value: Value, blocks: tuple[range, ...]) -> list[BlockHash]:

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -14,6 +14,7 @@ from regraft.engine.reader import Extent, Ledger, Reader
 from regraft.store.values import File, Value
 
 _T = TypeVar("_T")
+BLOCKS_PER_JOB = 16
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Outcome(Generic[_T]):
     fell_back: bool = False
     """Whether it ran on the CPU after the device had no memory for it."""
     node: str | None = None
+
+
+def runs_of(blocks: Sequence[range]) -> list[tuple[range, ...]]:
+    """Blocks, as many at a time as suit a job."""
+    return [tuple(blocks[start : start + BLOCKS_PER_JOB]) for start in range(0, len(blocks), BLOCKS_PER_JOB)]
 
 
 def seed_for(seed: int, name: str) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.engine.digests import digest_files
-from regraft.engine.job import Job
+from regraft.engine.job import BLOCKS_PER_JOB, Job
 from regraft.engine.reader import Extent, Reader
 from regraft.engine.runner import Runner
 from regraft.results import Result
@@ -19,9 +19,6 @@ from regraft.store.receipt import Entry, FileDigest, Input, Receipt
 from regraft.store.sidefiles import SideFiles
 from regraft.store.staging import Stage
 from regraft.store.values import File, Stored, Value
-
-# A job keeps what it computes until it ends, so small tensors count as a block each.
-_BLOCKS_PER_JOB = 16
 
 Tallies = dict[tuple[str, str], float]
 
@@ -133,9 +130,10 @@ def _jobs(pieces: list[_Piece]) -> list[Job[tuple[list[BlockHash], Tallies]]]:
 
 
 def _batches(pieces: list[_Piece]) -> Iterator[tuple[_Piece, ...]]:
+    """A job keeps what it computes until it ends, so small tensors count as a block each."""
     batch: list[_Piece] = []
     for piece in pieces:
-        if len(batch) >= _BLOCKS_PER_JOB and _starts_grain(piece):
+        if len(batch) >= BLOCKS_PER_JOB and _starts_grain(piece):
             yield tuple(batch)
             batch = []
         batch.append(piece)

@@ -51,11 +51,12 @@ def apply(
     if not math.isfinite(scale):
         raise RegraftError(f"--scale must be a finite number, not {scale}.")
     dtype, shard_size = parse_dtype(dtype), parse_size(shard_size, "--shard-size")
-    lora = open_adapter(adapter)
-    model = open_model(base, any_base=any_base, in_fp32=dtype == "float32" and not lora.sidecar.base)
+    model, lora = open_model(base, any_base=any_base), open_adapter(adapter)
+    if dtype == "float32" and model.sources[0].decoded and not lora.sidecar.base:
+        model = open_model(base, any_base=any_base, in_fp32=True)
     target = Target.checked(output, model.sources + lora.checkpoint.sources, overwrite=overwrite, resume=resume)
     with Runner(workers, memory, ray) as runner:
-        with runner.ahead(job for value in model.base.tensors.values() for job in hash_jobs(value) if not dry_run):
+        with runner.ahead(hash_jobs(() if dry_run else model.base.tensors.values())):
             runner.use_torch(device)
             from regraft.lora.application import Application
 

@@ -11,7 +11,7 @@ from regraft.models.conversions import Group, Renamed, Rules
 from regraft.models.modules import Layer, Module, describe_modules
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.configfields import TIE_FLAG
-from regraft.store.names import owner_of
+from regraft.store.names import names_tied_to, owner_of
 from regraft.store.spec import Spec
 
 # Buffers that older versions of transformers saved, and that every class now recomputes.
@@ -111,9 +111,7 @@ class Architecture:
         return name if pattern is None and name in self.shapes else None
 
     def tied_to(self, name: str) -> list[str]:
-        """Every name of this parameter, its source first."""
-        source = self.ties.get(name, name)
-        return [source, *(alias for alias, other in self.ties.items() if other == source)]
+        return names_tied_to(name, self.ties)
 
     def is_stale(self, key: str) -> bool:
         """Whether this key on disk is a leftover in a module of the class, which loading skips.

@@ -1,6 +1,8 @@
 """What a tokenizer is once loaded. Saving one again rewrites its files, so their bytes say little."""
 
 import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -13,6 +15,9 @@ from regraft.store.sidefiles import SideFiles
 
 _FILES = (sidefiles.CONFIG, *sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.CODE)
 _SETTINGS = ("padding_side", "truncation_side", "model_max_length", "clean_up_tokenization_spaces")
+# Byte-level BPE writes a printable Latin-1 byte as itself, and the others as the characters from U+0100 on.
+_ALPHABET = set(pre_tokenizers.ByteLevel.alphabet())
+UNPRINTABLE = dict(enumerate((byte for byte in range(256) if chr(byte) not in _ALPHABET), 256))
 
 
 def load_tokenizer(files: SideFiles, *, trust_remote_code: bool) -> Any | None:
@@ -26,6 +31,12 @@ def load_tokenizer(files: SideFiles, *, trust_remote_code: bool) -> Any | None:
             return None
 
 
+def saved_files(tokenizer: Any) -> SideFiles:
+    with tempfile.TemporaryDirectory(prefix="regraft-") as folder:
+        tokenizer.save_pretrained(folder)
+        return {name: Path(folder, name).read_bytes() for name in sidefiles.list_folder(Path(folder))}
+
+
 def decodes_plainly(tokenizer: Any) -> bool:
     """Whether `decode` adds nothing to what its Rust backend does, which takes whole batches."""
     stock = transformers.PreTrainedTokenizerFast
@@ -37,13 +48,10 @@ def token_bytes(tokenizer: Any, ids: dict[str, int]) -> dict[int, bytes] | None:
     """The bytes of each token that is not special, if decoding does nothing but join them."""
     if not (decodes_plainly(tokenizer) and isinstance(tokenizer.backend_tokenizer.decoder, decoders.ByteLevel)):
         return None
-    # A printable byte stands for itself, and the others for the characters from 256 up, in order.
-    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
-    unprintable = dict(enumerate((byte for byte in range(256) if chr(byte) not in alphabet), 256))
     added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
     special = {index for index, token in added.items() if token.special}
     return {
-        index: token.translate(unprintable).encode("latin-1") if alphabet.issuperset(token) else token.encode()
+        index: token.translate(UNPRINTABLE).encode("latin-1") if _ALPHABET.issuperset(token) else token.encode()
         for token, index in ids.items()
         if index not in special
     }

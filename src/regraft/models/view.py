@@ -11,6 +11,7 @@ from regraft.engine.runner import Runner
 from regraft.models.architecture import Architecture
 from regraft.models.conversions import Group
 from regraft.store.checkpoint import Checkpoint
+from regraft.store.names import names_tied_to
 from regraft.store.values import Value
 
 
@@ -42,8 +43,7 @@ class ModelView:
         return [name for name, value in self.tensors.items() if value.spec.shape != self.architecture.shapes[name]]
 
     def tied_to(self, name: str) -> list[str]:
-        source = self.ties.get(name, name)
-        return [source, *(alias for alias, other in self.ties.items() if other == source)]
+        return names_tied_to(name, self.ties)
 
     def as_saved(self) -> dict[str, Value]:
         """The model's own tensors under the names, and in the shapes, that `save_pretrained` writes by default."""

@@ -10,10 +10,9 @@ from torch.nn import functional
 
 from regraft.engine.derived import Resident
 from regraft.engine.digests import block_hashes, hash_jobs
-from regraft.engine.job import Job
+from regraft.engine.job import Job, runs_of
 from regraft.engine.reader import Reader, refuse_non_finite
 from regraft.engine.runner import Runner
-from regraft.sae.batching import runs_of
 from regraft.sae.layout import Layout, Matrix
 from regraft.store.fingerprint import Fingerprint, TensorPrint
 from regraft.store.hashing import combine
@@ -32,7 +31,9 @@ class Loading:
         # NumPy asks for huge pages, which makes filling gigabytes much quicker.
         self._rows = torch.from_numpy(np.empty(spec.nbytes, np.uint8)).view(spec.torch_dtype).view(matrix.shape)
         into = Resident.of(self._rows)
-        self.jobs = [Job(_fill, (into, matrix, run), sum(map(len, run)) * spec.itemsize) for run in runs_of(spec)]
+        self.jobs = [
+            Job(_fill, (into, matrix, run), sum(map(len, run)) * spec.itemsize) for run in runs_of(spec.blocks())
+        ]
 
     def finish(self, runner: Runner) -> Tensor:
         runner.run("Reading the SAE", self.jobs, here=True)
@@ -44,7 +45,7 @@ class Mapped:
 
     def __init__(self, matrix: Matrix) -> None:
         self._stored = matrix.stored
-        self.jobs = hash_jobs(matrix.stored)
+        self.jobs = list(hash_jobs([matrix.stored]))
 
     @staticmethod
     def can_map(matrix: Matrix) -> bool:

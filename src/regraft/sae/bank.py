@@ -53,7 +53,7 @@ def sae_bank(
     target = Target.checked(output, (files.source, windows, *tokens.sources), overwrite=overwrite)
     with Runner(workers, memory) as runner:
         runner.use_torch("cpu")
-        with runner.ahead(hash_jobs(files.layout.encoder.stored)):
+        with runner.ahead(hash_jobs([files.layout.encoder.stored])):
             from regraft.sae.banking import Banking
             from regraft.sae.vocabulary import Vocabulary
 

@@ -10,14 +10,14 @@ import torch
 
 from regraft import wording
 from regraft.engine.digests import digest_files
-from regraft.engine.job import Job
+from regraft.engine.job import Job, runs_of
 from regraft.engine.plan import Written
 from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.sae import neighbours
 from regraft.sae.autoencoder import Loading, Mapped, fingerprint_of
-from regraft.sae.batching import runs_of, slices
+from regraft.sae.batching import slices
 from regraft.sae.directions import LEAST_NORM, Directions
 from regraft.sae.maxacts import MaxActs, require_same_sae
 from regraft.sae.opening import SaeFiles, TokenizerFiles, describe
@@ -151,7 +151,7 @@ class Banking:
         with path.open("wb") as file:
             file.truncate(self._spec.nbytes)
         width, jobs = self.directions.width, []
-        for run in runs_of(self._spec):
+        for run in runs_of(self._spec.blocks()):
             features = self.features[run[0].start // width : -(-run[-1].stop // width)].tobytes()
             jobs.append(
                 Job(

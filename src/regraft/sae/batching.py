@@ -4,19 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from regraft.engine import progress
-from regraft.store.spec import Spec
-
-_BLOCKS_PER_JOB = 16
 
 
 def slices(total: int, size: int) -> Iterator[slice]:
     return (slice(first, first + size) for first in range(0, total, size))
-
-
-def runs_of(spec: Spec) -> list[tuple[range, ...]]:
-    """A tensor's blocks, as many at a time as suit a job."""
-    blocks = spec.blocks()
-    return [tuple(blocks[part]) for part in slices(len(blocks), _BLOCKS_PER_JOB)]
 
 
 @contextmanager

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from regraft import wording
-from regraft.engine.job import Job
+from regraft.engine.job import Job, runs_of
 from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
-from regraft.sae.batching import runs_of
 from regraft.sae.opening import SaeFiles
 from regraft.sae.results import FeatureWindows
 from regraft.sae.top import Array
@@ -89,14 +88,14 @@ class MaxActs:
         """Each window's, as [features, windows]."""
         acts, (features, top, _) = self.tensors[ACTS], self.shape
         per_window = acts.spec.numel // (features * top)
-        jobs = [Job(_peaks, (acts, run, per_window), _nbytes(acts, run)) for run in runs_of(acts.spec)]
+        jobs = [Job(_peaks, (acts, run, per_window), _nbytes(acts, run)) for run in runs_of(acts.spec.blocks())]
         return np.concatenate(runner.run("Reading the peaks", jobs)).reshape(features, top)
 
     def tokens(self, runner: Runner, slots: Array) -> Array:
         """The ids in these windows, which are numbered across all features."""
         tokens, length, jobs = self.tensors[TOKENS], self.shape[2], []
         ascending, places = np.unique(slots, return_inverse=True)
-        for run in runs_of(tokens.spec):
+        for run in runs_of(tokens.spec.blocks()):
             first, stop = np.searchsorted(ascending, [run[0].start // length, run[-1].stop // length])
             jobs.append(Job(_windows, (tokens, run, ascending[first:stop].tobytes()), _nbytes(tokens, run)))
         found: Array = np.concatenate(runner.run("Reading the windows", jobs))[places]

@@ -11,7 +11,7 @@ import torch
 from regraft import wording
 from regraft.engine import progress
 from regraft.engine.derived import spill
-from regraft.engine.digests import describe_inputs
+from regraft.engine.digests import describe_files, describe_inputs
 from regraft.engine.job import Job
 from regraft.engine.plan import Plan, write
 from regraft.engine.runner import Runner
@@ -28,8 +28,8 @@ from regraft.sae.vocabulary import Vocabulary
 from regraft.sources.identity import identify
 from regraft.sources.opening import Model
 from regraft.store import datafiles
-from regraft.store.corpus import Shard, streamed_digest
-from regraft.store.receipt import Entry, FileDigest, Input
+from regraft.store.corpus import Shard
+from regraft.store.receipt import Entry
 from regraft.store.staging import Stage, Target
 from regraft.store.values import Ref
 
@@ -155,7 +155,9 @@ class Scanning:
         read = self.sae.layout.stored
         inputs += [describe(self.runner, datafiles.SAE, self.sae.source, read, self.origin.sae_fingerprint)]
         account = [Entry(tensor=name, action="computed") for name in tables]
-        written.publish("sae scan", self._options(), [*inputs, self._text_input()], account, result)
+        written.publish(
+            "sae scan", self._options(), inputs + describe_files("text", self.shards[0].file), account, result
+        )
         return result
 
     def _scan(self, stage: Stage) -> _Totals:
@@ -216,11 +218,6 @@ class Scanning:
             "maemm": self.maemm,
             "any_base": self.any_base,
         }
-
-    def _text_input(self) -> Input:
-        file = self.shards[0].file
-        digest = FileDigest(size=file.size, digest=streamed_digest(file))
-        return Input(role="text", source=file.label, files={file.path.name: digest})
 
 
 def _array(value: Ref) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView
-from regraft.store.configfields import section_for, with_field
+from regraft.store.configfields import section_for, unnamed_labels, with_field, with_labels
 from regraft.store.jsonfiles import Json
 from regraft.store.names import owner_of
 from regraft.store.values import Value
@@ -39,7 +39,5 @@ def _with_rows(config: Json, architecture: Architecture, name: str, rows: int) -
     if owner_of(name) in (architecture.embedding, architecture.head):
         return with_field(config, "vocab_size", rows)
     if architecture.trunk and not name.startswith(architecture.trunk) and rows != config.get("vocab_size"):
-        labels = {str(index): f"LABEL_{index}" for index in range(rows)}
-        kept = {key: value for key, value in config.items() if key not in ("num_labels", "_num_labels")}
-        return kept | {"id2label": labels, "label2id": {label: int(index) for index, label in labels.items()}}
+        return with_labels(config, unnamed_labels(rows))
     return config

@@ -58,6 +58,18 @@ def with_dtype(content: Json, dtype: str) -> Json:
     }
 
 
+def unnamed_labels(count: int) -> list[str]:
+    return [f"LABEL_{place}" for place in range(count)]
+
+
+def with_labels(content: Json, labels: list[str]) -> Json:
+    kept = {key: value for key, value in content.items() if key not in ("num_labels", "_num_labels")}
+    return kept | {
+        "id2label": {str(place): label for place, label in enumerate(labels)},
+        "label2id": {label: place for place, label in enumerate(labels)},
+    }
+
+
 def _is_a(section: Json, model_type: object) -> bool:
     return model_type is not None and section.get("model_type") == model_type
 

@@ -9,8 +9,6 @@ from itertools import chain, pairwise, repeat
 from pathlib import Path
 from typing import IO
 
-from blake3 import blake3
-
 from regraft.errors import RegraftError
 from regraft.store.passages import Passage, passage_of
 from regraft.store.rows import JSON_SUFFIXES, DataFile, converted, json_lines
@@ -83,15 +81,6 @@ def shards_of(argument: str | os.PathLike[str]) -> list[Shard]:
         is_prose = not starts_as_json and path.suffix.lower() not in JSON_SUFFIXES
         cuts = {_cut_after(handle, file.size * index // count, is_prose) for index in range(1, count)}
     return [Shard(file, range(start, stop), is_prose) for start, stop in pairwise(sorted({0, *cuts, file.size}))]
-
-
-def streamed_digest(file: File) -> str:
-    """Read and not mapped, because mapped pages count as resident memory."""
-    hasher = blake3()
-    with file.open() as handle:
-        while chunk := handle.read(_LARGE_SHARD):
-            hasher.update(chunk)
-    return hasher.hexdigest()
 
 
 def _cut_after(handle: IO[bytes], offset: int, is_prose: bool) -> int:

@@ -16,7 +16,7 @@ from regraft.store.spec import DTYPES, Spec
 from regraft.store.values import Bytes, File, Ref, Stored
 
 # The inputs that a receipt describes by the files and tensors that were read, and not as checkpoints.
-DATA_ROLES = SAE, MAX_ACTS, TOKENIZER = "SAE", "max-acts", "tokenizer"
+DATA_ROLES = SAE, MAX_ACTS, TOKENIZER, DONOR = "SAE", "max-acts", "tokenizer", "donor"
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 

@@ -1,5 +1,6 @@
 """The two hashes of a block, and how blocks' hashes combine. docs/formats.md defines the formats."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,8 +45,10 @@ def weights_digest(header: bytes, tensor_hashes: Iterable[str]) -> str:
 
 
 def file_digest(content: Path | bytes) -> str:
-    hasher = blake3(content) if isinstance(content, bytes) else blake3().update_mmap(content)
-    return hasher.hexdigest()
+    if isinstance(content, bytes):
+        return blake3(content).hexdigest()
+    with content.open("rb") as file:  # Read and not mapped, because mapped pages count as resident memory.
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
 
 
 def is_finite(data: Bytes, dtype: str) -> bool:

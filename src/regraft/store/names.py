@@ -1,6 +1,6 @@
 """The tree of modules that dotted tensor names spell out."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 
 def owner_of(name: str) -> str:
@@ -12,6 +12,12 @@ def ancestors(name: str) -> list[str]:
     """The modules around a parameter, outermost first."""
     parts = name.split(".")
     return [".".join(parts[:depth]) for depth in range(1, len(parts))]
+
+
+def names_tied_to(name: str, ties: Mapping[str, str]) -> list[str]:
+    """Every name of a parameter, its source first. `ties` has each alias's source."""
+    source = ties.get(name, name)
+    return [source, *(alias for alias, other in ties.items() if other == source)]
 
 
 def is_inner(name: str) -> bool:

@@ -20,6 +20,7 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 CARD = "README.md"
 RECEIPT = "regraft.json"
 REPORT = "report.html"
+CALIBRATION = "calibration.json"
 MODULES = "modules.json"
 
 WEIGHTS = (

@@ -22,6 +22,8 @@ def show_check(result: CheckResult) -> Iterator[RenderableType]:
     if result.ok:
         relation = "is bound to" if result.bound else "fits"
         yield text(f"{result.adapter} is sound{where}, and {relation} {result.base}", "bold")
+        command, output = (["apply"], "merged") if result.bound else (["adapter", "bind"], "bound")
+        yield next_step(*command, result.base, result.adapter, "-o", output)
         return
     yield text(f"{result.adapter} is not safe to use on {result.base}{where}", "bold red")
     yield from (labelled("  fault", fault, "red") for fault in result.faults)
@@ -43,3 +45,5 @@ def show_rewrite(result: RewriteResult) -> Iterator[RenderableType]:
             ("stored whole", names(result.carried)),
         ]
     )
+    if not result.dry_run:
+        yield next_step("adapter", "check", "BASE", result.output)

@@ -26,7 +26,7 @@ def show_calibrate(result: CalibrateResult) -> Iterator[RenderableType]:
         return
     yield text(f"Wrote {result.output}: {result.source}, calibrated on {_counts(result)}", "bold")
     yield from _fit(result)
-    yield next_step("verify", result.output)
+    yield next_step("report", result.output)
 
 
 def show_soup(result: SoupResult) -> Iterator[RenderableType]:
@@ -50,7 +50,7 @@ def show_soup(result: SoupResult) -> Iterator[RenderableType]:
         for parent in result.parents
     ]
     yield table(["model", *_FIGURES, "log loss over the soup's"], lines)
-    yield next_step("verify", result.output)
+    yield next_step("report", result.output)
 
 
 def _trial(trial: Trial, result: SoupResult) -> list[str]:

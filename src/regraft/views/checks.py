@@ -65,6 +65,11 @@ def show_inspect(result: InspectResult) -> Iterator[RenderableType]:
             for (name, shape, dtype), own in groups.items()
         ),
     )
+    yield ""
+    if adapter:
+        yield next_step("adapter", "check", adapter.base or "BASE", result.source)
+    else:
+        yield next_step("diff", "BASE", result.source)
 
 
 def show_diff(result: DiffResult) -> Iterator[RenderableType]:
@@ -103,6 +108,7 @@ def show_compare(result: CompareResult) -> Iterator[RenderableType]:
     if result.max_kl is not None:
         verdict = f"The KL divergence is {'within' if result.ok else 'above'} --max-kl {result.max_kl:g}."
         yield text(verdict, "green" if result.ok else "bold red")
+    yield next_step("diff", result.a, result.b)
 
 
 def comparison_facts(comparison: Comparison) -> list[tuple[str, str | None]]:
@@ -137,6 +143,8 @@ def show_verify(result: VerifyResult) -> Iterator[RenderableType]:
         (role, f"{source} ({'matches' if role in checked else 'not checked'})")
         for role, source in result.recorded_inputs
     )
+    if result.made_by:
+        yield next_step("report", result.folder)
 
 
 def side_facts(sides: SideChanges) -> list[tuple[str, str | None]]:

@@ -90,6 +90,7 @@ def show_score(result: ScoreResult) -> Iterator[RenderableType]:
             ("worst", f"feature {worst.feature}, at {worst.activation:.3g} against a peak of {worst.corpus_peak:.3g}"),
         ]
     )
+    yield next_step("sae", "show", result.sae, "MAXACTS", "--tokenizer", result.model, "--feature", str(worst.feature))
 
 
 def show_features(result: ShowResult) -> Iterator[RenderableType]:
@@ -101,6 +102,7 @@ def show_features(result: ShowResult) -> Iterator[RenderableType]:
         yield text(f"Feature {own.feature}: peak {own.peak:.4g}{rate}", "bold")
         for window in own.windows:
             yield Text.assemble((f"  {window.peak:>8.4g}  ", "dim"), *_highlighted(window, own.peak))
+    yield next_step("sae", "bank", result.sae, result.max_acts, "--tokenizer", "MODEL", "-o", "bank")
 
 
 def _highlighted(window: Window, peak: float) -> Iterator[Text]:

@@ -56,6 +56,10 @@ def show_audit(result: AuditResult) -> Iterator[RenderableType]:
         yield Text.assemble(
             (f"  {check.status}", _STYLES[check.status]), text(f"  {check.name:{width}}  {check.sentence}")
         )
+    if result.ok:
+        yield next_step("compare", result.base, result.output, "--text", "FILE")
+    else:
+        yield next_step("transplant", result.base, result.donor, "-o", "transplanted")
 
 
 def _size(size: Size) -> str:

@@ -11,6 +11,7 @@ import yaml
 
 from regraft.engine.options import PathLike
 from regraft.errors import RegraftError
+from regraft.store.rows import opened_text
 
 _T = TypeVar("_T")
 _MAP_FORM = 'It needs JSON or YAML that gives each token its text, as in {"<|im_end|>": "\\n"}.'
@@ -58,10 +59,8 @@ def _read(argument: PathLike, form: str) -> tuple[str, Path, str]:
         raise RegraftError(f"{label} is not a file. {form}")
     if path.suffix.lower() in _TABLES:
         raise RegraftError(f"{label} is a table. {form}")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
+    with opened_text(path, label, form) as file:
+        text = file.read()
     if "\0" in text:
         raise RegraftError(f"{label} is binary, or not saved as UTF-8. {form}")
     return label, path, text

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from regraft.engine.derived import Computed, Slice
+from regraft.engine.job import runs_of
 from regraft.engine.reader import Reader
 from regraft.engine.rows import gather_rows
 from regraft.engine.runner import Runner
@@ -21,8 +22,6 @@ from regraft.store.jsonfiles import Json
 from regraft.store.spec import BLOCK_ELEMENTS, Spec
 from regraft.store.values import Value, as_bytes, as_tensor
 from regraft.vocab.matching import Ids
-
-_BLOCKS_PER_JOB = 16
 
 
 @dataclass(frozen=True)
@@ -152,9 +151,8 @@ def row_blocks(matrix: Value) -> list[range]:
 
 def row_batches(matrix: Value) -> list[tuple[tuple[range, ...], int]]:
     """The blocks of rows that make up each job, and their size in bytes."""
-    blocks, row_bytes = row_blocks(matrix), matrix.spec.shape[1] * matrix.spec.itemsize
-    batches = (tuple(blocks[start : start + _BLOCKS_PER_JOB]) for start in range(0, len(blocks), _BLOCKS_PER_JOB))
-    return [(batch, sum(map(len, batch)) * row_bytes) for batch in batches]
+    row_bytes = matrix.spec.shape[1] * matrix.spec.itemsize
+    return [(batch, sum(map(len, batch)) * row_bytes) for batch in runs_of(row_blocks(matrix))]
 
 
 def _tokens_first(inputs: list[Tensor], axis: int) -> Tensor:

@@ -88,7 +88,7 @@ def transplant(
     lists = [own.path for own in (file, mapping, giver) if own and not isinstance(own, Model)]
     target = Target.checked(output, sources, overwrite=overwrite, resume=resume, also=lists)
     with Runner(workers, memory, ray) as runner:
-        with runner.ahead(job for value in model.base.tensors.values() for job in hash_jobs(value) if not dry_run):
+        with runner.ahead(hash_jobs(() if dry_run else model.base.tensors.values())):
             runner.use_torch(device)
             from regraft.vocab.grafting.transplantation import Transplantation
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from regraft.errors import RegraftError
-from regraft.models.tokenizers import load_tokenizer
+from regraft.models.tokenizers import UNPRINTABLE, load_tokenizer
 from regraft.store.checkpoint import Checkpoint
 
 ROLES = ("eos", "bos", "unk", "pad", "mask", "sep", "cls")
@@ -15,10 +15,6 @@ _COUSINS = {"bos": "cls", "cls": "bos", "eos": "sep", "sep": "eos"}
 _RESERVED = re.compile(r"[<\[].*(unused|reserved|extra_|placeholder|dummy|madeup|pad(ding)?[_\d|>\]]|special_\d)", re.I)
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _EXAMPLES = 5
-
-# Byte-level BPE writes a printable Latin-1 byte as itself, and the others as the characters from U+0100 on.
-_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_UNPRINTABLE = {0x100 + place: byte for place, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))}
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +119,7 @@ def _literal(token: str) -> tuple[bytes, bool]:
 
 def _byte_level(token: str) -> tuple[bytes, bool]:
     try:
-        return token.translate(_UNPRINTABLE).encode("latin-1"), False
+        return token.translate(UNPRINTABLE).encode("latin-1"), False
     except UnicodeEncodeError:
         return token.encode(), True
 

@@ -88,7 +88,7 @@ def soup(
         target = Target.checked(output, sources, overwrite=overwrite, also=[file.path for file in files])
         rows = rows_for(parents[0], files, settings)
         stored = (value for source in sources for value in source.stored if not dry_run)
-        with runner.ahead(job for value in stored for job in hash_jobs(value)):
+        with runner.ahead(hash_jobs(stored)):
             runner.use_torch(device)
             from regraft.models.classes import Classes
             from regraft.workflows.souping import Souping

@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from regraft.calibration.calibrating import FOLDED, calibrated, task_for
-from regraft.calibration.data import describe_data
 from regraft.calibration.results import Figures
 from regraft.calibration.settings import Settings
 from regraft.engine.derived import cast
+from regraft.engine.digests import describe_files
 from regraft.engine.plan import write
 from regraft.engine.runner import Runner
 from regraft.merging.averaging import Averages
@@ -98,7 +98,7 @@ class Souping:
             else entry
             for entry in self.averages.at(weights).account
         ]
-        inputs = [*self.averages.inputs.describe(self.runner), *describe_data(self.runner, "data", files)]
+        inputs = [*self.averages.inputs.describe(self.runner), *describe_files("data", *files)]
         options = asdict(task.settings) | self.options | {"weights": self.weights, "device": self.runner.device}
         options["files_from"] = self.averages.aligned.lead
         written.publish("soup", options, inputs, account, result)

@@ -41,7 +41,7 @@ def adapter_bind(
     target = Target.checked(output, model.sources + lora.checkpoint.sources, overwrite=overwrite)
     summary = f"{lora.label} cannot be bound to {model.label}"
     with Runner(workers) as runner:
-        with runner.ahead(job for value in model.base.tensors.values() for job in hash_jobs(value)):
+        with runner.ahead(hash_jobs(model.base.tensors.values())):
             runner.use_torch("cpu")
             from regraft.engine.plan import Plan, write
             from regraft.lora.editing.examining import examine

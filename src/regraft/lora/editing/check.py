@@ -52,7 +52,7 @@ def adapter_check(
     with Runner(workers) as runner:
         faults = list(value_faults(runner, lora))
         if runtime or not _is_as_it_was_bound(runner, model, lora):
-            with runner.ahead(job for value in model.base.tensors.values() for job in hash_jobs(value) if binding):
+            with runner.ahead(hash_jobs(model.base.tensors.values() if binding else ())):
                 runner.use_torch("cpu")
                 from regraft.lora.editing.examining import examine
                 from regraft.lora.editing.runtimes import objections

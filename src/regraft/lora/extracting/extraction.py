@@ -10,7 +10,7 @@ from regraft.checks.results import Comparison
 from regraft.checks.sides import compare_sides
 from regraft.checks.survey import subjects_of, unloaded_subjects, verdict_on
 from regraft.engine import progress
-from regraft.engine.digests import describe_inputs, describe_text
+from regraft.engine.digests import describe_files, describe_inputs
 from regraft.engine.plan import Plan, write
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
@@ -95,7 +95,7 @@ class Extraction:
         if reading and reading.live.predicts and selection.has_every_shape:
             comparison = self._judge(stage, reading, held_out)
         result = self._result(stage.target, verdict, factoring, selection, packer, plan, corrections, comparison)
-        inputs = describe_text(text)
+        inputs = describe_files("text", text)
         for role, checkpoint in (("tuned", self.tuned), ("base", self.base)):
             inputs[:0] = describe_inputs(runner, role, checkpoint, identify(runner, self.classes, checkpoint))
         options = settings.as_options() | {"device": runner.device}

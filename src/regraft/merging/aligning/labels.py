@@ -8,6 +8,7 @@ from regraft.engine.rows import gather_rows
 from regraft.merging.workbench import Workbench
 from regraft.sources.token_tables import token_tables
 from regraft.store.checkpoint import Checkpoint
+from regraft.store.configfields import unnamed_labels, with_labels
 from regraft.store.jsonfiles import Json
 from regraft.store.names import is_inner, owner_of
 
@@ -15,7 +16,7 @@ from regraft.store.names import is_inner, owner_of
 def align_labels(bench: Workbench, models: Mapping[str, Checkpoint]) -> dict[str, Checkpoint]:
     """The first model that names its labels sets their order. The first model of all gives the config."""
     labels = {name: _labels_of(model.config) for name, model in models.items()}
-    named = {name: own for name, own in labels.items() if not _are_generic(own)}
+    named = {name: own for name, own in labels.items() if own != unnamed_labels(len(own))}
     if not named or all(own == next(iter(named.values())) for own in labels.values()):
         return dict(models)
     lead = next(iter(models))
@@ -42,7 +43,7 @@ def align_labels(bench: Workbench, models: Mapping[str, Checkpoint]) -> dict[str
                 tensors[key] = gather_rows([tensors[key]], [*order, *range(len(order), tensors[key].spec.shape[0])])
             aligned[name] = replace(model, tensors=tensors)
     if lead != first and heads[lead]:
-        aligned[lead] = aligned[lead].with_config(_with_labels(models[lead].config, wanted))
+        aligned[lead] = aligned[lead].with_config(with_labels(models[lead].config, wanted))
     return aligned
 
 
@@ -51,19 +52,7 @@ def _labels_of(config: Json) -> list[str]:
     if isinstance(stored, dict) and stored:
         return [str(stored.get(str(place), f"LABEL_{place}")) for place in range(len(stored))]
     count = config.get("num_labels")
-    return [f"LABEL_{place}" for place in range(count if type(count) is int and count < 1 << 20 else 2)]
-
-
-def _are_generic(labels: list[str]) -> bool:
-    return all(label == f"LABEL_{place}" for place, label in enumerate(labels))
-
-
-def _with_labels(config: Json, labels: list[str]) -> Json:
-    kept = {key: value for key, value in config.items() if key not in ("num_labels", "_num_labels")}
-    return kept | {
-        "id2label": {str(place): label for place, label in enumerate(labels)},
-        "label2id": {label: place for place, label in enumerate(labels)},
-    }
+    return unnamed_labels(count if type(count) is int and count < 1 << 20 else 2)
 
 
 def _order(own: list[str], wanted: list[str]) -> list[int] | None:
@@ -88,7 +77,7 @@ def _head_of(bench: Workbench, model: Checkpoint, lead: Checkpoint, count: int) 
                 f"The labels of {model.label} must be aligned, and any of {wording.listing(modules)} could be its head."
             )
         return found
-    more = _with_labels(model.config, [f"LABEL_{place}" for place in range(count + 1)])
+    more = with_labels(model.config, unnamed_labels(count + 1))
     larger = classes.like(model.with_config(more), architecture)
     grown = {name for name, shape in architecture.shapes.items() if larger.shapes.get(name, shape)[:1] != shape[:1]}
     return [key for key in model.tensors if architecture.renamed(key) in grown]

@@ -15,7 +15,6 @@ from regraft.store.configfields import affects_outputs, changed_fields
 from regraft.store.jsonfiles import Json, parse_json
 from regraft.store.tokenlists import added_tokens, eos_token
 
-_CALIBRATION = "calibration.json"
 # What a decision model's weights were trained for. Across other layouts or actions, an average means nothing.
 _OF_THE_WEIGHTS: Json = {"option_layout": "sequential", "act_costs": {}, "max_len": 512, "head_max_len": 192}
 _BY_LAYER = re.compile(r"layer|depth|block")
@@ -72,7 +71,7 @@ def carries_temperatures(model: Checkpoint) -> bool:
         receipt = parse_json(model.sources[0].location.folder / sidefiles.RECEIPT, model.label)
         if receipt.get("command") in ("calibrate", "soup"):
             return True
-    return _CALIBRATION in model.files
+    return sidefiles.CALIBRATION in model.files
 
 
 def _disagreements(bench: Workbench, lead: Checkpoint, model: Checkpoint) -> Iterator[tuple[str, object, object]]:

@@ -1,11 +1,9 @@
 """Which token has which id, in each input and in the output."""
 
-import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from regraft.errors import RegraftError
@@ -54,12 +52,11 @@ class Vocabulary:
     def extended(self, tokens: Iterable[str], others: Iterable["Vocabulary"]) -> "Vocabulary":
         """With these as added tokens. One that another tokenizer added keeps its properties."""
         tokenizer = self._loaded()
+        from regraft.models.tokenizers import saved_files
+
         added = {own.content: own for other in others for own in other._loaded().added_tokens_decoder.values()}
         tokenizer.add_tokens([added.get(token, token) for token in tokens])
-        with tempfile.TemporaryDirectory(prefix="regraft-") as folder:
-            tokenizer.save_pretrained(folder)
-            saved = {name: (Path(folder) / name).read_bytes() for name in sidefiles.list_folder(Path(folder))}
-        return Vocabulary(self.bench, self._with_files(saved))
+        return Vocabulary(self.bench, self._with_files(saved_files(tokenizer)))
 
     def in_place_of(self, old: "Vocabulary") -> Checkpoint:
         """The other's model with this tokenizer, and with this model's special ids and generation settings."""

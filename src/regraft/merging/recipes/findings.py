@@ -20,7 +20,10 @@ class Findings:
 
     def doubt(self, problem: str) -> None:
         """Something that mergekit ignores. It is a mistake as a rule, and `--lenient` lets it pass."""
-        (self.warnings if self.lenient else self.problems).append(problem)
+        if self.lenient:
+            self.warnings.append(problem)
+        else:
+            self.problems.append(f"{problem} (--lenient lets this pass.)")
 
     def warn(self, warning: str) -> None:
         self.warnings.append(warning)

@@ -51,7 +51,10 @@ class Request:
     @property
     def revisions(self) -> dict[str, str]:
         """The commit that each Hub id stood for in the earlier merge."""
-        return {own.source: own.revision for own in (self.earlier.inputs if self.earlier else []) if own.revision}
+        inputs = self.earlier.inputs if self.earlier else []
+        found = {own.source: own.revision for own in inputs if own.revision}
+        # If that merge was a repeat itself, it names a model by its commit where the recipe does not.
+        return {source.replace(f"@{commit}", ""): commit for source, commit in found.items()} | found
 
     @classmethod
     def of(

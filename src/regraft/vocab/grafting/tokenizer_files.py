@@ -3,14 +3,13 @@
 Copying the donor's is not enough: AutoTokenizer also goes by the model's type, and many classes rebuild the rules.
 """
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from regraft import wording
-from regraft.models.tokenizers import load_tokenizer
+from regraft.models.tokenizers import load_tokenizer, saved_files
 from regraft.store import sidefiles
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.jsonfiles import dump_json
@@ -45,7 +44,7 @@ class Dressed:
 
 def with_added(base: Checkpoint, tokenizer: Any) -> Checkpoint:
     """The base's tokenizer, to which tokens have been added, as a donor without weights."""
-    saved = Checkpoint(base.label, {}, _saved(tokenizer), ())
+    saved = Checkpoint(base.label, {}, saved_files(tokenizer), ())
     files = {**sidefiles.select(base.files, (*_OWN_FILES, *sidefiles.CODE, sidefiles.CONFIG)), **saved.files}
     files.pop("added_tokens.json" if "added_tokens.json" not in saved.files else "", None)
     if _BACKEND in base.files and _BACKEND in saved.files:  # Other libraries go by the rules that the class rebuilt.
@@ -91,7 +90,7 @@ def _ways(donor: Checkpoint, tokenizer: Any) -> Iterator[tuple[SideFiles, list[s
     yield with_settings(sidefiles.select(donor.files, _OWN_FILES) | code, tokenizer_class=named), []
     if not hasattr(tokenizer, "backend_tokenizer"):
         return
-    generic = with_settings(_saved(tokenizer), tokenizer_class=_GENERIC)
+    generic = with_settings(saved_files(tokenizer), tokenizer_class=_GENERIC)
     note = f"Stored the tokenizer as a {_GENERIC}, because under this model's type its own files load differently."
     yield generic, [note]
     pointed = with_settings(generic, auto_map={"AutoTokenizer": [None, f"{_POINTER}.DonorTokenizer"]})
@@ -122,10 +121,3 @@ def _template(
         for name, own in templates.items()
     }
     return files, [f"Kept the chat template of {model.label}, since {donor.label} has none."], []
-
-
-def _saved(tokenizer: Any) -> SideFiles:
-    with tempfile.TemporaryDirectory(prefix="regraft-") as name:
-        folder = Path(name)
-        tokenizer.save_pretrained(folder)
-        return {file: (folder / file).read_bytes() for file in sidefiles.list_folder(folder)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from regraft import wording
 from regraft.engine.derived import cast
-from regraft.engine.digests import describe_inputs, describe_text, digest_files, table_of
+from regraft.engine.digests import describe_files, describe_inputs, digest_files, table_of
 from regraft.engine.options import DTypeRule
 from regraft.engine.plan import Plan, write
 from regraft.engine.runner import Runner
@@ -18,6 +18,7 @@ from regraft.sources.opening import Model
 from regraft.sources.token_tables import vocab_size
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.configfields import with_dtype
+from regraft.store.datafiles import DONOR
 from regraft.store.passages import SELF, TextFile
 from regraft.store.receipt import Entry, Input
 from regraft.store.spec import main_dtype
@@ -145,7 +146,9 @@ class Transplantation:
         measured_on = (text.label if text else SELF) if measures else None
         options = asdict(settings) | {"method": result.method, "k": result.k, "vocab_size": self.rows}
         options |= {"text": measured_on, "device": runner.device}
-        written.publish("transplant", options, [*self._inputs(), *describe_text(text)], self._account(), result)
+        written.publish(
+            "transplant", options, [*self._inputs(), *describe_files("text", text)], self._account(), result
+        )
         return result
 
     def _tokenizer(self, checkpoint: Checkpoint) -> Any:
@@ -225,17 +228,13 @@ class Transplantation:
         read = self.filling.teachers
         for place, source in enumerate(self.donor.sources):
             yield Input(
-                role="donor adapter" if place else "donor",
+                role=f"{DONOR} adapter" if place else DONOR,
                 source=source.location.label,
                 revision=source.location.revision,
                 fingerprint=table_of(runner, read).id if read else None,
                 files=digest_files(runner, {}, source.files),
             )
-        for role, listed in (("tokens", self.added), ("map", self.mapping)):
-            if listed:
-                yield Input(
-                    role=role, source=listed.label, files=digest_files(runner, {}, {listed.path.name: listed.path})
-                )
+        yield from describe_files("tokens", self.added) + describe_files("map", self.mapping)
 
     def _account(self) -> list[Entry]:
         rebuilt = set(self._rebuilt())
