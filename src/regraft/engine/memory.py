@@ -1,5 +1,6 @@
 """Keeping a run within `--memory`."""
 
+import ctypes
 import math
 import threading
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from regraft.errors import RegraftError
 
 # What the interpreter and the libraries take before any job runs.
 _LIBRARIES = 200_000_000
-_LIBRARIES_WITH_TORCH = 450_000_000
+_LIBRARIES_WITH_TORCH = 520_000_000
 # A first round that only hashes must not name a size that the rounds after it would refuse.
 _ANY_STREAMING = 100_000_000
 _ROUNDING = 10_000_000
@@ -33,6 +34,12 @@ def machine_memory(root: Path = Path("/")) -> int:
                     with suppress(OSError, ValueError):  # Without a limit the file is absent, or says "max".
                         limits.append(int((root / "sys/fs/cgroup" / tree / folder / name).read_text()))
     return int(min(limits))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread frees for that thread alone, where it counts as taken and no other job can use it."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 class Budget:

@@ -16,7 +16,7 @@ from regraft.engine import progress
 from regraft.engine.buffers import release_buffers
 from regraft.engine.job import Job, Outcome, execute
 from regraft.engine.journal import Journal
-from regraft.engine.memory import Budget
+from regraft.engine.memory import Budget, return_freed_memory
 from regraft.engine.options import parse_device, parse_size
 from regraft.engine.reader import Ledger
 from regraft.errors import RegraftError
@@ -137,6 +137,7 @@ class Runner:
         self._is_tight = not self.budget.fits(self.workers * max(job.need + job.prefers for job in distinct))
         if self._is_tight:
             release_buffers()
+            return_freed_memory()
         if cluster:
             cluster.require_visible(file for job in distinct for file in job.files)
         outcomes = self._recall(journal, list(distinct))
@@ -232,5 +233,6 @@ class Runner:
             outcome = execute(job, device, self.ledger, self._stop, frugal=frugal)
             if self._is_tight:  # What an idle thread keeps would be on top of what the budget counts.
                 release_buffers(threading.get_ident())
+                return_freed_memory()
         self.ledger.update(outcome.hashed)
         return outcome

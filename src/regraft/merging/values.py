@@ -60,7 +60,7 @@ class Merged(Value):
     @property
     def working_bytes(self) -> int:
         # A formula has several temporaries for each input, and ranking takes two of int64.
-        return self.piece_size * (len(self.inputs) + 1) * (32 if self.method.reach == "rows" else 24)
+        return self.piece_size * (len(self.inputs) + 1) * (40 if self.method.reach == "rows" else 28)
 
     def pieces(self) -> list[range]:
         step, total = self.piece_size, self.spec.numel

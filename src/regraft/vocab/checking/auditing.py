@@ -1,9 +1,8 @@
 """The planner behind `audit`."""
 
-import ctypes
-from contextlib import suppress
 from dataclasses import replace
 
+from regraft.engine.memory import return_freed_memory
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
@@ -45,7 +44,7 @@ def run_audit(
     old = Vocabulary.of(tokenizer_of(base, trust_remote_code=trust_remote_code))
     new, wanted = _donors(donor, trust_remote_code)
     actual = _behaviour(output, new, trust_remote_code)
-    _return_freed_memory()
+    return_freed_memory()
     runner.budget.keep(_BYTES_PER_TOKEN * (len(old) + len(new)))
 
     model = TokenModel.of(runner, classes, base)
@@ -78,12 +77,6 @@ def run_audit(
         notes=[*base.notes, *output.notes, *findings.notes],
         warnings=warnings,
     )
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what a tokenizer frees for this thread alone, where no job can use it."""
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def _donors(donor: Checkpoint, trust_remote_code: bool) -> tuple[Vocabulary, Behaviour]:
