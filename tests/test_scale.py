@@ -129,7 +129,7 @@ class TestResume:
     @every_operation
     def test_finished_jobs_are_not_repeated(self, name, operations, expected, out, monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("regraft.engine.plan.Written.publish", lambda *_: signal.raise_signal(signal.SIGINT))
+            patch.setattr("regraft.engine.plan.Written.publish", tiny.ctrl_c)
             operations[name](out)
         assert not out.exists()
         monkeypatch.setattr(shards.Slot, "write", lambda *_: pytest.fail("a finished job ran again"))
@@ -143,7 +143,7 @@ class TestResume:
     def test_what_has_changed_is_done_again(self, change, base, tuned, out, monkeypatch, tmp_path):
         record = Journal.record
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Journal, "record", lambda *given: (record(*given), signal.raise_signal(signal.SIGINT)))
+            patch.setattr(Journal, "record", lambda *given: tiny.ctrl_c(record(*given)))
             regraft.merge([base, tuned], out, workers=1)
         if change == "input":
             tiny.save(tiny.build(seed=5), tuned)

@@ -212,6 +212,10 @@ def tokenizer(size=64, **options):
     return tf.PreTrainedTokenizerFast(tokenizer_object=backend, **roles | options)
 
 
+def ctrl_c(*_):
+    raise KeyboardInterrupt
+
+
 def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
