@@ -30,7 +30,7 @@ def show_scan(result: ScanResult) -> Iterator[RenderableType]:
     rows = [
         ("SAE", f"{result.architecture}, {wording.count(result.features, 'feature')} of width {result.width:,}"),
         ("reads", f"{result.module} in {result.model}"),
-        ("reconstruction", f"{quality.explained_variance:.1%} of the variance, cosine {quality.cosine:.3f}"),
+        ("reconstruction", f"{max(quality.explained_variance, 0):.1%} of the variance, cosine {quality.cosine:.3f}"),
         ("max-acts", wording.size(result.size)),
     ]
     if result.dry_run:

@@ -54,7 +54,9 @@ def show_audit(result: AuditResult) -> Iterator[RenderableType]:
     width = max(len(check.name) for check in result.checks)
     for check in result.checks:
         yield Text.assemble(
-            (f"  {check.status}", _STYLES[check.status]), text(f"  {check.name:{width}}  {check.sentence}")
+            (f"  {check.status}", _STYLES[check.status]),
+            text(f"  {check.name:{width}}", "dim"),
+            text(f"  {check.sentence}"),
         )
     if result.ok:
         yield next_step("compare", result.base, result.output, "--text", "FILE")

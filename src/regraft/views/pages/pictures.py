@@ -1,6 +1,6 @@
 """The pictures that suit each result."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import singledispatch
 from itertools import pairwise
@@ -123,11 +123,13 @@ def _vocabulary(result: TransplantResult | AuditResult) -> Iterator[Picture]:
 
 @pictures_of.register
 def _scan(result: ScanResult) -> Iterator[Picture]:
-    counts = {round(2 * float(power)): count for power, count in result.firing_rates.items()}
+    counts: Counter[int] = Counter()
+    for power, count in result.firing_rates.items():
+        counts[min(round(2 * float(power)), -1)] += count  # The last bin includes 100%.
     halves = range(min(counts, default=0), max(counts, default=-1) + 2)
     yield from plot(
         "How often the features fire",
-        f"{wording.count(len(result.dead), 'feature')} never did.",
+        f"{len(result.dead):,} of {wording.count(result.features, 'feature')} never fired, and are not shown.",
         Axis("share of the tokens", lambda share: f"{100 * share:.3g}%", is_log=True),
         Axis("features", is_whole=True),
         [_histogram("features", (10 ** (half / 2) for half in halves), (counts.get(half, 0) for half in halves))],
