@@ -77,6 +77,9 @@ class TestInterruptions:
         with pytest.raises(raised, match="the disk is full" if raised is RegraftError else None):
             regraft.apply(base, adapter, out, scale=2, overwrite=True)
         assert tiny.snapshot(out) == before
+        if raised is KeyboardInterrupt:  # Any finished jobs are kept for --resume, until the next run.
+            monkeypatch.setattr(Slot, "write", write)
+            regraft.apply(base, adapter, out, overwrite=True)
         assert names_in(out.parent) == ["adapter", "base", "out"]
 
     def test_too_little_space_is_found_before_writing(self, base, adapter, out, monkeypatch):
