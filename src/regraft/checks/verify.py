@@ -17,8 +17,7 @@ from regraft.sources.locations import locate, split_stack
 from regraft.store import banks, sidefiles
 from regraft.store.datafiles import DATA_ROLES, Wanted, only, read_data
 from regraft.store.folders import open_checkpoint, read_weights, require_inside
-from regraft.store.jsonfiles import parse_versioned
-from regraft.store.receipt import FileDigest, Input, Receipt
+from regraft.store.receipt import FileDigest, Input, Receipt, read_receipt
 
 # Files that appear beside an output without being part of it.
 _BYSTANDERS = (sidefiles.RECEIPT, sidefiles.REPORT, "Thumbs.db", "desktop.ini")
@@ -30,12 +29,9 @@ def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | 
     The files of a vec bank are also checked against each other, which needs no receipt.
     """
     label, path = os.fspath(folder), Path(folder).expanduser()
-    if not (path / sidefiles.RECEIPT).is_file():
-        if banks.is_bank(path):
-            return _verify_bare_bank(label, path, inputs)
-        cause = f"has no {sidefiles.RECEIPT}, so regraft did not write it" if path.is_dir() else "is not a folder"
-        raise RegraftError(f"{label} {cause}.")
-    receipt = parse_versioned(Receipt, path / sidefiles.RECEIPT, f"{sidefiles.RECEIPT} in {label}")
+    if not (path / sidefiles.RECEIPT).is_file() and banks.is_bank(path):
+        return _verify_bare_bank(label, path, inputs)
+    receipt = read_receipt(path, label)
     given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     with Runner(workers) as runner:
         faults = list(_output_faults(runner, path, receipt))

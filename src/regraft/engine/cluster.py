@@ -85,7 +85,7 @@ class Cluster:
     def submit(self, job: Job[Any], device: str | None) -> Future[Outcome[Any]]:
         task = self._task.options(
             memory=min(job.need + job.prefers, self._largest), num_gpus=int(device == "cuda")
-        ).remote(replace(job), device)
+        ).remote(job, device)
         self._pending.append(task)
         future: Future[Outcome[Any]] = Future()
 

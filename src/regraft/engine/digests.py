@@ -68,7 +68,7 @@ def describe_inputs(runner: Runner, role: str, checkpoint: Checkpoint, fingerpri
             revision=source.location.revision,
             fingerprint=fingerprint,
             files=digest_files(runner, source.weights, source.files),
-            decoded=list(source.decoded) or None,
+            decoded=sorted(source.decoded) or None,
         )
         for place, source in enumerate(checkpoint.sources)
     ]
@@ -88,8 +88,7 @@ def describe_files(role: str, *files: _Labelled | None) -> list[Input]:
 
 def require_finite(runner: Runner, sources: tuple[Source, ...]) -> None:
     # Codes are no numbers, whichever dtype holds them. They are checked as they are decoded.
-    coded = {(id(source), name) for source in sources for name in source.decoded}
-    stored = [value for source in sources for value in source.stored if (id(source), value.name) not in coded]
+    stored = [value for source in sources for value in source.stored if value.name not in source.decoded]
     hashes = block_hashes(runner, stored)
     for value in stored:
         if not all(block.finite for block in hashes[value]):

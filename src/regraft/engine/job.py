@@ -33,18 +33,14 @@ class Job(Generic[_T]):
     prefers: int = field(default=0, compare=False)
     """Further memory that only makes it faster. Where there is no room for that, its reader is `frugal`."""
 
-    @cached_property
-    def parts(self) -> list[object]:
-        return list(parts_of(self.arguments))
-
     @property
     def files(self) -> set[File]:
-        return {part for part in self.parts if isinstance(part, File)}
+        return {part for part in parts_of(self.arguments) if isinstance(part, File)}
 
-    @property
+    @cached_property
     def need(self) -> int:
         """An estimate of its peak memory."""
-        values = [part for part in self.parts if isinstance(part, Value)]
+        values = [part for part in parts_of(self.arguments) if isinstance(part, Value)]
         working = max((value.working_bytes for value in values), default=0)
         return self.holds + working + sum(value.held_bytes for value in values)
 

@@ -6,29 +6,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from regraft.engine.reader import Reader
-from regraft.store.values import Bytes, Value, as_tensor
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from regraft.store.values import Bytes, Raw, Value
 
 ZERO = -1
 """In place of a source: a row of zeros."""
 
 
 @dataclass(frozen=True)
-class Rows(Value):
+class Rows(Raw):
     sources: tuple[Value, ...]
     picks: bytes
     """Each row's source and its row there, as pairs of int64. Unlike an array, bytes can be hashed."""
-
-    def read(self, reader: Reader, span: range) -> Tensor:
-        return as_tensor(self.read_raw(reader, span), self)
 
     def read_raw(self, reader: Reader, span: range) -> Bytes:
         width, itemsize = math.prod(self.spec.shape[1:]), self.spec.itemsize

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from regraft.engine.job import parts_of
 from regraft.engine.runner import Runner
 from regraft.merging.recipes.findings import Findings
-from regraft.store.values import Value
+from regraft.store.values import Raw, Value
 
 if TYPE_CHECKING:
     from regraft.models.classes import Classes
@@ -40,5 +40,5 @@ class Workbench:
 
     def prepare_for(self, values: Iterable[Value]) -> None:
         parts = (part for part in parts_of(tuple(values)) if isinstance(part, Value))
-        if not self.fused or any(part.needs_torch for part in parts):
+        if not self.fused or not all(isinstance(part, Raw) for part in parts):
             self.runner.use_torch(self.device)

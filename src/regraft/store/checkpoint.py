@@ -36,7 +36,7 @@ class Source:
     location: Location
     weights: Mapping[str, WeightsFile]
     files: Mapping[str, Path]
-    decoded: tuple[str, ...] = ()
+    decoded: frozenset[str] = frozenset()
     """The codes and scales that dequantising used up."""
 
     @property

@@ -11,7 +11,7 @@ from typing import IO
 
 from regraft.errors import RegraftError
 from regraft.store.passages import Passage, passage_of
-from regraft.store.rows import JSON_SUFFIXES, DataFile, converted, json_lines
+from regraft.store.rows import JSON_SUFFIXES, TABLE_SUFFIXES, DataFile, converted, json_lines
 from regraft.store.values import File
 
 _FORMS = "plain UTF-8 text with a document on each line, or JSON Lines with `text` or `messages`"
@@ -70,7 +70,7 @@ def shards_of(argument: str | os.PathLike[str]) -> list[Shard]:
     label, path = os.fspath(argument), Path(argument).expanduser()
     if not path.is_file():
         raise RegraftError(f"{label} is not a file. --text needs {_FORMS}.")
-    if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
+    if path.suffix.lower() in TABLE_SUFFIXES:
         raise RegraftError(f"{label} is a table; export the column that holds the text. --text needs {_FORMS}.")
     if not (file := File.at(path, label)).size:
         raise RegraftError(f"{label} holds no text.")

@@ -10,6 +10,7 @@ from regraft.errors import RegraftError
 from regraft.store.rows import (
     JSON_SUFFIXES,
     LONGEST_LINE,
+    TABLE_SUFFIXES,
     BadRow,
     DataFile,
     Row,
@@ -81,7 +82,7 @@ def read_text(argument: str | os.PathLike[str], least_tokens: int) -> TextFile |
     needed = f"--text needs {_FORMS}, of at least {least_tokens} tokens (about {least_tokens * 3 // 4} words)."
     if not path.is_file():
         raise RegraftError(f"{label} is not a file. --text takes a file, or `self`.")
-    if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
+    if path.suffix.lower() in TABLE_SUFFIXES:
         raise RegraftError(f"{label} is a table; export the column that holds the text. {needed}")
     with opened_text(path, label, needed) as file:
         lines, is_cut = (file.read(_MOST_BYTES) + file.readline(LONGEST_LINE)).split("\n"), bool(file.read(1))

@@ -1,8 +1,12 @@
 """`regraft.json`: what went into an output, what was done, and what came out."""
 
+from pathlib import Path
 from typing import Any, Literal
 
+from regraft.errors import RegraftError
 from regraft.results import Record
+from regraft.store.jsonfiles import parse_versioned
+from regraft.store.sidefiles import RECEIPT
 from regraft.version import __version__
 
 
@@ -54,3 +58,10 @@ class Receipt(Record):
     account: list[Entry]
     result: dict[str, Any]
     files: dict[str, FileDigest]
+
+
+def read_receipt(folder: Path, label: str, remedy: str = "") -> Receipt:
+    if not (folder / RECEIPT).is_file():
+        cause = f"has no {RECEIPT}, so regraft did not write it" if folder.is_dir() else "is not a folder"
+        raise RegraftError(f"{label} {cause}. {remedy}".rstrip())
+    return parse_versioned(Receipt, folder / RECEIPT, f"{RECEIPT} in {label}")

@@ -18,6 +18,7 @@ from regraft import wording
 from regraft.errors import RegraftError, refuse_if
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50

@@ -36,12 +36,8 @@ class Value(ABC):
         """These elements in row-major order, flat and in the spec's dtype. The caller must not change them."""
 
     def read_raw(self, reader: Reader, span: range) -> Bytes:
-        """The same as bytes. A value that can supply them without torch overrides this."""
+        """The same as bytes."""
         return as_bytes(self.read(reader, span))
-
-    @property
-    def needs_torch(self) -> bool:
-        return type(self).read_raw is Value.read_raw
 
     @property
     def grain(self) -> int:
@@ -57,6 +53,17 @@ class Value(ABC):
     def held_bytes(self) -> int:
         """The memory that stays taken from the first read to the end of the job, apart from what its parts hold."""
         return 0
+
+
+@dataclass(frozen=True)
+class Raw(Value):
+    """A value that makes its own bytes, and so can be written without torch."""
+
+    @abstractmethod
+    def read_raw(self, reader: Reader, span: range) -> Bytes: ...
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        return as_tensor(self.read_raw(reader, span), self)
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Stored(Value):
+class Stored(Raw):
     """A tensor whose bytes are in a file."""
 
     file: File
@@ -92,9 +99,6 @@ class Stored(Value):
 
     @abstractmethod
     def read_bytes(self, span: range) -> Bytes: ...
-
-    def read(self, reader: Reader, span: range) -> Tensor:
-        return as_tensor(reader.stored(self, span), self)
 
     def read_raw(self, reader: Reader, span: range) -> Bytes:
         return reader.stored(self, span)

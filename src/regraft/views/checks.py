@@ -111,11 +111,13 @@ def show_compare(result: CompareResult) -> Iterator[RenderableType]:
     yield next_step("diff", result.a, result.b)
 
 
+def interval(estimate: Estimate, form: str, unit: str = "") -> str:
+    return f"{estimate.value:{form}}{unit} (95%: {estimate.low:{form}} to {estimate.high:{form}})"
+
+
 def comparison_facts(comparison: Comparison) -> list[tuple[str, str | None]]:
     def shown(estimate: Estimate | None, form: str, unit: str = "") -> str | None:
-        if estimate is None:
-            return None
-        return f"{estimate.value:{form}}{unit} (95%: {estimate.low:{form}} to {estimate.high:{form}})"
+        return None if estimate is None else interval(estimate, form, unit)
 
     a, b = comparison.bits_per_byte_a, comparison.bits_per_byte_b
     change = shown(comparison.bits_per_byte_difference, "+.3f")

@@ -19,8 +19,8 @@ from regraft.results import Result
 from regraft.sae.results import BankResult, ScanResult, ScoreResult, ShowResult
 from regraft.store import sidefiles
 from regraft.store.folders import require_inside
-from regraft.store.jsonfiles import parse_versioned, validated
-from regraft.store.receipt import Receipt
+from regraft.store.jsonfiles import validated
+from regraft.store.receipt import Receipt, read_receipt
 from regraft.views import adapters, calibration, checks, lora, merging, sae, vocab
 from regraft.views.pages.rendering import MARK, View, render
 from regraft.views.text import text
@@ -72,11 +72,8 @@ def report(source: PathLike | Result, output: PathLike | None = None) -> ReportR
         result, command = source, str(getattr(source, "command", ""))
     else:
         label, folder = os.fspath(source), Path(source).expanduser()
-        if not (folder / sidefiles.RECEIPT).is_file():
-            cause = f"has no {sidefiles.RECEIPT}, so regraft did not write it" if folder.is_dir() else "is not a folder"
-            raise RegraftError(f"{label} {cause}. For any two models, there is `regraft diff --html FILE`.")
+        receipt = read_receipt(folder, label, "For any two models, there is `regraft diff --html FILE`.")
         called = f"{sidefiles.RECEIPT} in {label}"
-        receipt = parse_versioned(Receipt, folder / sidefiles.RECEIPT, called)
         command, output = receipt.command, output or Path(label) / sidefiles.REPORT
         result = validated(_VIEWS[command][0] if command in _VIEWS else Result, receipt.result, called)
         faults = list(_evident_faults(folder, receipt))

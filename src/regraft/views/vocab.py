@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from regraft import wording
-from regraft.checks.results import Estimate
+from regraft.views.checks import interval
 from regraft.views.text import facts, names, next_step, text
 from regraft.vocab.results import AuditResult, Size, TextScores, TransplantResult
 
@@ -71,12 +71,10 @@ def _size(size: Size) -> str:
 
 
 def _scores(scores: TextScores) -> list[tuple[str, str | None]]:
-    def change(estimate: Estimate) -> str:
-        return f"{estimate.value:+.3f} (95%: {estimate.low:+.3f} to {estimate.high:+.3f})"
-
+    rise, over_mean_rows = (interval(own, "+.3f") for own in (scores.rise, scores.over_mean_rows))
     source = "the base's own text" if scores.text == "self" else scores.text
     return [
         ("measured on", f"{wording.count(scores.passages, 'passage')} of {source}"),
-        ("bits per byte", f"{scores.before.value:.3f} → {scores.after.value:.3f}, a change of {change(scores.rise)}"),
-        ("mean rows", f"give {scores.mean_rows.value:.3f}; against them, {change(scores.over_mean_rows)}"),
+        ("bits per byte", f"{scores.before.value:.3f} → {scores.after.value:.3f}, a change of {rise}"),
+        ("mean rows", f"give {scores.mean_rows.value:.3f}; against them, {over_mean_rows}"),
     ]

@@ -11,12 +11,11 @@ import yaml
 
 from regraft.engine.options import PathLike
 from regraft.errors import RegraftError
-from regraft.store.rows import opened_text
+from regraft.store.rows import TABLE_SUFFIXES, opened_text
 
 _T = TypeVar("_T")
 _MAP_FORM = 'It needs JSON or YAML that gives each token its text, as in {"<|im_end|>": "\\n"}.'
 _LIST_FORM = "It needs one token on each line, or a JSON list of tokens."
-_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def _read(argument: PathLike, form: str) -> tuple[str, Path, str]:
     label, path = os.fspath(argument), Path(argument).expanduser()
     if not path.is_file():
         raise RegraftError(f"{label} is not a file. {form}")
-    if path.suffix.lower() in _TABLES:
+    if path.suffix.lower() in TABLE_SUFFIXES:
         raise RegraftError(f"{label} is a table. {form}")
     with opened_text(path, label, form) as file:
         text = file.read()

@@ -17,9 +17,9 @@ from regraft.store.checkpoint import Checkpoint
 _OLD_RECIPE = "mergekit_config.yml"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Aligned(Named):
-    lead: str = ""
+    lead: str
     """The model whose side files the output has, and which so sets the names, the token ids and the labels' order."""
 
 
@@ -49,7 +49,7 @@ def align(bench: Workbench, inputs: Inputs, recipe: Recipe) -> Aligned:
         else:
             bench.findings.warn("chat_template is auto, and no model has one.")
     models[lead] = replace(models[lead], files={name: own for name, own in files.items() if name != _OLD_RECIPE})
-    return Aligned(models, named.dropped, named.new_head, lead)
+    return Aligned(models, named.dropped, named.new_head, lead=lead)
 
 
 def _lead_of(bench: Workbench, inputs: Inputs, models: dict[str, Checkpoint]) -> str:

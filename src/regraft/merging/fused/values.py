@@ -15,11 +15,9 @@ from regraft.merging.fused.floats import KINDS, Integers, Singles, inner_product
 from regraft.merging.methods import spherical, taskvectors
 from regraft.merging.values import Merged
 from regraft.store.hashing import is_finite
-from regraft.store.values import Bytes, as_tensor
+from regraft.store.values import Bytes, Raw
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from regraft.merging.fused.selection import Cut
 
 _BY_RANK = ("ties", "breadcrumbs", "breadcrumbs_ties")
@@ -28,10 +26,7 @@ _ELECTING = ("ties", "breadcrumbs_ties", "dare_ties", "della")
 
 
 @dataclass(frozen=True)
-class Fused(Merged):
-    def read(self, reader: Reader, span: range) -> Tensor:
-        return as_tensor(self.read_raw(reader, span), self)
-
+class Fused(Raw, Merged):
     def read_raw(self, reader: Reader, span: range) -> Bytes:
         parts = [
             part[inside.start * self.spec.itemsize : inside.stop * self.spec.itemsize]
@@ -65,10 +60,6 @@ class Fused(Merged):
 @dataclass(frozen=True)
 class WeightedSum(Fused):
     """linear and passthrough."""
-
-    @property
-    def needs_facts(self) -> bool:
-        return False
 
     def _merge(self, reader: Reader, piece: range, output: Bytes, kind: int) -> None:
         weights = self.arguments.get("weight") or self.arguments["scale"]

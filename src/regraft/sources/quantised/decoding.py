@@ -57,7 +57,7 @@ def dequantised(checkpoint: Checkpoint, *, in_fp32: bool = False) -> Checkpoint:
         checkpoint,
         tensors=dict(sorted(tensors.items(), key=lambda item: wording.natural_order(item[0]))),
         files={name: own for name, own in checkpoint.files.items() if name not in _STALE_FILES},
-        sources=(replace(source, decoded=tuple(sorted(used))),),
+        sources=(replace(source, decoded=frozenset(used)),),
         notes=(*checkpoint.notes, f"Dequantised {wording.count(len(decoded), 'tensor')} of {label} ({scheme})."),
     ).with_config(_without_settings(checkpoint.config))
     if quantisation_of(plain):

@@ -6,7 +6,6 @@ import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +13,7 @@ from numpy.typing import NDArray
 from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.store.hashing import is_finite
-from regraft.store.values import Bytes, Value, as_tensor
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from regraft.store.values import Bytes, Raw, Value
 
 Singles = NDArray[np.float32]
 FP4 = "float4_e2m1"
@@ -33,14 +29,11 @@ FP8 = _SMALL_FLOATS.keys() - {FP4}
 
 
 @dataclass(frozen=True)
-class Decoded(Value):
+class Decoded(Raw):
     name: str
 
     @abstractmethod
     def singles(self, reader: Reader, span: range) -> Singles: ...
-
-    def read(self, reader: Reader, span: range) -> Tensor:
-        return as_tensor(self.read_raw(reader, span), self)
 
     def read_raw(self, reader: Reader, span: range) -> Bytes:
         with np.errstate(all="ignore"):
@@ -104,7 +97,7 @@ class Mapped(Decoded):
 
 
 @dataclass(frozen=True)
-class Transposed(Value):
+class Transposed(Raw):
     """A stack of matrices, each transposed."""
 
     stack: Value
@@ -116,9 +109,6 @@ class Transposed(Value):
     @property
     def working_bytes(self) -> int:
         return super().working_bytes + self.grain * self.spec.itemsize
-
-    def read(self, reader: Reader, span: range) -> Tensor:
-        return as_tensor(self.read_raw(reader, span), self)
 
     def read_raw(self, reader: Reader, span: range) -> Bytes:
         parts = [
