@@ -115,6 +115,15 @@ def part_of(whole: Value, start: int, shape: Sequence[int]) -> Value:
     return Slice(spec, whole, start)
 
 
+def axis_moved(value: Value, old: int, new: int) -> Value:
+    shape = list(value.spec.shape)
+    shape.insert(new, shape.pop(old))
+    low, high = sorted((old, new))
+    if sum(size > 1 for size in shape[low : high + 1]) < 2:  # The elements keep their order.
+        return part_of(value, 0, shape)
+    return Computed(value.spec.as_shape(*shape), _move_axis, (value,), (old, new))
+
+
 def cast(value: Value, dtype: str, name: str) -> Value:
     """The value in another float dtype. Integers and booleans stay as they are."""
     if not value.spec.is_float or value.spec.dtype == dtype:
@@ -136,3 +145,7 @@ def rounded(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
             "Use --dtype bfloat16 or float32."
         )
     return result
+
+
+def _move_axis(inputs: list[Tensor], old: int, new: int) -> Tensor:
+    return inputs[0].movedim(old, new)

@@ -1,13 +1,12 @@
 """A model's token-indexed tensors, each seen as a matrix with a row for each token."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
-from regraft.engine.derived import Computed, Slice
+from regraft.engine.derived import axis_moved, part_of
 from regraft.engine.job import runs_of
 from regraft.engine.reader import Reader
 from regraft.engine.rows import gather_rows
@@ -51,21 +50,17 @@ class Table:
 
     @property
     def matrix(self) -> Value:
-        spec = self.value.spec
-        flat = spec.as_shape(self.rows, spec.numel // max(self.rows, 1))
-        if math.prod(spec.shape[: self.axis]) > 1:
-            return Computed(flat, _tokens_first, (self.value,), (self.axis,))
-        return self.value if flat == spec else Slice(flat, self.value, 0)
+        width = self.value.spec.numel // max(self.rows, 1)
+        return part_of(axis_moved(self.value, self.axis, 0), 0, (self.rows, width))
 
     def shape_for(self, rows: int) -> tuple[int, ...]:
         shape = self.value.spec.shape
         return (*shape[: self.axis], rows, *shape[self.axis + 1 :])
 
     def from_matrix(self, matrix: Value) -> Value:
-        spec = matrix.spec.as_shape(*self.shape_for(matrix.spec.shape[0]))
-        if math.prod(spec.shape[: self.axis]) > 1:
-            return Computed(spec, _tokens_back, (matrix,), (self.axis, spec.shape))
-        return matrix if matrix.spec == spec else Slice(spec, matrix, 0)
+        shape = self.value.spec.shape
+        tokens_first = part_of(matrix, 0, (matrix.spec.shape[0], *shape[: self.axis], *shape[self.axis + 1 :]))
+        return axis_moved(tokens_first, 0, self.axis)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,11 +148,3 @@ def row_batches(matrix: Value) -> list[tuple[tuple[range, ...], int]]:
     """The blocks of rows that make up each job, and their size in bytes."""
     row_bytes = matrix.spec.shape[1] * matrix.spec.itemsize
     return [(batch, sum(map(len, batch)) * row_bytes) for batch in runs_of(row_blocks(matrix))]
-
-
-def _tokens_first(inputs: list[Tensor], axis: int) -> Tensor:
-    return inputs[0].movedim(axis, 0)
-
-
-def _tokens_back(inputs: list[Tensor], axis: int, shape: tuple[int, ...]) -> Tensor:
-    return inputs[0].reshape(shape[axis], *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +16,6 @@ from regraft.merging.recipes.recipe import TokenRule
 from regraft.merging.values import MeanRow
 from regraft.sources.token_tables import Table
 from regraft.store.values import Value
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 Places = NDArray[np.int64]
 _ABSENT = -1
@@ -108,12 +104,6 @@ class Rearrangement:
 def _with_axis(value: Value, old: int, new: int) -> Value:
     if old == new:
         return value
-    from regraft.engine.derived import Computed
+    from regraft.engine.derived import axis_moved  # It imports torch, which most merges do without.
 
-    shape = list(value.spec.shape)
-    shape.insert(new, shape.pop(old))
-    return Computed(value.spec.as_shape(*shape), _move_axis, (value,), (old, new))
-
-
-def _move_axis(tensors: list[Tensor], old: int, new: int) -> Tensor:
-    return tensors[0].movedim(old, new)
+    return axis_moved(value, old, new)
