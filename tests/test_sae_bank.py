@@ -159,6 +159,17 @@ class TestBank:
             bank(**options)
         assert not out.exists()
 
+    def test_a_stray_id_is_refused_in_any_window_that_fired(self, bank, out, tmp_path):
+        bank()
+        tables, held_out = torch.load(tmp_path / "acts.pt"), tiny.read_json(out / "split.json")["eval"][0]
+        tables["max_tokens"][0] = -1  # This feature is dead, so its windows are filler.
+        torch.save(tables, tmp_path / "acts.pt")
+        bank()
+        tables["max_tokens"][held_out, :, 3] = 99
+        torch.save(tables, tmp_path / "acts.pt")
+        with pytest.raises(RegraftError, match="ids from 0 to 99"):
+            bank()
+
     def test_an_encoder_with_nan_is_refused(self, bank, tmp_path):
         saes.dictionary_learning(tmp_path, OWN | {"W_enc": OWN["W_enc"].index_fill(1, torch.tensor(5), torch.nan)})
         with pytest.raises(RegraftError, match=r"encoder\.weight in .* holds NaN"):

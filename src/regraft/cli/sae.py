@@ -76,6 +76,7 @@ def bank(
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
+    device: options.Device = "auto",
     workers: options.Workers = None,
     memory: options.Memory = None,
     trust_remote_code: options.TrustRemoteCode = False,

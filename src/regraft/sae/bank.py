@@ -25,6 +25,7 @@ def sae_bank(
     direction: Literal["encoder", "decoder"] = "encoder",
     dry_run: bool = False,
     overwrite: bool = False,
+    device: str = "auto",
     workers: int | None = None,
     memory: int | str | None = None,
     trust_remote_code: bool = False,
@@ -44,6 +45,7 @@ def sae_bank(
         direction: Take each feature's direction from the `encoder` or the `decoder`.
         dry_run: Check the inputs and say what would be written.
         overwrite: Replace an earlier output.
+        device: Where near-duplicates are searched: `auto`, `cpu`, `cuda` or `mps`. The bank does not depend on it.
         workers: The number of threads. The result does not depend on it.
         memory: The most memory to use, in bytes or as in `"8GB"`.
         trust_remote_code: Run the tokenizer's own code.
@@ -52,7 +54,7 @@ def sae_bank(
     files, windows, tokens = open_sae(sae), open_max_acts(max_acts), open_tokenizer(tokenizer)
     target = Target.checked(output, (files.source, windows, *tokens.sources), overwrite=overwrite)
     with Runner(workers, memory) as runner:
-        runner.use_torch("cpu")
+        runner.use_torch(device)
         with runner.ahead(hash_jobs([files.layout.encoder.stored])):
             from regraft.sae.banking import Banking
             from regraft.sae.vocabulary import Vocabulary

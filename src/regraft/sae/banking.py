@@ -140,9 +140,10 @@ class Banking:
         return np.array([own for own in doubtful if not self.directions.of(own[None]).any()], np.int64)
 
     def _texts(self, slots: Array) -> list[str]:
-        tokens, is_real = self.max_acts.tokens(self.runner, slots), self.max_acts.is_real(slots)
-        self.max_acts.require_tokenizer(self.vocabulary, tokens[is_real])
-        texts = []
+        fired = self.peaks > 0
+        fired.flat[slots] = True
+        tokens = self.max_acts.tokens(self.runner, slots, fired, self.vocabulary)
+        is_real, texts = self.max_acts.is_real(slots), []
         for part in slices(len(tokens), _WINDOWS_AT_ONCE):
             texts += self.vocabulary.texts(np.where(is_real[part], tokens[part].astype(np.int64), ABSENT))
         return texts

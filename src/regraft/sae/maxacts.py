@@ -91,23 +91,30 @@ class MaxActs:
         jobs = [Job(_peaks, (acts, run, per_window), _nbytes(acts, run)) for run in runs_of(acts.spec.blocks())]
         return np.concatenate(runner.run("Reading the peaks", jobs)).reshape(features, top)
 
-    def tokens(self, runner: Runner, slots: Array) -> Array:
-        """The ids in these windows, which are numbered across all features."""
+    def tokens(self, runner: Runner, slots: Array, fired: Array, vocabulary: Vocabulary) -> Array:
+        """The ids in these windows, which are numbered across all features.
+
+        The ids of every window that `fired` are checked, so that a refusal does not depend on the seed.
+        """
         tokens, length, jobs = self.tensors[TOKENS], self.shape[2], []
         ascending, places = np.unique(slots, return_inverse=True)
+        counts = fired.reshape(-1) * (self._lengths if LENGTHS in self.tensors else length)
         for run in runs_of(tokens.spec.blocks()):
-            first, stop = np.searchsorted(ascending, [run[0].start // length, run[-1].stop // length])
-            jobs.append(Job(_windows, (tokens, run, ascending[first:stop].tobytes()), _nbytes(tokens, run)))
-        found: Array = np.concatenate(runner.run("Reading the windows", jobs))[places]
-        return found
+            windows = slice(run[0].start // length, run[-1].stop // length)
+            first, stop = np.searchsorted(ascending, [windows.start, windows.stop])
+            arguments = (tokens, run, ascending[first:stop].tobytes(), counts[windows].tobytes(), self._has_each_token)
+            jobs.append(Job(_windows, arguments, _nbytes(tokens, run)))
+        found, extremes = zip(*runner.run("Reading the windows", jobs), strict=True)
+        self.require_tokenizer(vocabulary, np.concatenate(extremes))
+        ordered: Array = np.concatenate(found)[places]
+        return ordered
 
     def is_real(self, slots: Array) -> Array:
         """Which of these windows' tokens are no padding."""
         length = self.shape[2]
         if LENGTHS not in self.tensors:
             return np.ones((len(slots), length), bool)
-        is_real: Array = np.arange(length) < self._lengths[slots, None]
-        return is_real if self._has_each_token else is_real[:, ::-1]
+        return _is_real(self._lengths[slots], length, self._has_each_token)
 
     def windows_of(self, feature: int, most: int, vocabulary: Vocabulary) -> FeatureWindows:
         _, top, length = self.shape
@@ -168,10 +175,22 @@ def _peaks(reader: Reader, acts: Value, blocks: tuple[range, ...], per_window: i
     return torch.cat([acts.read(reader, block).view(-1, per_window).amax(1) for block in blocks]).float().numpy()
 
 
-def _windows(reader: Reader, tokens: Value, blocks: tuple[range, ...], packed: bytes) -> Array:
-    slots, length, found = np.frombuffer(packed, np.int64), tokens.spec.shape[2], []
+def _is_real(counts: Array, length: int, pads_right: bool) -> Array:
+    is_real: Array = np.arange(length) < counts[:, None]
+    return is_real if pads_right else is_real[:, ::-1]
+
+
+def _windows(
+    reader: Reader, tokens: Value, blocks: tuple[range, ...], chosen: bytes, checked: bytes, pads_right: bool
+) -> tuple[Array, Array]:
+    """The chosen windows, and the extreme ids among the number of tokens that `checked` has for each window."""
+    slots, counts, length = np.frombuffer(chosen, np.int64), np.frombuffer(checked, np.int64), tokens.spec.shape[2]
+    found, extremes = [], []
     for block in blocks:
         rows = tokens.read(reader, block).view(-1, length).numpy()
         inside = slots - block.start // length
         found.append(rows[inside[(inside >= 0) & (inside < len(rows))]])
-    return np.concatenate(found)
+        own = counts[(block.start - blocks[0].start) // length :][: len(rows)]
+        ids = rows if own.min() >= length else rows[_is_real(own, length, pads_right)]
+        extremes += [ids.min(), ids.max()] if ids.size else []
+    return np.concatenate(found), np.array(extremes, np.int64)

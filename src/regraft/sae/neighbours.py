@@ -90,12 +90,12 @@ def _parts(total: int, size: int) -> list[range]:
     return [range(first, min(first + size, total)) for first in range(0, total, size)]
 
 
-def _nearest(_: Reader, sides: _Sides, part: range) -> Array:
-    ours = sides.directions.of(sides.held_out[part])
+def _nearest(reader: Reader, sides: _Sides, part: range) -> Array:
+    ours = sides.directions.of(sides.held_out[part]).to(reader.device)
     parts = _parts(len(sides.train), _ROWS_PER_JOB)
-    bests = [(ours @ sides.directions.of(sides.train[own]).T).max(1) for own in parts]
+    bests = [(ours @ sides.directions.of(sides.train[own]).to(reader.device).T).max(1) for own in parts]
     indexes = torch.stack([best.indices + own.start for best, own in zip(bests, parts, strict=True)])
-    return indexes.gather(0, torch.stack([best.values for best in bests]).argmax(0, keepdim=True))[0].numpy()
+    return indexes.gather(0, torch.stack([best.values for best in bests]).argmax(0, keepdim=True))[0].cpu().numpy()
 
 
 def _signs(_: Reader, sides: _Sides, packed: bytes) -> Array:
