@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import simulated
 import tiny
 import torch
 import transformers
@@ -21,17 +22,30 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="what device='auto' means in the tests")
+    parser.addoption("--simulate", action="store_true", help="stand in for that device; see tests/simulated.py")
 
 
-@pytest.fixture(autouse=True)
-def chosen_device(request, monkeypatch):
+@pytest.fixture(autouse=True, scope="session")
+def device(request):
     """Pin `auto`, so that the suite tests the device that was asked for."""
-    from regraft.engine.runner import Runner
+    from regraft.engine import devices
 
-    use_torch, chosen = Runner.use_torch, request.config.getoption("--device")
-    monkeypatch.setattr(
-        Runner, "use_torch", lambda self, device: use_torch(self, chosen if device == "auto" else device)
-    )
+    chosen = request.config.getoption("--device")
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--simulate"):
+            chosen = simulated.install(like=chosen)
+            patch.setattr(devices, "DEVICES", [chosen, *devices.DEVICES])
+        patch.setattr(devices, "devices_here", lambda: [chosen, "cpu"])
+        if chosen != "cpu":  # Under `auto` a merge would keep to the CPU's kernels.
+            patch.setattr("regraft.merging.workbench.Workbench.fused", property(lambda self: self.device == "cpu"))
+        yield chosen
+
+
+@pytest.fixture
+def gpu(device):
+    if device == "cpu":
+        pytest.skip("it needs pytest --device cuda or mps")
+    return device
 
 
 @pytest.fixture

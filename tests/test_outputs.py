@@ -162,9 +162,8 @@ class TestRepeatability:
         regraft.extract(base, tuned, out)
         assert torch.get_rng_state().equal(state)
 
-    @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    def test_a_gpu_agrees_with_the_cpu(self, wide, tmp_path):
-        on_gpu, on_cpu = (regraft.extract(*wide, tmp_path / device, device=device) for device in ("cuda", "cpu"))
+    def test_a_gpu_agrees_with_the_cpu(self, wide, gpu, tmp_path):
+        on_gpu, on_cpu = (regraft.extract(*wide, tmp_path / device, device=device) for device in (gpu, "cpu"))
         assert (on_gpu.rank, on_gpu.error) == (on_cpu.rank, pytest.approx(on_cpu.error, rel=1e-3))
 
 

@@ -62,6 +62,19 @@ def execution_of(folder):
     return tiny.read_json(folder / "regraft.json")["execution"]
 
 
+def most_at_once(runner, holds=0):
+    running, seen = set(), []
+
+    def work(reader, number):
+        running.add(number)
+        time.sleep(0.02)
+        seen.append(len(running))
+        running.remove(number)
+
+    runner.run("", [Job(work, (number,), 0, holds=holds) for number in range(8)])
+    return max(seen)
+
+
 every_operation = pytest.mark.parametrize("name", ["merge", "extract", "apply"])
 
 
@@ -85,17 +98,8 @@ class TestMemory:
         tiny.assert_same_bits(out, expected / "extract")
 
     def test_jobs_are_admitted_by_their_need(self):
-        running, seen = set(), []
-
-        def work(reader, number):
-            running.add(number)
-            time.sleep(0.02)
-            seen.append(len(running))
-            running.remove(number)
-
         with Runner(4, "450MB") as runner:
-            runner.run("", [Job(work, (number,), 0, holds=100_000_000) for number in range(8)])
-        assert max(seen) == 2
+            assert most_at_once(runner, holds=100_000_000) == 2
 
     @pytest.mark.parametrize(
         ("line", "file"), [("0::/pod/job", "pod/memory.max"), ("7:memory:/job", "memory/job/memory.limit_in_bytes")]
@@ -108,10 +112,18 @@ class TestMemory:
 
 
 class TestDevices:
-    def test_a_job_that_the_device_has_no_memory_for_runs_on_the_cpu(self):
+    @pytest.mark.parametrize(
+        "error",
+        [
+            torch.OutOfMemoryError("CUDA out of memory."),
+            NotImplementedError("The operator aten::linalg_eigh is not implemented for the MPS device."),
+            TypeError("Cannot convert a MPS Tensor to float64 dtype"),
+        ],
+    )
+    def test_a_job_that_is_beyond_the_device_runs_on_the_cpu(self, error):
         def work(reader):
             if reader.device != "cpu":
-                raise torch.OutOfMemoryError("CUDA out of memory.")
+                raise error
             return "done"
 
         with Runner(1) as runner:
@@ -119,10 +131,28 @@ class TestDevices:
             assert runner.run("", [Job(work, (), 0)]) == ["done"]
             assert runner.execution.retried_on_cpu == 1
 
-    @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-    def test_masks_are_the_same_on_a_gpu(self, operations, expected, out):
-        operations["merge"](out, device="cuda")
-        torch.testing.assert_close(tiny.tensors_in(out), tiny.tensors_in(expected / "merge"))
+    def test_another_error_is_not_hidden_by_a_retry(self):
+        def work(reader):
+            return 1 / (reader.device == "cpu")
+
+        with pytest.raises(ZeroDivisionError), Runner(1) as runner:
+            runner._jobs_device = "cuda"
+            runner.run("", [Job(work, (), 0)])
+
+    def test_running_out_of_memory_between_jobs_is_a_plain_error(self):
+        with pytest.raises(RegraftError, match=r"cuda ran out of memory\. Use --device cpu"), Runner(1) as runner:
+            runner.device = "cuda"
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def test_jobs_take_turns_on_mps(self):
+        with Runner(4) as runner:
+            runner._jobs_device = "mps"
+            assert most_at_once(runner) == 1
+
+    def test_masks_are_the_same_on_a_gpu(self, operations, gpu, out):
+        for device in (gpu, "cpu"):
+            operations["merge"](out.with_name(device), device=device)
+        torch.testing.assert_close(tiny.tensors_in(out.with_name(gpu)), tiny.tensors_in(out.with_name("cpu")))
 
 
 class TestResume:

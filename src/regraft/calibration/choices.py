@@ -10,7 +10,7 @@ import torch
 from regraft.calibration.logits import TYPE, group_name
 from regraft.calibration.task import (
     Question,
-    Task,
+    TextTask,
     Unencodable,
     longest_input,
     require_known,
@@ -18,7 +18,6 @@ from regraft.calibration.task import (
     text_in,
 )
 from regraft.errors import RegraftError
-from regraft.models.live import LiveModel, load_live, require_room
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.passages import Passage
 from regraft.store.rows import BadRow, Row, as_text, converted, is_blank, unpacked
@@ -32,7 +31,7 @@ class _Option(NamedTuple):
     """The tokens that follow the last positions of `read`."""
 
 
-class MultipleChoice(Task[LiveModel]):
+class MultipleChoice(TextTask):
     kind = "multiple choice"
 
     def read(self, checkpoint: Checkpoint) -> list[Question]:
@@ -43,10 +42,6 @@ class MultipleChoice(Task[LiveModel]):
         targets = self.targets([choices for _, choices in contents])
         types = [group_name(row.fields.get(TYPE)) for row in self.rows]
         return [Question(at, *own) for at, own in enumerate(zip(contents, targets, types, strict=True))]
-
-    def load(self, checkpoint: Checkpoint) -> LiveModel:
-        require_room(self.runner, checkpoint)
-        return load_live(self.runner, self.classes, checkpoint, {})
 
     def encode(self, content: tuple[str, list[str]]) -> tuple[list[_Option], bool]:
         prompt, choices = content

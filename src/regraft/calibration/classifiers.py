@@ -10,7 +10,7 @@ from regraft import wording
 from regraft.calibration.task import (
     Question,
     Saved,
-    Task,
+    TextTask,
     Unencodable,
     longest_input,
     require_known,
@@ -22,7 +22,6 @@ from regraft.engine.derived import Computed, rounded
 from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.models.configs import quietly
-from regraft.models.live import LiveModel, load_live, require_room
 from regraft.models.view import view_of
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.rows import Row, converted
@@ -32,7 +31,7 @@ _CHECKED_ROWS = 16
 _WORST_ROUNDING = 0.05  # Far above what bf16 costs, and below what a head that is not linear would show.
 
 
-class Classifier(Task[LiveModel]):
+class Classifier(TextTask):
     kind = "classifier"
 
     def read(self, checkpoint: Checkpoint) -> list[Question]:
@@ -56,10 +55,6 @@ class Classifier(Task[LiveModel]):
 
         contents, targets = list(converted(self.rows, texts)), self.targets([names] * len(self.rows))
         return [Question(at, *pair) for at, pair in enumerate(zip(contents, targets, strict=True))]
-
-    def load(self, checkpoint: Checkpoint) -> LiveModel:
-        require_room(self.runner, checkpoint)
-        return load_live(self.runner, self.classes, checkpoint, {})
 
     def encode(self, content: tuple[str, str]) -> tuple[_Inputs, bool]:
         require_unicode(*content)

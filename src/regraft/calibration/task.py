@@ -25,6 +25,8 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
 from regraft.models.configs import quietly
+from regraft.models.live import LiveModel, load_live
+from regraft.models.room import require_room
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.jsonfiles import dump_json
 from regraft.store.rows import BadRow, Row, as_text, converted
@@ -189,6 +191,14 @@ class Task(ABC, Generic[_Live]):
         if self._truncated:
             self.notes.append(f"Cut {wording.count(self._truncated, 'question')} to the length that the model reads.")
         return encoded
+
+
+class TextTask(Task[LiveModel]):
+    """One for a transformers model."""
+
+    def load(self, checkpoint: Checkpoint) -> LiveModel:
+        require_room(self.runner, checkpoint)
+        return load_live(self.runner, self.classes, checkpoint, {})
 
 
 def text_in(row: Row, column: str) -> str:

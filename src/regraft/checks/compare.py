@@ -48,15 +48,16 @@ def compare(
         runner.use_torch(device)
         from regraft.checks.comparison import compare_live
         from regraft.models.classes import Classes
-        from regraft.models.live import load_live, require_room
+        from regraft.models.live import load_live
         from regraft.models.probes import gather
+        from regraft.models.room import require_room
 
         classes = Classes(trust_remote_code)
         old, new = (model.checkpoint(runner, classes) for model in models)
         require_room(runner, old, new)
         first, second = load_live(runner, classes, old, new.files), load_live(runner, classes, new, old.files)
-    probe = gather(first, file, least=_LEAST_TOKENS, most=max_tokens, seed=seed)
-    comparison, notes = compare_live(first, second, probe.passages, seed)
+        probe = gather(first, file, least=_LEAST_TOKENS, most=max_tokens, seed=seed)
+        comparison, notes = compare_live(first, second, probe.passages, seed)
     if max_kl is not None and comparison.kl is None:
         raise RegraftError(f"--max-kl cannot be checked: {a} and {b} have different tokenizers, so there is no KL.")
     return CompareResult(

@@ -26,6 +26,7 @@ def differences(runner: Runner, classes: Classes, base: Model, tuned: Model, see
         for subject in subjects
         for matrix in subject.matrices
     }
+    runner.require_room("The comparison", max((job.need for job in jobs.values()), default=0))
     findings = findings_of(subjects, runner.run_keyed("Comparing", jobs))
     require_finite(runner, base.sources + tuned.sources)
     sides = compare_sides(classes, pairing.base.checkpoint, pairing.tuned.checkpoint).changes

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from blake3 import blake3
 
 from regraft.engine.buffers import release_buffers
+from regraft.engine.devices import is_beyond_device, turn_on
 from regraft.engine.reader import Extent, Ledger, Reader
 from regraft.store.values import File, Value
 
@@ -51,7 +52,7 @@ class Outcome(Generic[_T]):
     hashed: Ledger
     wrote: list[Extent]
     fell_back: bool = False
-    """Whether it ran on the CPU after the device had no memory for it."""
+    """Whether it ran on the CPU after the device could not run it."""
     node: str | None = None
 
 
@@ -80,14 +81,15 @@ def execute(
         # With one thread a job's sums have one order, however many workers there are.
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
-    try:
-        return _call(job, Reader(device or "cpu", known, stop, frugal))
-    except RuntimeError as error:
-        if device in (None, "cpu") or "out of memory" not in str(error):
-            raise
-    release_buffers(threading.get_ident())
-    getattr(sys.modules["torch"], str(device)).empty_cache()  # Only here has the traceback let go of the tensors.
-    return replace(_call(job, Reader("cpu", known, stop, frugal)), fell_back=True)
+    with turn_on(device):
+        try:
+            return _call(job, Reader(device or "cpu", known, stop, frugal))
+        except Exception as error:
+            if device in (None, "cpu") or not is_beyond_device(error):
+                raise
+        release_buffers(threading.get_ident())
+        getattr(sys.modules["torch"], str(device)).empty_cache()  # Only here has the traceback let go of the tensors.
+        return replace(_call(job, Reader("cpu", known, stop, frugal)), fell_back=True)
 
 
 def _call(job: Job[_T], reader: Reader) -> Outcome[_T]:

@@ -15,8 +15,8 @@ from regraft.errors import RegraftError
 # What the interpreter and the libraries take before any job runs.
 _LIBRARIES = 200_000_000
 _LIBRARIES_WITH_TORCH = 520_000_000
-# A first round that only hashes must not name a size that the rounds after it would refuse.
-_ANY_STREAMING = 100_000_000
+ANY_STREAMING = 100_000_000
+"""More than a job takes that only reads block by block."""
 _ROUNDING = 10_000_000
 
 
@@ -61,21 +61,23 @@ class Budget:
 
     def enough_for(self, need: int) -> int:
         """A `--memory` under which a job of this need runs, rounded up to a size that can be typed."""
-        total = self._libraries + self._kept + max(need, _ANY_STREAMING)
+        total = self._libraries + self._kept + max(need, ANY_STREAMING)
         step = max(_ROUNDING, 10 ** (len(str(total)) - 3))
         return int(math.ceil(total / step) * step)
 
     def fits(self, need: int) -> bool:
         return self._libraries + self._kept + need <= self.limit
 
-    def require(self, need: int, work: str) -> None:
+    def require(self, need: int, work: str, at_most: int = 0) -> None:
+        """`at_most` is what a later round may turn out to need. The size that a refusal names covers that too."""
         if self.fits(need):
             return
-        enough, limit = wording.size(self.enough_for(need)), wording.size(self.limit)
-        have = f"--memory is {limit}" if self.is_given else f"there is {limit} here"
-        raise RegraftError(
-            f"{work} needs {enough} of memory, and {have}. Run it with --memory {enough.replace(' ', '')}."
-        )
+        enough, limit = wording.size(self.enough_for(max(need, at_most))), wording.size(self.limit)
+        needs = f"{work} needs {'up to ' * (at_most > need)}{enough} of memory"
+        option = f"--memory {enough.replace(' ', '')}"
+        if self.is_given:
+            raise RegraftError(f"{needs}, and --memory is {limit}. Run it with {option}.")
+        raise RegraftError(f"{needs}, and there is {limit} here. Use a larger machine, or {option} to let it swap.")
 
     @contextmanager
     def admit(self, need: int) -> Iterator[None]:

@@ -32,12 +32,6 @@ def parse_dtype(dtype: object) -> str | None:
     raise RegraftError(f"--dtype must be float32, float16 or bfloat16 (or fp32, fp16, bf16), not {dtype!r}.")
 
 
-def parse_device(device: str) -> str:
-    if device not in ("auto", "cpu", "cuda", "mps"):
-        raise RegraftError(f"--device must be auto, cpu, cuda or mps, not {device!r}.")
-    return device
-
-
 def parse_size(size: int | str, option: str) -> int:
     try:
         nbytes = int(TypeAdapter(ByteSize).validate_python(size))

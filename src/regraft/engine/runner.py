@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from regraft import wording
-from regraft.engine import progress
+from regraft.engine import devices, progress
 from regraft.engine.buffers import release_buffers
 from regraft.engine.job import Job, Outcome, execute
 from regraft.engine.journal import Journal
-from regraft.engine.memory import Budget, return_freed_memory
-from regraft.engine.options import parse_device, parse_size
+from regraft.engine.memory import ANY_STREAMING, Budget, return_freed_memory
+from regraft.engine.options import parse_size
 from regraft.engine.reader import Ledger
 from regraft.errors import RegraftError
 from regraft.store.receipt import Execution
@@ -63,8 +63,11 @@ class Runner:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.close()
+        if devices.lacks_memory(error):
+            remedy = "Use --device cpu, or a device with more." if self.device != "cpu" else "Pass a lower --memory."
+            raise RegraftError(f"The {self.device} ran out of memory. {remedy}") from error
 
     def close(self) -> None:
         """Stop all jobs and wait for them."""
@@ -78,17 +81,19 @@ class Runner:
 
     def use_torch(self, device: str) -> None:
         """Import torch and choose the device. Until this is called, jobs may not use torch."""
-        device = parse_device(device)
+        device = devices.parse_device(device)
         import torch
 
-        here = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-        available = {"cuda": self._cluster.has_gpu, "cpu": True} if self._cluster else here
+        here = devices.devices_here()
+        available = [*["cuda"] * self._cluster.has_gpu, "cpu"] if self._cluster else here
         if device == "auto":
-            device = next(name for name, is_there in available.items() if is_there)
-        elif not available.get(device):
+            device = available[0]
+        elif device not in available:
             finder = "Ray finds no such device in the cluster" if self._cluster else "torch finds no such device here"
             raise RegraftError(f"--device {device} was asked for, but {finder}. Use cpu or auto.")
-        self._jobs_device, self.device = device, device if here[device] else "cpu"
+        self._jobs_device, self.device = device, device if device in here else "cpu"
+        if not self._cluster:
+            devices.prepare_for_threads(device)
         self.budget.count_torch()
         if self._callers_threads is None:
             self._callers_threads = torch.get_num_threads()
@@ -116,13 +121,13 @@ class Runner:
                 self._journal = None
                 wait(self._started.values())  # Work ahead that nobody asked for may still be spilling to the stage.
 
-    def require_room(self, work: str, need: int) -> None:
-        """Refuse now a job that a later round could not admit."""
+    def require_room(self, work: str, need: int, at_most: int = 0) -> None:
+        """Refuse now a job that a later round could not admit. Each planner calls this before its work starts."""
         if self._cluster and need > self._cluster.most_memory:
             most = wording.size(self._cluster.most_memory)
             raise RegraftError(f"{work} needs {wording.size(need)} of memory, and the largest Ray node has {most}.")
         if self.budget.is_given or not self._cluster:
-            self.budget.require(need, work)
+            self.budget.require(need, work, at_most)
 
     def run(self, title: str, jobs: Sequence[Job[_T]], *, here: bool = False) -> list[_T]:
         """One round. The results are in the order of the jobs, and the first job to fail ends it.
@@ -133,7 +138,9 @@ class Runner:
             return []
         distinct = dict.fromkeys(jobs)
         cluster, journal = (None, None) if here else (self._cluster, self._journal)
-        self.require_room(title, max(job.need for job in distinct))
+        # A planner may have to hash or compare before it knows its need, and only it can name a size that will do.
+        if (need := max(job.need for job in distinct)) > ANY_STREAMING:
+            self.require_room(title, need)
         self._is_tight = not self.budget.fits(self.workers * max(job.need + job.prefers for job in distinct))
         if self._is_tight:
             release_buffers()
@@ -201,7 +208,7 @@ class Runner:
         # An import holds the interpreter lock, for which a job would by default wait 5 ms after every tensor operation.
         interval = sys.getswitchinterval()
         sys.setswitchinterval(_QUICK_SWITCH_SECONDS)
-        for _ in range(0 if self._cluster else self.workers - 1):
+        for _ in range(0 if self._cluster or devices.takes_turns(self.device) else self.workers - 1):
             self._pool.submit(work)
         try:
             yield

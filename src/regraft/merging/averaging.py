@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from regraft.engine.options import PathLike, parse_device, parse_dtype
+from regraft.engine.devices import parse_device
+from regraft.engine.options import PathLike, parse_dtype
 from regraft.engine.runner import Runner
 from regraft.merging.aligning.alignment import align
 from regraft.merging.blend import Blend

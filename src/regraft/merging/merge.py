@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from regraft.engine.options import PathLike, parse_device, parse_dtype, parse_size
+from regraft.engine.devices import parse_device
+from regraft.engine.options import PathLike, parse_dtype, parse_size
 from regraft.engine.runner import Runner
 from regraft.merging.inputs import Inputs, Names
 from regraft.merging.merger import Merger

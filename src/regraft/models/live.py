@@ -5,30 +5,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import psutil
 import torch
 from torch import Tensor
 
-from regraft import wording
 from regraft.engine.job import Job
 from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models import configs
 from regraft.models.classes import Classes, task_type
+from regraft.models.room import LONGEST_WINDOW, running_dtype
 from regraft.models.tokenizers import load_tokenizer
 from regraft.models.view import view_of
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.passages import Passage
 from regraft.store.sidefiles import SideFiles
-from regraft.store.spec import Spec, main_dtype
+from regraft.store.spec import Spec
 from regraft.store.values import Value
-
-_LONGEST_WINDOW = 512
-# Up to this many parameters a model runs in fp32, which is exact and on most CPUs faster. Above, memory matters more.
-_FP32_UP_TO = 2_000_000_000
-_HEADROOM = 1.2
-_LOGIT_COPIES = 3
 
 Kind = Literal["causal", "encoder-decoder", "classifier", "encoder"]
 
@@ -57,8 +50,8 @@ class LiveModel:
 
     @property
     def window(self) -> int:
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or _LONGEST_WINDOW
-        return int(min(limit, self.tokenizer.model_max_length, _LONGEST_WINDOW))
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or LONGEST_WINDOW
+        return int(min(limit, self.tokenizer.model_max_length, LONGEST_WINDOW))
 
     @property
     def writes(self) -> bool:
@@ -147,7 +140,7 @@ class LiveModel:
 
 
 def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_files: SideFiles) -> LiveModel:
-    """`other_files` lends its tokenizer to a model that was saved without one."""
+    """The caller has made room for it. `other_files` lends its tokenizer to a model that was saved without one."""
     label, architecture = checkpoint.label, classes.own(checkpoint)
     if architecture.unchecked:
         raise RegraftError(f"{label} cannot be run: transformers has no class for it ({architecture.unchecked}).")
@@ -166,7 +159,6 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
     stored = {key: checkpoint.tensors[key] for group in view.groups for key in group.stored}
     dtype = running_dtype([value.spec for value in stored.values()])
     jobs = [Job(_read, (value, dtype), value.spec.nbytes) for value in stored.values()]
-    runner.budget.require(sum(value.spec.as_dtype(dtype).nbytes for value in stored.values()), f"Running {label}")
     tensors = dict(zip(stored, runner.run("Loading", jobs, here=True), strict=True))
     with configs.quietly():
         config = copy.deepcopy(skeleton.config)
@@ -176,31 +168,6 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
         kind = "encoder-decoder" if model.config.is_encoder_decoder else "causal"
         model.generation_config.update(**configs.stop_tokens(checkpoint))
     return LiveModel(label, model.to(runner.device).eval().requires_grad_(False), tokenizer, kind)
-
-
-def require_room(runner: Runner, *checkpoints: Checkpoint, with_gradients: bool = False) -> None:
-    """Refuse to run models together that `--memory`, or the memory which is free now, would not hold."""
-    label, needed = " and ".join(own.label for own in checkpoints), 0
-    for checkpoint in checkpoints:
-        specs = [value.spec for value in checkpoint.tensors.values()]
-        dtype = running_dtype(specs)
-        needed += int(_HEADROOM * sum(spec.as_dtype(dtype).nbytes for spec in specs))
-    # The head's outputs are the logits. A backward pass keeps every matrix's inputs and outputs too.
-    shapes = [own.spec.shape for own in checkpoints[0].tensors.values() if len(own.spec.shape) == 2]
-    widths = _LOGIT_COPIES * max(map(max, shapes), default=0) + with_gradients * sum(map(sum, shapes))
-    needed += 4 * _LONGEST_WINDOW * widths
-    runner.budget.require(needed, f"Running {label}")
-    free = psutil.virtual_memory().available
-    if runner.device == "cuda":
-        free = min(free, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
-    if needed > free:
-        raise RegraftError(
-            f"{label} would not fit: that needs {wording.size(needed)}, and {wording.size(free)} is free."
-        )
-
-
-def running_dtype(specs: list[Spec]) -> str:
-    return "float32" if sum(spec.numel for spec in specs) <= _FP32_UP_TO else main_dtype(specs)
 
 
 def _read(reader: Reader, value: Value, dtype: str) -> Tensor:

@@ -13,7 +13,8 @@ from torch import Tensor
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
-from regraft.models.live import LiveModel, load_live, running_dtype
+from regraft.models.live import LiveModel, load_live
+from regraft.models.room import require_free, room_for
 from regraft.models.sites import Site
 from regraft.models.taps import Tap, find_place
 from regraft.sae.autoencoder import Sae, fingerprint_of
@@ -21,7 +22,6 @@ from regraft.sae.batching import slices
 from regraft.sae.layout import Layout
 from regraft.sae.vocabulary import Ids, Vocabulary
 from regraft.store.checkpoint import Checkpoint
-from regraft.store.spec import Spec
 from regraft.store.values import Value
 
 OUTLIER_FACTOR = 10
@@ -118,11 +118,14 @@ class Rig:
     @property
     def nbytes(self) -> int:
         """The memory that the instrument takes."""
-        specs = [value.spec for _, value in self.tensors]
-        itemsize = Spec(running_dtype(specs), ()).itemsize
-        return sum(spec.numel for spec in specs) * itemsize + 4 * self.layout.features * self.layout.width
+        return room_for(self._checkpoint) + 4 * self.layout.features * self.layout.width
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.label, dict(self.tensors), dict(self.files), ())
 
     def built_here(self, runner: Runner, classes: Classes) -> "Rig":
+        require_free(runner, f"{self.label} and {self.sae_label}", self.nbytes)
         return replace(self, built=self._build(runner, classes))
 
     def on(self, device: str) -> Instrument:
@@ -132,7 +135,7 @@ class Rig:
             return _built_by_worker(replace(self, built=None), device)
 
     def _build(self, runner: Runner, classes: Classes) -> Instrument:
-        live = load_live(runner, classes, Checkpoint(self.label, dict(self.tensors), dict(self.files), ()), {})
+        live = load_live(runner, classes, self._checkpoint, {})
         tap = Tap(live.model, find_place(live.model, self.layout.site or Site(), self.label), self.label)
         vocabulary, sae = Vocabulary(self.label, live.tokenizer), Sae.load(runner, self.layout)
         vocabulary.encode([""])  # The first call resets its padding and truncation, which threads cannot do at once.

@@ -67,7 +67,7 @@ def sae_score(
 
         baseline = Baseline.of(runner, label, contents, sorted(held_out), source, files)
         files = replace(files, layout=files.ready_to_encode(layer, module, center, input_scale, baseline.origin))
-        return Scoring(runner, Classes(trust_remote_code), opened, files, baseline).run(rows, batch_size, seed)
+        return Scoring(runner, Classes(trust_remote_code), opened, files, baseline, rows, batch_size).run(seed)
 
 
 def _held_out(bank: banks.BankFiles, label: str, sae: str, features: int, width: int) -> set[int]:

@@ -86,23 +86,35 @@ class _Setup:
 
 
 class Scoring:
-    def __init__(self, runner: Runner, classes: Classes, model: Model, sae: SaeFiles, baseline: Baseline) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        classes: Classes,
+        model: Model,
+        sae: SaeFiles,
+        baseline: Baseline,
+        rows: list[tuple[int, str]],
+        batch_size: int,
+    ) -> None:
         self.runner, self.sae, self.baseline, layout = runner, sae, baseline, sae.layout
+        self.rows, self.batch_size = rows, batch_size
         self.model = model.checkpoint(runner, classes)
         rig, info = Rig.of(self.model, classes, sae.label, layout), baseline.bank.info
         by_decoder = info is not None and info.direction == "decoder"
         kept = rig.nbytes + 4 * layout.features * layout.width * by_decoder
-        runner.require_room("Scoring", kept)
+        most_tokens = max(len(text.encode(errors="replace")) + 1 for _, text in rows)
+        runner.require_room("Scoring", kept, kept + self._batch_bytes(min(batch_size, len(rows)), most_tokens))
         self.rig = rig.built_here(runner, classes)
         runner.budget.keep(kept)
         self.instrument = self.rig.on(runner.device)
         for label, origin in baseline.origins.items():
             require_same_sae(origin, label, self.instrument.sae_fingerprint, sae.label)
-        rows = load_rows(runner, layout.decoder) if by_decoder else self.instrument.sae.encoder
-        self.directions = Directions(rows, layout.ignores_mean)
+        matrix = load_rows(runner, layout.decoder) if by_decoder else self.instrument.sae.encoder
+        self.directions = Directions(matrix, layout.ignores_mean)
         self.identity = identify(runner, classes, self.model) if baseline.origin.model_fingerprint else None
 
-    def run(self, rows: list[tuple[int, str]], batch_size: int, seed: int) -> ScoreResult:
+    def run(self, seed: int) -> ScoreResult:
+        rows, batch_size = self.rows, self.batch_size
         features, texts = np.array([feature for feature, _ in rows]), [text for _, text in rows]
         longest, vocabulary = self.instrument.longest, self.instrument.vocabulary
         whole = [ids for part in slices(len(texts), 1024) for ids in vocabulary.encode(texts[part])]
@@ -113,8 +125,7 @@ class Scoring:
         jobs = []
         for part in slices(len(order), batch_size):
             batch = tuple((windows[index], int(features[index]), int(others[index])) for index in order[part])
-            holds = 4 * len(batch) * (32 * len(batch[0][0]) * self.sae.layout.width + 2 * self.sae.layout.features)
-            jobs.append(Job(_measure, (setup, batch), 1, holds))
+            jobs.append(Job(_measure, (setup, batch), 1, self._batch_bytes(len(batch), len(batch[0][0]))))
         with progress.steps("Scoring", len(jobs)) as step, counted_by(step, len(jobs)):
             columns = np.concatenate(self.runner.run("Scoring", jobs))[np.argsort(order)].T
         own, control, (random_cosines, outliers) = _Measures(*columns[:3]), _Measures(*columns[3:6]), columns[6:]
@@ -146,6 +157,9 @@ class Scoring:
             notes=[*self.model.notes, *[f"Cut {wording.count(cut, 'text')} to {longest:,} tokens."] * bool(cut)],
             warnings=[*self.model.warnings, *self._warnings(windows.count(()))],
         )
+
+    def _batch_bytes(self, texts: int, tokens: int) -> int:
+        return 4 * texts * (32 * tokens * self.sae.layout.width + 2 * self.sae.layout.features)
 
     def _median_norm(self, windows: list[tuple[int, ...]], batch_size: int) -> float:
         origin = self.baseline.origin

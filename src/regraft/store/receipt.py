@@ -42,7 +42,7 @@ class Execution(Record):
     nodes: dict[str, int] | None = None
     """How many jobs each Ray node ran."""
     retried_on_cpu: int | None = None
-    """Jobs for which the device had no memory. The CPU may round them otherwise."""
+    """Jobs for which the device lacked memory, a dtype or an operator. The CPU may round them otherwise."""
     resumed: int | None = None
     """Jobs that an interrupted run had finished."""
 

@@ -92,11 +92,12 @@ def transplant(
             runner.use_torch(device)
             from regraft.vocab.grafting.transplantation import Transplantation
 
-        transplantation = Transplantation(runner, model, giver, mapping, settings)
+        measures = text is not None or settings.method == "auto"
+        transplantation = Transplantation(runner, model, giver, mapping, settings, measures=measures)
         if dry_run:
             return transplantation.preview(target)
         with runner.staged(target) as stage:
-            return transplantation.run(stage, file, measures=text is not None or settings.method == "auto")
+            return transplantation.run(stage, file)
 
 
 def _giver(donor: PathLike | None, add_tokens: PathLike | None, settings: Settings) -> Model | Listed[list[str]]:

@@ -65,6 +65,7 @@ class Rewrite:
             path: Job(add_terms, (path, tuple(terms), cut, scratch), 4 * sizes[path], 52 * sizes[path])
             for path, terms in self.terms.items()
         }
+        self.runner.require_room("Adding the factors", max((job.need for job in jobs.values()), default=0))
         self._was_cut = bool(cut.rank or cut.energy)
         self.sums = self.runner.run_keyed("Adding", jobs)
         changes = {

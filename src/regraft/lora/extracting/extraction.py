@@ -16,6 +16,7 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.lora.extracting.factoring import Factoring, Unit
 from regraft.lora.extracting.fitting import Request
+from regraft.lora.extracting.needs import needs
 from regraft.lora.extracting.obstacles import obstacles
 from regraft.lora.extracting.packing import Packer
 from regraft.lora.extracting.patching import Corrections, make_corrections
@@ -26,8 +27,9 @@ from regraft.lora.extracting.statistics import GROUP_BYTES
 from regraft.lora.extracting.tailoring import Reading, fit_at_rank, fit_within, tune_together
 from regraft.lora.results import ExtractResult
 from regraft.models.classes import Classes, task_type
-from regraft.models.live import load_live, require_room
+from regraft.models.live import load_live
 from regraft.models.probes import gather
+from regraft.models.room import require_free, room_for
 from regraft.sources.adapter import read_adapter
 from regraft.sources.alignment import Pairing
 from regraft.sources.applying import apply_adapter
@@ -52,6 +54,8 @@ class Extraction:
         self.pairing = Pairing.of(runner, self.classes, self.base, self.tuned)
         refuse_if(obstacles(self.pairing, settings), f"{tuned.label} cannot be made from {base.label} by an adapter")
         self.subjects = subjects_of(self.pairing, settings.seed) + unloaded_subjects(self.pairing)
+        self.factorable = factorable(self.pairing, self.subjects, settings)
+        self._require_room()
         self.sides = compare_sides(self.classes, self.base, self.tuned)
         self.notes = self.pairing.notes()
         self.warnings = [*self.pairing.warnings(), *self._config_warning()]
@@ -74,7 +78,7 @@ class Extraction:
         runner, settings = self.runner, self.settings
         reading, held_out = self._read(text) if settings.text else (None, [])
         factoring = Factoring(runner, self.pairing, request)
-        findings = factoring.survey(self.subjects, factorable(self.pairing, self.subjects, settings))
+        findings = factoring.survey(self.subjects, self.factorable)
         verdict = verdict_on(self.pairing, findings)
         selection = Selection.of(self.pairing, findings, settings)
         self._refuse_if_unwanted(selection, verdict)
@@ -102,10 +106,15 @@ class Extraction:
         written.publish("extract", options, inputs, list(selection.account(packer)), result)
         return result
 
+    def _require_room(self) -> None:
+        runner, settings = self.runner, self.settings
+        models = GROUP_BYTES + room_for(self.tuned, self.base, with_gradients=True) if settings.text else 0
+        runner.budget.keep(models)
+        runner.require_room("The extraction", *needs(self.subjects, self.factorable, settings))
+        require_free(runner, f"{self.tuned.label} and {self.base.label}", models)
+
     def _read(self, text: TextFile | None) -> tuple[Reading, list[Passage]]:
         settings = self.settings
-        self.runner.budget.keep(GROUP_BYTES)
-        require_room(self.runner, self.tuned, self.base, with_gradients=True)
         live = load_live(self.runner, self.classes, self.tuned, self.base.files)
         probe = gather(live, text, least=LEAST_TOKENS, most=settings.max_tokens, seed=settings.seed, fewest_passages=4)
         self.notes += probe.notes

@@ -64,7 +64,6 @@ class Factoring:
                     fitting[matrix] = fit_job(matrix, request)
                 else:
                     measuring[matrix] = matrix.job(measure, subject.kind is not Kind.OTHER)
-        self.runner.require_room("The extraction", max((job.need for job in (fitting | measuring).values()), default=0))
         fitted = self.runner.run_keyed("Factoring", fitting)
         self._first = {matrix: fit for matrix, (_, fit) in fitted.items() if fit}
         measured: dict[Matrix, Measurement] = {matrix: found for matrix, (found, _) in fitted.items()}

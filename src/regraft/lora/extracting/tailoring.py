@@ -19,8 +19,8 @@ from regraft.sources.adapter import Factors
 from regraft.store.names import owner_of
 from regraft.store.spec import Spec
 
-# Under a budget a module may get this many times the rank that all could have alike.
-_HEADROOM = 6
+HEADROOM = 6
+"""Under a budget a module may get this many times the rank that all could have alike."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def fit_within(factoring: Factoring, units: Sequence[Unit], nbytes: int, reading
         factoring.fit_plainly(limits)
         return []
     even = budget.uniform_rank(costs, limits, nbytes)
-    most = {unit: min(limit, _HEADROOM * (even + 1)) for unit, limit in limits.items()}
+    most = {unit: min(limit, HEADROOM * (even + 1)) for unit, limit in limits.items()}
     gains = _fit_to_text(factoring, most, reading, weigh_outputs=True) if reading else {}
     unreached = [unit for unit in units if unit not in gains] if reading else []
     if not gains:

@@ -25,6 +25,8 @@ from regraft.store.values import Value
 _INPUT_DAMPING = 0.02
 _OUTPUT_DAMPING = 0.1
 _ENERGY_PROBES = 32
+MOMENT_COPIES = 3
+"""The moment, its damped copy and their root."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Weights:
 
 
 def ordered_job(matrix: Matrix, rank: int, weights: Weights | None, scratch: Path) -> Job[tuple[Fit, list[float]]]:
-    holds = 3 * weights.moment.spec.nbytes if weights else 0  # The moment, its damped copy and their root.
+    holds = MOMENT_COPIES * weights.moment.spec.nbytes if weights else 0
     return matrix.job(fit_in_order, rank, weights, scratch, rank=rank, holds=holds)
 
 

@@ -6,6 +6,7 @@ from regraft.engine.memory import return_freed_memory
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
+from regraft.models.room import room_for
 from regraft.models.tokenizers import load_tokenizer
 from regraft.sources.alignment import unchecked_warning
 from regraft.sources.opening import Model
@@ -46,6 +47,7 @@ def run_audit(
     actual = _behaviour(output, new, trust_remote_code)
     return_freed_memory()
     runner.budget.keep(_BYTES_PER_TOKEN * (len(old) + len(new)))
+    runner.require_room("The audit", 0, 0 if weights_only else max(room_for(base), room_for(output)))
 
     model = TokenModel.of(runner, classes, base)
     warnings = [*base.warnings, *output.warnings, *unchecked_warning(model.view)]

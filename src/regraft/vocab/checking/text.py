@@ -14,8 +14,9 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
 from regraft.models.divergence import Losses, losses
-from regraft.models.live import LiveModel, load_live, require_room
+from regraft.models.live import LiveModel, load_live
 from regraft.models.probes import gather
+from regraft.models.room import require_room
 from regraft.store.checkpoint import Checkpoint
 from regraft.store.passages import SELF, Passage, TextFile
 from regraft.vocab.limits import LEAST_TOKENS

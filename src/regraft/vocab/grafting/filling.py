@@ -41,12 +41,14 @@ class Filling:
         speller: Speller,
         settings: Settings,
         rows: int,
+        later_need: int,
     ) -> None:
+        """`later_need` is the memory that measuring the output would take."""
         self.runner, self.base, self.matching, self.speller, self.rows = runner, base, matching, speller, rows
         self.notes: list[str] = []
         self.residual: float | None = None
         self.teachers = donor_tables(donor) if settings.may_learn else {}
-        self._require_room("ridge" if settings.method == "auto" else settings.method, settings.k)
+        self._require_room("ridge" if settings.method == "auto" else settings.method, settings.k, later_need)
         self.surveys = surveys_of(runner, base, matching.base)
         self._teaching = {value: survey(runner, value, matching.donor) for value in self.teachers.values()}
         self.anchors, self.untrained = self._anchors()
@@ -123,11 +125,11 @@ class Filling:
         for teacher, pupils in classes.items():
             yield Course(method, k or DEFAULT_K[method], teacher, tuple(own.matrix for own in pupils), *ids), pupils
 
-    def _require_room(self, method: str, k: int | None) -> None:
+    def _require_room(self, method: str, k: int | None, later_need: int) -> None:
         """Before any row is read, and so as if every shared token were an anchor."""
         courses = self._courses(method, k, np.flatnonzero(self.matching.by_bytes != NEW))
-        if needs := [course.need for course, _ in courses]:
-            self.runner.require_room(f"--method {method}", max(needs))
+        needs = [course.need for course, _ in courses]
+        self.runner.require_room(f"--method {method}" if needs else "The transplant", max(needs, default=0), later_need)
 
     def _anchors(self) -> tuple[Ids, Ids]:
         """The shared tokens that both models have learnt, and those that one has not, by the donor's ids."""

@@ -5,13 +5,14 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from regraft import wording
-from regraft.engine.derived import cast
+from regraft.engine.derived import Joined, cast
 from regraft.engine.digests import describe_files, describe_inputs, digest_files, table_of
 from regraft.engine.options import DTypeRule
 from regraft.engine.plan import Plan, write
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.models.classes import Classes
+from regraft.models.room import room_for
 from regraft.sources.alignment import unchecked_warning
 from regraft.sources.identity import identify
 from regraft.sources.opening import Model
@@ -55,7 +56,10 @@ class Transplantation:
         donor: Model | Listed[list[str]],
         mapping: Listed[dict[str, str]] | None,
         settings: Settings,
+        *,
+        measures: bool,
     ) -> None:
+        self.measures = measures
         self.runner, self.settings, self.classes = runner, settings, Classes(settings.trust_remote_code)
         self.added, self.mapping = donor if isinstance(donor, Listed) else None, mapping
         self.notes: list[str] = []
@@ -86,7 +90,8 @@ class Transplantation:
         self.dressed = dress(
             model, old, self.donor, tokenizer, new, self.wanted, trust_remote_code=settings.trust_remote_code
         )
-        self.filling = Filling(runner, self.base, self.donor, self.matching, speller, settings, self.rows)
+        to_measure = max(map(room_for, (self.base.checkpoint, self._outline()))) if measures else 0
+        self.filling = Filling(runner, self.base, self.donor, self.matching, speller, settings, self.rows, to_measure)
 
     def preview(self, target: Target) -> TransplantResult:
         tables = {own.value: self.filling.assembled(name, own, self.rule) for name, own in self.base.distinct.items()}
@@ -114,10 +119,10 @@ class Transplantation:
             warnings=[*base.warnings, *unchecked_warning(self.base.view), *self.dressed.warnings, *self._warnings()],
         )
 
-    def run(self, stage: Stage, text: TextFile | None, *, measures: bool) -> TransplantResult:
+    def run(self, stage: Stage, text: TextFile | None) -> TransplantResult:
         runner, settings, result = self.runner, self.settings, self.preview(stage.target)
         before: Before | str | None = None
-        if measures:  # First, so that a text that is too short costs no time.
+        if self.measures:  # First, so that a text that is too short costs no time.
             before = measure_base(runner, self.classes, self.base.checkpoint, text, settings.max_tokens, settings.seed)
         output = self._output(stage.target, self.filling.tables(self.rule, stage.scratch))
         written = write(runner, stage, Plan.for_model(output.tensors, output.files, settings.shard_size))
@@ -143,7 +148,7 @@ class Transplantation:
                 "warnings": [*result.warnings, *doubts],
             }
         )
-        measured_on = (text.label if text else SELF) if measures else None
+        measured_on = (text.label if text else SELF) if self.measures else None
         options = asdict(settings) | {"method": result.method, "k": result.k, "vocab_size": self.rows}
         options |= {"text": measured_on, "device": runner.device}
         written.publish(
@@ -199,6 +204,13 @@ class Transplantation:
         tensors = {key: cast(value, self.rule.of(value.spec), key) for key, value in base.tensors.items()}
         tensors |= {key: tables[self.base.tables[self._parameter(key)].value] for key in self._rebuilt()}
         return Checkpoint(target.label, tensors, self.dressed.files, base.sources)
+
+    def _outline(self) -> Checkpoint:
+        """A checkpoint with the output's shapes."""
+        base = self.base.checkpoint
+        tables = {key: self.base.tables[self._parameter(key)] for key in self._rebuilt()}
+        blank = {key: Joined(own.value.spec.as_shape(*own.shape_for(self.rows)), ()) for key, own in tables.items()}
+        return replace(base, tensors={**base.tensors, **blank})
 
     def _warnings(self) -> Iterator[str]:
         old, new = self.matching.base, self.matching.donor
