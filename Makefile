@@ -4,7 +4,7 @@ READY := .venv/.installed
 
 BENCHMARK_DATA ?= .benchmarks
 
-.PHONY: demo sae-demo test lint format parity benchmark test-packages test-lowest
+.PHONY: demo sae-demo test lint format parity benchmark test-devices test-packages test-lowest
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -36,11 +36,16 @@ benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/ge
 	$(BIN)/python benchmarks/check.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/merge.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --mecha .peers/mecha
 	$(BIN)/python benchmarks/scale.py $(BENCHMARK_DATA)
+	$(BIN)/python benchmarks/memory.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/calibrate.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/transplant.py $(BENCHMARK_DATA) --mergekit .peers/mergekit \
 		--text .peers/gensim/gensim/test/test_data/lee_background.cor
 	$(BIN)/python benchmarks/sae.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/startup.py --mergekit .peers/mergekit
+
+test-devices: $(READY)
+	$(BIN)/pytest -q -n 2 --dist loadfile --device cuda --simulate
+	$(BIN)/pytest -q -n 2 --dist loadfile --device mps --simulate
 
 # The wheel, and an install from git, each in a new environment and away from the checkout.
 test-packages:

@@ -87,6 +87,8 @@ def _run(operator, *args, **kwargs):
         return _run(torch.ops.aten.copy_.default, args[1], args[0])
     if name == "resize_":
         return _resized(args[0], args[1])
+    if name == "histc" and not args[0].is_floating_point():  # A GPU takes integers, and the CPU's kernel does not.
+        return _run(operator, args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     _require_placed(name, args, kwargs)
     originals = {}
 

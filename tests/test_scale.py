@@ -186,7 +186,8 @@ class TestResume:
         tiny.assert_same_bits(out, tmp_path / "fresh")
 
     @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
-    def test_kill_9_at_20_random_moments(self, models, expected, out):
+    def test_kill_9_at_20_random_moments(self, models, operations, out):
+        operations["merge"](expected := out.with_name("expected"), device="cpu")
         # Each run is a fork of one process that has done its imports, so that every kill lands in the work.
         script = """if True:
             import os, sys, regraft.merging.merge, regraft.merging.fused.changes, regraft.merging.fused.selection
@@ -194,7 +195,7 @@ class TestResume:
                 if not (child := os.fork()):
                     print(os.getpid(), flush=True)
                     regraft.merge(["a", "b"], sys.argv[1], base="base", method="dare_ties",
-                                  parameters=["density=0.4"], resume=True)
+                                  parameters=["density=0.4"], device="cpu", resume=True)
                     os._exit(0)
                 print(os.waitpid(child, 0)[1], flush=True)
         """
@@ -222,7 +223,7 @@ class TestResume:
                 kills, seconds = kills + bool(status), seconds if status else taken
                 assert not out.exists() or regraft.verify(out).ok
                 assert run()[0] == 0
-                tiny.assert_same_bits(out, expected / "merge")
+                tiny.assert_same_bits(out, expected)
                 assert not list(out.parent.glob(".*"))
             parent.stdin.close()
 
