@@ -14,6 +14,7 @@ LONGEST_WINDOW = 512
 _FP32_UP_TO = 2_000_000_000
 _HEADROOM = 1.2
 _LOGIT_COPIES = 3
+_MODELLING_CODE = 100_000_000  # What transformers imports to run a model, and its tokenizer.
 
 
 def running_dtype(specs: list[Spec]) -> str:
@@ -22,7 +23,7 @@ def running_dtype(specs: list[Spec]) -> str:
 
 def room_for(*checkpoints: Checkpoint, with_gradients: bool = False) -> int:
     """An estimate for these models together, and for a pass of the first."""
-    needed = 0
+    needed = _MODELLING_CODE
     for checkpoint in checkpoints:
         specs = [value.spec for value in checkpoint.tensors.values()]
         dtype = running_dtype(specs)
