@@ -277,6 +277,11 @@ def test_a_model_that_counts_positions_from_its_pad_token_keeps_one(donor, tmp_p
     base = model_with(vocabs.byte_level(), tmp_path / "roberta", "bert", class_name="RobertaForMaskedLM")
     with pytest.raises(RegraftError, match="Its pad token is '<pad>'"):
         regraft.transplant(base, donor, out, method="mean")
+    spare = next(token for token, index in ids_in(donor).items() if index == 5)
+    (tmp_path / "map.json").write_text(json.dumps({spare: "<pad>"}))
+    result = regraft.transplant(base, donor, out, method="mean", map=tmp_path / "map.json")
+    assert "counts positions from pad_token_id" in " ".join(result.warnings)
+    assert "counts positions from pad_token_id" in findings(regraft.audit(base, donor, out, weights_only=True), "warn")
 
 
 def test_a_tokenizer_file_under_any_name_but_no_other_file(base, donor, tmp_path, out):

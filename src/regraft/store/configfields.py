@@ -9,15 +9,18 @@ from regraft.store.jsonfiles import Json
 TIE_FLAG = "tie_word_embeddings"
 _INERT_FIELD = re.compile(
     r"(_token_id|label|label2id|labels|vocab_size|architectures|use_cache|problem_type|finetuning_task|output_past"
-    r"|initializer_range|tie_word_embeddings|dropout|drop|dropout_prob|dropout_rate)$"
+    r"|initializer_range|gradient_checkpointing|tie_word_embeddings|dropout|drop|dropout_prob|dropout_rate)$"
     r"|^(transformers\.js_config|task_specific_params|unsloth_)"
 )
 # How and when a file was saved, rather than what the model is.
 _BOOKKEEPING = {"transformers_version", "_name_or_path", "_from_model_config", "_commit_hash", "dtype", "torch_dtype"}
 
 
-def affects_outputs(field: str) -> bool:
-    """Whether a config field may change what a model computes at inference, given its tensors."""
+def affects_outputs(field: str, old: object, new: object) -> bool:
+    """Whether a change to a config field may change what a model computes at inference, given its tensors."""
+    # Many BERT-like configs state this default, which their classes no longer fill in.
+    if field.endswith("position_embedding_type") and all(value in (None, "absolute") for value in (old, new)):
+        return False
     return not _INERT_FIELD.search(field)
 
 

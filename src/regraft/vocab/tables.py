@@ -108,6 +108,13 @@ class TokenModel:
     def embedding(self) -> Table:
         return next(iter(self.tables.values()))
 
+    @property
+    def counts_from_pad(self) -> bool:
+        """Whether positions start after the pad token's id, as RoBERTa's do."""
+        model = self.view.architecture.model
+        modules = model.named_modules() if model is not None else ()
+        return any("position" in name and getattr(module, "padding_idx", None) is not None for name, module in modules)
+
     @cached_property
     def distinct(self) -> dict[str, Table]:
         """Without the tied aliases."""

@@ -234,7 +234,8 @@ class Extraction:
         return self.preview(target).model_copy(update=measured)
 
     def _config_warning(self) -> Iterator[str]:
-        if fields := [change.field for change in self.sides.changes.config if affects_outputs(change.field)]:
+        changes = self.sides.changes.config
+        if fields := [own.field for own in changes if affects_outputs(own.field, own.base, own.tuned)]:
             yield (
                 f"The fine-tune's config differs in {wording.listing(fields)}. `regraft apply` restores that; "
                 "stock PEFT runs the adapter under the base's config."

@@ -86,7 +86,7 @@ def _disagreements(bench: Workbench, lead: Checkpoint, model: Checkpoint) -> Ite
 
 
 def _that_matter(ours: Json, theirs: Json) -> list[tuple[str, object, object]]:
-    return [own for own in changed_fields(ours, theirs) if affects_outputs(own[0])]
+    return [own for own in changed_fields(ours, theirs) if affects_outputs(*own)]
 
 
 def _is_by_layer(field: str) -> bool:

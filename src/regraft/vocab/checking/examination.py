@@ -58,13 +58,14 @@ class Examination:
         tokens = max(len(matching.donor), len(output.tokens) if output else 0)
         same = f"the donor's tokens and ids: {len(matching.shared):,} shared with the base, {len(matching.new):,} new"
         tied = "the head is tied, as the config says" if self.output.ties else "nothing is tied, as the config says"
+        ids = structure.ids(self.ids, base, self.output.checkpoint)
         checks = [
             *or_passed("vocabulary", same, structure.vocabulary(matching, donor, output)),
             *or_passed("shapes", "the tables and the config cover them", structure.shapes(base, self.output, tokens)),
             *(check for rows in self.rows.values() for check in rows.checks()),
             *or_passed("body", "it is the base's", structure.body(self.runner, self.classes, base, self.output)),
             *or_passed("ties", tied, structure.ties(base.view, self.output)),
-            *or_passed("stored ids", "each points at its token", structure.ids(self.ids, self.output.checkpoint)),
+            *or_passed("stored ids", "each points at its token", ids),
             *or_passed("tokenizer", "it encodes like the donor's", structure.tokenizer(donor, output)),
         ]
         return Findings(checks, [norms for rows in self.rows.values() if (norms := rows.norms())])

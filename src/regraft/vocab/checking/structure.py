@@ -84,7 +84,7 @@ def body(runner: Runner, classes: Classes, base: TokenModel, output: ModelView) 
     jobs = {name: Job(same_tensor, pair, pair[0].spec.nbytes) for name, pair in pairs.items() if name not in same}
     same |= {name for name, is_same in runner.run_keyed("Comparing the body", jobs).items() if is_same}
     changes = changed_fields(classes.normalised(base.checkpoint), classes.normalised(output.checkpoint))
-    fields = [field for field, *_ in changes if affects_outputs(field) and "token" not in field]
+    fields = [field for field, *values in changes if affects_outputs(field, *values) and "token" not in field]
     findings: list[tuple[Status, str, list[str]]] = [
         ("fail", "tensors differ from the base's", [name for name in old if name in new and name not in same]),
         ("fail", "tensors are missing", [name for name in old if name not in new and name in base.view.tensors]),
@@ -120,7 +120,7 @@ def ties(base: ModelView, output: ModelView) -> Iterator[Check]:
             yield found("warn" if is_stored else "fail", alias, f"the config no longer ties it to {source}{problem}")
 
 
-def ids(rule: IdRule, output: Checkpoint) -> Iterator[Check]:
+def ids(rule: IdRule, base: TokenModel, output: Checkpoint) -> Iterator[Check]:
     donor, stored = rule.matching.donor, list(dict.fromkeys(stored_ids(output)))
     intended = {role: rule.intended(role) for role in {own.role for own in stored}}
     for own in stored:
@@ -130,6 +130,9 @@ def ids(rule: IdRule, output: Checkpoint) -> Iterator[Check]:
         elif wanted and own.id not in wanted and not (own.role == "pad" and own.id in donor.special):
             right = wording.listing(f"{index} ({donor.name(index)})" for index in sorted(wanted))
             yield Check(name="stored ids", status="fail", message=f"{where} ({donor.name(own.id)}), not {right}")
+    if base.counts_from_pad and _pad_ids(output) != _pad_ids(base.checkpoint):
+        message = "the model counts positions from pad_token_id, which has changed, so they need training again"
+        yield Check(name="stored ids", status="warn", message=message)
     stops = set(stop_ids(output))
     kept = {rule.matching.counterpart(index) for index in stop_ids(rule.base)} - {None}
     if missed := sorted(index for index in kept if index is not None and index not in stops):
@@ -148,3 +151,7 @@ def tokenizer(donor: Behaviour, output: Behaviour | None) -> Iterator[Check]:
     if differences := list(output.differences(donor)):
         message = f"loaded with AutoTokenizer, it differs from the donor's in {wording.count(len(differences), 'way')}"
         yield Check(name="tokenizer", status="fail", message=message, count=len(differences), examples=differences[:3])
+
+
+def _pad_ids(checkpoint: Checkpoint) -> set[int]:
+    return {own.id for own in stored_ids(checkpoint) if own.role == "pad"}

@@ -134,8 +134,8 @@ class Transplantation:
             findings = examination.of_text(findings, before, settings.seed)
             self._refuse_faults(findings, stage.target)
         doubts = [own.sentence for own in findings.checks if own.status != "pass"]
-        if result.method == "mean":  # Its rows are alike by definition.
-            doubts = [sentence for sentence in doubts if IDENTICAL not in sentence]
+        expected = [own for own in doubts if result.method == "mean" and IDENTICAL in own]
+        alike = ["Mean rows are alike by definition, which the checks count as a warning."] * bool(expected)
         result = result.model_copy(
             update={
                 "dry_run": False,
@@ -144,8 +144,8 @@ class Transplantation:
                 "scores": findings.scores,
                 "residual": self.filling.residual,
                 "fingerprint": identify(runner, self.classes, saved),
-                "notes": [*result.notes, *findings.notes],
-                "warnings": [*result.warnings, *doubts],
+                "notes": [*result.notes, *findings.notes, *alike],
+                "warnings": [*result.warnings, *(own for own in doubts if own not in expected)],
             }
         )
         measured_on = (text.label if text else SELF) if self.measures else None
@@ -177,15 +177,8 @@ class Transplantation:
         stored = (value.spec.shape[0] for value in donor_tables(self.donor).values())
         return asked or max(needed, vocab_size(self.donor.config) or next(stored, 0))
 
-    @property
-    def _counts_from_pad(self) -> bool:
-        """Whether positions start after the pad token's id, as RoBERTa's do."""
-        model = self.base.view.architecture.model
-        modules = model.named_modules() if model is not None else ()
-        return any("position" in name and getattr(module, "padding_idx", None) is not None for name, module in modules)
-
     def _require_essential_ids(self) -> None:
-        needs_pad = self._counts_from_pad or bool(self.base.checkpoint.config.get("is_encoder_decoder"))
+        needs_pad = self.base.counts_from_pad or bool(self.base.checkpoint.config.get("is_encoder_decoder"))
         names = {own.role: self.matching.base.name(own.id) for own in self.ids.missed(needs_pad=needs_pad)}
         problems = [
             f"Its {role} token is {name}, which {self.donor.label} lacks. Give a spare token that text with --map."
@@ -223,8 +216,6 @@ class Transplantation:
         framing = {self.matching.sources[index] for index in new.frame if index < len(new)}
         if dropped := old.examples(index for index in old.frame if index not in framing):
             yield f"The base expects {', '.join(dropped)} with each text, and the donor's tokenizer adds no such row."
-        if self._counts_from_pad and any(change.field.endswith("pad_token_id") for change in self.ids.changes()):
-            yield "This model counts positions from pad_token_id, which has changed. Its positions need training again."
 
     def _refuse_faults(self, findings: Findings, target: Target) -> None:
         faults = [check for check in findings.checks if check.status == "fail"]
