@@ -10,6 +10,7 @@ import tiny
 import torch
 import transformers as tf
 from safetensors.torch import save_file
+from test_cli import run
 from tokenizers import Tokenizer
 
 import regraft
@@ -189,6 +190,17 @@ class TestNames:
         tiny.edit_tensors(old, lambda own: {key.removeprefix("transformer."): own[key] for key in own} | mask)
         assert regraft.merge([old, b], out).dropped == ["h.0.attn.bias"]
         assert_mean(out, a, b)
+
+    def test_a_head_that_the_lead_has_no_place_for(self, make, out):
+        a, b = make("a", "bert", class_name="BertModel"), make("b", "bert", class_name="BertForSequenceClassification")
+        tiny.edit_json(a / "config.json", gradient_checkpointing=False, position_embedding_type="absolute")
+        (warning,) = regraft.merge([a, b], out).warnings
+        assert "no place for classifier." in warning
+
+    @pytest.mark.parametrize(("class_name", "command"), [("BertModel", "diff"), ("BertForMaskedLM", "compare")])
+    def test_the_next_command_suits_the_class(self, class_name, command, make, out):
+        model = make("a", "bert", class_name=class_name)
+        assert f"next: regraft {command} " in run("merge", model, model, "-o", out).stdout
 
     def test_a_dropped_sub_model_is_kept(self, make, out):
         a, b = make("a", "llava"), make("b", "llava", seed=1)

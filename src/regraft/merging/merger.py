@@ -50,6 +50,7 @@ class Merger:
             models=list(self.inputs.merged),
             base=self.inputs.base,
             files_from=blend.aligned.lead,
+            architecture=blend.checkpoint.declared_class,
             recipe=self.request.text,
             dtype=blend.main_dtype,
             size=self.plan.nbytes,

@@ -36,6 +36,8 @@ class MergeResult(Result):
     base: str | None
     files_from: str
     """The model that gave the side files."""
+    architecture: str | None = None
+    """The class that the output's config names."""
     recipe: str
     dtype: str
     size: int

@@ -1,5 +1,6 @@
 """The result of a merge, for the terminal."""
 
+import re
 from collections.abc import Iterator
 
 from rich.console import RenderableType
@@ -7,6 +8,8 @@ from rich.console import RenderableType
 from regraft import wording
 from regraft.merging.results import MergeResult, TensorPlan, TensorSource, Values
 from regraft.views.text import facts, names, next_step, text
+
+_PREDICTS_FROM_TEXT = re.compile(r"LM$|LMHead|ConditionalGeneration|(Sequence|Token)Classification")
 
 
 def show_merge(result: MergeResult) -> Iterator[RenderableType]:
@@ -18,7 +21,8 @@ def show_merge(result: MergeResult) -> Iterator[RenderableType]:
         yield ""
         yield facts((plan.name, _recipe_of(plan, marks)) for plan in result.tensors)
     else:
-        yield next_step("compare", result.files_from, result.output)
+        command = "compare" if _PREDICTS_FROM_TEXT.search(result.architecture or "") else "diff"
+        yield next_step(command, result.files_from, result.output)
 
 
 def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str | None]]:

@@ -48,13 +48,20 @@ def align_names(
     for name, view in views.items():
         model, own = models[name], classes.own(models[name])
         tensors = replace(view, ties=ties).as_saved()
+        foreign = []
         for key, value in view.unknown.items():
             if view.architecture.is_stale(key):
                 dropped[key] = "Loading recomputes it."
             elif own.class_name not in (None, view.architecture.class_name) and own.renamed(key):
                 dropped[key] = f"It belongs to {own.class_name}, and the output is a {wanted.class_name}."
+                foreign.append(key)
             else:
                 tensors[key] = value
+        if foreign and name in merged and name != base:
+            bench.findings.warn(
+                f"{model.label} is a {own.class_name}, and the output a {wanted.class_name}, which has no place for "
+                f"{wording.listing(foreign)}. --files-from chooses the output's class."
+            )
         for key in model.tensors:
             if (alias := view.architecture.renamed(key)) in ties and key not in tensors:
                 dropped[key] = f"It is tied to {ties[str(alias)]}."
