@@ -3,13 +3,16 @@
 import re
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import saes
 import tiny
+import torch
 import vocabs
 
 import regraft
 from regraft import RegraftError
+from regraft.models.room import require_free
 
 COMMANDS = {
     "diff": lambda at, **more: regraft.diff(at.base, at.tuned, **more),
@@ -47,3 +50,21 @@ def test_the_first_size_that_is_named_is_enough(name, inputs, out):
     assert not list(out.parent.iterdir())
     result = COMMANDS[name](inputs, memory=re.search(r"with --memory (\S+)\.", str(refusal.value))[1])
     assert "of memory" not in result.model_dump_json()
+
+
+@pytest.mark.parametrize("name", ["compare", "text", "scan"])
+def test_a_model_is_refused_when_too_little_is_free(name, inputs, out, monkeypatch):
+    inputs.out, memory = out, psutil.virtual_memory()._replace(available=1_000_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    with pytest.raises(RegraftError, match=r"would not fit: that needs .* of memory, and 1(\.0+)? MB is free\.$"):
+        COMMANDS[name](inputs)
+
+
+def test_what_torch_holds_unused_counts_as_free_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10_000_000, 90_000_000))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 50_000_000)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 30_000_000)
+    runner = SimpleNamespace(device="cuda")
+    require_free(runner, "model", 30_000_000)
+    with pytest.raises(RegraftError, match=r"and 30(\.0)? MB of the GPU's is free\. Use --device cpu\.$"):
+        require_free(runner, "model", 30_000_001)

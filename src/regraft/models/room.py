@@ -42,12 +42,10 @@ def require_room(runner: Runner, *checkpoints: Checkpoint) -> None:
 
 
 def require_free(runner: Runner, label: str, needed: int) -> None:
-    places = {"is free": psutil.virtual_memory().available}
-    if needed and runner.device == "cuda":
+    problem = f"{label} would not fit: that needs {wording.size(needed)} of memory"
+    if needed > (free := psutil.virtual_memory().available):
+        raise RegraftError(f"{problem}, and {wording.size(free)} is free.")
+    if runner.device == "cuda":
         unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        places["of the GPU's is free. Use --device cpu"] = torch.cuda.mem_get_info()[0] + unused
-    for state, free in places.items():
-        if needed > free:
-            raise RegraftError(
-                f"{label} would not fit: that needs {wording.size(needed)} of memory, and {wording.size(free)} {state}."
-            )
+        if needed > (free := torch.cuda.mem_get_info()[0] + unused):
+            raise RegraftError(f"{problem}, and {wording.size(free)} of the GPU's is free. Use --device cpu.")

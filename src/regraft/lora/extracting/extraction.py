@@ -111,7 +111,8 @@ class Extraction:
         models = GROUP_BYTES + room_for(self.tuned, self.base, with_gradients=True) if settings.text else 0
         runner.budget.keep(models)
         runner.require_room("The extraction", *needs(self.subjects, self.factorable, settings))
-        require_free(runner, f"{self.tuned.label} and {self.base.label}", models)
+        if settings.text:
+            require_free(runner, f"{self.tuned.label} and {self.base.label}", models)
 
     def _read(self, text: TextFile | None) -> tuple[Reading, list[Passage]]:
         settings = self.settings
