@@ -10,6 +10,11 @@ def slices(total: int, size: int) -> Iterator[slice]:
     return (slice(first, first + size) for first in range(0, total, size))
 
 
+def pass_bytes(tokens: int, width: int) -> int:
+    """An estimate of what the model's blocks hold while they run a batch of this many tokens."""
+    return 4 * 32 * tokens * width
+
+
 @contextmanager
 def counted_by(step: progress.Advance, jobs: int) -> Iterator[None]:
     """Have a round advance a bar that is there already, by one for each job."""

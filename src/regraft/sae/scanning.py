@@ -17,7 +17,7 @@ from regraft.engine.plan import Plan, write
 from regraft.engine.runner import Runner
 from regraft.models.classes import Classes
 from regraft.sae import export, maxacts
-from regraft.sae.batching import counted_by
+from regraft.sae.batching import counted_by, pass_bytes
 from regraft.sae.instrument import Rig, trained_on
 from regraft.sae.maxacts import MaxActs
 from regraft.sae.opening import MAX_ACTS_FILE, SaeFiles, TokenizerFiles, describe
@@ -76,7 +76,8 @@ class Scanning:
 
         features, matrix = sae.layout.features, 4 * sae.layout.features * sae.layout.width
         self.table_bytes = TopWindows.nbytes(features, windowing.top, windowing.length)
-        batch = 4 * windowing.batch_size * windowing.length * (3 * features + 32 * sae.layout.width)
+        tokens = windowing.batch_size * windowing.length
+        batch = pass_bytes(tokens, sae.layout.width) + 4 * tokens * 3 * features
         self.scan_holds = batch + 2 * self.table_bytes
         self.export_holds = 5 * matrix + self.table_bytes if maemm else 0
         survey_holds = batch + 2 * matrix

@@ -18,7 +18,7 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
 from regraft.sae.autoencoder import load_rows
-from regraft.sae.batching import counted_by, slices
+from regraft.sae.batching import counted_by, pass_bytes, slices
 from regraft.sae.directions import Directions
 from regraft.sae.instrument import Instrument, Rig
 from regraft.sae.maxacts import MaxActs, require_same_sae
@@ -159,7 +159,7 @@ class Scoring:
         )
 
     def _batch_bytes(self, texts: int, tokens: int) -> int:
-        return 4 * texts * (32 * tokens * self.sae.layout.width + 2 * self.sae.layout.features)
+        return pass_bytes(texts * tokens, self.sae.layout.width) + 4 * texts * 2 * self.sae.layout.features
 
     def _median_norm(self, windows: list[tuple[int, ...]], batch_size: int) -> float:
         origin = self.baseline.origin
