@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from exact import plant
 from harness import REGRAFT, Command, print_machine, run_once
-from huggingface_hub import snapshot_download
+from hub import downloaded
 from sae import corpus, save_sae
 
 MODELS = {
@@ -43,8 +43,7 @@ COMMANDS = {
 
 
 def inputs_in(folder: Path) -> dict[str, Path]:
-    wanted = {"allow_patterns": ["*.json", "*.txt", "*.jinja", "model.safetensors"], "ignore_patterns": ["*/*"]}
-    found = {name: Path(snapshot_download(repo, **wanted)) for name, repo in MODELS.items()}
+    found = {name: downloaded(repo) for name, repo in MODELS.items()}
     found |= {name: folder / name for name in ("planted", "features", "rows")} | {"text": corpus(folder, 16)}
     plant(found["base"], found["planted"])
     save_sae(found["features"], torch.randn(12_288, 768) / 768**0.5)

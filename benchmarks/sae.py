@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 from harness import REGRAFT, print_machine, print_table, race, run_once
-from huggingface_hub import snapshot_download
+from hub import downloaded
 
 PLAIN = [sys.executable, Path(__file__).with_name("sae_plain.py")]
 FEATURES, WIDTH, PLANTED = 131_072, 4096, 4000
@@ -25,8 +25,7 @@ WRITE = (
 
 @cache
 def distilgpt2() -> Path:
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    return Path(snapshot_download("distilbert/distilgpt2", allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return downloaded("distilbert/distilgpt2")
 
 
 def save_sae(folder: Path, encoder: torch.Tensor) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from harness import REGRAFT, print_machine, print_table, race, run_once, warm
-from huggingface_hub import snapshot_download
+from hub import downloaded
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, logging
@@ -21,10 +21,6 @@ PEER = "mergekit-tokensurgeon"
 OURS = {"default": [], "ridge": ["--method", "ridge"], "omp": ["--method", "omp", "--k", "64"]}
 PASSAGES, CHARACTERS = 100, 1000
 SAMPLED_TOKENS = 512
-
-
-def downloaded(name: str) -> Path:
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"))
 
 
 def speed(folder: Path, peer: Path) -> None:
