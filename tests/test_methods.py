@@ -233,7 +233,7 @@ def test_edges_are_defined_or_refused(merged):
         merged("linear", None, models, [1, -1, 0])
     with pytest.raises(regraft.RegraftError, match="density ± epsilon"):
         merged("della", base, models, density=0.9)
-    with pytest.raises(regraft.RegraftError, match=r"^w .*overflows float16"):
+    with pytest.raises(regraft.RegraftError, match=r"^w (reaches 2e\+05, which )?overflows float16"):
         merged("linear", None, [(2e5 + base).bfloat16()] * 2, options={"dtype": "fp16"})
     with pytest.raises(regraft.RegraftError, match=r"w in .*1\.safetensors holds NaN"):
         merged("linear", None, [base, base * math.nan])
