@@ -67,7 +67,7 @@ def test_each_kind_of_lora(variant, tmp_path, out):
     "variant", ["dora", "dora on an embedding", "token rows", "fused experts", "transposed experts"]
 )
 def test_weights_of_several_blocks(variant, tmp_path, out, monkeypatch):
-    monkeypatch.setattr("regraft.store.spec.BLOCK_ELEMENTS", 200)
+    monkeypatch.setattr("regraft.tensors.spec.BLOCK_ELEMENTS", 200)
     test_each_kind_of_lora(variant, tmp_path, out)
 
 

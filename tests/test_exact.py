@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import regraft
 from regraft import RegraftError
-from regraft.sources import patched
+from regraft.adapters import patch
 
 WIDE = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1}
 
@@ -87,8 +87,8 @@ def test_the_sign_of_a_zero(rebuilt):
 
 
 def test_weights_of_several_blocks(rebuilt, monkeypatch):
-    monkeypatch.setattr("regraft.store.spec.BLOCK_ELEMENTS", 200)
-    monkeypatch.setattr("regraft.checks.difference.BLOCK_ELEMENTS", 200)
+    monkeypatch.setattr("regraft.tensors.spec.BLOCK_ELEMENTS", 200)
+    monkeypatch.setattr("regraft.delta.difference.BLOCK_ELEMENTS", 200)
     monkeypatch.setattr("regraft.lora.extracting.refining.KEPT_ELEMENTS", 0)
     rebuilt(tiny.build("mixtral").bfloat16(), tiny.plant(tiny.build("mixtral"), "proj").bfloat16())
 
@@ -164,7 +164,7 @@ class TestApplying:
 
     def test_wrong_arithmetic_is_caught_by_the_fingerprint(self, pair, out, monkeypatch):
         base, _, adapter = pair
-        monkeypatch.setattr(patched, "ordered_product", lambda left, right: 1.01 * left @ right)
+        monkeypatch.setattr(patch, "ordered_product", lambda left, right: 1.01 * left @ right)
         with pytest.raises(RegraftError, match="does not rebuild its fine-tune"):
             regraft.apply(base, adapter, out)
         assert not out.exists()
@@ -176,14 +176,14 @@ def test_the_product_is_the_one_that_the_format_defines(monkeypatch):
     for row, column in torch.cartesian_prod(torch.arange(5), torch.arange(37)).tolist():
         for a, b in zip(left[row].tolist(), right[:, column].tolist(), strict=True):
             expected[row, column] = float(Fraction(expected[row, column].item()) + Fraction(a) * Fraction(b))
-    assert patched.ordered_product(left, right).equal(expected)
-    monkeypatch.setattr(patched, "_COMPILED_FROM", 0)
-    assert patched.ordered_product(left, right).equal(expected)
+    assert patch.ordered_product(left, right).equal(expected)
+    monkeypatch.setattr(patch, "_COMPILED_FROM", 0)
+    assert patch.ordered_product(left, right).equal(expected)
 
 
 @given(st.binary(min_size=64, max_size=64), st.sampled_from([torch.bfloat16, torch.float32, torch.float64]))
 def test_any_bits_can_be_corrected_to_any_others(content, dtype):
     actual, predicted = torch.frombuffer(bytearray(content), dtype=dtype).chunk(2)
-    code, count = patched.encode(actual, predicted)
+    code, count = patch.encode(actual, predicted)
     assert bool(count) == (content[:32] != content[32:])
-    assert not count or patched.decode(code, predicted).tobytes() == content[:32]
+    assert not count or patch.decode(code, predicted).tobytes() == content[:32]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import regraft
-from regraft.store.hashing import is_finite, narrowest
-from regraft.store.spec import Spec
-from regraft.store.values import as_bytes
+from regraft.tensors.hashing import is_finite, narrowest
+from regraft.tensors.spec import Spec
+from regraft.tensors.value import as_bytes
 
 V1 = Path(__file__).parent / "frozen" / "v1"
 

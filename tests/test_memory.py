@@ -12,7 +12,7 @@ import vocabs
 
 import regraft
 from regraft import RegraftError
-from regraft.models.room import require_free
+from regraft.models.running.footprint import require_free
 
 COMMANDS = {
     "diff": lambda at, **more: regraft.diff(at.base, at.tuned, **more),

@@ -6,12 +6,12 @@ import torch
 import transformers as tf
 
 import regraft
-from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
+from regraft.inputs import open_model
 from regraft.models.classes import Classes
+from regraft.models.identity import identify
 from regraft.models.view import view_of
-from regraft.sources.identity import identify
-from regraft.sources.opening import open_model
+from regraft.tensors.reader import Reader
 
 
 def fingerprint(folder):

@@ -11,8 +11,8 @@ import torch
 
 import regraft
 from regraft import RegraftError
-from regraft.store.shards import Slot
-from regraft.store.staging import Target, staged
+from regraft.checkpoint.staging import Target, staged
+from regraft.formats.shards import Slot
 
 
 def names_in(folder):
@@ -90,7 +90,7 @@ class TestInterruptions:
 
     def test_kill_9_half_way(self, base, adapter, out):
         script = (
-            "import os, signal, sys, regraft; from regraft.store.shards import Slot; "
+            "import os, signal, sys, regraft; from regraft.formats.shards import Slot; "
             "Slot.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL); regraft.apply(*sys.argv[1:])"
         )
         assert subprocess.run([sys.executable, "-c", script, base, adapter, out]).returncode == -9
@@ -141,7 +141,7 @@ class TestRepeatability:
 
     def test_a_difference_too_large_to_keep_gives_the_same_bytes(self, wide, tmp_path, monkeypatch):
         regraft.extract(*wide, tmp_path / "kept")
-        monkeypatch.setattr("regraft.checks.difference.KEPT_ELEMENTS", 0)
+        monkeypatch.setattr("regraft.delta.difference.KEPT_ELEMENTS", 0)
         regraft.extract(*wide, tmp_path / "streamed")
         torch.testing.assert_close(*(tiny.tensors_in(tmp_path / name) for name in ("kept", "streamed")), atol=0, rtol=0)
 

@@ -13,8 +13,8 @@ from saes import jumprelu, pre, top_k
 
 import regraft
 from regraft import RegraftError
-from regraft.models.sites import Site
-from regraft.models.taps import Tap, find_place
+from regraft.models.running.sites import Site
+from regraft.models.running.taps import Tap, find_place
 from regraft.sae.autoencoder import largest
 from regraft.sae.opening import open_sae
 

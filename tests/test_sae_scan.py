@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import regraft
 from regraft import RegraftError
+from regraft.data import corpus
 from regraft.sae import passes, top
-from regraft.store import corpus
 
 TEXTS = [*tiny.sentences(12, length=19), *tiny.sentences(3, length=5, seed=1), "w9 </s> w8 <s> unheard w7"]
 

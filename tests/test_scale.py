@@ -24,7 +24,7 @@ from regraft.engine import memory
 from regraft.engine.job import Job, execute
 from regraft.engine.journal import Journal
 from regraft.engine.runner import Runner
-from regraft.store import shards
+from regraft.formats import shards
 
 LARGE = {"hidden_size": 256, "intermediate_size": 4500, "num_hidden_layers": 2}
 DARE = {"method": "dare_ties", "parameters": ["density=0.4"]}
@@ -159,7 +159,7 @@ class TestResume:
     @every_operation
     def test_finished_jobs_are_not_repeated(self, name, operations, expected, out, monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("regraft.engine.plan.Written.publish", tiny.ctrl_c)
+            patch.setattr("regraft.engine.writer.Written.publish", tiny.ctrl_c)
             operations[name](out)
         assert not out.exists()
         monkeypatch.setattr(shards.Slot, "write", lambda *_: pytest.fail("a finished job ran again"))
@@ -190,7 +190,7 @@ class TestResume:
         operations["merge"](expected := out.with_name("expected"), device="cpu")
         # Each run is a fork of one process that has done its imports, so that every kill lands in the work.
         script = """if True:
-            import os, sys, regraft.merging.merge, regraft.merging.fused.changes, regraft.merging.fused.selection
+            import os, sys, regraft.commands.merge, regraft.merging.fused.changes, regraft.merging.fused.selection
             for line in sys.stdin:
                 if not (child := os.fork()):
                     print(os.getpid(), flush=True)

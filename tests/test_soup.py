@@ -17,9 +17,9 @@ import regraft
 from regraft import Calibration, RegraftError
 from regraft.calibration.classifiers import Classifier
 from regraft.calibration.scored import dealt
+from regraft.calibration.soup_search import greedy, sweep
 from regraft.engine.job import seed_for
-from regraft.store import shards
-from regraft.workflows.searching import greedy, sweep
+from regraft.formats import shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*this checkpoint ships")
 TEXTS = tiny.sentences(120, length=5)

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from regraft.checks.difference import Difference, Matrix
-from regraft.checks.measuring import Vote
-from regraft.checks.spectrum import Sketch, analyse
-from regraft.engine.derived import Resident
-from regraft.engine.reader import Reader
+from regraft.delta.difference import Difference, Matrix
+from regraft.delta.rank import Vote
+from regraft.delta.svd import Sketch, analyse
+from regraft.tensors.derived import Resident
+from regraft.tensors.reader import Reader
 
 
 def difference(base, tuned):
@@ -98,7 +98,7 @@ def test_the_compiled_loop_equals_the_torch_formula(monkeypatch):
     base, change = merged(4, 0.05, torch.bfloat16, rows=1100, columns=1001)
     tuned, found = (base + change).bfloat16(), []
     for fused in (True, False):
-        monkeypatch.setattr("regraft.checks.difference.is_fused", lambda *_, fused=fused: fused)
+        monkeypatch.setattr("regraft.delta.difference.is_fused", lambda *_, fused=fused: fused)
         own = difference(base, tuned)
         assert torch.cat([block for _, block in own.blocks()]).equal(tuned.float() - base.float())
         found.append((own.energy, own.noise.energy, own.noise.edge))

@@ -12,7 +12,7 @@ import transformers as tf
 
 import regraft
 from regraft import RegraftError
-from regraft.store.passages import read_text
+from regraft.data.text import read_text
 
 TEMPLATE = "{% for m in messages %}<s> {{ m.content }} </s> {% endfor %}{% if add_generation_prompt %}<s>{% endif %}"
 NARROW = range(4, 12)

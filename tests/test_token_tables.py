@@ -3,9 +3,10 @@
 import pytest
 import tiny
 
-from regraft.sources.opening import open_model
-from regraft.sources.token_ids import stored_ids, with_token_ids
-from regraft.sources.token_tables import token_tables, vocab_size, with_vocab_size
+from regraft.checkpoint.config import vocab_size, with_vocab_size
+from regraft.checkpoint.token_ids import stored_ids, with_token_ids
+from regraft.inputs import open_model
+from regraft.models.roles import token_tables
 
 FAMILIES = [name for name, family in tiny.FAMILIES.items() if "input_ids" in family.inputs] + ["whisper"]
 

@@ -419,12 +419,12 @@ def test_refusals(options, message, base, donor, tmp_path, out):
 def test_workers_memory_and_resuming_change_nothing(base, donor, tmp_path, out, small_jobs, monkeypatch):
     first = regraft.transplant(base, donor, tmp_path / "first", method="ridge", workers=1, memory="1GB")
     with monkeypatch.context() as patch:
-        patch.setattr("regraft.store.staging.Stage.publish", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("regraft.checkpoint.staging.Stage.publish", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             regraft.transplant(base, donor, out, method="ridge", workers=3)
     assert not out.exists()
     monkeypatch.setattr(estimation, "spill", lambda *_: pytest.fail("A finished job ran again."))
-    monkeypatch.setattr("regraft.store.shards.Slot.write", lambda *_: pytest.fail("A block was written again."))
+    monkeypatch.setattr("regraft.formats.shards.Slot.write", lambda *_: pytest.fail("A block was written again."))
     assert regraft.transplant(base, donor, out, method="ridge", resume=True).checks == first.checks
     tiny.assert_same_bits(out, tmp_path / "first")
 

@@ -9,8 +9,8 @@ import saes
 import torch
 from safetensors.torch import load_file
 
-from regraft.engine.reader import Reader
 from regraft.sae.autoencoder import read_whole
+from regraft.tensors.reader import Reader
 
 PEER = os.environ.get("REGRAFT_PEER_SAE")
 pytestmark = pytest.mark.skipif(not PEER, reason="REGRAFT_PEER_SAE names no environment with the three libraries")

@@ -17,10 +17,10 @@ from regraft.calibration.task import (
     require_unicode,
     text_in,
 )
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.data.tables import BadRow, Row, as_text, converted, is_blank, unpacked
+from regraft.data.text import Passage
 from regraft.errors import RegraftError
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.passages import Passage
-from regraft.store.rows import BadRow, Row, as_text, converted, is_blank, unpacked
 
 _Ids = tuple[int, ...]
 

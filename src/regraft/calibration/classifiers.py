@@ -18,13 +18,13 @@ from regraft.calibration.task import (
     text_in,
 )
 from regraft.calibration.temperatures import Calibration
-from regraft.engine.derived import Computed, rounded
-from regraft.engine.reader import Reader
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.data.tables import Row, converted
 from regraft.errors import RegraftError
 from regraft.models.configs import quietly
 from regraft.models.view import view_of
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.rows import Row, converted
+from regraft.tensors.derived import Computed, rounded
+from regraft.tensors.reader import Reader
 
 _Inputs = dict[str, list[int]]
 _CHECKED_ROWS = 16

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 
 from regraft.calibration.settings import Settings
-from regraft.engine.options import PathLike
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.decision import is_decision_model
+from regraft.data.tables import DataFile, Row, read_rows
 from regraft.errors import RegraftError
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.decision import is_decision_model
-from regraft.store.rows import DataFile, Row, read_rows
+from regraft.options import PathLike
 
 
 def data_files(data: PathLike | Sequence[PathLike]) -> list[DataFile]:

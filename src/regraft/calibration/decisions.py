@@ -13,14 +13,14 @@ from regraft.calibration.labels import Reading, target_of
 from regraft.calibration.settings import LOADER_BOUNDS
 from regraft.calibration.task import Question, Saved, Task, Unencodable, require_known, require_unicode
 from regraft.calibration.temperatures import SIZES, Calibration
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.decision import CONFIG, TYPES, with_settled_tokenizer
+from regraft.data.tables import BadRow, Row, as_number, as_text, converted, folded, lowered, unpacked
 from regraft.engine.job import seed_for
-from regraft.engine.plan import Plan
+from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
-from regraft.models.decision import DecisionModel, import_laya, load_decision
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.decision import CONFIG, TYPES, with_settled_tokenizer
-from regraft.store.jsonfiles import Json, dump_json
-from regraft.store.rows import BadRow, Row, as_number, as_text, converted, folded, lowered, unpacked
+from regraft.formats.jsonfiles import Json, dump_json
+from regraft.models.running.decision import DecisionModel, import_laya, load_decision
 
 _THX01_KEYS = {"auto_head_budget", "tournament_above"}
 _OF_THE_OLD_FIT = {"abstention_thresholds", "laya_train_calibration"}

@@ -6,8 +6,8 @@ from typing import Any
 
 from regraft import wording
 from regraft.calibration.temperatures import Link
+from regraft.data.tables import BadRow, Row, as_number, as_numbers, as_text, folded, is_blank, unpacked
 from regraft.errors import RegraftError
-from regraft.store.rows import BadRow, Row, as_number, as_numbers, as_text, folded, is_blank, unpacked
 
 _TRUTH = {"false": 0.0, "no": 0.0, "true": 1.0, "yes": 1.0}
 SUM_TOLERANCE = 0.02  # Thirds are often written as 0.33.

@@ -15,8 +15,8 @@ from regraft.calibration.labels import SUM_TOLERANCE, target_of
 from regraft.calibration.scored import Scored
 from regraft.calibration.settings import Settings
 from regraft.calibration.temperatures import Floats, Link
+from regraft.data.tables import BadRow, DataFile, Row, as_numbers, as_text, converted, is_blank, lowered, read_rows
 from regraft.errors import RegraftError
-from regraft.store.rows import BadRow, DataFile, Row, as_numbers, as_text, converted, is_blank, lowered, read_rows
 
 LOGITS, TYPE = "logits", "type"
 

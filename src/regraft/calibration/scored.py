@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.calibration.temperatures import Floats, Link, size_bucket
+from regraft.data.tables import folded
 from regraft.errors import RegraftError
-from regraft.store.rows import folded
 
 Integers = NDArray[np.int64]
 _BLOCK_ELEMENTS = 1 << 15  # A block and its temporaries stay in the processor's cache.

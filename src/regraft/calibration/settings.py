@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from regraft.calibration.temperatures import Link
+from regraft.data.tables import column_name
 from regraft.errors import RegraftError, refuse_if
-from regraft.store.rows import column_name
 
 LOADER_BOUNDS = (0.5, 5.0)
 """laya and thx01 clamp each temperature to these. They are also the ends of thx01's grid."""

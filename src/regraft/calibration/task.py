@@ -19,17 +19,17 @@ from regraft.calibration.results import Fitted, Kind
 from regraft.calibration.scored import Scored
 from regraft.calibration.settings import Settings
 from regraft.calibration.temperatures import Calibration, Link
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.data.tables import BadRow, Row, as_text, converted
 from regraft.engine import progress
-from regraft.engine.plan import Plan
 from regraft.engine.runner import Runner
+from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import dump_json
 from regraft.models.classes import Classes
 from regraft.models.configs import quietly
-from regraft.models.live import LiveModel, load_live
-from regraft.models.room import require_room
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.jsonfiles import dump_json
-from regraft.store.rows import BadRow, Row, as_text, converted
+from regraft.models.running.footprint import require_room
+from regraft.models.running.live import LiveModel, load_live
 
 _BATCH_TOKENS = 2048
 _Live = TypeVar("_Live")

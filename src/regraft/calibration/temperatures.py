@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from regraft.checkpoint import sidefiles
+from regraft.data.tables import as_text, folded
 from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import parse_versioned
 from regraft.results import Record
-from regraft.store import sidefiles
-from regraft.store.jsonfiles import parse_versioned
-from regraft.store.rows import as_text, folded
 
 FILE = sidefiles.CALIBRATION
 SIZES = {"2": 2, "3-5": 5, "6-10": 10, "11+": np.inf}

@@ -1,1 +1,1 @@
-"""The commands that only look: inspect, diff and verify."""
+"""The operations that only look: inspect, diff, compare and verify."""

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from regraft import wording
 from regraft.checks.results import BankShape
 from regraft.errors import RegraftError
-from regraft.store import banks
-from regraft.store.banks import RECORDS, SPLIT, STATS, BankFiles
-from regraft.store.spec import BLOCK_ELEMENTS
-from regraft.store.values import Ref
+from regraft.formats import banks
+from regraft.formats.banks import RECORDS, SPLIT, STATS, BankFiles
+from regraft.tensors.spec import BLOCK_ELEMENTS
+from regraft.tensors.value import Ref
 
 _NORM_TOLERANCE = 0.01
 

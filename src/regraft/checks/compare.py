@@ -1,72 +1,63 @@
-"""`regraft compare`."""
+"""Two models' scores on some passages, as figures with intervals."""
 
-from regraft.checks.results import CompareResult
-from regraft.engine.options import DEFAULT_TOKENS, PathLike, require_tokens
-from regraft.engine.runner import Runner
+from collections.abc import Sequence
+
+import numpy as np
+
+from regraft.checks.results import Comparison, Estimate, WorstPassage
+from regraft.data.text import Passage
 from regraft.errors import RegraftError
-from regraft.sources.opening import open_models
-from regraft.store.passages import SELF, read_text
+from regraft.models.running import divergence
+from regraft.models.running.live import LiveModel
 
-_LEAST_TOKENS = 32
+_RESAMPLES = 2000
+_WORST_SHOWN = 5
 
 
-def compare(
-    a: PathLike,
-    b: PathLike,
-    *,
-    text: PathLike = SELF,
-    max_kl: float | None = None,
-    max_tokens: int = DEFAULT_TOKENS,
-    any_base: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
-) -> CompareResult:
-    """Run two models on the same text, and say how far B's predictions are from A's.
+def compare_live(a: LiveModel, b: LiveModel, passages: list[Passage], seed: int) -> tuple[Comparison, list[str]]:
+    """The figures, and notes on how they were taken."""
+    if a.kind != b.kind:
+        raise RegraftError(f"{a.label} ({a.kind}) and {b.label} ({b.kind}) make different kinds of prediction.")
+    same_ids = divergence.share_token_ids(a, b, passages)
+    if a.kind == "encoder" and not same_ids:
+        raise RegraftError(f"{a.label} and {b.label} predict for each token, and their tokenizers differ.")
+    order = None if a.writes else divergence.label_order(a, b)
+    scores = divergence.score(a, b, passages, same_ids=same_ids, order=order)
+    has_kl = same_ids or not a.writes
 
-    Args:
-        a: The reference.
-        b: The model to judge. Either may be `BASE+ADAPTER`.
-        text: A file of plain text or JSON Lines, or `"self"` to have A write the text.
-        max_kl: The result's `ok` is false if the KL divergence is above this.
-        max_tokens: About how much of the text to use.
-        any_base: Apply a bound adapter to a base other than its own.
-        device: `auto`, `cpu`, `cuda` or `mps`.
-        workers: The number of threads that read the weights.
-        memory: The most to use, in bytes or as in `"2GB"`. Models that would not fit are refused.
-        seed: For writing and sampling the text, and for the intervals.
-        trust_remote_code: Run the models' own code.
-    """
-    if max_kl is not None and not max_kl >= 0:
-        raise RegraftError(f"--max-kl must be 0 or more, not {max_kl}.")
-    require_tokens(max_tokens, _LEAST_TOKENS)
-    file = read_text(text, _LEAST_TOKENS)
-    models = open_models(f"{b} cannot be compared with {a}", a, b, any_base=any_base)
-    with Runner(workers, memory) as runner:
-        runner.use_torch(device)
-        from regraft.checks.comparison import compare_live
-        from regraft.models.classes import Classes
-        from regraft.models.live import load_live
-        from regraft.models.probes import gather
-        from regraft.models.room import require_room
+    def per_prediction(sums: Sequence[float]) -> Estimate | None:
+        return ratio(sums, [score.predictions for score in scores], seed) if has_kl else None
 
-        classes = Classes(trust_remote_code)
-        old, new = (model.checkpoint(runner, classes) for model in models)
-        require_room(runner, old, new)
-        first, second = load_live(runner, classes, old, new.files), load_live(runner, classes, new, old.files)
-        probe = gather(first, file, least=_LEAST_TOKENS, most=max_tokens, seed=seed)
-        comparison, notes = compare_live(first, second, probe.passages, seed)
-    if max_kl is not None and comparison.kl is None:
-        raise RegraftError(f"--max-kl cannot be checked: {a} and {b} have different tokenizers, so there is no KL.")
-    return CompareResult(
-        **dict(comparison),
-        a=old.label,
-        b=new.label,
-        text=file.label if file else SELF,
-        max_kl=max_kl,
-        ok=max_kl is None or (comparison.kl is not None and comparison.kl.value <= max_kl),
-        notes=[*old.notes, *new.notes, *probe.notes, *notes],
-        warnings=[*old.warnings, *new.warnings],
+    def per_byte(sums: Sequence[float]) -> Estimate | None:
+        return ratio(sums, [score.nbytes for score in scores], seed) if a.writes else None
+
+    passages_seen = [
+        WorstPassage(
+            text=score.passage.scored,
+            kl=score.kl / max(score.predictions, 1) if has_kl else None,
+            extra_bits_per_byte=(score.bits_b - score.bits_a) / max(score.nbytes, 1) if a.writes else None,
+        )
+        for score in scores
+    ]
+    passages_seen.sort(key=lambda one: -((one.kl if has_kl else one.extra_bits_per_byte) or 0))
+    comparison = Comparison(
+        kind=a.kind,
+        passages=len(scores),
+        predictions=sum(score.predictions for score in scores) if has_kl else None,
+        kl=per_prediction([score.kl for score in scores]),
+        top1_agreement=per_prediction([score.agreed for score in scores]),
+        bits_per_byte_a=per_byte([score.bits_a for score in scores]),
+        bits_per_byte_b=per_byte([score.bits_b for score in scores]),
+        bits_per_byte_difference=per_byte([score.bits_b - score.bits_a for score in scores]),
+        worst=passages_seen[:_WORST_SHOWN],
     )
+    notes = ["The tokenizers differ, so only bits per byte compare."] * (not has_kl)
+    return comparison, notes + ["The labels are in another order, and were matched by name."] * bool(order)
+
+
+def ratio(sums: Sequence[float], counts: Sequence[int], seed: int) -> Estimate:
+    """Σ sums / Σ counts, with a 95% bootstrap interval. It resamples whole passages, whose tokens go together."""
+    top, bottom = np.array(sums, float), np.array(counts, float)
+    draws = np.random.default_rng(abs(seed)).integers(len(top), size=(_RESAMPLES, len(top)))
+    low, high = np.quantile(top[draws].sum(1) / np.maximum(bottom[draws].sum(1), 1), [0.025, 0.975])
+    return Estimate(value=top.sum() / max(bottom.sum(), 1), low=low, high=high)

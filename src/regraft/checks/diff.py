@@ -1,31 +1,86 @@
-"""`regraft diff`."""
+"""Every difference between two models, as `diff` reports it."""
 
-from regraft.checks.headstart import likely_layers, start_torch
-from regraft.checks.results import DiffResult
-from regraft.engine.options import PathLike
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from regraft.checks.results import DiffResult, Status, TensorChange
+from regraft.checks.side_changes import compare_sides
+from regraft.delta.pairing import Pairing
+from regraft.delta.rank import measure
+from regraft.delta.survey import Finding, Kind, findings_of, subjects_of, unloaded_subjects, verdict_on
 from regraft.engine.runner import Runner
-from regraft.sources.opening import open_models
+from regraft.inputs import Model
+from regraft.models.classes import Classes
+from regraft.provenance import require_finite
+from regraft.tensors.value import Value
+
+_VALUES_REPORTED = 64
 
 
-def diff(
-    base: PathLike,
-    tuned: PathLike,
-    *,
-    any_base: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
-) -> DiffResult:
-    """Say what changed between two models, by how much, and at what rank."""
-    old, new = open_models(f"{tuned} cannot be compared with {base}", base, tuned, any_base=any_base)
-    with Runner(workers, memory) as runner:
-        start_torch(runner, device, old, new)
-        from regraft.checks.measuring import measure
+def differences(runner: Runner, classes: Classes, base: Model, tuned: Model, seed: int) -> DiffResult:
+    pairing = Pairing.of(runner, classes, base.checkpoint(runner, classes), tuned.checkpoint(runner, classes))
+    subjects = subjects_of(pairing, seed) + unloaded_subjects(pairing)
+    jobs = {
+        matrix: matrix.job(measure, subject.kind is not Kind.OTHER)
+        for subject in subjects
+        for matrix in subject.matrices
+    }
+    runner.require_room("The comparison", max((job.need for job in jobs.values()), default=0))
+    findings = findings_of(subjects, runner.run_keyed("Comparing", jobs))
+    require_finite(runner, base.sources + tuned.sources)
+    sides = compare_sides(classes, pairing.base.checkpoint, pairing.tuned.checkpoint).changes
 
-        with runner.ahead(matrix.job(measure, True) for _, matrix in likely_layers(old, new, seed)):
-            from regraft.checks.differences import differences
-            from regraft.models.classes import Classes
+    tensors = list(_changes(pairing, findings))
+    counts = Counter(tensor.status for tensor in tensors)
+    verdict = verdict_on(pairing, findings)
+    if counts["removed"] and pairing.same_family:
+        verdict += f"; {counts['removed']:,} of the base's tensors {'is' if counts['removed'] == 1 else 'are'} gone"
+    return DiffResult(
+        base=base.label,
+        tuned=tuned.label,
+        verdict=verdict,
+        counts=dict(counts),
+        sides=sides,
+        tensors=tensors,
+        notes=pairing.notes(),
+        warnings=pairing.warnings(),
+    )
 
-        return differences(runner, Classes(trust_remote_code), old, new, seed)
+
+def _changes(pairing: Pairing, findings: Mapping[str, Finding]) -> Iterator[TensorChange]:
+    base, tuned = pairing.base, pairing.tuned
+    old = {name: value for name, value in base.tensors.items() if name in tuned.tensors or name not in base.ties}
+    new = {name: value for name, value in tuned.tensors.items() if pairing.first_name(name) == name}
+    old = {name: value for name, value in old.items() if name in new or name not in tuned.tensors} | dict(base.unknown)
+    new |= tuned.unknown
+    for name in new | old:
+        before, after = old.get(name), new.get(name)
+        if name in findings:
+            yield _measured(findings[name], _shape(before))
+            continue
+        status: Status = "reshaped" if before and after else "removed" if before else "added"
+        if any(name in view.unknown and view.architecture.is_stale(name) for view in (base, tuned)):
+            status = "ignored"
+        yield TensorChange(name=name, status=status, base_shape=_shape(before), tuned_shape=_shape(after))
+
+
+def _measured(finding: Finding, shape: tuple[int, ...] | None) -> TensorChange:
+    spectra = [part.spectrum for part in sorted(finding.parts, key=lambda part: -part.energy) if part.spectrum]
+    counts = [spectrum.rank for spectrum in spectra]
+    return TensorChange(
+        name=finding.subject.name,
+        status=finding.status,
+        base_shape=shape,
+        tuned_shape=shape,
+        norm=math.sqrt(finding.energy) if finding.energy or finding.status == "equal" else None,
+        relative=0 if finding.status == "equal" else finding.relative_change,
+        rank=finding.rank,
+        rank_above_noise=max(count or 0 for count in counts) if counts and None not in counts else None,
+        noise_edge=spectra[0].edge if spectra else None,
+        singular_values=list(spectra[0].values[:_VALUES_REPORTED]) if spectra else [],
+    )
+
+
+def _shape(value: Value | None) -> tuple[int, ...] | None:
+    return value.spec.shape if value else None

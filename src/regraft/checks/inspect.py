@@ -3,17 +3,17 @@
 import os
 from collections import Counter
 
+from regraft.adapters.adapter import is_adapter, read_adapter, unwrapped
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.dequantise import quantisation_of
+from regraft.checkpoint.folders import ADAPTER_CONFIG, open_checkpoint
+from regraft.checkpoint.locations import locate, split_stack
 from regraft.checks.results import AdapterInfo, InspectResult, ShardInfo, TensorInfo
-from regraft.engine.options import PathLike
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.sources.adapter import is_adapter, read_adapter, unwrapped
-from regraft.sources.locations import locate, split_stack
-from regraft.sources.opening import open_model
-from regraft.sources.quantised.schemes import quantisation_of
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.folders import ADAPTER_CONFIG, open_checkpoint
-from regraft.store.values import Stored
+from regraft.inputs import open_model
+from regraft.options import PathLike
+from regraft.tensors.value import Stored
 
 _WITH_TOKEN_HEAD = ("LMHeadModel", "ForCausalLM", "ForConditionalGeneration", "ForMaskedLM", "ForPreTraining")
 

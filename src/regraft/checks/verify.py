@@ -6,21 +6,22 @@ from contextlib import suppress
 from pathlib import Path
 
 from regraft import wording
+from regraft.adapters.adapter import is_adapter, read_adapter
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.folders import open_checkpoint, read_weights, require_inside
+from regraft.checkpoint.locations import Wanted, locate, split_stack
 from regraft.checks.banks import check_bank
 from regraft.checks.results import VerifyResult
 from regraft.engine.digests import digest_files
-from regraft.engine.options import PathLike
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.sources.adapter import is_adapter, read_adapter
-from regraft.sources.locations import locate, split_stack
-from regraft.store import banks, sidefiles
-from regraft.store.datafiles import DATA_ROLES, Wanted, only, read_data
-from regraft.store.folders import open_checkpoint, read_weights, require_inside
-from regraft.store.receipt import FileDigest, Input, Receipt, read_receipt
+from regraft.formats import banks
+from regraft.formats.datafiles import DATA_ROLES, only, read_data
+from regraft.formats.receipt import RECEIPT, FileDigest, Input, Receipt, read_receipt
+from regraft.options import PathLike
 
 # Files that appear beside an output without being part of it.
-_BYSTANDERS = (sidefiles.RECEIPT, sidefiles.REPORT, "Thumbs.db", "desktop.ini")
+_BYSTANDERS = (RECEIPT, sidefiles.REPORT, "Thumbs.db", "desktop.ini")
 
 
 def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | None = None) -> VerifyResult:
@@ -29,7 +30,7 @@ def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | 
     The files of a vec bank are also checked against each other, which needs no receipt.
     """
     label, path = os.fspath(folder), Path(folder).expanduser()
-    if not (path / sidefiles.RECEIPT).is_file() and banks.is_bank(path):
+    if not (path / RECEIPT).is_file() and banks.is_bank(path):
         return _verify_bare_bank(label, path, inputs)
     receipt = read_receipt(path, label)
     given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
@@ -63,7 +64,7 @@ def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | 
 
 def _verify_bare_bank(label: str, path: Path, inputs: Sequence[PathLike]) -> VerifyResult:
     if inputs:
-        raise RegraftError(f"{label} has no {sidefiles.RECEIPT}, so there is nothing to check its inputs against.")
+        raise RegraftError(f"{label} has no {RECEIPT}, so there is nothing to check its inputs against.")
     bank = check_bank(path)
     note = f"{label} has no receipt, so its files were only checked against each other."
     return VerifyResult(
@@ -74,7 +75,7 @@ def _verify_bare_bank(label: str, path: Path, inputs: Sequence[PathLike]) -> Ver
 def _output_faults(runner: Runner, folder: Path, receipt: Receipt) -> Iterator[str]:
     weights, files, unreadable = {}, {}, set()
     for name, recorded in receipt.files.items():
-        require_inside(name, sidefiles.RECEIPT)
+        require_inside(name, RECEIPT)
         if not (folder / name).is_file():
             continue
         if recorded.tensors is None:

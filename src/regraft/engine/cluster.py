@@ -12,7 +12,7 @@ from typing import Any
 from regraft import wording
 from regraft.engine.job import Job, Outcome, execute
 from regraft.errors import RegraftError, refuse_if
-from regraft.store.values import File
+from regraft.tensors.value import File
 from regraft.version import __version__
 
 try:

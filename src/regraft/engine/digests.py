@@ -2,17 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
 
 from regraft.engine.job import Job, runs_of
-from regraft.engine.reader import Reader, refuse_non_finite
 from regraft.engine.runner import Runner
-from regraft.store.checkpoint import Checkpoint, Source
-from regraft.store.fingerprint import Fingerprint, TensorPrint
-from regraft.store.hashing import BlockHash, combine, file_digest, weights_digest
-from regraft.store.headers import WeightsFile
-from regraft.store.receipt import FileDigest, Input
-from regraft.store.values import Stored, Value
+from regraft.formats.fingerprint import Fingerprint, TensorPrint
+from regraft.formats.receipt import FileDigest
+from regraft.formats.safetensors import WeightsFile
+from regraft.tensors.hashing import BlockHash, combine, file_digest, weights_digest
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Stored, Value
 
 _PROBE_ELEMENTS = 4096
 
@@ -55,44 +53,7 @@ def digest_files(
         tensors = {key: combine(block.stored for block in hashes[value]) for key, value in content.tensors.items()}
         digest = weights_digest(content.header, tensors.values())
         digests[name] = FileDigest(size=content.file.size, digest=digest, tensors=tensors)
-    return digests | {name: _digest_of(path) for name, path in files.items()}
-
-
-def describe_inputs(runner: Runner, role: str, checkpoint: Checkpoint, fingerprint: str | None = None) -> list[Input]:
-    """A checkpoint's sources, for a receipt. Any of their values that is not finite is refused."""
-    require_finite(runner, checkpoint.sources)
-    return [
-        Input(
-            role=role if place == 0 else f"{role} adapter",
-            source=source.location.label,
-            revision=source.location.revision,
-            fingerprint=fingerprint,
-            files=digest_files(runner, source.weights, source.files),
-            decoded=sorted(source.decoded) or None,
-        )
-        for place, source in enumerate(checkpoint.sources)
-    ]
-
-
-class _Labelled(Protocol):
-    @property
-    def label(self) -> str: ...
-    @property
-    def path(self) -> Path: ...
-
-
-def describe_files(role: str, *files: _Labelled | None) -> list[Input]:
-    """Inputs that are one file each, such as text or labelled data."""
-    return [Input(role=role, source=own.label, files={own.path.name: _digest_of(own.path)}) for own in files if own]
-
-
-def require_finite(runner: Runner, sources: tuple[Source, ...]) -> None:
-    # Codes are no numbers, whichever dtype holds them. They are checked as they are decoded.
-    stored = [value for source in sources for value in source.stored if value.name not in source.decoded]
-    hashes = block_hashes(runner, stored)
-    for value in stored:
-        if not all(block.finite for block in hashes[value]):
-            refuse_non_finite(value)
+    return digests | {name: digest_of(path) for name, path in files.items()}
 
 
 def same_values(reader: Reader, first: Value, second: Value) -> bool:
@@ -110,7 +71,7 @@ def same_values(reader: Reader, first: Value, second: Value) -> bool:
     )
 
 
-def _digest_of(path: Path) -> FileDigest:
+def digest_of(path: Path) -> FileDigest:
     return FileDigest(size=path.stat().st_size, digest=file_digest(path))
 
 

@@ -11,8 +11,8 @@ from blake3 import blake3
 
 from regraft.engine.buffers import release_buffers
 from regraft.engine.devices import is_beyond_device, turn_on
-from regraft.engine.reader import Extent, Ledger, Reader
-from regraft.store.values import File, Value
+from regraft.tensors.reader import Extent, Ledger, Reader
+from regraft.tensors.value import File, Value
 
 _T = TypeVar("_T")
 BLOCKS_PER_JOB = 16

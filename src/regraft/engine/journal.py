@@ -18,12 +18,12 @@ import numpy as np
 from blake3 import blake3
 from pydantic import BaseModel
 
+from regraft.checkpoint.staging import Stage
 from regraft.engine.job import Job, Outcome
-from regraft.engine.reader import Extent
-from regraft.store.hashing import file_digest
-from regraft.store.spec import Spec
-from regraft.store.staging import Stage
-from regraft.store.values import File, as_bytes
+from regraft.tensors.hashing import file_digest
+from regraft.tensors.reader import Extent
+from regraft.tensors.spec import Spec
+from regraft.tensors.value import File, as_bytes
 from regraft.version import __version__
 
 _PLAIN = (str, int, float, type(None), range, Enum)

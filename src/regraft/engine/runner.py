@@ -12,17 +12,17 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from regraft import wording
+from regraft.checkpoint.staging import Stage, Target, staged
 from regraft.engine import devices, progress
 from regraft.engine.buffers import release_buffers
 from regraft.engine.job import Job, Outcome, execute
 from regraft.engine.journal import Journal
 from regraft.engine.memory import ANY_STREAMING, Budget, return_freed_memory
-from regraft.engine.options import parse_size
-from regraft.engine.reader import Ledger
 from regraft.errors import RegraftError
-from regraft.store.receipt import Execution
-from regraft.store.staging import Stage, Target, staged
-from regraft.store.values import File
+from regraft.formats.receipt import Execution
+from regraft.options import parse_size
+from regraft.tensors.reader import Ledger
+from regraft.tensors.value import File
 
 if TYPE_CHECKING:
     from regraft.engine.cluster import Cluster

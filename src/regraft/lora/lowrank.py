@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from regraft.engine.derived import Computed
-from regraft.sources.adapted import Form
-from regraft.store.spec import Spec
-from regraft.store.values import Value
+from regraft.adapters.adapted import Form
+from regraft.tensors.derived import Computed
+from regraft.tensors.spec import Spec
+from regraft.tensors.value import Value
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from regraft.merging.fused.floats import KINDS
 from regraft.merging.fused.values import KERNELS
 from regraft.merging.methods.registry import Method, methods
 from regraft.merging.values import Merged
-from regraft.store.values import Value
+from regraft.tensors.value import Value
 
 
 def merged(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from regraft.engine.devices import parse_device
-from regraft.engine.options import PathLike, parse_dtype
 from regraft.engine.runner import Runner
 from regraft.merging.aligning.alignment import align
 from regraft.merging.blend import Blend
@@ -14,6 +13,7 @@ from regraft.merging.recipes.parsing import parse_recipe
 from regraft.merging.recipes.recipe import Recipe
 from regraft.merging.recipes.requests import Request
 from regraft.merging.workbench import Workbench
+from regraft.options import PathLike, parse_dtype
 
 
 class Averages:

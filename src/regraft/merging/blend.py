@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from regraft import wording
+from regraft.checkpoint.config import with_dtype
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job, seed_for
-from regraft.engine.options import DTypeRule
+from regraft.formats.receipt import Entry
 from regraft.merging.aligning.alignment import Aligned
 from regraft.merging.arithmetic import mean_of, merged, promoted
 from regraft.merging.layout.cells import Cell, lay_out
@@ -17,11 +18,9 @@ from regraft.merging.recipes.findings import Remarks
 from regraft.merging.recipes.recipe import Recipe, Source
 from regraft.merging.results import TensorPlan, TensorSource
 from regraft.merging.workbench import Workbench
-from regraft.store.configfields import with_dtype
-from regraft.store.hashing import is_finite
-from regraft.store.receipt import Entry
-from regraft.store.spec import DTYPES, main_dtype
-from regraft.store.values import Stored, Value
+from regraft.tensors.hashing import is_finite
+from regraft.tensors.spec import DTYPES, DTypeRule, main_dtype
+from regraft.tensors.value import Stored, Value
 
 
 class Blend:

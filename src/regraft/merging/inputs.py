@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from regraft.engine.digests import describe_inputs
-from regraft.engine.options import PathLike
+from regraft.checkpoint.checkpoint import Checkpoint, Source
+from regraft.checkpoint.locations import split_stack
 from regraft.engine.runner import Runner
+from regraft.formats.receipt import Input
+from regraft.inputs import Model, open_models
 from regraft.merging.recipes.findings import Findings
 from regraft.merging.recipes.recipe import Recipe
 from regraft.merging.workbench import Workbench
-from regraft.sources.locations import split_stack
-from regraft.sources.opening import Model, open_models
-from regraft.store.checkpoint import Checkpoint, Source
-from regraft.store.receipt import Input
+from regraft.options import PathLike
+from regraft.provenance import describe_inputs
 
 
 @dataclass(frozen=True)

@@ -1,92 +1,103 @@
-"""`regraft merge`."""
+"""The planner behind `merge`: a measuring round for the methods that need one, then the writing round."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 
-from regraft.engine.devices import parse_device
-from regraft.engine.options import PathLike, parse_dtype, parse_size
-from regraft.engine.runner import Runner
-from regraft.merging.inputs import Inputs, Names
-from regraft.merging.merger import Merger
-from regraft.merging.recipes.findings import Findings
-from regraft.merging.recipes.parsing import parse_recipe
-from regraft.merging.recipes.requests import Options, Request, Settings
+from regraft import wording
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.staging import Stage, Target
+from regraft.engine.job import Job
+from regraft.engine.writer import Plan, write
+from regraft.errors import RegraftError
+from regraft.formats.receipt import Input
+from regraft.merging.aligning.alignment import align
+from regraft.merging.aligning.settings import carries_temperatures
+from regraft.merging.blend import Blend
+from regraft.merging.card import model_card
+from regraft.merging.inputs import Inputs
+from regraft.merging.recipes.recipe import Recipe
+from regraft.merging.recipes.requests import Options, Request
 from regraft.merging.results import MergeResult
+from regraft.merging.values import Merged
 from regraft.merging.workbench import Workbench
-from regraft.store.staging import Target
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Value
 
 
-def merge(
-    models: PathLike | Sequence[PathLike] | Mapping[str, Any],
-    output: PathLike,
-    *,
-    weights: str | Sequence[float] | None = None,
-    method: str | None = None,
-    base: PathLike | None = None,
-    parameters: Settings | None = None,
-    files_from: PathLike | None = None,
-    lenient: bool = False,
-    dtype: str | None = None,
-    shard_size: int | str | None = None,
-    any_base: bool = False,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    resume: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    ray: str | None = None,
-    seed: int | None = None,
-    trust_remote_code: bool = False,
-) -> MergeResult:
-    """Merge models, by a mergekit recipe or by the options.
+class Merger:
+    def __init__(self, bench: Workbench, request: Request, recipe: Recipe, inputs: Inputs, options: Options) -> None:
+        self.bench, self.runner, self.request, self.inputs, self.options = bench, bench.runner, request, inputs, options
+        aligned = align(bench, inputs, recipe)
+        self.blend = Blend(bench, recipe, aligned, options.dtype, options.seed)
+        output = self.blend.checkpoint
+        card = model_card(recipe.method.name, inputs, request.text, for_transformers="model_type" in output.config)
+        self.files = {**output.files, sidefiles.CARD: card}
+        if stale := [name for name in inputs.merged if carries_temperatures(inputs.models[name].base)]:
+            bench.findings.warn(
+                f"The temperatures fitted for {wording.listing(stale)} are stale for the merged weights. "
+                "`regraft soup` averages and refits them in one step."
+            )
+        self.plan = self._plan(output.tensors)
+        self.need = self.plan.need
+        self.runner.require_room("The merge", self.need)
 
-    Args:
-        models: The models; or a recipe, as a YAML file or a mapping; or the `regraft.json` of a merge to repeat.
-        output: The folder to write.
-        weights: One for each model; equal by default.
-        method: `linear` by default.
-        base: The model that the others were tuned from, for the methods that need one.
-        parameters: The method's, as a mapping or as in `["density=0.5"]`.
-        files_from: The model whose config, tokenizer and other side files the output gets. By default the base, else
-            the first model.
-        lenient: Only warn of unknown keys and parameters, and of filters that match nothing.
-        dtype: That of the output. It overrides the recipe's.
-        shard_size: The most tensor data in one file; 5 GB by default.
-        any_base: Apply a bound adapter to a base other than its own.
-        dry_run: Check everything and return the plan.
-        overwrite: Replace an earlier output.
-        resume: Continue an interrupted run from its finished jobs.
-        device: `auto`, `cpu`, `cuda` or `mps`.
-        workers: The number of threads. The result does not depend on it.
-        memory: The most to use, in bytes or as in `"2GB"`. The result does not depend on it.
-        ray: The address of a Ray cluster on which to run the jobs, or `local`.
-        seed: For the methods that draw at random; 0 by default.
-        trust_remote_code: Run the models' own code, where their classes or tokenizers are needed.
-    """
-    request = Request.of(models, weights, method, base, parameters)
-    earlier = request.options
-    findings = Findings(f"{request.label} cannot be run", lenient or earlier.lenient)
-    names = Names(findings, request.folders, request.revisions)
-    recipe = parse_recipe(request.data, findings, names.resolve, repeats=request.allows_repeats)
-    files_from = files_from or earlier.files_from
-    options = Options(
-        recipe=request.text,
-        recipe_folder=next(iter(request.folders), None),
-        files_from=None if files_from is None else names.resolve(files_from),
-        lenient=findings.lenient,
-        dtype=parse_dtype(dtype or earlier.dtype),
-        shard_size=parse_size(earlier.shard_size if shard_size is None else shard_size, "--shard-size"),
-        any_base=any_base or earlier.any_base,
-        seed=earlier.seed if seed is None else seed,
-        device=parse_device(device),
-    )
-    inputs = Inputs.open(recipe, options.files_from, findings.summary, any_base=options.any_base, dtype=options.dtype)
-    also = [request.file] if request.file else []
-    target = Target.checked(output, inputs.sources, overwrite=overwrite, resume=resume, also=also)
-    with Runner(workers, memory, ray) as runner:
-        merger = Merger(Workbench(runner, findings, device, trust_remote_code), request, recipe, inputs, options)
-        if dry_run:
-            return merger.preview(target)
-        with runner.staged(target) as stage:
-            return merger.run(stage)
+    def preview(self, target: Target) -> MergeResult:
+        blend = self.blend
+        return MergeResult(
+            output=target.label,
+            dry_run=True,
+            method=blend.recipe.method.name,
+            models=list(self.inputs.merged),
+            base=self.inputs.base,
+            files_from=blend.aligned.lead,
+            architecture=blend.checkpoint.declared_class,
+            recipe=self.request.text,
+            dtype=blend.main_dtype,
+            size=self.plan.nbytes,
+            shards=len(self.plan.weights),
+            memory=self.runner.budget.enough_for(self.need),
+            tensors=[blend.plans[name] for name in blend.checkpoint.tensors],
+            dropped=[entry.tensor for entry in blend.account if entry.action == "dropped"],
+            spared=blend.spared,
+            notes=list(dict.fromkeys([*self.bench.notes, *blend.notes()])),
+            warnings=list(dict.fromkeys(self.bench.findings.warnings)),
+        )
+
+    def run(self, stage: Stage) -> MergeResult:
+        self.plan.require_space(stage)
+        tensors = self.blend.checkpoint.tensors
+        jobs = {
+            name: Job(_find_facts, (value,), value.spec.nbytes)
+            for name, value in tensors.items()
+            if isinstance(value, Merged) and value.needs_facts
+        }
+        # The largest first, so that no worker is left alone with an embedding at the end.
+        facts = self.runner.run_keyed("Measuring", dict(sorted(jobs.items(), key=lambda own: -own[1].nbytes)))
+        measured = {
+            name: replace(value, facts=facts[name])
+            for name, value in tensors.items()
+            if name in facts and isinstance(value, Merged)
+        }
+        written = write(self.runner, stage, self._plan({**tensors, **measured}))
+        inputs = list(self.inputs.describe(self.runner))
+        self._require_unchanged(inputs)
+        result = self.preview(stage.target).model_copy(update={"dry_run": False})
+        written.publish("merge", self.options.model_dump(), inputs, self.blend.account, result)
+        return result
+
+    def _plan(self, tensors: Mapping[str, Value]) -> Plan:
+        return Plan.for_model(tensors, self.files, self.options.shard_size)
+
+    def _require_unchanged(self, inputs: list[Input]) -> None:
+        for before, now in zip(self.request.earlier.inputs if self.request.earlier else [], inputs, strict=False):
+            if changed := sorted(
+                name for name in before.files | now.files if before.files.get(name) != now.files.get(name)
+            ):
+                raise RegraftError(
+                    f"{now.source} has changed since {self.request.label} was written ({wording.listing(changed, 3)}). "
+                    "To merge the models as they are now, run the recipe in the model card."
+                )
+
+
+def _find_facts(reader: Reader, value: Merged) -> tuple[Hashable, ...]:
+    return value.find_facts(reader)

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.errors import RegraftError
-from regraft.store import sidefiles
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.jsonfiles import dump_json
+from regraft.formats.jsonfiles import dump_json
 
 BUILT_IN = {
     "alpaca": (

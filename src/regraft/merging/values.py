@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.merging.methods.registry import Method
 from regraft.merging.methods.whole import Whole, answers_for
-from regraft.store.spec import BLOCK_ELEMENTS
-from regraft.store.values import Value
+from regraft.tensors.reader import Reader
+from regraft.tensors.spec import BLOCK_ELEMENTS
+from regraft.tensors.value import Value
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -99,7 +99,7 @@ class Merged(Value):
             yield latest[self, start], range(max(span.start - start, 0), min(span.stop - start, self.grain))
 
     def _rounded(self, reader: Reader, piece: range) -> Tensor:
-        from regraft.engine.derived import rounded
+        from regraft.tensors.derived import rounded
 
         result = self._formula(reader, piece, self.facts)
         if getattr(result, "shape", None) != self.shape_of(piece):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from regraft.engine.job import parts_of
 from regraft.engine.runner import Runner
 from regraft.merging.recipes.findings import Findings
-from regraft.store.values import Raw, Value
+from regraft.tensors.value import Raw, Value
 
 if TYPE_CHECKING:
     from regraft.models.classes import Classes

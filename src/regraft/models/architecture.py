@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import TIE_FLAG
 from regraft.models.configs import NoClass
 from regraft.models.conversions import Group, Renamed, Rules
 from regraft.models.modules import Layer, Module, describe_modules
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.configfields import TIE_FLAG
-from regraft.store.names import names_tied_to, owner_of
-from regraft.store.spec import Spec
+from regraft.tensors.names import names_tied_to, owner_of
+from regraft.tensors.spec import Spec
 
 # Buffers that older versions of transformers saved, and that every class now recomputes.
 _STALE_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")

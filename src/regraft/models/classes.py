@@ -12,11 +12,11 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto as auto
 
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.formats.jsonfiles import Json, dump_json
 from regraft.models.architecture import Architecture
 from regraft.models.configs import NoClass, load_config, normalised, or_no_class
-from regraft.store import sidefiles
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.jsonfiles import Json, dump_json
 
 # PEFT's task types, and the class that serves each for a model_type.
 _TASKS = {

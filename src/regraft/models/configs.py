@@ -8,11 +8,11 @@ from typing import Any
 
 import transformers
 
-from regraft.store import sidefiles
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.configfields import TIE_FLAG, with_field
-from regraft.store.jsonfiles import Json, dump_json
-from regraft.store.sidefiles import SideFiles
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import TIE_FLAG, with_field
+from regraft.checkpoint.sidefiles import SideFiles
+from regraft.formats.jsonfiles import Json, dump_json
 
 _GENERATION_DEFAULTS = {"use_cache": True, "output_attentions": False, "output_hidden_states": False}
 

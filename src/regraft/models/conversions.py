@@ -18,10 +18,10 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from regraft import wording
-from regraft.engine.derived import Computed, Joined, part_of
 from regraft.errors import RegraftError
-from regraft.store.spec import Spec
-from regraft.store.values import Value
+from regraft.tensors.derived import Computed, Joined, part_of
+from regraft.tensors.spec import Spec
+from regraft.tensors.value import Value
 
 Tensors = Mapping[str, Value]
 

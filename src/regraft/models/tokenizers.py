@@ -8,10 +8,10 @@ from typing import Any
 import transformers
 from tokenizers import decoders, pre_tokenizers
 
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.sidefiles import SideFiles
+from regraft.formats.jsonfiles import Json
 from regraft.models.configs import quietly
-from regraft.store import sidefiles
-from regraft.store.jsonfiles import Json
-from regraft.store.sidefiles import SideFiles
 
 _FILES = (sidefiles.CONFIG, *sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.CODE)
 _SETTINGS = ("padding_side", "truncation_side", "model_max_length", "clean_up_tokenization_spaces")

@@ -1,18 +1,18 @@
 """A checkpoint as a model class sees it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from regraft import wording
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.models.architecture import Architecture
 from regraft.models.conversions import Group
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.names import names_tied_to
-from regraft.store.values import Value
+from regraft.tensors.names import names_tied_to
+from regraft.tensors.value import Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,3 +94,15 @@ def holding_ties(runner: Runner, tensors: Mapping[str, Value], ties: Iterable[tu
 def _same_layout(first: Group, second: Group) -> bool:
     shapes = [[spec.shape for spec in group.stored.values()] for group in (first, second)]
     return type(first) is type(second) and shapes[0] == shapes[1]
+
+
+def unchecked_warning(view: ModelView) -> Iterator[str]:
+    if reason := view.architecture.unchecked:
+        yield (
+            f"transformers has no class for {view.checkpoint.label} ({reason}). "
+            "regraft went by the names on disk, so loading is unchecked."
+        )
+    elif missing := view.missing:
+        yield f"{view.checkpoint.label} lacks {wording.listing(missing, 3)}, which its class expects."
+    elif misshapen := view.misshapen:
+        yield f"The config of {view.checkpoint.label} disagrees with the shape of {wording.listing(misshapen, 3)}."

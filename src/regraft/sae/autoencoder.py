@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from regraft.engine.derived import Resident
 from regraft.engine.digests import block_hashes, hash_jobs
 from regraft.engine.job import Job, runs_of
-from regraft.engine.reader import Reader, refuse_non_finite
 from regraft.engine.runner import Runner
+from regraft.formats.fingerprint import Fingerprint, TensorPrint
 from regraft.sae.layout import Layout, Matrix
-from regraft.store.fingerprint import Fingerprint, TensorPrint
-from regraft.store.hashing import combine
-from regraft.store.values import Ref, Stored, Value, as_bytes, as_tensor
+from regraft.tensors.derived import Resident
+from regraft.tensors.hashing import combine
+from regraft.tensors.reader import Reader, refuse_non_finite
+from regraft.tensors.value import Ref, Stored, Value, as_bytes, as_tensor
 
 _LAYER_NORM_EPSILON = 1e-5
 _GROUPS = 16

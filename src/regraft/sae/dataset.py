@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from regraft.engine.options import PathLike
+from regraft.options import PathLike
 from regraft.sae.opening import open_bank
 
 

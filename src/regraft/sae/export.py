@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regraft.engine.derived import Resident
-from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
+from regraft.formats.banks import Origin
 from regraft.sae.autoencoder import Sae, fingerprint, read_whole
 from regraft.sae.instrument import Rig
 from regraft.sae.layout import Layout
 from regraft.sae.maxacts import ACTS, ORIGIN, packed_origin
-from regraft.store.banks import Origin
-from regraft.store.values import File, Ref
+from regraft.tensors.derived import Resident
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import File, Ref
 
 SAE_FILE, MAX_ACTS_FILE = "sae.pt", "max_acts.pt"
 _NEARLY_UNIT = 0.005  # The trainers allow twice this.

@@ -10,19 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
-from regraft.models.live import LiveModel, load_live
-from regraft.models.room import require_free, room_for
-from regraft.models.sites import Site
-from regraft.models.taps import Tap, find_place
+from regraft.models.running.footprint import require_free, room_for
+from regraft.models.running.live import LiveModel, load_live
+from regraft.models.running.sites import Site
+from regraft.models.running.taps import Tap, find_place
 from regraft.sae.autoencoder import Sae, fingerprint_of
 from regraft.sae.batching import slices
 from regraft.sae.layout import Layout
 from regraft.sae.vocabulary import Ids, Vocabulary
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.values import Value
+from regraft.tensors.value import Value
 
 OUTLIER_FACTOR = 10
 """A token whose norm is more than this many times the median is an attention sink, and fires nearly everything."""

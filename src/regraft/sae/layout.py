@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from regraft.models.sites import Site
-from regraft.store.values import Stored
+from regraft.models.running.sites import Site
+from regraft.tensors.value import Stored
 
 Architecture = Literal["relu", "topk", "abstopk", "groupmax", "batchtopk", "jumprelu", "gated"]
 Normalisation = Literal["none", "constant_norm_rescale", "layer_norm"]

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from regraft import wording
-from regraft.engine.reader import Reader
 from regraft.errors import RegraftError, refuse_if
-from regraft.models.sites import Site
+from regraft.formats.jsonfiles import Json
+from regraft.formats.safetensors import WeightsFile
+from regraft.models.running.sites import Site
 from regraft.sae.layout import Architecture, Layout, Matrix
-from regraft.store.headers import WeightsFile
-from regraft.store.jsonfiles import Json
-from regraft.store.values import Stored
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Stored
 
 _DICTIONARY_CLASSES: dict[str, Architecture] = {
     "AutoEncoder": "relu",

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from regraft import wording
+from regraft.checkpoint.checkpoint import Source
 from regraft.engine.job import Job, runs_of
-from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
+from regraft.formats.banks import Origin
+from regraft.formats.jsonfiles import dump_json, parse_versioned
 from regraft.sae.opening import SaeFiles
 from regraft.sae.results import FeatureWindows
 from regraft.sae.top import Array
 from regraft.sae.vocabulary import Vocabulary
-from regraft.store.banks import Origin
-from regraft.store.checkpoint import Source
-from regraft.store.jsonfiles import dump_json, parse_versioned
-from regraft.store.values import Stored, Value
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Stored, Value
 
 ACTS, TOKENS, LENGTHS, SOURCES = "max_acts", "max_tokens", "lengths", "max_src"
 FIRE_COUNTS, COUNTED, ORIGIN = "fire_counts", "n_tokens", "regraft"

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from regraft.engine.job import Job
-from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
 from regraft.sae.directions import Directions
 from regraft.sae.results import NearDuplicate
 from regraft.sae.top import Array
+from regraft.tensors.reader import Reader
 
 NEAR = 0.9
 """The least cosine of near-duplicates."""

@@ -6,22 +6,22 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Source
+from regraft.checkpoint.folders import ADAPTER_CONFIG
+from regraft.checkpoint.locations import Wanted, locate, split_stack
+from regraft.checkpoint.sidefiles import SideFiles
 from regraft.engine.digests import digest_files
-from regraft.engine.options import PathLike
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
-from regraft.models.sites import Site
+from regraft.formats import banks, datafiles
+from regraft.formats.banks import Origin
+from regraft.formats.receipt import Input
+from regraft.models.running.sites import Site
+from regraft.options import PathLike
 from regraft.sae.layout import Layout
 from regraft.sae.libraries import read_layout
-from regraft.sources.locations import locate, split_stack
-from regraft.store import banks, datafiles, sidefiles
-from regraft.store.banks import Origin
-from regraft.store.checkpoint import Source
-from regraft.store.datafiles import Wanted
-from regraft.store.folders import ADAPTER_CONFIG
-from regraft.store.receipt import Input
-from regraft.store.sidefiles import SideFiles
-from regraft.store.values import Stored
+from regraft.tensors.value import Stored
 
 _SAE_NAMES = ("sae_weights.safetensors", "sae.safetensors", "ae.pt", "sae.pt", "params.safetensors", "params.npz")
 _SAE = Wanted(datafiles.SAE, (*_SAE_NAMES, "*.safetensors", "*.pt", "*.npz"), ("cfg.json", sidefiles.CONFIG))

@@ -13,18 +13,18 @@ from blake3 import blake3
 from torch import Tensor
 from torch.nn import functional
 
-from regraft.engine.derived import spill
-from regraft.engine.reader import Reader
+from regraft.data.corpus import Shard
+from regraft.data.text import Passage
 from regraft.errors import RegraftError
+from regraft.formats.banks import Origin
 from regraft.sae.autoencoder import read_whole
 from regraft.sae.batching import slices
 from regraft.sae.instrument import Batch, Instrument, Rig
 from regraft.sae.results import Reconstruction
 from regraft.sae.top import Array, Entries, TopWindows
-from regraft.store.banks import Origin
-from regraft.store.corpus import Shard
-from regraft.store.passages import Passage
-from regraft.store.values import Ref
+from regraft.tensors.derived import spill
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Ref
 
 _SURVEYED_TOKENS = 2048
 _DOCUMENTS_AT_ONCE = 64

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.calibration.results import CalibrateResult, Figures, Fitted, Group
+from regraft.calibration.results import CalibrateResult, Figures, Fitted, Group, SoupResult, Trial
+from regraft.calibration.soup_search import as_typed
 from regraft.checks.results import Estimate
 from regraft.views.text import facts, names, next_step, table, text
-from regraft.workflows.results import SoupResult, Trial
-from regraft.workflows.searching import as_typed
 
 _FIGURES = ("log loss", "Brier score", "calibration error", "accuracy")
 _GROUPS_SHOWN = 20

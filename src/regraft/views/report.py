@@ -9,23 +9,22 @@ from uuid import uuid4
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.calibration.results import CalibrateResult
+from regraft.calibration.results import CalibrateResult, SoupResult
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.folders import require_inside
 from regraft.checks.results import CompareResult, DiffResult, InspectResult, VerifyResult
-from regraft.engine.options import PathLike
 from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import validated
+from regraft.formats.receipt import RECEIPT, Receipt, read_receipt
 from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
 from regraft.merging.results import MergeResult
+from regraft.options import PathLike
 from regraft.results import Result
 from regraft.sae.results import BankResult, ScanResult, ScoreResult, ShowResult
-from regraft.store import sidefiles
-from regraft.store.folders import require_inside
-from regraft.store.jsonfiles import validated
-from regraft.store.receipt import Receipt, read_receipt
 from regraft.views import adapters, calibration, checks, lora, merging, sae, vocab
 from regraft.views.pages.rendering import MARK, View, render
 from regraft.views.text import text
 from regraft.vocab.results import AuditResult, TransplantResult
-from regraft.workflows.results import SoupResult
 
 _VIEWS: dict[str, tuple[type[Result], View]] = {
     "inspect": (InspectResult, checks.show_inspect),
@@ -73,7 +72,7 @@ def report(source: PathLike | Result, output: PathLike | None = None) -> ReportR
     else:
         label, folder = os.fspath(source), Path(source).expanduser()
         receipt = read_receipt(folder, label, "For any two models, there is `regraft diff --html FILE`.")
-        called = f"{sidefiles.RECEIPT} in {label}"
+        called = f"{RECEIPT} in {label}"
         command, output = receipt.command, output or Path(label) / sidefiles.REPORT
         result = validated(_VIEWS[command][0] if command in _VIEWS else Result, receipt.result, called)
         faults = list(_evident_faults(folder, receipt))
@@ -115,6 +114,6 @@ def show_report(result: ReportResult) -> Iterator[RenderableType]:
 def _evident_faults(folder: Path, receipt: Receipt) -> Iterator[str]:
     """Sizes cost nothing to check. The bytes are for `verify`."""
     for name, recorded in receipt.files.items():
-        require_inside(name, sidefiles.RECEIPT)
+        require_inside(name, RECEIPT)
         if not (folder / name).is_file() or (folder / name).stat().st_size != recorded.size:
             yield f"{name} has changed or gone since the receipt was written, so this page may not describe the folder."

@@ -1,62 +1,106 @@
-"""`regraft audit`."""
+"""The planner behind `audit`."""
 
-from regraft.engine.options import PathLike, require_tokens
+from dataclasses import replace
+
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.data.text import TextFile
+from regraft.engine.memory import return_freed_memory
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.sources.opening import open_models
-from regraft.store.passages import SELF, read_text
-from regraft.vocab.donor import open_donor
-from regraft.vocab.limits import DEFAULT_TOKENS, LEAST_TOKENS
-from regraft.vocab.results import AuditResult
+from regraft.formats.jsonfiles import parse_versioned, validated
+from regraft.formats.receipt import RECEIPT, Receipt
+from regraft.inputs import Model
+from regraft.models.classes import Classes
+from regraft.models.running.footprint import room_for
+from regraft.models.tokenizers import load_tokenizer
+from regraft.models.view import unchecked_warning
+from regraft.vocab.behaviour import Behaviour
+from regraft.vocab.checking.examination import Examination, sizes_of
+from regraft.vocab.checking.text import measure_base
+from regraft.vocab.ids import IdRule
+from regraft.vocab.matching import Matching
+from regraft.vocab.results import AuditResult, MappedToken
+from regraft.vocab.survey import surveys_of
+from regraft.vocab.tables import TokenModel
+from regraft.vocab.vocabulary import Vocabulary, tokenizer_of
+
+_BYTES_PER_TOKEN = 500
+"""What stays in memory of a vocabulary."""
 
 
-def audit(
-    base: PathLike,
-    donor: PathLike,
-    output: PathLike,
+def run_audit(
+    runner: Runner,
+    models: tuple[Model, Model, Model],
+    text: TextFile | None,
     *,
-    text: PathLike = SELF,
-    weights_only: bool = False,
-    max_tokens: int = DEFAULT_TOKENS,
-    any_base: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
+    weights_only: bool,
+    max_tokens: int,
+    seed: int,
+    trust_remote_code: bool,
 ) -> AuditResult:
-    """Check a transplant that any tool made. The result's `ok` is false if a check fails.
+    classes = Classes(trust_remote_code)
+    base, donor, output = (model.checkpoint(runner, classes) for model in models)
+    # One tokenizer is alive at a time.
+    old = Vocabulary.of(tokenizer_of(base, trust_remote_code=trust_remote_code))
+    new, wanted = _donors(donor, trust_remote_code)
+    actual = _behaviour(output, new, trust_remote_code)
+    return_freed_memory()
+    runner.budget.keep(_BYTES_PER_TOKEN * (len(old) + len(new)))
+    runner.require_room("The audit", 0, 0 if weights_only else max(room_for(base), room_for(output)))
 
-    Args:
-        base: The model that gave the weights.
-        donor: The model or tokenizer that gave the tokens. After adding tokens, that is the output itself.
-        output: The transplant.
-        text: A file to measure bits per byte on, or `"self"` to have the base write the text.
-        weights_only: Run no model.
-        max_tokens: About how much of the text to use.
-        any_base: Apply a bound adapter to a base other than its own.
-        device: `auto`, `cpu`, `cuda` or `mps`.
-        workers: The number of threads.
-        memory: The most memory to use, in bytes or as in `"8GB"`. A model that would not fit in it is not run.
-        seed: For writing and sampling the text, and for the intervals.
-        trust_remote_code: Run code that comes with the models or their tokenizers.
-    """
-    require_tokens(max_tokens, LEAST_TOKENS)
-    if weights_only and text != SELF:
-        raise RegraftError("--weights-only runs no model, so it takes no --text.")
-    file = read_text(text, LEAST_TOKENS)
-    old, new = open_models(f"{output} cannot be audited", base, output, any_base=any_base)
-    models = (old, open_donor(donor, wants_weights=False), new)
-    with Runner(workers, memory) as runner:
-        runner.use_torch(device)
-        from regraft.vocab.checking.auditing import run_audit
+    model = TokenModel.of(runner, classes, base)
+    warnings = [*base.warnings, *output.warnings, *unchecked_warning(model.view)]
+    matching = Matching.of(old, new, model.embedding.rows)
+    try:
+        matching = matching.with_mapped(_mapped(output, matching))
+    except RegraftError as error:
+        warnings.append(f"Went on without the receipt: {error}")
+    surveys = surveys_of(runner, model, old)
+    examination = Examination(runner, classes, model, surveys, IdRule(matching, base, donor), output)
+    findings = examination.of_weights(wanted, actual)
+    if not weights_only and findings.ok:
+        findings = examination.of_text(findings, measure_base(runner, classes, base, text, max_tokens, seed), seed)
+    elif not weights_only:
+        findings = replace(findings, notes=["The output was not run, since it has failed already."])
+    tokens = sum(token is not None for token in actual.tokens) if actual else 0
+    return AuditResult(
+        base=base.label,
+        donor=donor.label,
+        output=output.label,
+        ok=findings.ok,
+        sizes=sizes_of(matching, base, donor, output, tokens),
+        shared=len(matching.shared),
+        new=len(matching.new),
+        by_role=matching.role_names,
+        checks=findings.checks,
+        norms=findings.norms,
+        scores=findings.scores,
+        notes=[*base.notes, *output.notes, *findings.notes],
+        warnings=warnings,
+    )
 
-        return run_audit(
-            runner,
-            models,
-            file,
-            weights_only=weights_only,
-            max_tokens=max_tokens,
-            seed=seed,
-            trust_remote_code=trust_remote_code,
-        )
+
+def _donors(donor: Checkpoint, trust_remote_code: bool) -> tuple[Vocabulary, Behaviour]:
+    tokenizer = tokenizer_of(donor, trust_remote_code=trust_remote_code)
+    vocabulary = Vocabulary.of(tokenizer)
+    return vocabulary, replace(Behaviour.of(tokenizer, vocabulary), tokens=vocabulary.tokens)
+
+
+def _behaviour(output: Checkpoint, donor: Vocabulary, trust_remote_code: bool) -> Behaviour | None:
+    tokenizer = load_tokenizer(output.files, trust_remote_code=trust_remote_code)
+    return None if tokenizer is None else Behaviour.of(tokenizer, donor)
+
+
+def _mapped(output: Checkpoint, matching: Matching) -> list[MappedToken]:
+    """The tokens that the output's receipt says were built from text."""
+    path, label = output.sources[0].location.folder / RECEIPT, f"{RECEIPT} in {output.label}"
+    if not path.is_file():
+        return []
+    listed = parse_versioned(Receipt, path, label).result.get("mapped")
+    tokens = [validated(MappedToken, entry, label) for entry in listed] if isinstance(listed, list) else []
+    return [
+        token
+        for token in tokens
+        if matching.donor.name(token.id) == repr(token.token)
+        and all(0 <= piece < len(matching.base) for piece in token.pieces)
+    ]

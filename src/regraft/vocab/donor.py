@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from regraft.engine.options import PathLike
+from regraft.checkpoint import folders, sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
+from regraft.checkpoint.locations import locate, split_stack
 from regraft.errors import RegraftError
-from regraft.sources.locations import locate, split_stack
-from regraft.sources.opening import Model, open_model
-from regraft.sources.token_tables import may_be_main_table
-from regraft.store import folders, sidefiles
-from regraft.store.checkpoint import Checkpoint, Location, Source
-from regraft.store.headers import WeightsFile
+from regraft.formats.safetensors import WeightsFile
+from regraft.inputs import Model, open_model
+from regraft.models.roles import may_be_main_table
+from regraft.options import PathLike
 
 _TOKENIZER = "tokenizer.json"
 _SIDE_FILES = (

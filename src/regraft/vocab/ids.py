@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from regraft.sources.token_ids import StoredId, stored_ids, with_token_ids
-from regraft.store import sidefiles
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.jsonfiles import dump_json
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.token_ids import StoredId, stored_ids, with_token_ids
+from regraft.formats.jsonfiles import dump_json
 from regraft.vocab.matching import Matching
 from regraft.vocab.results import IdChange
 from regraft.vocab.vocabulary import ROLES

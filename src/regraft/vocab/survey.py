@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from regraft.engine.job import Job
-from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
-from regraft.store.values import Value
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Value
 from regraft.vocab.tables import TokenModel, read_rows, row_batches
 from regraft.vocab.vocabulary import Vocabulary
 

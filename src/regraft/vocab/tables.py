@@ -6,20 +6,20 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from regraft.engine.derived import axis_moved, part_of
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import text_section, vocab_size, with_field, with_vocab_size
 from regraft.engine.job import runs_of
-from regraft.engine.reader import Reader
-from regraft.engine.rows import gather_rows
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import Json
 from regraft.models.classes import Classes
+from regraft.models.roles import token_tables
 from regraft.models.view import ModelView, view_of
-from regraft.sources.token_tables import text_section, token_tables, vocab_size, with_vocab_size
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.configfields import with_field
-from regraft.store.jsonfiles import Json
-from regraft.store.spec import BLOCK_ELEMENTS, Spec
-from regraft.store.values import Value, as_bytes, as_tensor
+from regraft.tensors.derived import axis_moved, part_of
+from regraft.tensors.reader import Reader
+from regraft.tensors.rows import gather_rows
+from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
+from regraft.tensors.value import Value, as_bytes, as_tensor
 from regraft.vocab.matching import Ids
 
 

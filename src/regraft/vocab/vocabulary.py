@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.errors import RegraftError
 from regraft.models.tokenizers import UNPRINTABLE, load_tokenizer
-from regraft.store.checkpoint import Checkpoint
 
 ROLES = ("eos", "bos", "unk", "pad", "mask", "sep", "cls")
 # An encoder's tokenizer opens and closes a text with these, as a decoder's does with those.

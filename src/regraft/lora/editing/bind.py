@@ -1,17 +1,18 @@
 """`regraft adapter bind`."""
 
-from regraft.engine.digests import describe_inputs, hash_jobs
-from regraft.engine.options import PathLike
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from regraft.checkpoint.staging import Target, staged
+from regraft.engine.digests import hash_jobs
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
+from regraft.formats.receipt import Entry
+from regraft.formats.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Binding
+from regraft.inputs import open_adapter, open_model
 from regraft.lora.editing.values import value_faults, value_warnings
 from regraft.lora.results import BindResult
-from regraft.sources.opening import open_adapter, open_model
-from regraft.sources.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Binding
-from regraft.store import sidefiles
-from regraft.store.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from regraft.store.receipt import Entry
-from regraft.store.staging import Target, staged
+from regraft.options import PathLike
+from regraft.provenance import describe_inputs
 
 
 def adapter_bind(
@@ -43,10 +44,10 @@ def adapter_bind(
     with Runner(workers) as runner:
         with runner.ahead(hash_jobs(model.base.tensors.values())):
             runner.use_torch("cpu")
-            from regraft.engine.plan import Plan, write
+            from regraft.engine.writer import Plan, write
             from regraft.lora.editing.examining import examine
             from regraft.models.classes import Classes
-            from regraft.sources.identity import fingerprint, identify
+            from regraft.models.identity import fingerprint, identify
 
         classes = Classes(trust_remote_code)
         checkpoint = model.checkpoint(runner, classes)

@@ -2,16 +2,16 @@
 
 import os
 
+from regraft.adapters.adapter import Adapter, read_adapter
+from regraft.checkpoint.folders import ADAPTER_CONFIG, open_checkpoint
+from regraft.checkpoint.locations import locate
 from regraft.engine.digests import hash_jobs, table_of
-from regraft.engine.options import PathLike
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
+from regraft.inputs import Model, open_model
 from regraft.lora.editing.values import value_faults, value_warnings
 from regraft.lora.results import CheckResult
-from regraft.sources.adapter import Adapter, read_adapter
-from regraft.sources.locations import locate
-from regraft.sources.opening import Model, open_model
-from regraft.store.folders import ADAPTER_CONFIG, open_checkpoint
+from regraft.options import PathLike
 
 RUNTIMES = ("vllm", "llama.cpp")
 

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+from regraft.adapters.adapter import Adapter
+from regraft.adapters.binding import Identity, check_stored
+from regraft.adapters.merge import apply_adapter, best_placement
+from regraft.adapters.placement import Placement
+from regraft.adapters.rebuild import patch_faults
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
-from regraft.sources.adapter import Adapter
-from regraft.sources.alignment import unchecked_warning
-from regraft.sources.applying import apply_adapter, best_placement
-from regraft.sources.identity import Identity, check_stored
-from regraft.sources.placement import Placement
-from regraft.sources.rebuilding import patch_faults
-from regraft.store.checkpoint import Checkpoint
+from regraft.models.view import unchecked_warning
 
 
 @dataclass(frozen=True)

@@ -8,25 +8,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from regraft import wording
-from regraft.engine.derived import Computed
+from regraft.adapters.adapted import Form
+from regraft.adapters.adapter import PREFIX, TOKEN_ROWS, Adapter, unwrapped
+from regraft.checkpoint.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job
-from regraft.engine.plan import Plan
 from regraft.engine.runner import Runner
+from regraft.engine.writer import Plan
 from regraft.errors import refuse_if
+from regraft.formats.jsonfiles import Json, dump_json
+from regraft.formats.peft_config import NO_TARGETS, PEFT_VERSION, TASK_HEADS, has_suffix, rank_pattern
+from regraft.formats.receipt import Entry
+from regraft.formats.sidecar import EXTRA_TENSORS, SIDECAR, Sidecar
 from regraft.lora.editing.summing import Cut, Sum, add_terms, weighted_sum
 from regraft.lora.editing.terms import Term, terms_of
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import ModuleRank
-from regraft.sources.adapted import Form
-from regraft.sources.adapter import PREFIX, TOKEN_ROWS, Adapter, unwrapped
-from regraft.sources.peft_config import NO_TARGETS, PEFT_VERSION, TASK_HEADS, has_suffix, rank_pattern
-from regraft.sources.sidecar import EXTRA_TENSORS, SIDECAR, Sidecar
-from regraft.store.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from regraft.store.jsonfiles import Json, dump_json
-from regraft.store.receipt import Entry
-from regraft.store.spec import Spec
-from regraft.store.values import Value
+from regraft.tensors.derived import Computed
+from regraft.tensors.spec import Spec
+from regraft.tensors.value import Value
 
 # Without the base, an output head is known only by its name.
 _HEADS = ("lm_head", "embed_out", "proj_out", "classifier", "score")

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 
 from regraft import wording
+from regraft.adapters.adapter import Adapter, unwrapped
+from regraft.adapters.placement import Placement
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
-from regraft.sources.adapter import Adapter, unwrapped
-from regraft.sources.peft_config import has_suffix
-from regraft.sources.placement import Placement
-from regraft.store.names import ancestors, owner_of
+from regraft.formats.peft_config import has_suffix
+from regraft.tensors.names import ancestors, owner_of
 
 Objection = tuple[bool, str]
 """Whether it is a fault rather than a warning, and the message."""

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from regraft.engine.derived import rounded, spill
-from regraft.engine.reader import Reader
+from regraft.adapters.adapted import Form
 from regraft.lora.algebra import balanced, decompose, squared_distance, with_doubles
 from regraft.lora.editing.terms import Term
-from regraft.sources.adapted import Form
-from regraft.store.values import Value
+from regraft.tensors.derived import rounded, spill
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Value
 
 
 @dataclass(frozen=True)

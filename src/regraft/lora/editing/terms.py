@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import permutations
 
+from regraft.adapters.adapter import Adapter, Factors, unwrapped
 from regraft.errors import refuse_if
-from regraft.sources.adapter import Adapter, Factors, unwrapped
-from regraft.sources.peft_config import PeftConfig
-from regraft.sources.sidecar import AdapterTarget
+from regraft.formats.peft_config import PeftConfig
+from regraft.formats.sidecar import AdapterTarget
 
 
 @dataclass(frozen=True)

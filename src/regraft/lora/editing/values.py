@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from regraft import wording
+from regraft.adapters.adapter import Adapter
 from regraft.engine.digests import block_hashes
 from regraft.engine.runner import Runner
-from regraft.sources.adapter import Adapter
-from regraft.store.values import Stored
+from regraft.tensors.value import Stored
 
 
 def value_faults(runner: Runner, adapter: Adapter) -> Iterator[str]:

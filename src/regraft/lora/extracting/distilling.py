@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from regraft.engine import progress
-from regraft.models.live import Example, LiveModel
-from regraft.store.names import owner_of
+from regraft.models.running.live import Example, LiveModel
+from regraft.tensors.names import owner_of
 
 Pair = tuple[Tensor, Tensor]
 """A layer's A and B."""

@@ -5,15 +5,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from regraft import wording
-from regraft.checks.comparison import compare_live
+from regraft.adapters.adapter import read_adapter
+from regraft.adapters.merge import apply_adapter
+from regraft.adapters.rebuild import patch_digest
+from regraft.checkpoint.checkpoint import Location
+from regraft.checkpoint.config import affects_outputs
+from regraft.checkpoint.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_checkpoint
+from regraft.checkpoint.staging import Stage, Target
+from regraft.checks.compare import compare_live
 from regraft.checks.results import Comparison
-from regraft.checks.sides import compare_sides
-from regraft.checks.survey import subjects_of, unloaded_subjects, verdict_on
+from regraft.checks.side_changes import compare_sides
+from regraft.data.text import Passage, TextFile
+from regraft.delta.pairing import Pairing
+from regraft.delta.survey import subjects_of, unloaded_subjects, verdict_on
 from regraft.engine import progress
-from regraft.engine.digests import describe_files, describe_inputs
-from regraft.engine.plan import Plan, write
 from regraft.engine.runner import Runner
+from regraft.engine.writer import Plan, write
 from regraft.errors import RegraftError, refuse_if
+from regraft.formats.jsonfiles import dump_json
+from regraft.formats.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Binding, Patch, Sidecar
+from regraft.inputs import Model
 from regraft.lora.extracting.factoring import Factoring, Unit
 from regraft.lora.extracting.fitting import Request
 from regraft.lora.extracting.needs import needs
@@ -27,22 +38,11 @@ from regraft.lora.extracting.statistics import GROUP_BYTES
 from regraft.lora.extracting.tailoring import Reading, fit_at_rank, fit_within, tune_together
 from regraft.lora.results import ExtractResult
 from regraft.models.classes import Classes, task_type
-from regraft.models.live import load_live
-from regraft.models.probes import gather
-from regraft.models.room import require_free, room_for
-from regraft.sources.adapter import read_adapter
-from regraft.sources.alignment import Pairing
-from regraft.sources.applying import apply_adapter
-from regraft.sources.identity import fingerprint, identify
-from regraft.sources.opening import Model
-from regraft.sources.rebuilding import patch_digest
-from regraft.sources.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Binding, Patch, Sidecar
-from regraft.store.checkpoint import Location
-from regraft.store.configfields import affects_outputs
-from regraft.store.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_checkpoint
-from regraft.store.jsonfiles import dump_json
-from regraft.store.passages import Passage, TextFile
-from regraft.store.staging import Stage, Target
+from regraft.models.identity import fingerprint, identify
+from regraft.models.running.footprint import require_free, room_for
+from regraft.models.running.live import load_live
+from regraft.models.running.probes import gather
+from regraft.provenance import describe_files, describe_inputs
 
 _HELD_OUT_SHARE = 4  # One passage in this many is kept back, to judge the adapter on.
 

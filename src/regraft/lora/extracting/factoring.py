@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, zip_longest
 
-from regraft.checks.difference import Matrix
-from regraft.checks.measuring import Measurement, measure
-from regraft.checks.survey import Finding, Kind, Subject, classify, findings_of
+from regraft.adapters.adapted import Form
+from regraft.delta.difference import Matrix
+from regraft.delta.pairing import Pairing
+from regraft.delta.rank import Measurement, measure
+from regraft.delta.survey import Finding, Kind, Subject, classify, findings_of
 from regraft.engine.runner import Runner
 from regraft.lora.extracting.fitting import Fit, Request, fit_job, refit_job, truncate
 from regraft.lora.extracting.weighted import Weights, ordered_job
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import ModuleFit
-from regraft.sources.adapted import Form
-from regraft.sources.alignment import Pairing
 
 # An error up to this multiple of the expected rounding noise, or this small, counts as rounding.
 _NOISE_MARGIN = 1.5

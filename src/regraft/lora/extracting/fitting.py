@@ -5,15 +5,15 @@ from pathlib import Path
 
 from torch import Tensor
 
-from regraft.checks.difference import Difference, Matrix
-from regraft.checks.measuring import Measurement, first_look
-from regraft.checks.spectrum import FIRST_RANK, Sketch, analyse
-from regraft.engine.derived import rounded, spill
+from regraft.delta.difference import Difference, Matrix
+from regraft.delta.rank import Measurement, first_look
+from regraft.delta.svd import FIRST_RANK, Sketch, analyse
 from regraft.engine.job import Job
-from regraft.engine.reader import Reader
 from regraft.lora.extracting.refining import refine, refining_bytes
-from regraft.store.spec import Spec
-from regraft.store.values import Ref
+from regraft.tensors.derived import rounded, spill
+from regraft.tensors.reader import Reader
+from regraft.tensors.spec import Spec
+from regraft.tensors.value import Ref
 
 FULL_FINE_TUNE_RANK = 64
 """What `--rank auto` gives a change that is not of low rank."""

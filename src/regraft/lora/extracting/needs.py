@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-from regraft.checks.measuring import measure
-from regraft.checks.spectrum import MAX_RANK
-from regraft.checks.survey import Kind, Subject
+from regraft.delta.rank import measure
+from regraft.delta.survey import Kind, Subject
+from regraft.delta.svd import MAX_RANK
 from regraft.lora.extracting.refining import refining_bytes
 from regraft.lora.extracting.settings import Settings
 from regraft.lora.extracting.tailoring import HEADROOM
 from regraft.lora.extracting.weighted import MOMENT_COPIES
-from regraft.store.spec import Spec
+from regraft.tensors.spec import Spec
 
 
 def needs(subjects: Sequence[Subject], factorable: Collection[str], settings: Settings) -> tuple[int, int]:

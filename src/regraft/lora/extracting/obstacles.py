@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from regraft import wording
+from regraft.delta.pairing import Pairing
 from regraft.lora.extracting.settings import Settings, finds
 from regraft.models.modules import Layer
-from regraft.sources.alignment import Pairing
-from regraft.store.names import is_inner, owner_of
+from regraft.tensors.names import is_inner, owner_of
 
 
 def obstacles(pairing: Pairing, settings: Settings) -> Iterator[str]:

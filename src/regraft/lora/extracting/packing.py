@@ -6,16 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from regraft.adapters.adapter import PREFIX
+from regraft.delta.pairing import Pairing
+from regraft.formats.jsonfiles import Json
+from regraft.formats.peft_config import NO_TARGETS, PEFT_VERSION, TASK_HEADS, has_suffix, rank_pattern
 from regraft.lora.lowrank import LowRank
 from regraft.models.architecture import Architecture
 from regraft.models.classes import task_type
 from regraft.models.modules import Layer
-from regraft.sources.adapter import PREFIX
-from regraft.sources.alignment import Pairing
-from regraft.sources.peft_config import NO_TARGETS, PEFT_VERSION, TASK_HEADS, has_suffix, rank_pattern
-from regraft.store.jsonfiles import Json
-from regraft.store.names import ancestors, owner_of
-from regraft.store.values import Value
+from regraft.tensors.names import ancestors, owner_of
+from regraft.tensors.value import Value
 
 
 def can_factor(architecture: Architecture, name: str) -> bool:

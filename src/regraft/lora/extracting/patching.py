@@ -6,21 +6,21 @@ from pathlib import Path
 
 import torch
 
-from regraft.engine.derived import Joined, spill
+from regraft.adapters.adapted import Form
+from regraft.adapters.adapter import Factors
+from regraft.adapters.patch import Predicted, encode
+from regraft.delta.pairing import Pairing
 from regraft.engine.digests import block_hashes
 from regraft.engine.job import Job
-from regraft.engine.plan import Plan
-from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
+from regraft.engine.writer import Plan
+from regraft.formats.sidecar import PATCH, PatchedTensor
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import PatchSummary
-from regraft.sources.adapted import Form
-from regraft.sources.adapter import Factors
-from regraft.sources.alignment import Pairing
-from regraft.sources.patched import Predicted, encode
-from regraft.sources.sidecar import PATCH, PatchedTensor
-from regraft.store.spec import Spec
-from regraft.store.values import Ref, Value
+from regraft.tensors.derived import Joined, spill
+from regraft.tensors.reader import Reader
+from regraft.tensors.spec import Spec
+from regraft.tensors.value import Ref, Value
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from regraft.checks.difference import KEPT_ELEMENTS, Difference
+from regraft.delta.difference import KEPT_ELEMENTS, Difference
 from regraft.lora.algebra import balanced
 
 _WEIGHTED_PASSES = 5

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from regraft import wording
-from regraft.checks.survey import Finding, Kind, Subject
+from regraft.delta.pairing import Pairing
+from regraft.delta.survey import Finding, Kind, Subject
+from regraft.formats.receipt import Entry
 from regraft.lora.extracting.factoring import Unit
 from regraft.lora.extracting.packing import Packer, can_factor, is_portable
 from regraft.lora.extracting.settings import Settings
-from regraft.sources.alignment import Pairing
-from regraft.store.receipt import Entry
-from regraft.store.values import Value
+from regraft.tensors.value import Value
 
 _FILTERS, _PORTABLE = "--include and --exclude", "--portable and its limits"
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from regraft.engine.options import require_tokens
 from regraft.errors import RegraftError, refuse_if
+from regraft.options import require_tokens
 
 LEAST_TOKENS = 256
 

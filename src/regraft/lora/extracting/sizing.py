@@ -1,8 +1,7 @@
 """What a budget leaves for factors, once everything else in the adapter's file is paid for."""
 
 from regraft import wording
-from regraft.engine.derived import Joined
-from regraft.engine.plan import Plan
+from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.lora.extracting.factoring import form_of
 from regraft.lora.extracting.packing import Packer
@@ -10,7 +9,8 @@ from regraft.lora.extracting.selection import Selection
 from regraft.lora.extracting.settings import Settings
 from regraft.lora.extracting.tailoring import costs_of
 from regraft.lora.lowrank import LowRank
-from regraft.store.spec import Spec
+from regraft.tensors.derived import Joined
+from regraft.tensors.spec import Spec
 
 
 def room_for_factors(selection: Selection, settings: Settings) -> tuple[Selection, int]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from regraft.engine import progress
-from regraft.models.live import Example, LiveModel
+from regraft.models.running.live import Example, LiveModel
 
 GROUP_BYTES = 512_000_000
 """The most memory that second moments take at one time, unless one alone is larger."""

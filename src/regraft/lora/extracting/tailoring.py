@@ -4,20 +4,20 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from regraft.engine.derived import spill
-from regraft.engine.reader import Reader
+from regraft.adapters.adapted import Adapted
+from regraft.adapters.adapter import Factors
 from regraft.lora.extracting import budget
 from regraft.lora.extracting.distilling import distil
 from regraft.lora.extracting.factoring import Factoring, Unit, form_of
 from regraft.lora.extracting.fitting import FULL_FINE_TUNE_RANK, Fit
 from regraft.lora.extracting.statistics import Site, input_moments, output_sensitivities
 from regraft.lora.extracting.weighted import Weights
-from regraft.models.live import Example, LiveModel
 from regraft.models.modules import Layer
-from regraft.sources.adapted import Adapted
-from regraft.sources.adapter import Factors
-from regraft.store.names import owner_of
-from regraft.store.spec import Spec
+from regraft.models.running.live import Example, LiveModel
+from regraft.tensors.derived import spill
+from regraft.tensors.names import owner_of
+from regraft.tensors.reader import Reader
+from regraft.tensors.spec import Spec
 
 HEADROOM = 6
 """Under a budget a module may get this many times the rank that all could have alike."""

@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from regraft.checks.difference import Difference, Matrix
-from regraft.checks.spectrum import Sketch
-from regraft.engine.derived import spill
+from regraft.adapters.adapted import squared_norm
+from regraft.delta.difference import Difference, Matrix
+from regraft.delta.svd import Sketch
 from regraft.engine.job import Job
-from regraft.engine.reader import Reader
 from regraft.lora.extracting.fitting import Fit
-from regraft.sources.adapted import squared_norm
-from regraft.store.values import Value
+from regraft.tensors.derived import spill
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Value
 
 # Directions that the text never used still get this share of the mean weight.
 _INPUT_DAMPING = 0.02

@@ -7,25 +7,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from regraft.engine.derived import Resident, cast
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.dequantise import quantisation_of
+from regraft.checkpoint.folders import open_checkpoint
+from regraft.checkpoint.locations import cached
 from regraft.engine.digests import same_values, table_of
 from regraft.engine.job import Job
-from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
+from regraft.formats.fingerprint import Fingerprint
+from regraft.formats.sidecar import Binding
 from regraft.lora.live.inventory import is_quantised
 from regraft.models.classes import twin_of
+from regraft.models.identity import fingerprint
 from regraft.models.view import ModelView, view_of
-from regraft.sources.identity import fingerprint
-from regraft.sources.locations import cached
-from regraft.sources.quantised.schemes import quantisation_of
-from regraft.sources.sidecar import Binding
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.fingerprint import Fingerprint
-from regraft.store.folders import open_checkpoint
-from regraft.store.names import owner_of
-from regraft.store.spec import main_dtype
-from regraft.store.values import Value
+from regraft.tensors.derived import Resident, cast
+from regraft.tensors.names import owner_of
+from regraft.tensors.reader import Reader
+from regraft.tensors.spec import main_dtype
+from regraft.tensors.value import Value
 
 
 class LiveBase:

@@ -8,15 +8,15 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from regraft import wording
-from regraft.engine.derived import Resident
 from regraft.engine.digests import table_of
 from regraft.engine.runner import Runner
 from regraft.errors import refuse_if
+from regraft.formats.jsonfiles import Json, dump_json, parse_versioned
+from regraft.formats.sidecar import SIDECAR, Sidecar
 from regraft.lora.live.describing import base_of, compare, describe
 from regraft.lora.live.inventory import Inventory, take_inventory
 from regraft.lora.live.validation import buffer_problems
-from regraft.sources.sidecar import SIDECAR, Sidecar
-from regraft.store.jsonfiles import Json, dump_json, parse_versioned
+from regraft.tensors.derived import Resident
 
 
 class BindingCallback(TrainerCallback, ExportableState):  # type: ignore[misc]

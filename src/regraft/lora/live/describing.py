@@ -11,12 +11,12 @@ from typing import Any
 
 from regraft.engine.runner import Runner
 from regraft.errors import refuse_if
+from regraft.formats.jsonfiles import Json
+from regraft.formats.peft_config import read_peft_config
+from regraft.formats.sidecar import Sidecar
 from regraft.lora.live import validation
 from regraft.lora.live.base import LiveBase
 from regraft.lora.live.inventory import Inventory
-from regraft.sources.peft_config import read_peft_config
-from regraft.sources.sidecar import Sidecar
-from regraft.store.jsonfiles import Json
 
 
 def describe(inventory: Inventory, base: LiveBase, base_id: str | None, include: bool | Collection[str]) -> Sidecar:

@@ -4,15 +4,15 @@ import os
 
 from torch import nn
 
-from regraft.engine.options import PathLike
 from regraft.engine.runner import Runner
+from regraft.formats.fingerprint import Fingerprint
+from regraft.inputs import open_model
 from regraft.lora.live.base import LiveBase
 from regraft.lora.live.inventory import base_tensors
+from regraft.models import identity
 from regraft.models.classes import Classes
 from regraft.models.view import view_of
-from regraft.sources import identity
-from regraft.sources.opening import open_model
-from regraft.store.fingerprint import Fingerprint
+from regraft.options import PathLike
 
 
 def fingerprint(model: PathLike | nn.Module, *, trust_remote_code: bool = False) -> Fingerprint:

@@ -14,12 +14,12 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from regraft import wording
+from regraft.adapters.adapter import unwrapped
+from regraft.checkpoint.folders import WRAPPERS
 from regraft.errors import RegraftError
-from regraft.sources.adapter import unwrapped
-from regraft.sources.sidecar import AdapterTarget, Schema, TensorSchema
-from regraft.store.folders import WRAPPERS
-from regraft.store.names import ancestors
-from regraft.store.spec import Spec
+from regraft.formats.sidecar import AdapterTarget, Schema, TensorSchema
+from regraft.tensors.names import ancestors
+from regraft.tensors.spec import Spec
 
 _SAVED = "modules_to_save"
 

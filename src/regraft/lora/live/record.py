@@ -8,30 +8,29 @@ import torch
 from torch import Tensor, nn
 
 from regraft import wording
-from regraft.engine.derived import Resident, cast
+from regraft.adapters.adapter import PREFIX, Adapter, unwrapped
+from regraft.checkpoint.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from regraft.checkpoint.sidefiles import SideFiles
+from regraft.checkpoint.staging import Target, staged
 from regraft.engine.digests import digest_files
-from regraft.engine.options import PathLike, parse_dtype
-from regraft.engine.plan import Plan, write
-from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
+from regraft.engine.writer import Plan, write
 from regraft.errors import RegraftError, refuse_if
+from regraft.formats.fingerprint import Fingerprint
+from regraft.formats.jsonfiles import Json, dump_json, parse_versioned
+from regraft.formats.receipt import RECEIPT, Entry, Receipt
+from regraft.formats.sidecar import SIDECAR, AdapterTarget, Binding, Schema, Sidecar, TensorSchema
+from regraft.inputs import open_adapter
 from regraft.lora.editing.terms import targets_of
 from regraft.lora.live import validation
 from regraft.lora.live.describing import base_of, compare, config_of, describe
 from regraft.lora.live.inventory import Inventory, take_inventory
+from regraft.options import PathLike, parse_dtype
 from regraft.results import Result
-from regraft.sources.adapter import PREFIX, Adapter, unwrapped
-from regraft.sources.opening import open_adapter
-from regraft.sources.sidecar import SIDECAR, AdapterTarget, Binding, Schema, Sidecar, TensorSchema
-from regraft.store import sidefiles
-from regraft.store.fingerprint import Fingerprint
-from regraft.store.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from regraft.store.jsonfiles import Json, dump_json, parse_versioned
-from regraft.store.names import owner_of
-from regraft.store.receipt import Entry, Receipt
-from regraft.store.sidefiles import SideFiles
-from regraft.store.spec import DTYPES
-from regraft.store.staging import Target, staged
+from regraft.tensors.derived import Resident, cast
+from regraft.tensors.names import owner_of
+from regraft.tensors.reader import Reader
+from regraft.tensors.spec import DTYPES
 
 
 class AdapterRecord:
@@ -174,9 +173,9 @@ def require_as_written(adapter: Adapter, *others: str) -> None:
     """Refuse files that have changed since their receipt was written. Most damage leaves a value that looks fine."""
     (source,) = adapter.checkpoint.sources
     folder = source.location.folder
-    if not (folder / sidefiles.RECEIPT).is_file():
+    if not (folder / RECEIPT).is_file():
         return
-    receipt = parse_versioned(Receipt, folder / sidefiles.RECEIPT, os.fspath(folder / sidefiles.RECEIPT))
+    receipt = parse_versioned(Receipt, folder / RECEIPT, os.fspath(folder / RECEIPT))
     with Runner() as runner:
         found = digest_files(runner, source.weights, {name: folder / name for name in others})
     changed = [

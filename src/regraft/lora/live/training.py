@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from regraft import wording
-from regraft.engine.options import PathLike
 from regraft.errors import RegraftError, refuse_if
+from regraft.inputs import open_adapter
 from regraft.lora.live.inventory import Inventory, take_inventory
 from regraft.lora.live.record import AdapterRecord, require_as_written
-from regraft.sources.opening import open_adapter
+from regraft.options import PathLike
 
 STATE_FILE = "regraft_training.pt"
 _VERSION = 1

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from regraft import wording
+from regraft.adapters.binding import Identity, Usage, check_binding
+from regraft.formats.sidecar import Binding, Schema
 from regraft.lora.live.base import LiveBase
 from regraft.lora.live.inventory import Inventory
-from regraft.sources.identity import Identity, Usage, check_binding
-from regraft.sources.sidecar import Binding, Schema
 
 
 def label_problems(recorded: str | None, given: str | None) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from regraft import wording
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.merging.aligning.labels import align_labels
 from regraft.merging.aligning.names import Named, align_names
 from regraft.merging.aligning.settings import compare_configs, compare_prompting, left_out_folders
@@ -11,7 +12,6 @@ from regraft.merging.inputs import Inputs
 from regraft.merging.recipes.recipe import Recipe
 from regraft.merging.templates import choose_template, with_template
 from regraft.merging.workbench import Workbench
-from regraft.store.checkpoint import Checkpoint
 
 # The recipe that made an input would be untrue of the output.
 _OLD_RECIPE = "mergekit_config.yml"

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from regraft import wording
-from regraft.engine.rows import gather_rows
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import unnamed_labels, with_labels
+from regraft.formats.jsonfiles import Json
 from regraft.merging.workbench import Workbench
-from regraft.sources.token_tables import token_tables
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.configfields import unnamed_labels, with_labels
-from regraft.store.jsonfiles import Json
-from regraft.store.names import is_inner, owner_of
+from regraft.models.roles import token_tables
+from regraft.tensors.names import is_inner, owner_of
+from regraft.tensors.rows import gather_rows
 
 
 def align_labels(bench: Workbench, models: Mapping[str, Checkpoint]) -> dict[str, Checkpoint]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from regraft import wording
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import TIE_FLAG
+from regraft.formats.receipt import Entry
 from regraft.merging.workbench import Workbench
-from regraft.sources.token_tables import token_tables
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.configfields import TIE_FLAG
-from regraft.store.receipt import Entry
-from regraft.store.values import Stored
+from regraft.models.roles import token_tables
+from regraft.tensors.value import Stored
 
 _PROBE_ELEMENTS = 1024
 
@@ -32,8 +32,7 @@ def align_names(
         return Named(dict(models))
     classes = bench.classes
     from regraft.models.configs import untied
-    from regraft.models.view import view_of
-    from regraft.sources.alignment import unchecked_warning
+    from regraft.models.view import unchecked_warning, view_of
 
     wanted = classes.own(models[lead])
     views = {name: view_of(bench.runner, model, classes.like(model, wanted)) for name, model in models.items()}

@@ -7,13 +7,14 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 
 from regraft import wording
+from regraft.checkpoint import decision, sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import affects_outputs, changed_fields
+from regraft.checkpoint.special_tokens import added_tokens, eos_token
 from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import Json, parse_json
+from regraft.formats.receipt import RECEIPT
 from regraft.merging.workbench import Workbench
-from regraft.store import decision, sidefiles
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.configfields import affects_outputs, changed_fields
-from regraft.store.jsonfiles import Json, parse_json
-from regraft.store.tokenlists import added_tokens, eos_token
 
 # What a decision model's weights were trained for. Across other layouts or actions, an average means nothing.
 _OF_THE_WEIGHTS: Json = {"option_layout": "sequential", "act_costs": {}, "max_len": 512, "head_max_len": 192}
@@ -68,7 +69,7 @@ def carries_temperatures(model: Checkpoint) -> bool:
     if settings.get("temperature_by_options") or (isinstance(by_type, list) and any(own != 1 for own in by_type)):
         return True
     with suppress(OSError, RegraftError):  # A classifier's temperature is in its head, and only its receipt tells.
-        receipt = parse_json(model.sources[0].location.folder / sidefiles.RECEIPT, model.label)
+        receipt = parse_json(model.sources[0].location.folder / RECEIPT, model.label)
         if receipt.get("command") in ("calibrate", "soup"):
             return True
     return sidefiles.CALIBRATION in model.files

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.engine.rows import ZERO, gather_rows
 from regraft.errors import RegraftError
 from regraft.merging.aligning.vocabularies import Ids
 from regraft.merging.arithmetic import mean_of
 from regraft.merging.recipes.recipe import TokenRule
 from regraft.merging.values import MeanRow
-from regraft.sources.token_tables import Table
-from regraft.store.values import Value
+from regraft.models.roles import Table
+from regraft.tensors.rows import ZERO, gather_rows
+from regraft.tensors.value import Value
 
 Places = NDArray[np.int64]
 _ABSENT = -1
@@ -104,6 +104,6 @@ class Rearrangement:
 def _with_axis(value: Value, old: int, new: int) -> Value:
     if old == new:
         return value
-    from regraft.engine.derived import axis_moved  # It imports torch, which most merges do without.
+    from regraft.tensors.derived import axis_moved  # It imports torch, which most merges do without.
 
     return axis_moved(value, old, new)

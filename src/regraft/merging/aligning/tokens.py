@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from regraft import wording
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import with_vocab_size
 from regraft.errors import RegraftError
 from regraft.merging.aligning.tables import Lookup, Rearrangement
 from regraft.merging.aligning.vocabularies import Ids, Vocabulary
 from regraft.merging.recipes.recipe import TokenizerRecipe, TokenRule
 from regraft.merging.workbench import Workbench
-from regraft.sources.token_tables import token_tables, with_vocab_size
-from regraft.store.checkpoint import Checkpoint
+from regraft.models.roles import token_tables
 
 
 def align_tokens(

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import with_field
+from regraft.checkpoint.sidefiles import SideFiles
+from regraft.checkpoint.special_tokens import added_tokens
+from regraft.checkpoint.token_ids import with_token_ids
 from regraft.errors import RegraftError
 from regraft.merging.workbench import Workbench
-from regraft.sources.token_ids import with_token_ids
-from regraft.store import sidefiles
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.configfields import with_field
-from regraft.store.sidefiles import SideFiles
-from regraft.store.tokenlists import added_tokens
 
 Ids = Mapping[str, int]
 _FOLDERS = ("", "tokenizer/")

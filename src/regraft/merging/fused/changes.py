@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from regraft.engine.jit import kernel
 from regraft.merging.fused.chance import uniform
 from regraft.merging.fused.floats import CHUNK, Integers, Singles, narrow, widen
-from regraft.store.values import Bytes
+from regraft.tensors.value import Bytes
 
 _PIECE = "u1[:, ::1], i8[::1], i8"
 _THINNING = "i8, f4[:, ::1], i8[:, ::1], i8[::1], f4[:, ::1]"

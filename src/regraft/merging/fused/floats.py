@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.engine.jit import kernel
-from regraft.store.values import Bytes
+from regraft.tensors.value import Bytes
 
 Singles = NDArray[np.float32]
 Integers = NDArray[np.int64]

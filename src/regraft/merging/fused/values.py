@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
 from regraft.merging.fused.floats import KINDS, Integers, Singles, inner_products, weighted_sum
 from regraft.merging.methods import spherical, taskvectors
 from regraft.merging.values import Merged
-from regraft.store.hashing import is_finite
-from regraft.store.values import Bytes, Raw
+from regraft.tensors.hashing import is_finite
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Bytes, Raw
 
 if TYPE_CHECKING:
     from regraft.merging.fused.selection import Cut

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 from regraft import wording
 from regraft.merging.aligning.alignment import Aligned
-from regraft.merging.layout.stacks import comes_before_layers, depths_of, layers_of, module_names, module_of
+from regraft.merging.layout.modules import module_names, module_of
 from regraft.merging.recipes.findings import Findings, nearest
 from regraft.merging.recipes.recipe import Module, Recipe, Slice
+from regraft.models.roles import comes_before_layers
+from regraft.tensors.names import depths_of, layers_of
 
 
 @dataclass(frozen=True)

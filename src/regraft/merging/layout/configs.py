@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from regraft import wording
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.formats.jsonfiles import Json
 from regraft.merging.aligning.alignment import Aligned
 from regraft.merging.layout.cells import Origins
-from regraft.merging.layout.stacks import AUDIO, VISION, depths_of
 from regraft.merging.workbench import Workbench
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.jsonfiles import Json
+from regraft.models.roles import AUDIO, VISION
+from regraft.tensors.names import depths_of
 
 _COUNT = re.compile(r"((num|n)_((hidden|encoder|decoder)_)?(layers?|blocks)|(en|de)coder_layers|depth)")
 _NOT_BY_LAYER = re.compile(r"architectures|token|mrope|_factor$|^out_|stage_names|^conv_|_sizes$|^depths$")

@@ -8,8 +8,8 @@ from regraft.merging.aligning.alignment import Aligned
 from regraft.merging.layout.cells import Cell
 from regraft.merging.recipes.findings import Remarks
 from regraft.merging.recipes.recipe import Source
-from regraft.store.names import absent_submodel, ancestors
-from regraft.store.values import Value
+from regraft.tensors.names import absent_submodel, ancestors
+from regraft.tensors.value import Value
 
 
 class Pick(NamedTuple):

@@ -7,7 +7,6 @@ from dataclasses import replace
 from os import PathLike, fspath
 from typing import Any
 
-from regraft.engine.options import parse_dtype
 from regraft.errors import RegraftError
 from regraft.merging.methods.registry import Method, find_method, methods
 from regraft.merging.recipes.document import Located
@@ -24,6 +23,7 @@ from regraft.merging.recipes.recipe import (
     TokenRule,
 )
 from regraft.merging.templates import BUILT_IN
+from regraft.options import parse_dtype
 
 Data = Mapping[Any, Any]
 _LAYOUTS = ("models", "slices", "modules")

@@ -8,14 +8,14 @@ from typing import Any
 
 import yaml
 
-from regraft.engine.options import DEFAULT_SHARD_SIZE, PathLike, parse_size, parse_weights
+from regraft.checkpoint import sidefiles
 from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import Json, parse_versioned, validated
+from regraft.formats.receipt import RECEIPT, Receipt
 from regraft.merging.methods.registry import find_method
 from regraft.merging.recipes.document import parse_yaml, read_yaml_text
+from regraft.options import DEFAULT_SHARD_SIZE, PathLike, parse_size, parse_weights
 from regraft.results import Record
-from regraft.store import sidefiles
-from regraft.store.jsonfiles import Json, parse_versioned, validated
-from regraft.store.receipt import Receipt
 
 Settings = Mapping[str, Any] | Sequence[str]
 
@@ -67,11 +67,7 @@ class Request:
     ) -> "Request":
         has_options = any(own is not None for own in (weights, method, base)) or bool(parameters)
         models = [] if isinstance(given, Mapping) else [given] if isinstance(given, str | os.PathLike) else list(given)
-        recipes = [
-            own
-            for own in models
-            if Path(own).suffix.lower() in (".yaml", ".yml") or Path(own).name == sidefiles.RECEIPT
-        ]
+        recipes = [own for own in models if Path(own).suffix.lower() in (".yaml", ".yml") or Path(own).name == RECEIPT]
         if (isinstance(given, Mapping) or recipes) and (has_options or len(models) > 1):
             raise RegraftError("A recipe names its own models, method and parameters. Give it alone, or give models.")
         if isinstance(given, Mapping):
@@ -93,7 +89,7 @@ class Request:
         if not path.is_file() or sidefiles.matches(path.name, sidefiles.WEIGHTS):
             cause = "is one model" if path.exists() else "is not a file"
             raise RegraftError(f"{label} {cause}. Give a recipe's file, or two or more models.")
-        if path.name == sidefiles.RECEIPT:
+        if path.name == RECEIPT:
             receipt = parse_versioned(Receipt, path, label)
             if receipt.command != "merge":
                 raise RegraftError(f"{label} is the receipt of `regraft {receipt.command}`, and holds no recipe.")

@@ -6,16 +6,15 @@ from functools import singledispatch
 from itertools import pairwise
 
 from regraft import wording
-from regraft.calibration.results import CalibrateResult, Fitted
+from regraft.calibration.results import CalibrateResult, Fitted, SoupResult
 from regraft.checks.results import CompareResult, Comparison, DiffResult, Estimate, TensorChange
 from regraft.lora.results import ExtractResult, ModuleFit, RewriteResult
-from regraft.merging.layout.stacks import layers_of
 from regraft.merging.results import MergeResult
 from regraft.results import Result
 from regraft.sae.results import BankResult, FeatureWindows, ScanResult, ShowResult
+from regraft.tensors.names import layers_of
 from regraft.views.pages.charts import Axis, Highlights, Picture, Series, heatmap, plot
 from regraft.vocab.results import AuditResult, TransplantResult
-from regraft.workflows.results import SoupResult
 
 _MOST_CURVES, _MOST_STRIPS = 200, 40
 _PERCENT = Axis("", lambda share: f"{share:.0%}", covers=(0, 1))

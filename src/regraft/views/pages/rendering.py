@@ -11,8 +11,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from regraft import wording
+from regraft.formats.receipt import Receipt
 from regraft.results import Result
-from regraft.store.receipt import Receipt
 from regraft.views.pages import charts
 from regraft.views.pages.pictures import pictures_of
 from regraft.views.text import Facts, NextStep, Table, facts, printable

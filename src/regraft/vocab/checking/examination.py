@@ -6,12 +6,13 @@ from typing import Literal
 
 import numpy as np
 
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import vocab_size
 from regraft.engine.runner import Runner
 from regraft.models.classes import Classes
+from regraft.models.roles import token_tables
 from regraft.models.view import view_of
-from regraft.sources.token_tables import token_tables, vocab_size
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.values import Value
+from regraft.tensors.value import Value
 from regraft.vocab.behaviour import Behaviour
 from regraft.vocab.checking import structure
 from regraft.vocab.checking.rows import RowAudit

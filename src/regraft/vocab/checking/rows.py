@@ -10,9 +10,9 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from regraft.engine.job import Job
-from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
-from regraft.store.values import Value, as_bytes
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Value, as_bytes
 from regraft.vocab.checking.values import agree
 from regraft.vocab.matching import NEW, Ids, Matching
 from regraft.vocab.results import Check, Norms, Status

@@ -3,16 +3,15 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from regraft import wording
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import affects_outputs, changed_fields, vocab_size
+from regraft.checkpoint.token_ids import stored_ids
 from regraft.engine.digests import block_hashes
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView
-from regraft.sources.token_ids import stored_ids
-from regraft.sources.token_tables import vocab_size
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.configfields import affects_outputs, changed_fields
-from regraft.store.values import Stored
+from regraft.tensors.value import Stored
 from regraft.vocab.behaviour import Behaviour
 from regraft.vocab.checking.values import same_tensor
 from regraft.vocab.ids import IdRule, stop_ids

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from regraft import wording
-from regraft.checks.comparison import ratio
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checks.compare import ratio
+from regraft.data.text import SELF, Passage, TextFile
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
-from regraft.models.divergence import Losses, losses
-from regraft.models.live import LiveModel, load_live
-from regraft.models.probes import gather
-from regraft.models.room import require_room
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.passages import SELF, Passage, TextFile
+from regraft.models.running.divergence import Losses, losses
+from regraft.models.running.footprint import require_room
+from regraft.models.running.live import LiveModel, load_live
+from regraft.models.running.probes import gather
 from regraft.vocab.limits import LEAST_TOKENS
 from regraft.vocab.matching import Ids
 from regraft.vocab.results import Check, TextScores

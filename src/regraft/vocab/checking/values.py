@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from regraft.engine.reader import Reader
 from regraft.errors import RegraftError
-from regraft.store.values import Stored, Value, as_tensor
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Stored, Value, as_tensor
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from regraft.engine.derived import spill
 from regraft.engine.job import Job
-from regraft.engine.reader import Reader
 from regraft.engine.runner import Runner
-from regraft.store.values import Value
+from regraft.tensors.derived import spill
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Value
 from regraft.vocab.grafting import estimators
 from regraft.vocab.grafting.estimators import Anchors, Blend
 from regraft.vocab.matching import Ids

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from regraft import wording
-from regraft.engine.derived import cast
-from regraft.engine.options import DTypeRule
-from regraft.engine.rows import gather_rows
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.sources.token_tables import token_tables
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.values import Value
+from regraft.models.roles import token_tables
+from regraft.tensors.derived import cast
+from regraft.tensors.rows import gather_rows
+from regraft.tensors.spec import DTypeRule
+from regraft.tensors.value import Value
 from regraft.vocab.grafting.estimation import Course, Made, averaged_rows, learnt_rows
 from regraft.vocab.grafting.pieces import Speller
 from regraft.vocab.grafting.settings import DEFAULT_K, Settings

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from regraft.data.token_lists import Listed
 from regraft.errors import refuse_if
-from regraft.vocab.lists import Listed
 from regraft.vocab.results import MappedToken
 from regraft.vocab.vocabulary import Vocabulary
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from regraft import wording
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.sidefiles import SideFiles
+from regraft.formats.jsonfiles import dump_json
 from regraft.models.tokenizers import load_tokenizer, saved_files
-from regraft.store import sidefiles
-from regraft.store.checkpoint import Checkpoint
-from regraft.store.jsonfiles import dump_json
-from regraft.store.sidefiles import SideFiles
 from regraft.vocab.behaviour import Behaviour
 from regraft.vocab.vocabulary import Vocabulary
 

@@ -1,0 +1,112 @@
+"""The exact patch: a prediction that every machine computes alike, and the corrections that make it the fine-tune.
+
+docs/formats.md defines the arithmetic and the encoding, and neither may change.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from regraft.adapters.adapted import Form, read_by_rows
+from regraft.adapters.adapter import Factors
+from regraft.errors import RegraftError
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Value, as_bytes, as_tensor
+
+_COMPILED_FROM = 1 << 22  # Multiplications. Fewer would not earn back the time to load the compiled loop.
+
+
+@dataclass(frozen=True)
+class Predicted(Value):
+    """The base plus BA, rounded as a merge would. It is always computed on the CPU."""
+
+    base: Value
+    factors: Factors | None
+    form: Form
+    rounds_twice: bool
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        if self.factors is None:
+            return self._rounded(self.base.read(reader, span).cpu())
+        return read_by_rows(self.form, self.spec.shape, span, lambda rows: self._rows(reader, rows))
+
+    def _rows(self, reader: Reader, rows: range) -> Tensor:
+        assert self.factors is not None
+        columns = self.form.matrices(self.spec.shape)[2]
+        left, right = self.form.factors_for(reader, self.factors, self.spec.shape, rows)
+        change = ordered_product(left.cpu().double().contiguous(), right.cpu().double().contiguous())
+        if self.rounds_twice:
+            change = self._rounded(change).double()
+        base = self.base.read(reader, range(rows.start * columns, rows.stop * columns))
+        return self._rounded(change.add_(base.cpu().view(-1, columns)))
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        return (values if self.spec.dtype == "float64" else values.float()).to(self.spec.torch_dtype)
+
+
+@dataclass(frozen=True)
+class Patched(Value):
+    name: str
+    predicted: Predicted
+    corrections: Value
+    lengths: tuple[int, ...]
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        step = self.spec.block_size
+        first, last = span.start // step, -(-span.stop // step)
+        blocks = [self._block(reader, index) for index in range(first, last)]
+        values = blocks[0] if len(blocks) == 1 else torch.cat(blocks)
+        return values[span.start - first * step : span.stop - first * step].to(self.spec.torch_dtype)
+
+    def _block(self, reader: Reader, index: int) -> Tensor:
+        start = index * self.spec.block_size
+        predicted = self.predicted.read(reader, range(start, min(start + self.spec.block_size, self.spec.numel)))
+        if not self.lengths[index]:
+            return predicted
+        offset = sum(self.lengths[:index])
+        code = as_bytes(self.corrections.read(reader, range(offset, offset + self.lengths[index])))
+        try:
+            return as_tensor(decode(code.tobytes(), predicted), self.predicted)
+        except (zlib.error, ValueError):
+            raise RegraftError(f"The patch is damaged at {self.name}. Download the adapter again.") from None
+
+
+def ordered_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in fp64, adding the terms first to last.
+
+    A product of two fp32 values is exact in fp64, so only the order of the additions could differ between machines.
+    BLAS leaves that order open, which is why it is not used.
+    """
+    total = left.new_zeros(len(left), right.shape[1])
+    if total.numel() * len(right) >= _COMPILED_FROM:
+        from regraft.adapters.patch_kernel import add_in_order
+
+        add_in_order(left.numpy(), right.numpy(), total.numpy())
+    else:
+        for column, row in zip(left.T, right, strict=True):
+            total += torch.outer(column, row)
+    return total
+
+
+def encode(actual: Tensor, predicted: Tensor) -> tuple[bytes, int]:
+    """One block's corrections, and how many elements need one."""
+    width = actual.element_size()
+    steps = as_bytes(actual).view(f"<i{width}") - as_bytes(predicted).view(f"<i{width}")
+    if not (count := np.count_nonzero(steps)):
+        return b"", 0
+    # Nearly every step is 0 or ±1. With the sign in the lowest bit and each byte in a plane of its own, they form runs.
+    folded = (steps << 1) ^ (steps >> (8 * width - 1))
+    packer = zlib.compressobj(strategy=zlib.Z_RLE)
+    return packer.compress(folded.view(np.uint8).reshape(-1, width).T.tobytes()) + packer.flush(), int(count)
+
+
+def decode(code: bytes, predicted: Tensor) -> np.ndarray:
+    width = predicted.element_size()
+    planes = np.frombuffer(zlib.decompressobj().decompress(code, predicted.nbytes), np.uint8)
+    folded = np.stack(list(planes.reshape(width, len(predicted))), axis=1).reshape(-1).view(f"<u{width}")
+    steps = (folded >> 1) ^ -(folded & 1)
+    corrected: np.ndarray = as_bytes(predicted).view(f"<u{width}") + steps
+    return corrected.view(np.uint8)

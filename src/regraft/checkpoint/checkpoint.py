@@ -1,0 +1,90 @@
+"""A model's tensors and side files, and the stored inputs that they come from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.sidefiles import SideFiles
+from regraft.formats.jsonfiles import Json, dump_json
+from regraft.formats.safetensors import WeightsFile
+from regraft.tensors.value import Stored, Value
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where an argument led."""
+
+    label: str
+    """The argument as it was typed."""
+    path: Path
+    hub_id: str | None = None
+    revision: str | None = None
+    headers: Mapping[str, WeightsFile] = field(default_factory=dict, compare=False)
+    """Of the weights files that were left on the Hub."""
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+
+@dataclass(frozen=True)
+class Source:
+    """One input on disk."""
+
+    location: Location
+    weights: Mapping[str, WeightsFile]
+    files: Mapping[str, Path]
+    decoded: frozenset[str] = frozenset()
+    """The codes and scales that dequantising used up."""
+
+    @property
+    def stored(self) -> list[Stored]:
+        return [value for weights in self.weights.values() for value in weights.tensors.values()]
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    label: str
+    tensors: Mapping[str, Value]
+    """By their names on disk."""
+    files: SideFiles
+    sources: tuple[Source, ...]
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def config(self) -> Json:
+        return self.json(sidefiles.CONFIG)
+
+    @property
+    def declared_class(self) -> str | None:
+        match self.config.get("architectures"):
+            case [str(name), *_]:
+                return name
+        return None
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name, from wherever they are kept. A template file overrides the tokenizer's config."""
+        found = {
+            Path(name).stem.replace("chat_template", "default"): sidefiles.read_bytes(content).decode(errors="replace")
+            for name, content in sidefiles.select(self.files, sidefiles.CHAT_TEMPLATE).items()
+            if name.endswith(".jinja")
+        }
+        inline = self.json("chat_template.json") or self.json(sidefiles.TOKENIZER_CONFIG)
+        match inline.get("chat_template"):
+            case str(template) if not found:
+                found = {"default": template}
+            case list(templates) if not found:
+                found = {str(entry.get("name")): str(entry.get("template")) for entry in templates}
+        return {name: template.replace("\r\n", "\n") for name, template in found.items()}
+
+    def with_config(self, config: Json) -> "Checkpoint":
+        if config == self.config:
+            return self
+        return replace(self, files={**self.files, sidefiles.CONFIG: dump_json(config)})
+
+    def json(self, name: str) -> Json:
+        return sidefiles.read_json(self.files, name, self.label)

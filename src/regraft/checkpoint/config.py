@@ -1,0 +1,114 @@
+"""Reading and editing a model's config as plain JSON, which needs no transformers."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from regraft.formats.jsonfiles import Json
+
+TIE_FLAG = "tie_word_embeddings"
+_INERT_FIELD = re.compile(
+    r"(_token_id|label|label2id|labels|vocab_size|architectures|use_cache|problem_type|finetuning_task|output_past"
+    r"|initializer_range|gradient_checkpointing|tie_word_embeddings|dropout|drop|dropout_prob|dropout_rate)$"
+    r"|^(transformers\.js_config|task_specific_params|unsloth_)"
+)
+# How and when a file was saved, rather than what the model is.
+_BOOKKEEPING = {"transformers_version", "_name_or_path", "_from_model_config", "_commit_hash", "dtype", "torch_dtype"}
+
+
+def affects_outputs(field: str, old: object, new: object) -> bool:
+    """Whether a change to a config field may change what a model computes at inference, given its tensors."""
+    # Many BERT-like configs state this default, which their classes no longer fill in.
+    if field.endswith("position_embedding_type") and all(value in (None, "absolute") for value in (old, new)):
+        return False
+    return not _INERT_FIELD.search(field)
+
+
+def changed_fields(old: Json, new: Json, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each field that differs, by its dotted path, with its two values. None stands for an absent one."""
+    for key in sorted((old.keys() | new.keys()) - _BOOKKEEPING, key=str):
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict) and key not in ("id2label", "label2id"):
+            yield from changed_fields(before, after, f"{path}{key}.")
+        elif _plain(before) != _plain(after):
+            yield f"{path}{key}", _plain(before), _plain(after)
+
+
+def section_for(content: Json, model_type: object) -> str | None:
+    """The section of a composite config that describes a sub-model of this type, if the whole is of another."""
+    if content.get("model_type") == model_type:
+        return None
+    return next((key for key, part in content.items() if isinstance(part, dict) and _is_a(part, model_type)), None)
+
+
+def with_field(content: Json, field: str, value: object) -> Json:
+    """The config with a field set wherever the text model would look for it."""
+    text = content.get("text_config")
+    if not isinstance(text, dict):
+        return content | {field: value}
+    return content | {"text_config": text | {field: value}} | ({field: value} if field in content else {})
+
+
+def with_dtype(content: Json, dtype: str) -> Json:
+    """The config with every dtype that it states replaced."""
+    return {
+        key: with_dtype(value, dtype)
+        if isinstance(value, dict)
+        else dtype
+        if key in ("dtype", "torch_dtype") and value is not None
+        else value
+        for key, value in content.items()
+    }
+
+
+def unnamed_labels(count: int) -> list[str]:
+    return [f"LABEL_{place}" for place in range(count)]
+
+
+def with_labels(content: Json, labels: list[str]) -> Json:
+    kept = {key: value for key, value in content.items() if key not in ("num_labels", "_num_labels")}
+    return kept | {
+        "id2label": {str(place): label for place, label in enumerate(labels)},
+        "label2id": {label: place for place, label in enumerate(labels)},
+    }
+
+
+def _is_a(section: Json, model_type: object) -> bool:
+    return model_type is not None and section.get("model_type") == model_type
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")
+
+
+def text_section(config: Json) -> Json:
+    """The part of a config that describes the text model."""
+    parts = (config.get(key) for key in _TEXT_SECTIONS)
+    return next((part for part in parts if isinstance(part, dict) and "vocab_size" in part), config)
+
+
+def vocab_size(config: Json) -> int | None:
+    size = text_section(config).get("vocab_size")
+    return size if type(size) is int else None
+
+
+def with_vocab_size(config: Json, rows: int) -> Json:
+    """The config with every field that stated the old number of rows stating the new one."""
+    old = vocab_size(config)
+
+    def changed(section: Json) -> Json:
+        return {
+            key: changed(value) if isinstance(value, dict) else rows if is_vocab_size(key) and value == old else value
+            for key, value in section.items()
+        }
+
+    return config if old is None else changed(config)
+
+
+def is_vocab_size(field: str) -> bool:
+    return "vocab_size" in field and not re.match("type_|audio_|image_|vision_", field)

@@ -1,0 +1,152 @@
+"""Downloading from the Hugging Face Hub: one set of weights and its side files, or less where less will do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from regraft.checkpoint import folders, sidefiles
+from regraft.checkpoint.checkpoint import Location
+from regraft.checkpoint.locations import Wanted, Weights, cache_folder, cached
+from regraft.errors import RegraftError
+from regraft.formats.safetensors import WeightsFile, of_listing
+from regraft.formats.sidecar import EXTRA_TENSORS, PATCH
+
+
+@dataclass(frozen=True)
+class _Folder:
+    """A folder of a repository, at one commit."""
+
+    repo: str
+    kind: str
+    commit: str
+    inside: PurePosixPath
+    names: list[str]
+
+    @property
+    def snapshot(self) -> Path:
+        return cache_folder(self.repo, self.kind) / "snapshots" / self.commit
+
+    def get(self, name: str) -> Path:
+        return Path(hub.hf_hub_download(self.repo, str(self.inside / name), repo_type=self.kind, revision=self.commit))
+
+    def header(self, name: str, label: str) -> WeightsFile:
+        listed = hub.parse_safetensors_file_metadata(self.repo, str(self.inside / name), revision=self.commit).tensors
+        return of_listing(
+            self.snapshot / self.inside / name, label, {key: (own.dtype, own.shape) for key, own in listed.items()}
+        )
+
+
+def fetch(
+    label: str, repo: str, revision: str | None, inside: str, prefer_adapter: bool, wanted: Wanted | Weights
+) -> Location:
+    """Where `inside` is in the cache, with what is wanted of it. Without a connection, with what is there."""
+    if inside:
+        folders.require_inside(inside, label)
+    kinds, hub_id = ("model", "dataset") if isinstance(wanted, Wanted) else ("model",), None if inside else repo
+    try:
+        with _refusals(label, repo, revision):
+            kind, commit, names = _listing(repo, revision, kinds)
+    except RegraftError:
+        raise
+    except Exception as error:  # Offline mode, and whatever the HTTP client of the day raises.
+        for found in (cached(repo, revision, kind) for kind in kinds):
+            if found and (found.path / inside).exists():
+                return Location(label, found.path / inside, hub_id, found.revision)
+        raise RegraftError(
+            f"{label} is not a local path, and could not be fetched from the Hub: {_cause(error)}"
+        ) from error
+
+    place, named = (
+        (PurePosixPath(inside).parent, PurePosixPath(inside).name) if inside in names else (PurePosixPath(inside), None)
+    )
+    local = [str(path.relative_to(place)) for path in map(PurePosixPath, names) if path.is_relative_to(place)]
+    if not local:
+        raise RegraftError(f"{repo} has no file or folder {inside!r} on the Hub.")
+    folder, headers = _Folder(repo, kind, commit, place, local), {}
+    try:
+        with _refusals(label, repo, revision):
+            if isinstance(wanted, Wanted):
+                for name in reversed(wanted.among(local, label, named)):
+                    folder.get(name)
+            else:
+                headers = _download_model(label, folder, named, prefer_adapter, wanted)
+    except RegraftError:
+        raise
+    except Exception as error:  # What is in the cache by now is only a part, and must not pass for the whole.
+        raise RegraftError(f"The download of {label} broke off: {_cause(error)} Run again to continue it.") from error
+    _remember(folder, revision or "main")
+    return Location(label, folder.snapshot / inside, hub_id, commit, headers)
+
+
+def _listing(repo: str, revision: str | None, kinds: tuple[str, ...]) -> tuple[str, str, list[str]]:
+    try:
+        info = hub.repo_info(repo, revision=revision, repo_type=kinds[0])
+    except errors.RepositoryNotFoundError as error:
+        if len(kinds) == 1 or isinstance(error, errors.GatedRepoError):
+            raise
+        return _listing(repo, revision, kinds[1:])
+    return kinds[0], str(info.sha), [sibling.rfilename for sibling in getattr(info, "siblings", None) or []]
+
+
+def _download_model(
+    label: str, folder: _Folder, named: str | None, prefer_adapter: bool, wanted: Weights
+) -> dict[str, WeightsFile]:
+    """The weights come last, so that a cache which has them has the side files too."""
+    names, here = folder.names, folder.snapshot / folder.inside
+    needs_none = wanted == "none" or (
+        callable(wanted) and not any(sidefiles.matches(own, sidefiles.WEIGHTS) for own in names)
+    )
+    entry = named or ("" if needs_none else folders.choose_entry(names, label, prefer_adapter=prefer_adapter))
+    if entry.endswith(".gguf"):
+        raise RegraftError(f"{label} holds GGUF files, which regraft does not read. Use the safetensors release.")
+    if sidefiles.MODULES in names:
+        folder.get(sidefiles.MODULES)
+    for name in sidefiles.choose(names, here):
+        folder.get(name)
+    here.mkdir(parents=True, exist_ok=True)
+    shards = [entry] * (not needs_none)
+    if shards and entry.endswith(folders.INDEX_SUFFIX):
+        places = folders.read_index(folder.get(entry), label)
+        shards = [own for own in folders.shards_holding(places, wanted if callable(wanted) else None) if own in names]
+    if (
+        wanted == "headers"
+        and folders.ADAPTER_CONFIG not in names
+        and all(own.endswith(".safetensors") for own in shards)
+    ):
+        return {own: folder.header(own, f"{own} in {label}") for own in shards if not (here / own).exists()}
+    for name in [own for own in (EXTRA_TENSORS, PATCH) if own in names and shards] + shards:
+        folder.get(name)
+    return {}
+
+
+def _remember(folder: _Folder, revision: str) -> None:
+    """The library notes which commit a branch or tag is only when it is asked for one by that name."""
+    if revision != folder.commit:
+        folders.require_inside(revision, "The revision")
+        reference = cache_folder(folder.repo, folder.kind) / "refs" / revision
+        with suppress(OSError):  # The cache may be read-only.
+            if not reference.is_file() or reference.read_text() != folder.commit:
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                reference.write_text(folder.commit)
+
+
+@contextmanager
+def _refusals(label: str, repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise RegraftError(f"{label} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
+    except errors.RevisionNotFoundError:
+        raise RegraftError(f"{repo} has no revision {revision!r} on the Hub.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise RegraftError(
+            f"{label} is neither a local path nor a model on the Hub. If it is private, run `hf auth login`."
+        ) from None
+
+
+def _cause(error: Exception) -> str:
+    return (str(error).strip().partition("\n")[0] or type(error).__name__).rstrip(".") + "."

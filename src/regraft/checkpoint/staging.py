@@ -1,0 +1,201 @@
+"""An output is whole or absent: it is built beside its target, synced, and renamed into place."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from regraft import wording
+from regraft.checkpoint.checkpoint import Source
+from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import parse_json
+from regraft.formats.receipt import RECEIPT
+
+
+@dataclass(frozen=True)
+class Target:
+    """A place where an output may go."""
+
+    label: str
+    path: Path
+    overwrite: bool
+    resume: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        output: str | os.PathLike[str],
+        sources: Iterable[Source],
+        *,
+        overwrite: bool,
+        resume: bool = False,
+        also: Iterable[Path] = (),
+    ) -> "Target":
+        """Refuse a target that would cost the user a file. `also` lists inputs that are not checkpoints."""
+        target = cls(os.fspath(output), Path(output).expanduser().resolve(), overwrite, resume)
+        for source in sources:
+            weights = [content.file.path for content in source.weights.values()]
+            target._refuse_input(source.location.label, source.location.path, *weights, *source.files.values())
+        for path in also:
+            target._refuse_input(str(path), path)
+        target.refuse_if_taken()
+        return target
+
+    def refuse_if_taken(self) -> None:
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise RegraftError(f"{self.label} is a file; the output is a folder. Choose another name.")
+        if self.path.is_mount() or Path.cwd().is_relative_to(self.path):
+            raise RegraftError(f"{self.label} is in use as a mount or working folder. Name a new folder inside it.")
+        if not any(self.path.iterdir()):
+            return
+        if not (self.path / RECEIPT).is_file():
+            raise RegraftError(
+                f"{self.label} exists and is not a regraft output (it has no {RECEIPT}), so even --overwrite "
+                "will not replace it. Choose another folder, or remove this one yourself."
+            )
+        if not (self.overwrite or self.resume):  # The run to resume may have been stopped just after it published.
+            raise RegraftError(f"{self.label} already exists. Pass --overwrite to replace it.")
+
+    def _refuse_input(self, label: str, root: Path, *files: Path) -> None:
+        # samefile also sees through bind mounts and file systems that ignore case.
+        if self.path.exists() and any(_is_within(path, self.path) for path in (root, *files)):
+            raise RegraftError(f"{self.label} is or holds the input {label}. Choose another output folder.")
+        if root.is_dir() and _is_within(self.path, root):
+            raise RegraftError(f"{self.label} is inside the input {label}. Choose an output folder outside it.")
+
+
+@dataclass(frozen=True)
+class Stage:
+    target: Target
+    root: Path
+
+    @property
+    def output(self) -> Path:
+        """Becomes the target."""
+        return self.root / "output"
+
+    @property
+    def scratch(self) -> Path:
+        """For what measuring rounds spill."""
+        return self.root / "scratch"
+
+    @property
+    def journal(self) -> Path:
+        """The finished jobs."""
+        return self.root / "journal"
+
+    @property
+    def unfinished(self) -> Path:
+        """Holds an interrupted run's weights files, until the writing round takes them over."""
+        return self.root / "unfinished"
+
+    @property
+    def previous(self) -> Path:
+        """Holds the output being replaced, for the moment between two renames."""
+        return self.root / "previous"
+
+    def require_space(self, nbytes: int) -> None:
+        if (free := shutil.disk_usage(self.root).free) < nbytes:
+            raise RegraftError(
+                f"{self.target.label} needs {wording.size(nbytes)}, and its disk has {wording.size(free)} free."
+            )
+
+    def take_over(self, name: str) -> int:
+        """Put an interrupted run's file back in the output, and say how much of the disk it has already."""
+        if (self.unfinished / name).is_file():
+            (self.unfinished / name).rename(self.output / name)
+        return 512 * getattr((self.output / name).stat(), "st_blocks", 0) if (self.output / name).exists() else 0
+
+    def publish(self) -> None:
+        if self.target.resume and not self.target.overwrite and (self.target.path / RECEIPT).is_file():
+            if _files_listed(self.target.path) != _files_listed(self.output):
+                raise RegraftError(f"{self.target.label} is the output of another run. Pass --overwrite to replace it.")
+            return
+        for path in (*self.output.rglob("*"), self.output):
+            _sync(path)
+        self.target.refuse_if_taken()
+        if self.target.path.exists():
+            self.target.path.rename(self.previous)
+        self.output.rename(self.target.path)
+        _sync(self.target.path.parent)
+        if self.previous.exists():
+            # A half-deleted folder must never be taken for one to put back.
+            self.previous.rename(self.scratch / "replaced")
+
+    def clear(self, *, keep_progress: bool = False) -> None:
+        if self.previous.exists() and not self.target.path.exists():
+            self.previous.rename(self.target.path)
+        folders = [self.output, self.previous]
+        if keep_progress and self.journal.exists():
+            self.unfinished.mkdir(exist_ok=True)
+            for file in self.output.glob("*.safetensors"):
+                file.replace(self.unfinished / file.name)
+        else:
+            folders += [self.journal, self.unfinished, self.scratch]
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def staged(target: Target) -> Iterator[Stage]:
+    """A stage for this target. Nothing appears at the target until `publish`.
+
+    It is cleared on the way out, unless the run was interrupted with a journal to resume from.
+    """
+    stage = Stage(target, target.path.with_name(f".{target.path.name}.regraft-staging"))
+    lock_file = stage.root / "lock"
+    try:
+        stage.root.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock_file, timeout=0):
+            resumable = False
+            try:
+                stage.clear(keep_progress=target.resume)
+                target.refuse_if_taken()
+                stage.output.mkdir()
+                stage.scratch.mkdir(exist_ok=True)
+                yield stage
+            except BaseException as error:
+                # After any other failure the disk may be full, so the space is kept only for one who asked.
+                resumable = target.resume or isinstance(error, KeyboardInterrupt)
+                raise
+            finally:
+                stage.clear(keep_progress=resumable)
+                with suppress(OSError):
+                    lock_file.unlink()
+    except Timeout:
+        raise RegraftError(f"Another regraft run is writing {target.label}.") from None
+    except OSError as error:
+        cause = "the disk is full" if error.errno == errno.ENOSPC else error.strerror or str(error)
+        elsewhere = error.filename and not Path(error.filename).is_relative_to(stage.root)
+        raise RegraftError(
+            f"{target.label} was not written: {cause}{f' ({error.filename})' if elsewhere else ''}."
+        ) from error
+    finally:
+        with suppress(OSError):
+            stage.root.rmdir()
+
+
+def _files_listed(output: Path) -> object:
+    return parse_json(output / RECEIPT, f"{RECEIPT} in {output}").get("files")
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    places = {path.resolve(), path.parent.resolve() / path.name}
+    return any(above.exists() and above.samefile(folder) for place in places for above in (place, *place.parents))
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":
+        return  # Windows cannot open a folder.
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,86 @@
+"""How two models differ in everything but their weights. A file that the second lacks counts as unchanged."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from regraft import wording
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import changed_fields, section_for
+from regraft.checkpoint.sidefiles import SideFiles
+from regraft.checks.results import FieldChange, SideChanges
+from regraft.formats.jsonfiles import Json
+from regraft.models import configs, tokenizers
+from regraft.models.classes import Classes
+
+
+@dataclass(frozen=True)
+class Sides:
+    changes: SideChanges
+    files: dict[str, Path | bytes]
+    """The second model's files that carry those changes, apart from its config."""
+
+
+def compare_sides(classes: Classes, base: Checkpoint, tuned: Checkpoint) -> Sides:
+    files: dict[str, Path | bytes] = {}
+    config, generation, tokenizer = [], [], []
+    if tuned.config and tuned.config != base.config:
+        old, new = classes.normalised(base), classes.normalised(tuned)
+        if section := section_for(old, new.get("model_type")):
+            old = old[section] | {"architectures": new.get("architectures")}
+        config = list(_field_changes(old, new))
+
+    name = sidefiles.GENERATION_CONFIG
+    if _differs(base.files, tuned.files, name):
+        generation = list(_field_changes(configs.generation_settings(base), configs.generation_settings(tuned)))
+        files |= {name: tuned.files[name]} if generation else {}
+
+    own = sidefiles.select(tuned.files, sidefiles.TOKENIZER)
+    template = tuned.chat_templates not in ({}, base.chat_templates)
+    if any(_differs(base.files, own, name) for name in own):
+        laid_over = sidefiles.overlay(base.files, own, tuned.label)
+        tokenizer = list(_tokenizer_changes(base.files, laid_over, classes.trust_remote_code))
+    if tokenizer or template:
+        # A tokenizer is loaded from one folder, so all of its files travel together, and with their template.
+        files |= sidefiles.select(tuned.files, sidefiles.TOKENIZER + sidefiles.CHAT_TEMPLATE)
+
+    processors = [
+        name
+        for name in sidefiles.select(tuned.files, sidefiles.PROCESSOR)
+        if next(_field_changes(base.json(name), tuned.json(name)), None)
+    ]
+    files |= {name: tuned.files[name] for name in processors}
+    changes = SideChanges(
+        config=config, generation_config=generation, tokenizer=tokenizer, chat_template=template, processors=processors
+    )
+    return Sides(changes, files)
+
+
+def _differs(old: SideFiles, new: SideFiles, name: str) -> bool:
+    return name in new and (name not in old or sidefiles.read_bytes(old[name]) != sidefiles.read_bytes(new[name]))
+
+
+def _field_changes(old: Json, new: Json) -> Iterator[FieldChange]:
+    return (FieldChange(field=field, base=before, tuned=after) for field, before, after in changed_fields(old, new))
+
+
+def _tokenizer_changes(base: SideFiles, tuned: SideFiles, trust_remote_code: bool) -> Iterator[str]:
+    loaded = [tokenizers.load_tokenizer(files, trust_remote_code=trust_remote_code) for files in (base, tuned)]
+    if any(tokenizer is None for tokenizer in loaded):
+        yield "its files differ" if sidefiles.select(base, sidefiles.VOCABULARY) else "the base has none"
+        return
+    old, new = map(tokenizers.describe, loaded)
+    old_ids, new_ids = old.pop("vocabulary"), new.pop("vocabulary")
+    tokens = {
+        "added": sorted(new_ids.keys() - old_ids.keys(), key=new_ids.get),
+        "removed": sorted(old_ids.keys() - new_ids.keys(), key=old_ids.get),
+        "with another id": sorted((t for t in new_ids if old_ids.get(t, new_ids[t]) != new_ids[t]), key=new_ids.get),
+    }
+    for what, which in tokens.items():
+        if which:
+            yield f"{wording.count(len(which), 'token')} {what} ({wording.listing(map(repr, which), 3)})"
+    if old.pop("rules") != new.pop("rules"):
+        yield "its merges, or its steps before and after them, differ"
+    for change in _field_changes(old, new):
+        yield f"{change.field} {change.base!r} → {change.tuned!r}"

@@ -1,0 +1,96 @@
+"""Text of any size, cut into shards that can be read on their own: one document to a line, plain or JSON."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain, pairwise, repeat
+from pathlib import Path
+from typing import IO
+
+from regraft.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, DataFile, converted, json_lines
+from regraft.data.text import Passage, passage_of
+from regraft.errors import RegraftError
+from regraft.tensors.value import File
+
+_FORMS = "plain UTF-8 text with a document on each line, or JSON Lines with `text` or `messages`"
+_SMALL_SHARD, _LARGE_SHARD, _SHARDS_WANTED = 1 << 15, 1 << 20, 64
+_LOOKAHEAD = 1 << 16
+_LINE_END = re.compile(rb"\r\n?|\n")
+_CUTS_IN_A_LINE = (re.compile(rb"(?= )"), re.compile(rb"(?=[^\x80-\xbf])"))
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: File
+    span: range
+    is_prose: bool
+    first_line: int = 1
+    """Known once the shards before it have been counted."""
+
+    def documents(self) -> list[tuple[int, Passage]]:
+        """Those that hold text, with their line numbers."""
+        lines = self._lines()
+        if self.is_prose:
+            found = list(enumerate((Passage.of(line.rstrip()) for line in lines), 1))
+        else:
+            try:
+                found = self._rows(lines)
+            except RegraftError:  # Again, for a message that counts lines from the start of the file.
+                found = self._rows(chain(repeat("\n", self.first_line - 1), lines))
+        return [(self.first_line + number - 1, passage) for number, passage in found if passage.scored.strip()]
+
+    def _rows(self, lines: Iterable[str]) -> list[tuple[int, Passage]]:
+        rows = json_lines(DataFile(self.file.label, self.file.path), lines, "with `text` or `messages`")
+        return list(converted(rows, lambda row: (row.number, passage_of(row))))
+
+    def line_ends(self) -> int:
+        return len(_LINE_END.findall(self._bytes()))
+
+    def _lines(self) -> list[str]:
+        lines = []
+        for number, raw in enumerate(self._bytes().splitlines(), self.first_line):
+            try:
+                lines.append(raw.decode("utf-8-sig") + "\n")
+            except UnicodeDecodeError:
+                lines.append("\0")
+            if "\0" in lines[-1]:
+                raise RegraftError(f"{self.file.label} is binary, compressed or not saved as UTF-8 (line {number}).")
+        return lines
+
+    def _bytes(self) -> bytes:
+        with self.file.open() as handle:
+            handle.seek(self.span.start)
+            return handle.read(len(self.span))
+
+
+def shards_of(argument: str | os.PathLike[str]) -> list[Shard]:
+    """They depend on the file alone, so that no result depends on how many workers there are."""
+    label, path = os.fspath(argument), Path(argument).expanduser()
+    if not path.is_file():
+        raise RegraftError(f"{label} is not a file. --text needs {_FORMS}.")
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        raise RegraftError(f"{label} is a table; export the column that holds the text. --text needs {_FORMS}.")
+    if not (file := File.at(path, label)).size:
+        raise RegraftError(f"{label} holds no text.")
+    # A power of two divides evenly among the usual numbers of workers.
+    count = max(min(1 << (file.size // _SMALL_SHARD).bit_length(), _SHARDS_WANTED), -(-file.size // _LARGE_SHARD))
+    with file.open() as handle:
+        starts_as_json = re.match(rb'\s*\{\s*"', handle.read(_LOOKAHEAD).removeprefix(codecs.BOM_UTF8))
+        is_prose = not starts_as_json and path.suffix.lower() not in JSON_SUFFIXES
+        cuts = {_cut_after(handle, file.size * index // count, is_prose) for index in range(1, count)}
+    return [Shard(file, range(start, stop), is_prose) for start, stop in pairwise(sorted({0, *cuts, file.size}))]
+
+
+def _cut_after(handle: IO[bytes], offset: int, is_prose: bool) -> int:
+    """The start of the next line. Prose with no line end in sight is cut before a word, or else a character."""
+    handle.seek(offset)
+    while chunk := handle.read(_LOOKAHEAD):
+        chunk += handle.read(chunk.endswith(b"\r"))
+        may_cut_line = is_prose and len(chunk) >= _LOOKAHEAD
+        for pattern in (_LINE_END, *_CUTS_IN_A_LINE * may_cut_line):
+            if found := pattern.search(chunk):
+                return offset + found.end()
+        offset += len(chunk)
+    return offset

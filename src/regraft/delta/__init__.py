@@ -1,0 +1,1 @@
+"""The difference between two models' weights, its singular vectors and its rank."""

@@ -1,0 +1,132 @@
+"""Safetensors headers. The whole header is checked on opening, and later code trusts it."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regraft import wording
+from regraft.errors import RegraftError
+from regraft.tensors.spec import DTYPES, Spec
+from regraft.tensors.value import File, Ref, Stored
+
+MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
+_LENGTH_BYTES = 8
+_DTYPE_OF_CODE = {dtype.code: name for name, dtype in DTYPES.items()}
+_OTHER_CONTENTS = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the weights. Run `git lfs pull`.",
+    b"GGUF": "is a GGUF file, which regraft does not read. Use the model's safetensors release.",
+    b"<!doctype": "is a web page, not the weights. Download it again.",
+    b"<html": "is a web page, not the weights. Download it again.",
+}
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    file: File
+    header: bytes
+    """The bytes that describe the tensors."""
+    tensors: Mapping[str, Stored]
+    """In the order in which they are stored."""
+
+
+def refuse_other_contents(file: File) -> None:
+    """Name the things that are commonly found where weights should be."""
+    with file.open() as handle:
+        start = handle.read(64)
+    if not start:
+        raise RegraftError(f"{file.label} is empty. Download it again.")
+    for magic, explanation in _OTHER_CONTENTS.items():
+        if start.lower().startswith(magic.lower()):
+            raise RegraftError(f"{file.label} {explanation}")
+
+
+def read_safetensors(file: File) -> WeightsFile:
+    refuse_other_contents(file)
+    with file.open() as handle:
+        length = int.from_bytes(handle.read(_LENGTH_BYTES), "little")
+        if length > MAX_HEADER_BYTES:
+            raise RegraftError(f"{file.label} is not a safetensors file: it does not start with a header's length.")
+        handle.seek(0)
+        header = handle.read(_LENGTH_BYTES + length)
+    _require_size(file, _LENGTH_BYTES + length)
+    try:
+        refs = sorted(_refs(file, header), key=lambda ref: (ref.offset, ref.spec.nbytes))
+        end = len(header)
+        for ref in refs:
+            if ref.offset != end:
+                raise ValueError(f"{ref.name} {'overlaps' if ref.offset < end else 'leaves a gap after'} other data")
+            end += ref.spec.nbytes
+    except (ValueError, RecursionError) as error:
+        raise RegraftError(f"{file.label} has a damaged header: {error}. Download it again.") from None
+    _require_size(file, end)
+    if file.size > end:
+        raise RegraftError(
+            f"{file.label} has {wording.size(file.size - end)} after its last tensor. Download it again."
+        )
+    return WeightsFile(file, header, {ref.name: ref for ref in refs})
+
+
+def of_listing(path: Path, label: str, listed: Mapping[str, tuple[str, Sequence[int]]]) -> WeightsFile:
+    """A file that is elsewhere, by its tensors' dtype codes and shapes. Its values cannot be read."""
+    specs = {name: Spec(_dtype_of(code, name, label), tuple(shape)) for name, (code, shape) in listed.items()}
+    header = encode_header(specs)
+    file = File(path, label, len(header) + sum(spec.nbytes for spec in specs.values()), 0)
+    return WeightsFile(file, header, {ref.name: ref for ref in _refs(file, header)})
+
+
+def encode_header(specs: Mapping[str, Spec]) -> bytes:
+    """The start of a safetensors file that holds these tensors in this order."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, spec in specs.items():
+        entries[name] = {
+            "dtype": DTYPES[spec.dtype].code,
+            "shape": spec.shape,
+            "data_offsets": (offset, offset + spec.nbytes),
+        }
+        offset += spec.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def _require_size(file: File, needed: int) -> None:
+    if file.size < needed:
+        raise RegraftError(
+            f"{file.label} is truncated: it ends at {wording.size(file.size)}, {wording.size(needed - file.size)} "
+            "short of what its header needs. Download it again."
+        )
+
+
+def _refs(file: File, header: bytes) -> Iterator[Ref]:
+    entries = json.loads(header[_LENGTH_BYTES:].decode(), object_pairs_hook=_without_repeats)
+    if not isinstance(entries, dict):
+        raise ValueError("it is not a JSON object")
+    entries.pop("__metadata__", None)
+    for name, entry in entries.items():
+        match entry:
+            case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if all(
+                type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, stop)
+            ):
+                spec = Spec(_dtype_of(code, name, file.label), tuple(shape))
+                if len(shape) > 64 or stop - start != spec.nbytes:
+                    raise ValueError(f"the shape of {name} does not fit its {stop - start} bytes")
+                yield Ref(spec, file, name, len(header) + start)
+            case _:
+                raise ValueError(f"{name} lacks a valid dtype, shape or byte range")
+
+
+def _dtype_of(code: str, name: str, label: str) -> str:
+    if code not in _DTYPE_OF_CODE:
+        raise RegraftError(f"{label} stores {name} as {code}, a dtype that regraft does not read.")
+    return _DTYPE_OF_CODE[code]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]} is listed twice")
+    return entries

@@ -1,0 +1,111 @@
+"""What an adapter needs and PEFT's files have no place for. Stock PEFT ignores all of it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
+
+from regraft.formats.fingerprint import Fingerprint
+from regraft.formats.jsonfiles import Json, dump_json
+from regraft.results import Record
+from regraft.tensors.hashing import file_digest
+from regraft.tensors.value import Value
+
+SIDECAR = "regraft_adapter.json"
+EXTRA_TENSORS = "regraft_extra.safetensors"
+PATCH = "regraft_patch.safetensors"
+
+FloatName = Literal["bfloat16", "float16", "float32", "float64"]
+
+
+class Binding(Record):
+    """The base that an adapter belongs to."""
+
+    fingerprint: Fingerprint
+    source: str | None = None
+    """What it was called, for messages."""
+    label: str | None = None
+    """The caller's own id for it."""
+    loaded_as: str | None = None
+    """A live base's dtype or quantisation."""
+    origin: Fingerprint | None = None
+    """That of the checkpoint which a live base was loaded from, where loading changed the values."""
+    seal: str | None = None
+    """A hash of the names, shapes and configs that were found to fit. While they stand, they need no second look."""
+
+
+class PatchedTensor(Record):
+    names: list[str]
+    """Several, if it is tied."""
+    dtype: FloatName
+    precision: FloatName
+    """The dtype that it was rounded to, which is narrower than `dtype` in a model that was upcast."""
+    rounds_twice: bool
+    lengths: list[NonNegativeInt]
+    """The bytes of each block's corrections; 0 where there are none."""
+
+
+class Patch(Record):
+    """How to get from base + adapter to the fine-tune, bit for bit."""
+
+    tensors: list[PatchedTensor]
+    keys: list[str]
+    """The fine-tune's names on disk."""
+    fingerprint: Fingerprint
+    """The fine-tune's."""
+    digest: str
+    """Of `tensors`, and of every tensor in the adapter's folder."""
+
+
+class AdapterTarget(Record):
+    """One adapted module or parameter of a live model."""
+
+    name: str
+    rank: int
+    scale: float
+    """The multiplier of BA, with alpha and rsLoRA folded in."""
+    dropout: float
+    base_shape: tuple[int, ...] | None = None
+    base_dtype: str | None = None
+
+
+class TensorSchema(Record):
+    shape: tuple[int, ...]
+    dtype: str
+    """In the live model, whatever it is stored as."""
+    trainable: bool | None = None
+
+
+class Schema(Record):
+    """What a live model must look like to take the adapter."""
+
+    layers: int | None
+    targets: list[AdapterTarget]
+    tensors: dict[str, TensorSchema]
+
+
+class Sidecar(Record):
+    format: Literal["regraft-adapter"] = "regraft-adapter"
+    version: int = 1
+    model_class: str | None = None
+    """The class whose module names the adapter uses."""
+    config: dict[str, Any] | None = None
+    """The fine-tune's config.json, where it differs from the base's."""
+    overwrites: list[str] = []
+    """Parameters that the adapter replaces though no PEFT setting can list them."""
+    extra_tensors: list[str] = []
+    """Tensors that the class does not load, stored in a file of their own under their names on disk."""
+    base: Binding | None = None
+    patch: Patch | None = None
+    live: Schema | None = None
+
+    def sealed(self, tensors: Mapping[str, Value], config: Json, base_config: Json) -> "Sidecar":
+        assert self.base is not None
+        specs = {name: (value.spec.dtype, value.spec.shape) for name, value in tensors.items()}
+        own = self.model_dump(mode="json", exclude={"base", "live"})
+        seal = file_digest(json.dumps([specs, config, base_config, own], sort_keys=True).encode())
+        return self.model_copy(update={"base": self.base.model_copy(update={"seal": seal})})
+
+    def as_file(self) -> bytes:
+        return dump_json(self.model_dump(mode="json"))

@@ -1,0 +1,71 @@
+"""Opening the arguments of a command. Nothing here imports torch until an adapter has to be applied."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from regraft.adapters.adapter import Adapter, is_adapter, read_adapter
+from regraft.checkpoint.checkpoint import Checkpoint, Source
+from regraft.checkpoint.dequantise import dequantised
+from regraft.checkpoint.folders import open_checkpoint
+from regraft.checkpoint.locations import locate, split_stack
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
+from regraft.options import PathLike
+
+if TYPE_CHECKING:
+    from regraft.models.classes import Classes
+
+
+@dataclass(frozen=True)
+class Model:
+    """A MODEL argument, opened: a checkpoint, and the adapters to apply to it."""
+
+    label: str
+    base: Checkpoint
+    adapters: tuple[Adapter, ...]
+    any_base: bool
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.base.sources + tuple(source for adapter in self.adapters for source in adapter.checkpoint.sources)
+
+    def checkpoint(self, runner: Runner, classes: Classes) -> Checkpoint:
+        """The model itself. Adapters are added as its tensors are read."""
+        checkpoint = self.base
+        for adapter in self.adapters:
+            from regraft.adapters.merge import apply_adapter
+
+            checkpoint = apply_adapter(runner, classes, checkpoint, adapter, any_base=self.any_base).checkpoint
+        return replace(checkpoint, label=self.label)
+
+
+def open_model(argument: PathLike, *, any_base: bool = False, in_fp32: bool = False) -> Model:
+    """`in_fp32` decodes quantised weights without rounding. That changes a fingerprint, so not under an adapter."""
+    first, *rest = parts = split_stack(argument)
+    base = open_checkpoint(locate(argument if len(parts) == 1 else first))
+    if is_adapter(base):
+        raise RegraftError(f"{first} is an adapter, not a model. Write BASE+{first} for the model that it makes.")
+    base = dequantised(base, in_fp32=in_fp32 and not rest)
+    return Model(os.fspath(argument), base, tuple(map(open_adapter, rest)), any_base)
+
+
+def open_adapter(argument: PathLike) -> Adapter:
+    return read_adapter(open_checkpoint(locate(argument, prefer_adapter=True), prefer_adapter=True))
+
+
+def open_models(summary: str, *arguments: PathLike, any_base: bool = False, in_fp32: bool = False) -> list[Model]:
+    """Open every argument before giving up, so that one error lists all that is wrong."""
+    models, failures = [], []
+    for argument in arguments:
+        try:
+            models.append(open_model(argument, any_base=any_base, in_fp32=in_fp32))
+        except RegraftError as error:
+            failures.append(error)
+    if len(failures) == 1:
+        raise failures[0]
+    if failures:
+        raise RegraftError(summary, [problem for error in failures for problem in error.problems or [error.summary]])
+    return models

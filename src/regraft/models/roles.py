@@ -1,0 +1,86 @@
+"""Which tensors are indexed by token, from headers and the config alone."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import is_vocab_size, text_section, vocab_size
+from regraft.formats.jsonfiles import Json
+from regraft.tensors.names import is_inner
+
+Role = Literal["embedding", "head", "other"]
+
+_EMBEDDING = re.compile(r"(^|\.)(wte|shared|emb|embed|embed_in|embed_tokens|((word|tok|token)_)?embeddings?)\.weight$")
+_HEAD = re.compile(r"(^|\.)(lm_head|head|embed_out|output|output_layer|decoder|proj_out|vocab_projector)\.weight$")
+_BY_TOKEN = re.compile(r"embed_tokens|lm_head|vocab_projector|logits_bias|predictions\.(decoder\.)?bias")
+# Fused layers are a few times as wide as a size in the config.
+_MULTIPLES = (1, 2, 3, 4)
+
+
+@dataclass(frozen=True)
+class Table:
+    """A tensor with an entry for each token."""
+
+    name: str
+    """On disk."""
+    axis: int
+    rows: int
+    role: Role
+    """A model has at most one `embedding` and one `head`. A stored copy of either, or a bias, is `other`."""
+
+
+def token_tables(checkpoint: Checkpoint) -> list[Table]:
+    """The embedding, then the head if it is stored, then the rest.
+
+    A tensor counts if it is as long as the vocabulary. Where that could be chance, because the config has the same
+    number for something else, its name must say so too.
+    """
+    shapes = {name: value.spec.shape for name, value in checkpoint.tensors.items()}
+    stated = vocab_size(checkpoint.config)
+
+    def best(pattern: re.Pattern[str]) -> str | None:
+        named = [name for name, shape in shapes.items() if len(shape) == 2 and pattern.search(name)]
+        fitting = [name for name in named if shapes[name][0] == stated] or [n for n in named if not is_inner(n)]
+        return min(fitting, key=lambda name: (is_inner(name), -shapes[name][0], name.count(".")), default=None)
+
+    main: dict[str | None, Role] = {best(_EMBEDDING): "embedding", best(_HEAD): "head"}
+    tables = [Table(name, 0, shapes[name][0], role) for name, role in main.items() if name]
+    sizes = {size for key, size in text_section(checkpoint.config).items() if is_vocab_size(key) and type(size) is int}
+    sizes |= {table.rows for table in tables if table.role == "embedding" or _BY_TOKEN.search(table.name)}
+    tables = [table for table in tables if table.rows in sizes]
+    by_chance = {size * multiple for size in _other_sizes(checkpoint.config) for multiple in _MULTIPLES}
+    for name, shape in shapes.items():
+        is_named = any(pattern.search(name) for pattern in (_BY_TOKEN, _EMBEDDING, _HEAD))
+        axes = [axis for axis, size in enumerate(shape) if size in sizes and (is_named or size not in by_chance)]
+        if axes and name not in main:
+            tables.append(Table(name, axes[0], shape[axes[0]], "other"))
+    if "embedding" not in (table.role for table in tables):  # Under a name that we do not know, it is the one matrix.
+        matrices = [table for table in tables if table.role == "other" and len(shapes[table.name]) == 2]
+        if len(matrices) == 1 and matrices[0].axis == 0:
+            tables = [replace(matrices[0], role="embedding"), *(table for table in tables if table not in matrices)]
+    return tables
+
+
+def may_be_main_table(name: str) -> bool:
+    """Whether a tensor of this name could be the embedding or the head, for choosing shards before they are read."""
+    return bool(_EMBEDDING.search(name) or _HEAD.search(name)) and not is_inner(name)
+
+
+def _other_sizes(section: Json) -> Iterator[int]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _other_sizes(value)
+        elif type(value) is int and not is_vocab_size(key) and "token_i" not in key:
+            yield value
+
+
+_BEFORE_LAYERS = re.compile(r"emb(?!ed_out)|wte|wpe|shared|patch|conv|pre_|cls_token|feature_|project_in")
+PROJECTOR = re.compile(r"(^|\.)(multi_modal_projector|mm_projector|connector|merger|deepstack_merger_list)\.")
+VISION = re.compile(r"(^|\.)(vision_\w+|visual)\.")
+AUDIO = re.compile(r"(^|\.)audio_\w+\.")
+
+
+def comes_before_layers(name: str) -> bool:
+    return bool(_BEFORE_LAYERS.search(name))

@@ -1,0 +1,115 @@
+"""A laya or thx01 decision model that runs. The two share one architecture, which the laya package builds."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+import transformers
+
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.decision import CONFIG, TYPES, with_settled_tokenizer
+from regraft.engine.job import Job
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError, refuse_if
+from regraft.formats.jsonfiles import Json
+from regraft.models.configs import NoClass, or_no_class
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Value
+
+_FORWARD = ("input_ids", "attention_mask", "marker_pos", "marker_mask", "qtype", "position_ids", "option_ids")
+# thx01 gives the options this many tokens each, their marker included, and the instructions this many.
+_OPTION_TOKENS, _INSTRUCTION_TOKENS = 49, 24
+
+
+def import_laya(label: str) -> Any:
+    try:
+        return import_module("laya.common")
+    except ImportError:
+        raise RegraftError(f"{label} is a decision model, which needs laya: pip install 'regraft[laya]'.") from None
+
+
+@dataclass(frozen=True, eq=False)
+class DecisionModel:
+    laya: Any
+    config: Json
+    model: Any
+    tokenizer: Any
+
+    def encode(self, state: Any, question: Json, *, as_thx01: bool) -> tuple[Json, bool]:
+        """One sequence, as the package would build it to answer, and whether the state was cut."""
+        longest, budget = self.config.get("max_len", 512), self.config.get("head_max_len", 192)
+        instructions, criteria = question["instructions"], question.get("criteria")
+        if not isinstance(instructions, str):
+            instructions = json.dumps(instructions, ensure_ascii=as_thx01)
+        asked = {"t": question["type"], "ins": instructions, "crit": criteria}
+        if question.get("labels") and not as_thx01:
+            asked["labels"] = question["labels"]
+        if as_thx01 and self.config.get("auto_head_budget", True):
+            options = self.tokenizer([f" {text}" for text in self.laya.render_options(asked)], add_special_tokens=False)
+            needed = _INSTRUCTION_TOKENS + sum(min(len(ids) + 1, _OPTION_TOKENS) for ids in options.input_ids)
+            budget = min(max(budget, needed), longest // 2)
+        ids, markers, cut, *layout = self.laya.build_sequence(
+            self.tokenizer,
+            state,
+            asked,
+            longest,
+            budget,
+            option_order=question.get("option_order"),
+            truncate_left=isinstance(state, list) and not as_thx01,
+            return_truncation_stats=True,
+            return_layout=self.laya.uses_parallel_layout(self.config),
+        )
+        item = {"ids": ids, "markers": markers, "qtype": TYPES.index(question["type"])}
+        return item | ({"layout": layout[0]} if layout else {}), cut["truncated"]
+
+    def logits(self, items: Sequence[Json]) -> list[list[float]]:
+        batch = self.laya.collate_items([items], self.tokenizer.pad_token_id or 0)
+        device = self.model.encoder.device
+        logits, _ = self.model(**{name: batch[name].to(device) for name in _FORWARD if name in batch})
+        return [row[: len(item["markers"])] for row, item in zip(logits.tolist(), items, strict=True)]
+
+
+def load_decision(runner: Runner, checkpoint: Checkpoint) -> DecisionModel:
+    label, config = checkpoint.label, checkpoint.json(CONFIG)
+    laya = import_laya(label)
+    if absent := [key for key in ("encoder", "head_layers") if key not in config]:
+        raise RegraftError(f"{CONFIG} in {label} lacks `{absent[0]}`, so neither laya nor thx01 loads it.")
+    specs = [value.spec for value in checkpoint.tensors.values()]
+    runner.require_room(f"Running {label}", sum(spec.as_dtype("float32").nbytes + spec.nbytes for spec in specs))
+    files = sidefiles.select(with_settled_tokenizer(checkpoint), ("encoder/*", "tokenizer/*"))
+    try:
+        with sidefiles.as_folder(files) as folder, or_no_class():
+            # Like the two packages, go to the encoder that the config names for a part that the folder lacks.
+            encoder, words = (
+                str(folder / part) if (folder / part).exists() else config["encoder"]
+                for part in ("encoder", "tokenizer")
+            )
+            laya.uses_parallel_layout(config)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(words, trust_remote_code=False)
+            model = laya.build_model(config, encoder, pretrained=False)
+    except NoClass as reason:
+        raise RegraftError(f"{label} cannot be built as a decision model: {reason}") from None
+    if None in (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id):
+        raise RegraftError(f"The tokenizer of {label} lacks a CLS, SEP or MASK token, which a decision model needs.")
+    refuse_if(_misfits(model.state_dict(), checkpoint.tensors), f"{label} is not the model that its config describes")
+    jobs = [Job(_read, (value,), value.spec.nbytes) for value in checkpoint.tensors.values()]
+    model.float().load_state_dict(dict(zip(checkpoint.tensors, runner.run("Loading", jobs, here=True), strict=True)))
+    return DecisionModel(laya, config, model.to(runner.device).eval().requires_grad_(False), tokenizer)
+
+
+def _misfits(expected: Mapping[str, torch.Tensor], found: Mapping[str, Value]) -> list[str]:
+    problems = [f"{name} is missing." for name in expected if name not in found]
+    for name, value in found.items():
+        if name not in expected:
+            problems.append(f"{name} has no place in it.")
+        elif value.spec.shape != (shape := tuple(expected[name].shape)):
+            problems.append(f"{name} has the shape {value.spec.shape}, not {shape}.")
+    return problems
+
+
+def _read(reader: Reader, value: Value) -> torch.Tensor:
+    return reader.whole(value).cpu()

@@ -1,1 +1,0 @@
-"""From an argument to a checkpoint or an adapter."""

@@ -1,1 +1,0 @@
-"""Quantised checkpoints, whose weights are decoded as they are read."""

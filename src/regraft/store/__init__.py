@@ -1,1 +1,0 @@
-"""Bytes on disk: headers, checkpoints, hashes, staging and receipts."""

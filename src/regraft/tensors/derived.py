@@ -1,0 +1,151 @@
+"""Values that are computed from other values on reading."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from uuid import uuid4
+
+import torch
+from torch import Tensor
+
+from regraft.errors import RegraftError
+from regraft.tensors.reader import Reader
+from regraft.tensors.spec import Spec
+from regraft.tensors.value import File, Ref, Value, as_bytes
+
+
+@dataclass(frozen=True)
+class Slice(Value):
+    """A run of another value's elements, in any shape."""
+
+    whole: Value
+    start: int
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        return self.whole.read(reader, range(self.start + span.start, self.start + span.stop))
+
+
+@dataclass(frozen=True)
+class Joined(Value):
+    """Other values' elements, one value after another."""
+
+    parts: tuple[Value, ...]
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        pieces = [part.read(reader, inside).to(self.spec.torch_dtype) for part, inside in self.covering(span)]
+        return pieces[0] if len(pieces) == 1 else torch.cat([piece.cpu() for piece in pieces])
+
+    def covering(self, span: range) -> list[tuple[Value, range]]:
+        found, start = [], 0
+        for part in self.parts:
+            size = part.spec.numel
+            if inside := range(max(span.start - start, 0), min(span.stop - start, size)):
+                found.append((part, inside))
+            start += size
+        return found
+
+
+@dataclass(frozen=True)
+class Cast(Value):
+    source: Value
+    name: str
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        return rounded(self.source.read(reader, span), self.spec.torch_dtype, self.name)
+
+
+@dataclass(frozen=True)
+class Computed(Value):
+    """`function(inputs, *settings)`, for what needs its inputs whole."""
+
+    function: Callable[..., Tensor]
+    inputs: tuple[Value, ...]
+    settings: tuple[Hashable, ...] = ()
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        def compute() -> Tensor:
+            result = self.function([reader.whole(value) for value in self.inputs], *self.settings)
+            return result.to(self.spec.torch_dtype).reshape(self.spec.numel)
+
+        return reader.once((Computed, self), compute)[span.start : span.stop]
+
+    @property
+    def grain(self) -> int:
+        return self.spec.numel
+
+    @property
+    def held_bytes(self) -> int:
+        return 2 * self.spec.nbytes + sum(value.spec.nbytes for value in self.inputs)
+
+
+@dataclass(frozen=True)
+class Resident(Value):
+    """A tensor that is in memory already."""
+
+    tensor: Tensor = field(compare=False)
+    identity: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Resident":
+        return cls(Spec.of(tensor), tensor, id(tensor))
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        plain = self.tensor.detach().as_subclass(Tensor)
+        return reader.once((self, "flat"), lambda: plain.reshape(-1))[span.start : span.stop]
+
+
+def spill(folder: Path, tensor: Tensor) -> Ref:
+    """Move a job's result to disk, so that memory does not grow with the model."""
+    path = folder / uuid4().hex
+    path.write_bytes(as_bytes(tensor).data)
+    return Ref(Spec.of(tensor), File.at(path, "the staging folder"), "A result", 0)
+
+
+def part_of(whole: Value, start: int, shape: Sequence[int]) -> Value:
+    """A slice, which refers straight to the stored tensors where it can."""
+    spec = whole.spec.as_shape(*shape)
+    if start == 0 and spec == whole.spec:
+        return whole
+    if isinstance(whole, Joined):
+        covering = whole.covering(range(start, start + spec.numel))
+        if len(covering) == 1:
+            return part_of(covering[0][0], covering[0][1].start, shape)
+        if all(len(inside) == part.spec.numel for part, inside in covering):
+            return Joined(spec, tuple(part for part, _ in covering))
+    return Slice(spec, whole, start)
+
+
+def axis_moved(value: Value, old: int, new: int) -> Value:
+    shape = list(value.spec.shape)
+    shape.insert(new, shape.pop(old))
+    low, high = sorted((old, new))
+    if sum(size > 1 for size in shape[low : high + 1]) < 2:  # The elements keep their order.
+        return part_of(value, 0, shape)
+    return Computed(value.spec.as_shape(*shape), _move_axis, (value,), (old, new))
+
+
+def cast(value: Value, dtype: str, name: str) -> Value:
+    """The value in another float dtype. Integers and booleans stay as they are."""
+    if not value.spec.is_float or value.spec.dtype == dtype:
+        return value
+    return Cast(value.spec.as_dtype(dtype), value, name)
+
+
+def rounded(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Round to a dtype, refusing a value that it cannot hold."""
+    result = values.to(dtype)
+    if result.numel() and not all(bound.isfinite() for bound in torch.aminmax(result)):
+        if values.numel() == 1 and values.isinf():
+            return result
+        largest = values.abs().max()
+        if not largest.isfinite():
+            raise RegraftError(f"{name} would hold NaN or infinite values.")
+        raise RegraftError(
+            f"{name} reaches {largest.item():.3g}, which overflows {Spec.of(result).dtype}. "
+            "Use --dtype bfloat16 or float32."
+        )
+    return result
+
+
+def _move_axis(inputs: list[Tensor], old: int, new: int) -> Tensor:
+    return inputs[0].movedim(old, new)

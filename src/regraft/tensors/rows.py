@@ -1,0 +1,45 @@
+"""A table put together from the rows of others, as it is read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Bytes, Raw, Value
+
+ZERO = -1
+"""In place of a source: a row of zeros."""
+
+
+@dataclass(frozen=True)
+class Rows(Raw):
+    sources: tuple[Value, ...]
+    picks: bytes
+    """Each row's source and its row there, as pairs of int64. Unlike an array, bytes can be hashed."""
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
+        width, itemsize = math.prod(self.spec.shape[1:]), self.spec.itemsize
+        first, last = span.start // width, -(-span.stop // width)
+        owners, rows = np.frombuffer(self.picks, np.int64).reshape(-1, 2)[first:last].T
+        table = np.zeros((last - first, width * itemsize), np.uint8)
+        breaks = np.flatnonzero((np.diff(owners) != 0) | (np.diff(rows) != 1)) + 1
+        for start, stop in pairwise([0, *breaks.tolist(), last - first]):
+            if owners[start] != ZERO:
+                inside = range(int(rows[start]) * width, (int(rows[stop - 1]) + 1) * width)
+                table[start:stop] = self.sources[owners[start]].read_raw(reader, inside).reshape(stop - start, -1)
+        return table.reshape(-1)[(span.start - first * width) * itemsize : (span.stop - first * width) * itemsize]
+
+
+def gather_rows(sources: Sequence[Value], rows: ArrayLike, owners: ArrayLike = 0) -> Value:
+    """The table whose row i is `sources[owners[i]][rows[i]]`. The sources have one dtype and one shape of row."""
+    picks = np.stack(np.broadcast_arrays(owners, rows), axis=1).astype(np.int64)
+    spec = sources[0].spec
+    if len(picks) == spec.shape[0] and not picks[:, 0].any() and (picks[:, 1] == np.arange(len(picks))).all():
+        return sources[0]
+    return Rows(spec.as_shape(len(picks), *spec.shape[1:]), tuple(sources), picks.tobytes())

@@ -1,0 +1,134 @@
+"""A tensor that is read piece by piece: stored in a file, or computed from others on reading."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regraft.errors import RegraftError
+from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from regraft.tensors.reader import Reader
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Value(ABC):
+    """A recipe for a tensor. It holds no data and no open file, so it is cheap to keep, hash and pickle."""
+
+    spec: Spec
+
+    @abstractmethod
+    def read(self, reader: Reader, span: range) -> Tensor:
+        """These elements in row-major order, flat and in the spec's dtype. The caller must not change them."""
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
+        """The same as bytes."""
+        return as_bytes(self.read(reader, span))
+
+    @property
+    def grain(self) -> int:
+        """How many elements are computed together, so that a job which takes one of them had best take all."""
+        return 1
+
+    @property
+    def working_bytes(self) -> int:
+        """The memory that reading a block takes for a moment: some copies of it in fp32."""
+        return 32 * min(self.spec.numel, BLOCK_ELEMENTS)
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that stays taken from the first read to the end of the job, apart from what its parts hold."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Raw(Value):
+    """A value that makes its own bytes, and so can be written without torch."""
+
+    @abstractmethod
+    def read_raw(self, reader: Reader, span: range) -> Bytes: ...
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        return as_tensor(self.read_raw(reader, span), self)
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was when first seen."""
+
+    path: Path
+    label: str
+    size: int
+    modified: int
+
+    @classmethod
+    def at(cls, path: Path, label: str) -> File:
+        status = path.stat()
+        return cls(path.absolute(), label, status.st_size, status.st_mtime_ns)
+
+    @contextmanager
+    def open(self) -> Iterator[FileIO]:
+        """Open the file, and confirm after reading that it is still the one that was seen."""
+        with self.path.open("rb", buffering=0) as handle:
+            yield handle
+            status = os.fstat(handle.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise RegraftError(f"{self.label} changed while it was being read. Run again when it is complete.")
+
+
+@dataclass(frozen=True)
+class Stored(Raw):
+    """A tensor whose bytes are in a file."""
+
+    file: File
+    name: str
+
+    @abstractmethod
+    def read_bytes(self, span: range) -> Bytes: ...
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
+        return reader.stored(self, span)
+
+
+@dataclass(frozen=True)
+class Ref(Stored):
+    """A byte range of a file. It is read and not mapped, because mapped pages count as resident memory."""
+
+    offset: int
+
+    def read_bytes(self, span: range, into: Bytes | None = None) -> Bytes:
+        data = np.empty(len(span) * self.spec.itemsize, np.uint8) if into is None else into
+        with self.file.open() as handle:
+            handle.seek(self.offset + span.start * self.spec.itemsize)
+            done = 0
+            while done < len(data) and (received := handle.readinto(data[done:].data)):
+                done += received
+        return data
+
+
+def as_tensor(data: Bytes, like: Value) -> Tensor:
+    import torch
+
+    dtype = like.spec.torch_dtype
+    return torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
+
+
+def as_bytes(tensor: Tensor) -> Bytes:
+    import torch
+
+    flat = tensor.detach().cpu().reshape(-1)
+    return flat.contiguous().view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
