@@ -55,7 +55,7 @@ test-lowest:
 	$(PYTHON) -m venv .peers/lowest
 	.peers/lowest/bin/pip install --quiet uv
 	.peers/lowest/bin/uv pip install --quiet --python .peers/lowest --resolution lowest-direct --editable '.[ray,laya]'
-	.peers/lowest/bin/uv pip install --quiet --python .peers/lowest bitsandbytes hypothesis pytest pytest-xdist
+	.peers/lowest/bin/uv pip install --quiet --python .peers/lowest bitsandbytes hypothesis pytest pytest-xdist scipy
 	.peers/lowest/bin/pytest -q -n 2 --dist loadfile
 
 # A peer lives in an environment of its own.

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from typer.main import get_command
 
 import regraft
-from regraft.cli.main import app
+from regraft.cli import app
 
 _PLAIN = (bool, int, float, str, tuple, type(None))
 _PROTOCOLS = ("__init__", "__call__", "__len__", "__getitem__")

@@ -5,17 +5,15 @@ import subprocess
 import sys
 
 import pytest
+import released
 import tiny
 import torch
-from typer.main import get_command
 from typer.testing import CliRunner
 
 import regraft
-from regraft.cli.main import app
+from regraft.cli import app
 
-COMMANDS = dict(get_command(app).commands)
-for group in ("adapter", "sae"):
-    COMMANDS |= {f"{group} {name}": command for name, command in COMMANDS.pop(group).commands.items()}
+COMMANDS = released.commands()
 
 
 def run(*arguments, status=0):
@@ -96,7 +94,7 @@ def test_a_command_and_its_function_take_the_same_options(name):
 def test_the_quick_commands_import_no_torch(base, adapter, out):
     regraft.adapter_bind(base, adapter, out)
     script = (
-        "import sys; from regraft.cli.main import app\n"
+        "import sys; from regraft.cli import app\n"
         "base, adapter, out = sys.argv[1:]\n"
         "for line in (['--help'], ['inspect', base], ['inspect', adapter], ['verify', out, base, adapter],\n"
         "             ['adapter', 'check', base, out]):\n"

@@ -12,7 +12,7 @@ import torch
 import regraft
 from regraft import RegraftError
 from regraft.checkpoint.staging import Target, staged
-from regraft.formats.shards import Slot
+from regraft.formats.container import Slot
 
 
 def names_in(folder):

@@ -124,6 +124,7 @@ class TestOtherForms:
         for name in kept + left:
             (base / name).parent.mkdir(exist_ok=True)
             (base / name).write_text('[{"path": ""}, {"path": "2_Dense"}]')
+        save_file({"linear.weight": torch.ones(2, 2)}, base / "2_Dense/model.safetensors")
         regraft.apply(base, adapter, out)
         assert [name for name in kept + left if (out / name).exists()] == kept
         assert regraft.verify(out).ok

@@ -24,7 +24,7 @@ from regraft.engine import memory
 from regraft.engine.job import Job, execute
 from regraft.engine.journal import Journal
 from regraft.engine.runner import Runner
-from regraft.formats import shards
+from regraft.formats.container import Slot
 
 LARGE = {"hidden_size": 256, "intermediate_size": 4500, "num_hidden_layers": 2}
 DARE = {"method": "dare_ties", "parameters": ["density=0.4"]}
@@ -162,7 +162,7 @@ class TestResume:
             patch.setattr("regraft.engine.writer.Written.publish", tiny.ctrl_c)
             operations[name](out)
         assert not out.exists()
-        monkeypatch.setattr(shards.Slot, "write", lambda *_: pytest.fail("a finished job ran again"))
+        monkeypatch.setattr(Slot, "write", lambda *_: pytest.fail("a finished job ran again"))
         operations[name](out, resume=True)
         tiny.assert_same_bits(out, expected / name)
         assert execution_of(out)["resumed"]
@@ -235,7 +235,7 @@ def test_a_full_disk_leaves_the_previous_output_whole(base, tuned, out, monkeypa
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(shards.Slot, "write", full)
+    monkeypatch.setattr(Slot, "write", full)
     with pytest.raises(RegraftError, match="the disk is full"):
         regraft.merge([base, tuned], out, weights=[1, 2], overwrite=True)
     assert tiny.snapshot(out) == before

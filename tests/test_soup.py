@@ -19,7 +19,7 @@ from regraft.calibration.classifiers import Classifier
 from regraft.calibration.scored import dealt
 from regraft.calibration.soup_search import greedy, sweep
 from regraft.engine.job import seed_for
-from regraft.formats import shards
+from regraft.formats.container import Container
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*this checkpoint ships")
 TEXTS = tiny.sentences(120, length=5)
@@ -75,8 +75,8 @@ def test_given_weights(parents, tmp_path, out):
 
 
 def test_a_sweep_finds_the_truth_and_writes_only_that(truth, parents, data, out, monkeypatch):
-    created, create = [], shards.create
-    monkeypatch.setattr(shards, "create", lambda *arguments: created.append(arguments[0]) or create(*arguments))
+    created, create = [], Container.create
+    monkeypatch.setattr(Container, "create", lambda *arguments: created.append(arguments[1]) or create(*arguments))
     result = regraft.soup(parents, out, data=data)
     assert (result.search, result.weights, len(created)) == ("sweep", [0.7, 0.3], 1)
     assert [trial.weights[1] for trial in result.trials] == [step / 10 for step in range(11)]

@@ -424,7 +424,7 @@ def test_workers_memory_and_resuming_change_nothing(base, donor, tmp_path, out, 
             regraft.transplant(base, donor, out, method="ridge", workers=3)
     assert not out.exists()
     monkeypatch.setattr(estimation, "spill", lambda *_: pytest.fail("A finished job ran again."))
-    monkeypatch.setattr("regraft.formats.shards.Slot.write", lambda *_: pytest.fail("A block was written again."))
+    monkeypatch.setattr("regraft.formats.container.Slot.write", lambda *_: pytest.fail("A block was written again."))
     assert regraft.transplant(base, donor, out, method="ridge", resume=True).checks == first.checks
     tiny.assert_same_bits(out, tmp_path / "first")
 

@@ -12,26 +12,22 @@ from regraft.version import __version__
 if TYPE_CHECKING:
     from regraft.calibration.results import CalibrateResult, SoupResult
     from regraft.calibration.temperatures import Calibration
-    from regraft.checks.inspect import inspect
     from regraft.checks.results import CompareResult, DiffResult, InspectResult, VerifyResult
-    from regraft.checks.verify import verify
-    from regraft.commands.adapter import adapter_combine, adapter_resize
+    from regraft.commands.adapter import adapter_bind, adapter_check, adapter_combine, adapter_resize
     from regraft.commands.apply import apply
     from regraft.commands.audit import audit
     from regraft.commands.calibrate import calibrate
     from regraft.commands.compare import compare
     from regraft.commands.diff import diff
     from regraft.commands.extract import extract
+    from regraft.commands.inspect import inspect
     from regraft.commands.merge import merge
-    from regraft.commands.sae_bank import sae_bank
-    from regraft.commands.sae_scan import sae_scan
-    from regraft.commands.sae_score import sae_score
-    from regraft.commands.sae_show import sae_show
+    from regraft.commands.report import report
+    from regraft.commands.sae import sae_bank, sae_scan, sae_score, sae_show
     from regraft.commands.soup import soup
     from regraft.commands.transplant import transplant
+    from regraft.commands.verify import verify
     from regraft.errors import RegraftError
-    from regraft.lora.editing.bind import adapter_bind
-    from regraft.lora.editing.check import adapter_check
     from regraft.lora.live.callback import BindingCallback
     from regraft.lora.live.fingerprints import fingerprint
     from regraft.lora.live.record import AdapterRecord
@@ -41,7 +37,7 @@ if TYPE_CHECKING:
     from regraft.merging.results import MergeResult
     from regraft.sae.dataset import Bank
     from regraft.sae.results import BankResult, ScanResult, ScoreResult, ShowResult
-    from regraft.views.report import ReportResult, report
+    from regraft.views.report import ReportResult
     from regraft.vocab.results import AuditResult, TransplantResult
 
 __all__ = [
@@ -98,26 +94,22 @@ __all__ = [
 _HOMES = {
     "calibration.results": ["CalibrateResult", "SoupResult"],
     "calibration.temperatures": ["Calibration"],
-    "checks.inspect": ["inspect"],
     "checks.results": ["CompareResult", "DiffResult", "InspectResult", "VerifyResult"],
-    "checks.verify": ["verify"],
-    "commands.adapter": ["adapter_combine", "adapter_resize"],
+    "commands.adapter": ["adapter_bind", "adapter_check", "adapter_combine", "adapter_resize"],
     "commands.apply": ["apply"],
     "commands.audit": ["audit"],
     "commands.calibrate": ["calibrate"],
     "commands.compare": ["compare"],
     "commands.diff": ["diff"],
     "commands.extract": ["extract"],
+    "commands.inspect": ["inspect"],
     "commands.merge": ["merge"],
-    "commands.sae_bank": ["sae_bank"],
-    "commands.sae_scan": ["sae_scan"],
-    "commands.sae_score": ["sae_score"],
-    "commands.sae_show": ["sae_show"],
+    "commands.report": ["report"],
+    "commands.sae": ["sae_bank", "sae_scan", "sae_score", "sae_show"],
     "commands.soup": ["soup"],
     "commands.transplant": ["transplant"],
+    "commands.verify": ["verify"],
     "errors": ["RegraftError"],
-    "lora.editing.bind": ["adapter_bind"],
-    "lora.editing.check": ["adapter_check"],
     "lora.live.callback": ["BindingCallback"],
     "lora.live.fingerprints": ["fingerprint"],
     "lora.live.record": ["AdapterRecord"],
@@ -127,7 +119,7 @@ _HOMES = {
     "merging.results": ["MergeResult"],
     "sae.dataset": ["Bank"],
     "sae.results": ["BankResult", "ScanResult", "ScoreResult", "ShowResult"],
-    "views.report": ["ReportResult", "report"],
+    "views.report": ["ReportResult"],
     "vocab.results": ["AuditResult", "TransplantResult"],
 }
 

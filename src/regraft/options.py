@@ -1,16 +1,114 @@
-"""Options that several operations share."""
+"""Declaring an option once, for a function and its command; the options that several share; and reading their values.
 
+A command's signature is its declaration. `--help` imports every one, so this module imports nothing slow.
+"""
+
+import inspect
 import math
 import os
-from collections.abc import Sequence
-
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar, get_args
 
 from regraft.errors import RegraftError
 
 PathLike = str | os.PathLike[str]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A parameter that the command line takes by its position."""
+
+    metavar: str
+    help: str
+    repeats: bool = False
+
+
+@dataclass(frozen=True)
+class Option:
+    """A parameter that the command line takes after a flag."""
+
+    metavar: str
+    help: str
+    flag: str | None = None
+    """By default the parameter's name. Other spellings follow after spaces."""
+    repeats: bool = False
+    required: bool = False
+    """On the command line, even where the function has a default."""
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A flag that takes no value."""
+
+    help: str
+    flag: str | None = None
+
+
+@dataclass(frozen=True)
+class Command:
+    function: Callable[..., Any]
+    description: str
+    example: str
+    has_page: bool
+    """Whether it takes `--html`."""
+
+    @property
+    def parameters(self) -> Iterator[tuple[inspect.Parameter, Any, Argument | Option | Switch]]:
+        """Each one with its type and its declaration."""
+        for parameter in inspect.signature(self.function).parameters.values():
+            annotation, declaration = get_args(parameter.annotation)
+            yield parameter, annotation, declaration
+
+
+COMMANDS: dict[str, Command] = {}
+"""By their functions' names."""
+
+
+def command(example: str, *, has_page: bool = False) -> Callable[[_Function], _Function]:
+    """Make a function a command too, and add its options' help to its docstring."""
+
+    def declare(function: _Function) -> _Function:
+        declared = COMMANDS[function.__name__] = Command(function, inspect.getdoc(function) or "", example, has_page)
+        lines = (f"    {parameter.name}: {option.help}" for parameter, _, option in declared.parameters)
+        function.__doc__ = "\n".join([declared.description, "", "Args:", *lines])
+        return function
+
+    return declare
+
+
+MODEL_FORMS = "A folder, a weights file, org/name[@revision] on the Hub, or BASE+ADAPTER."
+SELF = "self"
+"""In place of a text file: the model generates the text."""
+
+Base = Annotated[PathLike, Argument("BASE", f"The base model. {MODEL_FORMS}")]
+Tuned = Annotated[PathLike, Argument("TUNED", "The fine-tune, in any of the same forms.")]
+Adapter = Annotated[PathLike, Argument("ADAPTER", "A PEFT LoRA: a folder, or org/name on the Hub.")]
+OUTPUT = Option("DIR", "The folder to write.", flag="--output -o", required=True)
+Output = Annotated[PathLike, OUTPUT]
+
+Overwrite = Annotated[bool, Switch("Replace an earlier output, whole.")]
+DryRun = Annotated[bool, Switch("Check the inputs and say what would be done.")]
+Resume = Annotated[bool, Switch("Continue an interrupted run from its finished jobs.")]
+AnyBase = Annotated[bool, Switch("Apply a bound adapter to a base other than its own.")]
+Portable = Annotated[bool, Switch("Write only what every runtime reads the same way: linear layers, at one rank.")]
+TrustRemoteCode = Annotated[bool, Switch("Run code that comes with a model.")]
+FactorDType = Annotated[str | None, Option("fp32|fp16|bf16", "That of the factors; fp32 by default.")]
+Workers = Annotated[int | None, Option("N", "Threads; by default one for each core, up to 8.")]
+Memory = Annotated[
+    int | str | None, Option("SIZE", "The most memory to use, as in 2GB; by default the machine's or the container's.")
+]
+Ray = Annotated[str | None, Option("ADDRESS|local", "Run the jobs on this Ray cluster, or start one.")]
+
+ShardSize = Annotated[int | str, Option("SIZE", "The most tensor data in one file.")]
 DEFAULT_SHARD_SIZE = "5GB"
+MaxTokens = Annotated[int, Option("N", "About how much of the text to use.")]
 DEFAULT_TOKENS = 8000
+Device = Annotated[str, Option("auto|cpu|cuda|mps", "Where to compute.")]
+AUTO = "auto"
+Seed = Annotated[int, Option("N", "Seeds all randomness.")]
+DEFAULT_SEED = 0
 
 _DTYPE_NAMES = {
     "float32": ("float32", "fp32", "f32"),
@@ -31,6 +129,8 @@ def parse_dtype(dtype: object) -> str | None:
 
 
 def parse_size(size: int | str, option: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
     try:
         nbytes = int(TypeAdapter(ByteSize).validate_python(size))
     except ValidationError:

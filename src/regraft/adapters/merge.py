@@ -17,7 +17,6 @@ from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
 from regraft.formats.receipt import Entry
 from regraft.formats.sidecar import Patch
-from regraft.models import configs
 from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView, holding_ties, view_of
@@ -209,7 +208,7 @@ class _Application:
         holding = holding_ties(self.runner, parameters, expected.items())
         parted = [alias for alias in expected if alias not in holding]
         if parted:
-            config = configs.untied(config, self.base.files, trust_remote_code=self.classes.trust_remote_code)
+            config = self.classes.untied(config, self.base.files)
             self.notes.append(f"{wording.listing(parted)} is no longer tied to {expected[parted[0]]}; both are stored.")
 
         for group in view.groups:

@@ -4,19 +4,27 @@ import math
 import zlib
 from array import array
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
 
+from regraft.calibration import temperatures
 from regraft.calibration.labels import SUM_TOLERANCE, target_of
+from regraft.calibration.results import CalibrateResult, Fitted
 from regraft.calibration.scored import Scored
 from regraft.calibration.settings import Settings
 from regraft.calibration.temperatures import Floats, Link
+from regraft.calibration.validation import ValidatedFit
+from regraft.checkpoint.staging import Target, staged
 from regraft.data.tables import BadRow, DataFile, Row, as_numbers, as_text, converted, is_blank, lowered, read_rows
+from regraft.engine.runner import Runner
+from regraft.engine.writer import Plan, write
 from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import dump_json
+from regraft.provenance import describe_files
 
 LOGITS, TYPE = "logits", "type"
 
@@ -143,3 +151,18 @@ def _group_names(column: Any) -> list[str | None]:
     cells = (column.astype(str) if column.dtype.kind == "S" else column).reshape(len(column), -1)[:, 0].tolist()
     names = {cell: group_name(cell) for cell in set(cells)}
     return [names[cell] for cell in cells]
+
+
+def calibrate_logits(file: DataFile, target: Target, settings: Settings, dry_run: bool) -> CalibrateResult:
+    settings.refuse_shuffling()
+    scored = read_logits(file, settings)
+    fitted = Fitted(kind="logits", rows=len(scored.rows), questions=len(scored.rows))
+    if dry_run:
+        return CalibrateResult(**dict(fitted), source=file.label, output=target.label, dry_run=True)
+    fit = ValidatedFit(scored, settings)
+    fitted, warnings = fit.report(fitted)
+    result = CalibrateResult(**dict(fitted), source=file.label, output=target.label, dry_run=False, warnings=warnings)
+    with Runner(1) as runner, staged(target) as stage:
+        written = write(runner, stage, Plan({}, {temperatures.FILE: dump_json(fit.calibration.model_dump())}))
+        written.publish("calibrate", asdict(settings), describe_files("logits", file), [], result)
+    return result

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from regraft.calibration.temperatures import Link
 from regraft.data.tables import column_name
 from regraft.errors import RegraftError, refuse_if
+from regraft.options import parse_weights
 
 LOADER_BOUNDS = (0.5, 5.0)
 """laya and thx01 clamp each temperature to these. They are also the ends of thx01's grid."""
@@ -72,3 +73,10 @@ def _sizes(typed: str | None) -> tuple[int, int] | None:
     if not found or not 2 <= int(found[1]) <= int(found[2] or found[1]):
         raise RegraftError(f"--shuffle-options takes the fewest and most options, from 2 up, as 5:24; not {typed!r}.")
     return int(found[1]), int(found[2] or found[1])
+
+
+def parse_shares(typed: str | Sequence[float], count: int) -> tuple[float, ...]:
+    weights = parse_weights(typed, count)
+    if (total := math.fsum(weights)) <= 1e-8 * max(map(abs, weights)):
+        raise RegraftError(f"--weights must sum to more than 0, and {typed!r} does not.")
+    return tuple(weight / total for weight in weights)

@@ -1,14 +1,16 @@
 """A model's tensors and side files, and the stored inputs that they come from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.sidefiles import SideFiles
+from regraft.formats.container import WeightsFile
 from regraft.formats.jsonfiles import Json, dump_json
-from regraft.formats.safetensors import WeightsFile
+from regraft.formats.receipt import Entry
+from regraft.tensors.names import in_component, is_in_component
 from regraft.tensors.value import Stored, Value
 
 
@@ -38,6 +40,18 @@ class Source:
     files: Mapping[str, Path]
     decoded: frozenset[str] = frozenset()
     """The codes and scales that dequantising used up."""
+    components: Mapping[str, str] = field(default_factory=dict)
+    """For each file of `weights` that is not the root's, its component."""
+    left_out: tuple[Entry, ...] = ()
+    """The folder's other weights, which are no part of the model."""
+
+    @property
+    def named(self) -> Iterator[tuple[str, Stored]]:
+        """Each stored tensor, with its component in its name."""
+        for file, weights in self.weights.items():
+            component = self.components.get(file)
+            for name, value in weights.tensors.items():
+                yield in_component(component, name) if component else name, value
 
     @property
     def stored(self) -> list[Stored]:
@@ -48,7 +62,10 @@ class Source:
 class Checkpoint:
     label: str
     tensors: Mapping[str, Value]
-    """By their names on disk."""
+    """By their names on disk. A component's have its file in their names, so every operation treats them as any other.
+
+    A component is a sub-folder or a further file of weights: a sentence-transformers module, a value head.
+    """
     files: SideFiles
     sources: tuple[Source, ...]
     notes: tuple[str, ...] = ()
@@ -57,6 +74,10 @@ class Checkpoint:
     @cached_property
     def config(self) -> Json:
         return self.json(sidefiles.CONFIG)
+
+    @cached_property
+    def root_tensors(self) -> dict[str, Value]:
+        return {name: value for name, value in self.tensors.items() if not is_in_component(name)}
 
     @property
     def declared_class(self) -> str | None:

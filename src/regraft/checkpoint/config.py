@@ -43,10 +43,9 @@ def section_for(content: Json, model_type: object) -> str | None:
 
 def with_field(content: Json, field: str, value: object) -> Json:
     """The config with a field set wherever the text model would look for it."""
-    text = content.get("text_config")
-    if not isinstance(text, dict):
+    if (key := text_section_key(content)) is None:
         return content | {field: value}
-    return content | {"text_config": text | {field: value}} | ({field: value} if field in content else {})
+    return content | {key: content[key] | {field: value}} | ({field: value} if field in content else {})
 
 
 def with_dtype(content: Json, dtype: str) -> Json:
@@ -86,14 +85,28 @@ def _plain(value: Any) -> Any:
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")
 
 
+def text_section_key(config: Json) -> str | None:
+    """The section of a composite config that describes the text model."""
+    keys = [key for key in _TEXT_SECTIONS if isinstance(config.get(key), dict)]
+    # A section may leave out what has its default, but `decoder` is also the name of parts that read no text.
+    return next(
+        (key for key in keys if "vocab_size" in config[key]), next((key for key in keys if key != "decoder"), None)
+    )
+
+
 def text_section(config: Json) -> Json:
-    """The part of a config that describes the text model."""
-    parts = (config.get(key) for key in _TEXT_SECTIONS)
-    return next((part for part in parts if isinstance(part, dict) and "vocab_size" in part), config)
+    key = text_section_key(config)
+    section: Json = config[key] if key else config
+    return section
+
+
+def text_field(config: Json, field: str) -> Any:
+    """A field as the text model has it: from its own section, or else from the top."""
+    return text_section(config).get(field, config.get(field))
 
 
 def vocab_size(config: Json) -> int | None:
-    size = text_section(config).get("vocab_size")
+    size = text_field(config, "vocab_size")
     return size if type(size) is int else None
 
 

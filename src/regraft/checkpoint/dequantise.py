@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import text_section
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json, parse_json, validated
 from regraft.formats.quantised import FP4, FP8, Mapped, Scaled, Transposed
@@ -28,7 +29,7 @@ _NAMES = {
 
 
 def settings_of(config: Json) -> Json | None:
-    sections = (section for section in (config, config.get("text_config")) if isinstance(section, dict))
+    sections = (config, text_section(config))
     return next(
         (own[key] for own in sections for key in CONFIG_KEYS if own.get(key) and isinstance(own[key], dict)), None
     )

@@ -2,19 +2,25 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from regraft import wording
-from regraft.checkpoint import sidefiles
+from regraft.checkpoint import components, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
+from regraft.checkpoint.components import INDEX_SUFFIX
 from regraft.errors import RegraftError, refuse_if
+from regraft.formats import banks
+from regraft.formats.container import Container, WeightsFile
 from regraft.formats.jsonfiles import parse_json
-from regraft.formats.safetensors import WeightsFile, read_safetensors
+from regraft.formats.receipt import Entry
+from regraft.formats.safetensors import Safetensors
+from regraft.tensors.names import WRAPPERS, in_component, without_wrappers
 from regraft.tensors.value import File, Stored
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-INDEX_SUFFIX = ".index.json"
 _MODEL_ENTRIES = (
     "model.safetensors.index.json",
     "model.safetensors",
@@ -23,52 +29,119 @@ _MODEL_ENTRIES = (
 )
 _ADAPTER_ENTRIES = (ADAPTER_WEIGHTS, "adapter_model.bin")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-# What torch.compile, FSDP and activation checkpointing insert into a name.
-WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Checkpoint:
     """Read and check every header. No tensor data is read."""
     path, label = location.path, location.label
     if path.is_dir():
-        folder, names = path, [*sidefiles.list_folder(path), *location.headers]
+        names = [*sidefiles.list_folder(path), *location.headers]
         entry = choose_entry(names, label, prefer_adapter=prefer_adapter)
     else:
-        folder, entry = path.parent, path.name
-        names = _files_beside(location)
-    prefix = label if path.is_dir() else os.path.split(label)[0]
-    index = read_index(folder / entry, _typed(prefix, entry)) if entry.endswith(INDEX_SUFFIX) else {}
-    shards = sorted(set(index.values())) or [entry]
-    files = {name: folder / name for name in sidefiles.choose(names, folder)}
+        names, entry = _files_beside(location), path.name
 
-    weights, problems = {}, []
-    for shard in shards:
-        try:
-            weights[shard] = location.headers.get(shard) or read_weights(folder / shard, _typed(prefix, shard))
-        except RegraftError as error:
-            problems.append(str(error))
-    for name, file in files.items():
-        try:
-            if not file.exists():
-                problems.append(f"{_typed(prefix, name)} is a link to a file that is gone. Download it again.")
-            elif name in (sidefiles.CONFIG, ADAPTER_CONFIG):
-                parse_json(file, _typed(prefix, name))
-        except RegraftError as error:
-            problems.append(str(error))
-    for shard, content in weights.items():
-        if absent := [name for name, place in index.items() if place == shard and name not in content.tensors]:
-            problems.append(f"{content.file.label} lacks {wording.listing(absent)}, which the index places there.")
-    tensors = _gather(weights, index, problems)
-    refuse_if(problems, f"{label} cannot be read")
+    folder = _Folder(location)
+    weights, tensors = folder.read(entry)
+    root_files, found = {entry, *weights}, {}
+    listed = components.listed_folders(location.folder)
+    for component, file in components.candidates(names if entry not in _ADAPTER_ENTRIES else (), root_files).items():
+        is_listed = file.partition("/")[0] in listed
+        if is_listed or (path.is_dir() and tensors):
+            content, inside = folder.read(file, may_be_other_data=not is_listed)
+            if inside and (is_listed or not components.repeats_root(inside, tensors)):
+                found[component] = file, content, inside
+    in_components = {file: component for component, (_, content, _) in found.items() for file in content}
+    used = root_files | in_components.keys() | {file for file, _, _ in found.values()}
+    others = [name for name in names if components.is_weights(name) and name not in used]
+    files = {name: location.folder / name for name in sidefiles.choose(names, listed | _folders_of(in_components))}
+    folder.check_side_files(files)
+    refuse_if(folder.problems, f"{label} cannot be read")
     if not tensors:
         raise RegraftError(f"{label} holds no tensors.")
 
+    left_out = folder.account_for(others if path.is_dir() else [], tensors)
+    for component, (_, content, inside) in found.items():
+        weights |= content
+        tensors |= {in_component(component, name): value for name, value in inside.items()}
     notes, warnings = [], []
     if stripped := sorted({part for value in tensors.values() for part in value.name.split(".") if part in WRAPPERS}):
         notes.append(f"Stripped {', '.join(stripped)} from the tensor names of {label}.")
-    if index and (unused := [name for name in names if _is_beside(entry, name) and name not in weights]):
+    if entry.endswith(INDEX_SUFFIX) and (unused := [name for name in others if _is_beside(entry, name)]):
         warnings.append(f"Ignored {wording.listing(unused)} in {label}: the index does not name them.")
-    return Checkpoint(label, tensors, files, (Source(location, weights, files),), tuple(notes), tuple(warnings))
+    if folder.other_data:
+        warnings.append(
+            f"Left out {wording.listing(folder.other_data)} of {label}, which regraft cannot read as weights."
+        )
+    source = Source(location, weights, files, components=in_components, left_out=left_out)
+    return Checkpoint(label, tensors, files, (source,), tuple(notes), tuple(warnings))
+
+
+@dataclass(frozen=True)
+class _Folder:
+    """Gathers all that is wrong with a folder's files, so that one message lists it."""
+
+    location: Location
+    problems: list[str] = field(default_factory=list)
+    other_data: list[str] = field(default_factory=list)
+    """Pickles that hold something other than tensors."""
+
+    def read(self, entry: str, *, may_be_other_data: bool = False) -> tuple[dict[str, WeightsFile], dict[str, Stored]]:
+        """The files and the tensors of one set of weights."""
+        index = {}
+        if entry.endswith(INDEX_SUFFIX):
+            places = read_index(self.location.folder / entry, self._typed(entry))
+            index = {name: str(PurePosixPath(entry).parent / shard) for name, shard in places.items()}
+        weights = {}
+        for shard in sorted(set(index.values())) or [entry]:
+            try:
+                weights[shard] = self._read(shard)
+            except RegraftError as error:
+                if may_be_other_data and shard.endswith(_PICKLE_SUFFIXES):
+                    self.other_data.append(shard)
+                    return {}, {}
+                self.problems.append(str(error))
+        for shard, content in weights.items():
+            if absent := [name for name, place in index.items() if place == shard and name not in content.tensors]:
+                self.problems.append(
+                    f"{content.file.label} lacks {wording.listing(absent)}, which the index places there."
+                )
+        return weights, _gather(weights, index, self.problems)
+
+    def check_side_files(self, files: Mapping[str, Path]) -> None:
+        for name, file in files.items():
+            try:
+                if name in (sidefiles.CONFIG, ADAPTER_CONFIG) and file.exists():
+                    parse_json(file, self._typed(name))
+                else:
+                    sidefiles.require_whole(file, self._typed(name))
+            except RegraftError as error:
+                self.problems.append(str(error))
+
+    def account_for(self, others: list[str], root: Mapping[str, Stored]) -> tuple[Entry, ...]:
+        """Each file, and those of its tensors that the root's do not stand for, where its header is quick to read."""
+        entries, reason = [], "Its file is another copy of the model, or cannot be read as weights."
+        for file in (file for file in others if not file.endswith(INDEX_SUFFIX)):
+            names: list[str] = []
+            with suppress(RegraftError):
+                names += self._read(file).tensors if file.endswith(".safetensors") else ()
+            entries.append(
+                Entry(
+                    tensor=file,
+                    action="dropped",
+                    reason=reason,
+                    sources=[name for name in names if name not in root] or None,
+                )
+            )
+        return tuple(entries)
+
+    def _read(self, file: str) -> WeightsFile:
+        return self.location.headers.get(file) or read_weights(self.location.folder / file, self._typed(file))
+
+    def _typed(self, name: str) -> str:
+        """A file's path as the user would type it."""
+        label = self.location.label
+        folder = label if self.location.path.is_dir() else os.path.split(label)[0]
+        return f"{folder.rstrip('/')}/{name}" if folder else name
 
 
 def choose_entry(names: Collection[str], label: str, *, prefer_adapter: bool = False) -> str:
@@ -114,16 +187,21 @@ def require_inside(name: str, label: str) -> None:
 def read_weights(path: Path, label: str) -> WeightsFile:
     if not path.is_file():
         raise RegraftError(f"{label} is missing. Download it again.")
-    file = File.at(path, label)
-    if path.suffix not in _PICKLE_SUFFIXES:
-        return read_safetensors(file)
-    from regraft.formats.pickles import read_pickle
-
-    return read_pickle(file)
+    return container_for(path.name).read(File.at(path, label))
 
 
-def _typed(folder: str, name: str) -> str:
-    return f"{folder.rstrip('/')}/{name}" if folder else name
+def container_for(name: str) -> Container:
+    if name == banks.VECTORS:
+        return banks.Vectors()
+    if not name.endswith(_PICKLE_SUFFIXES):
+        return Safetensors()
+    from regraft.formats.pickles import Pickle
+
+    return Pickle()
+
+
+def _folders_of(files: Iterable[str]) -> set[str]:
+    return {file.partition("/")[0] for file in files if "/" in file}
 
 
 def _is_beside(index: str, name: str) -> bool:
@@ -150,7 +228,7 @@ def _gather(weights: dict[str, WeightsFile], index: dict[str, str], problems: li
     )
     tensors: dict[str, Stored] = {}
     for value in sorted(found, key=lambda value: wording.natural_order(value.name)):
-        name = ".".join(part for part in value.name.split(".") if part not in WRAPPERS)
+        name = without_wrappers(value.name)
         if (other := tensors.setdefault(name, value)) is not value:
             problems.append(
                 f"{name} is stored twice: as {other.name} in {other.file.label} and {value.name} in {value.file.label}."

@@ -8,11 +8,12 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from regraft.checkpoint import folders, sidefiles
+from regraft.checkpoint import components, folders, sidefiles
 from regraft.checkpoint.checkpoint import Location
 from regraft.checkpoint.locations import Wanted, Weights, cache_folder, cached
 from regraft.errors import RegraftError
-from regraft.formats.safetensors import WeightsFile, of_listing
+from regraft.formats.container import WeightsFile
+from regraft.formats.safetensors import of_listing
 from regraft.formats.sidecar import EXTRA_TENSORS, PATCH
 
 
@@ -105,13 +106,17 @@ def _download_model(
         raise RegraftError(f"{label} holds GGUF files, which regraft does not read. Use the safetensors release.")
     if sidefiles.MODULES in names:
         folder.get(sidefiles.MODULES)
-    for name in sidefiles.choose(names, here):
+    parts = {} if needs_none else components.candidates(list(filter(sidefiles.is_in_model_folder, names)), [entry])
+    for name in sidefiles.choose(names, components.listed_folders(here) | {own.split("/")[0] for own in parts}):
         folder.get(name)
     here.mkdir(parents=True, exist_ok=True)
     shards = [entry] * (not needs_none)
-    if shards and entry.endswith(folders.INDEX_SUFFIX):
+    if shards and entry.endswith(components.INDEX_SUFFIX):
         places = folders.read_index(folder.get(entry), label)
         shards = [own for own in folders.shards_holding(places, wanted if callable(wanted) else None) if own in names]
+    for file in () if callable(wanted) else parts.values():
+        places = folders.read_index(folder.get(file), label) if file.endswith(components.INDEX_SUFFIX) else {}
+        shards[:0] = sorted({str(PurePosixPath(file).parent / shard) for shard in places.values()}) or [file]
     if (
         wanted == "headers"
         and folders.ADAPTER_CONFIG not in names

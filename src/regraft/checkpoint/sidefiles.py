@@ -1,15 +1,15 @@
 """The files beside the weights: which ones belong to a model, and what each is for."""
 
-import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from regraft.formats.jsonfiles import Json, dump_json, parse_json
+from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import Json, dump_json, parse_json, require_json
 from regraft.formats.receipt import RECEIPT
 
 SideFiles = Mapping[str, Path | bytes]
@@ -28,10 +28,18 @@ WEIGHTS = (
     *("*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel"),
 )
 # These describe one particular set of weights or its training, so they would be untrue of an output.
-_NOT_THE_MODEL = (
-    *(".*", CARD, REPORT, RECEIPT, "__pycache__", "runs", "wandb", "checkpoint-*"),
-    *("trainer_state.json", "*_results.json", "events.out.tfevents.*"),
+_OTHER_FOLDERS = (
+    *(".*", "__pycache__", "runs", "wandb", "logs", "tensorboard", "checkpoint-*", "checkpoints", "global_step*"),
+    *("data", "dataset*", "train", "training", "eval", "evals", "eval_*", "evaluation*", "results", "reports"),
 )
+_OTHER_FILES = (
+    *(".*", CARD, REPORT, RECEIPT, "trainer_state.json", "trainer_log.*", "events.out.tfevents.*"),
+    *("*report*.json", "*report*.md", "*report*.txt", "*results*.json", "*results*.txt", "*metrics*.json", "*.log"),
+    *("*.part", "*.partial", "*.incomplete", "*.crdownload", "*.tmp", "*.bak", "*.orig", "*.old", "*~"),
+    *("*.nemo", "*.zip", "*.tar", "*.tar.*", "*.tgz"),
+)
+_DATA = ("*.jsonl", "*.ndjson", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.xlsx")
+_LFS_POINTER = b"version https://git-lfs"
 
 VOCABULARY = (
     "tokenizer.json",
@@ -44,9 +52,11 @@ VOCABULARY = (
     "tekken.json",
 )
 TOKENIZER = (*VOCABULARY, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
-CHAT_TEMPLATE = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*")
+_TEMPLATES = "additional_chat_templates"
+CHAT_TEMPLATE = ("chat_template.jinja", "chat_template.json", f"{_TEMPLATES}/*")
 PROCESSOR = ("*processor_config.json",)
 CODE = ("*.py",)
+_LOADED = (*TOKENIZER, *CHAT_TEMPLATE, *CODE, "*config*.json", MODULES, CALIBRATION, "normalizer.json")
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
@@ -71,30 +81,57 @@ def read_json(files: SideFiles, name: str, label: str) -> Json:
 
 
 def list_folder(folder: Path) -> list[str]:
-    """Every file in and below a folder, outside those sub-folders that are no part of a model."""
+    """Every file in and below a folder, outside those sub-folders that are no part of a model. Links are followed."""
     names = []
-    for parent, children, files in os.walk(folder):
-        children[:] = [child for child in children if not matches(child, _NOT_THE_MODEL)]
-        names += [(Path(parent) / file).relative_to(folder).as_posix() for file in files]
+    for parent, children, files in os.walk(folder, followlinks=True):
+        inside = Path(parent).relative_to(folder)
+        around = [(folder / above).resolve() for above in (inside, *inside.parents)]
+        children[:] = [
+            child
+            for child in children
+            # A link to a folder that holds this one would never end.
+            if not matches(child, _OTHER_FOLDERS)
+            and not any(above.is_relative_to(Path(parent, child).resolve()) for above in around)
+        ]
+        names += [(inside / file).as_posix() for file in files]
     return sorted(names)
 
 
-def choose(names: list[str], folder: Path) -> list[str]:
+def is_in_model_folder(name: str) -> bool:
+    return not any(matches(part, _OTHER_FOLDERS) for part in PurePosixPath(name).parts[:-1])
+
+
+def choose(names: Collection[str], parts: Collection[str]) -> list[str]:
     """The side files among a folder's files.
 
-    A sub-folder with weights of its own is an export or an earlier state of the model, and is left out, unless
-    sentence-transformers' modules.json makes it a part of the model.
+    A sub-folder with weights of its own is an export or an earlier state of the model, and is left out, unless it is
+    among the model's `parts`.
     """
-    parts: set[str] = set()
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        parts = {module["path"] for module in json.loads((folder / MODULES).read_bytes())} - {""}
-    paths = [PurePosixPath(name) for name in names]
-    left_out = {path.parts[0] for path in paths if matches(path.name, WEIGHTS)} - parts
+    paths = [PurePosixPath(name) for name in names if is_in_model_folder(name)]
+    left_out = {path.parts[0] for path in paths if matches(path.name, WEIGHTS)} - set(parts)
     return [
         str(path)
         for path in paths
-        if path.parts[0] not in left_out and not any(matches(part, _NOT_THE_MODEL) for part in path.parts)
+        if path.parts[0] not in left_out
+        and not matches(path.name, WEIGHTS + _OTHER_FILES)
+        and ("vocab" in path.name or not matches(path.name, _DATA))
     ]
+
+
+def require_whole(file: Path, label: str) -> None:
+    """Refuse a file that loading reads, if a download or a clone left it incomplete."""
+    if not file.exists():
+        raise RegraftError(f"{label} is a link to a file that is gone. Download it again.")
+    if not (matches(file.name, _LOADED) or file.parent.name == _TEMPLATES):
+        return
+    with file.open("rb") as handle:
+        start = handle.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
+        raise RegraftError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if not start and not matches(file.name, CODE):
+        raise RegraftError(f"{label} is empty. Download it again.")
+    if file.suffix == ".json":
+        require_json(file, label)
 
 
 def overlay(old: SideFiles, new: SideFiles, label: str) -> dict[str, Path | bytes]:

@@ -51,7 +51,7 @@ class Target:
             return
         if not self.path.is_dir():
             raise RegraftError(f"{self.label} is a file; the output is a folder. Choose another name.")
-        if self.path.is_mount() or Path.cwd().is_relative_to(self.path):
+        if os.path.ismount(self.path) or Path.cwd().is_relative_to(self.path):
             raise RegraftError(f"{self.label} is in use as a mount or working folder. Name a new folder inside it.")
         if not any(self.path.iterdir()):
             return
@@ -110,6 +110,7 @@ class Stage:
     def take_over(self, name: str) -> int:
         """Put an interrupted run's file back in the output, and say how much of the disk it has already."""
         if (self.unfinished / name).is_file():
+            (self.output / name).parent.mkdir(parents=True, exist_ok=True)
             (self.unfinished / name).rename(self.output / name)
         return 512 * getattr((self.output / name).stat(), "st_blocks", 0) if (self.output / name).exists() else 0
 
@@ -134,9 +135,10 @@ class Stage:
             self.previous.rename(self.target.path)
         folders = [self.output, self.previous]
         if keep_progress and self.journal.exists():
-            self.unfinished.mkdir(exist_ok=True)
-            for file in self.output.glob("*.safetensors"):
-                file.replace(self.unfinished / file.name)
+            for file in [file for file in self.output.rglob("*") if file.suffix in (".safetensors", ".gguf")]:
+                kept = self.unfinished / file.relative_to(self.output)
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(kept)
         else:
             folders += [self.journal, self.unfinished, self.scratch]
         for folder in folders:

@@ -9,24 +9,25 @@ from regraft.checks.side_changes import compare_sides
 from regraft.delta.pairing import Pairing
 from regraft.delta.rank import measure
 from regraft.delta.survey import Finding, Kind, findings_of, subjects_of, unloaded_subjects, verdict_on
-from regraft.engine.runner import Runner
 from regraft.inputs import Model
-from regraft.models.classes import Classes
+from regraft.models.view import unchecked_warning
 from regraft.provenance import require_finite
 from regraft.tensors.value import Value
+from regraft.workspace import Workspace
 
 _VALUES_REPORTED = 64
 
 
-def differences(runner: Runner, classes: Classes, base: Model, tuned: Model, seed: int) -> DiffResult:
-    pairing = Pairing.of(runner, classes, base.checkpoint(runner, classes), tuned.checkpoint(runner, classes))
-    subjects = subjects_of(pairing, seed) + unloaded_subjects(pairing)
+def diff_models(work: Workspace, base: Model, tuned: Model) -> DiffResult:
+    runner, classes = work.runner, work.classes
+    pairing = Pairing.of(runner, classes, work.load(base), work.load(tuned))
+    subjects = subjects_of(pairing, work.seed) + unloaded_subjects(pairing)
     jobs = {
         matrix: matrix.job(measure, subject.kind is not Kind.OTHER)
         for subject in subjects
         for matrix in subject.matrices
     }
-    runner.require_room("The comparison", max((job.need for job in jobs.values()), default=0))
+    work.require_memory("The comparison", max((job.need for job in jobs.values()), default=0))
     findings = findings_of(subjects, runner.run_keyed("Comparing", jobs))
     require_finite(runner, base.sources + tuned.sources)
     sides = compare_sides(classes, pairing.base.checkpoint, pairing.tuned.checkpoint).changes
@@ -36,16 +37,16 @@ def differences(runner: Runner, classes: Classes, base: Model, tuned: Model, see
     verdict = verdict_on(pairing, findings)
     if counts["removed"] and pairing.same_family:
         verdict += f"; {counts['removed']:,} of the base's tensors {'is' if counts['removed'] == 1 else 'are'} gone"
-    return DiffResult(
+    result = DiffResult(
         base=base.label,
         tuned=tuned.label,
         verdict=verdict,
         counts=dict(counts),
         sides=sides,
         tensors=tensors,
-        notes=pairing.notes(),
-        warnings=pairing.warnings(),
+        warnings=list(unchecked_warning(pairing.tuned)),
     )
+    return work.finish(result)
 
 
 def _changes(pairing: Pairing, findings: Mapping[str, Finding]) -> Iterator[TensorChange]:

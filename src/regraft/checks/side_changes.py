@@ -40,7 +40,7 @@ def compare_sides(classes: Classes, base: Checkpoint, tuned: Checkpoint) -> Side
     template = tuned.chat_templates not in ({}, base.chat_templates)
     if any(_differs(base.files, own, name) for name in own):
         laid_over = sidefiles.overlay(base.files, own, tuned.label)
-        tokenizer = list(_tokenizer_changes(base.files, laid_over, classes.trust_remote_code))
+        tokenizer = list(_tokenizer_changes(classes, base.files, laid_over))
     if tokenizer or template:
         # A tokenizer is loaded from one folder, so all of its files travel together, and with their template.
         files |= sidefiles.select(tuned.files, sidefiles.TOKENIZER + sidefiles.CHAT_TEMPLATE)
@@ -65,8 +65,8 @@ def _field_changes(old: Json, new: Json) -> Iterator[FieldChange]:
     return (FieldChange(field=field, base=before, tuned=after) for field, before, after in changed_fields(old, new))
 
 
-def _tokenizer_changes(base: SideFiles, tuned: SideFiles, trust_remote_code: bool) -> Iterator[str]:
-    loaded = [tokenizers.load_tokenizer(files, trust_remote_code=trust_remote_code) for files in (base, tuned)]
+def _tokenizer_changes(classes: Classes, base: SideFiles, tuned: SideFiles) -> Iterator[str]:
+    loaded = [classes.tokenizer(files) for files in (base, tuned)]
     if any(tokenizer is None for tokenizer in loaded):
         yield "its files differ" if sidefiles.select(base, sidefiles.VOCABULARY) else "the base has none"
         return

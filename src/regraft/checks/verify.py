@@ -24,30 +24,25 @@ from regraft.options import PathLike
 _BYSTANDERS = (RECEIPT, sidefiles.REPORT, "Thumbs.db", "desktop.ini")
 
 
-def verify(folder: PathLike, inputs: Sequence[PathLike] = (), *, workers: int | None = None) -> VerifyResult:
-    """Hash an output again and compare it with its receipt, and likewise any of its inputs that are given.
-
-    The files of a vec bank are also checked against each other, which needs no receipt.
-    """
+def verify_output(runner: Runner, folder: PathLike, inputs: Sequence[PathLike]) -> VerifyResult:
     label, path = os.fspath(folder), Path(folder).expanduser()
     if not (path / RECEIPT).is_file() and banks.is_bank(path):
         return _verify_bare_bank(label, path, inputs)
     receipt = read_receipt(path, label)
     given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    with Runner(workers) as runner:
-        faults = list(_output_faults(runner, path, receipt))
-        bank = check_bank(path) if banks.VECTORS in receipt.files else None
-        faults += [fault for fault in bank.faults if fault not in faults] if bank else []
-        matched = {}
-        for part in (part for argument in given for part in split_stack(argument)):
-            found = _digest_likeliest(runner, part, receipt.inputs)
-            recorded = min(receipt.inputs, key=lambda one: _distance(one.files, found), default=None)
-            if recorded is None:
-                faults.append(f"{part} was no input: the receipt lists none.")
-            elif differences := list(_differences(recorded.files, found)):
-                faults += [f"{part} is not the {recorded.role} input ({recorded.source}): {d}" for d in differences]
-            else:
-                matched[part] = recorded.role
+    faults = list(_output_faults(runner, path, receipt))
+    bank = check_bank(path) if banks.VECTORS in receipt.files else None
+    faults += [fault for fault in bank.faults if fault not in faults] if bank else []
+    matched = {}
+    for part in (part for argument in given for part in split_stack(argument)):
+        found = _digest_likeliest(runner, part, receipt.inputs)
+        recorded = min(receipt.inputs, key=lambda one: _distance(one.files, found), default=None)
+        if recorded is None:
+            faults.append(f"{part} was no input: the receipt lists none.")
+        elif differences := list(_differences(recorded.files, found)):
+            faults += [f"{part} is not the {recorded.role} input ({recorded.source}): {d}" for d in differences]
+        else:
+            matched[part] = recorded.role
     return VerifyResult(
         folder=label,
         ok=not faults,
@@ -82,7 +77,7 @@ def _output_faults(runner: Runner, folder: Path, receipt: Receipt) -> Iterator[s
             files[name] = folder / name
             continue
         try:
-            weights[name] = (banks.as_weights if name == banks.VECTORS else read_weights)(folder / name, name)
+            weights[name] = read_weights(folder / name, name)
         except RegraftError as error:
             unreadable.add(name)
             yield str(error).removesuffix(" Download it again.")
@@ -102,10 +97,10 @@ def _digest_likeliest(runner: Runner, argument: str, inputs: Sequence[Input]) ->
         return min(_distance(one.files, found) for one in inputs)
 
     if not (as_data := _digest_data(runner, argument, inputs)):
-        return _digest_input(runner, argument)
+        return _digest_input(runner, argument, inputs)
     if any(distance(as_data)):
         with suppress(RegraftError):
-            return min(as_data, _digest_input(runner, argument), key=distance)
+            return min(as_data, _digest_input(runner, argument, inputs), key=distance)
     return as_data
 
 
@@ -128,13 +123,19 @@ def _digest_data(runner: Runner, argument: str, inputs: Sequence[Input]) -> dict
     return {}
 
 
-def _digest_input(runner: Runner, argument: str) -> dict[str, FileDigest]:
+def _digest_input(runner: Runner, argument: str, inputs: Sequence[Input]) -> dict[str, FileDigest]:
     location = locate(argument)
     if location.path.is_file() and not sidefiles.matches(location.path.name, sidefiles.WEIGHTS):
         return digest_files(runner, {}, {location.path.name: location.path})
     checkpoint = open_checkpoint(location)
     (source,) = (read_adapter(checkpoint).checkpoint if is_adapter(checkpoint) else checkpoint).sources
-    return digest_files(runner, source.weights, source.files)
+    # Which files count, and which as weights, is as the receipt has it: earlier releases chose otherwise.
+    plain = {name for one in inputs for name, digest in one.files.items() if digest.tensors is None}
+    for name in plain:
+        require_inside(name, RECEIPT)
+    files = {name: location.folder / name for name in plain if (location.folder / name).is_file()}
+    weights = {name: content for name, content in source.weights.items() if name not in files}
+    return digest_files(runner, weights, {**source.files, **files})
 
 
 def _differences(expected: Mapping[str, FileDigest], found: Mapping[str, FileDigest]) -> Iterator[str]:

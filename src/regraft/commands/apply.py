@@ -1,53 +1,58 @@
 """`regraft apply`."""
 
 import math
+from typing import Annotated
 
-from regraft.checkpoint.staging import Target
-from regraft.engine.digests import hash_jobs
-from regraft.engine.runner import Runner
+import regraft
 from regraft.errors import RegraftError
-from regraft.inputs import open_adapter, open_model
-from regraft.lora.results import ApplyResult
-from regraft.options import DEFAULT_SHARD_SIZE, PathLike, parse_dtype, parse_size
+from regraft.options import (
+    AUTO,
+    DEFAULT_SHARD_SIZE,
+    Adapter,
+    AnyBase,
+    Base,
+    Device,
+    DryRun,
+    Memory,
+    Option,
+    Output,
+    Overwrite,
+    Ray,
+    Resume,
+    ShardSize,
+    TrustRemoteCode,
+    Workers,
+    command,
+    parse_dtype,
+    parse_size,
+)
 
 
+@command("regraft apply base/ adapter/ -o merged/")
 def apply(
-    base: PathLike,
-    adapter: PathLike,
-    output: PathLike,
+    base: Base,
+    adapter: Adapter,
+    output: Output,
     *,
-    scale: float = 1.0,
-    any_base: bool = False,
-    dtype: str | None = None,
-    shard_size: int | str = DEFAULT_SHARD_SIZE,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    resume: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    ray: str | None = None,
-    trust_remote_code: bool = False,
-) -> ApplyResult:
-    """Merge a PEFT LoRA into its base, and write the full model.
+    scale: Annotated[float, Option("X", "Multiplies the low-rank change, but not whole tensors.")] = 1.0,
+    any_base: AnyBase = False,
+    dtype: Annotated[str | None, Option("fp32|fp16|bf16", "That of the output; by default the base's.")] = None,
+    shard_size: ShardSize = DEFAULT_SHARD_SIZE,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    device: Device = AUTO,
+    workers: Workers = None,
+    memory: Memory = None,
+    ray: Ray = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.ApplyResult":
+    """Merge a PEFT LoRA into its base, and write the full model."""
+    from regraft.checkpoint.staging import Target
+    from regraft.engine.digests import hash_jobs
+    from regraft.engine.runner import Runner
+    from regraft.inputs import open_adapter, open_model
 
-    Args:
-        base: The model that the adapter belongs to.
-        adapter: A PEFT LoRA.
-        output: The folder to write.
-        scale: Multiplies the low-rank change. Tensors that the adapter stores whole are not scaled.
-        any_base: Apply a bound adapter to a base other than its own.
-        dtype: That of the output. By default each tensor keeps the base's.
-        shard_size: The most tensor data in one file, in bytes or as in `"2GB"`.
-        dry_run: Check that the adapter fits and say what would be written.
-        overwrite: Replace an earlier output.
-        resume: Continue an interrupted run from its finished jobs.
-        device: `auto`, `cpu`, `cuda` or `mps`.
-        workers: The number of threads. The result does not depend on it.
-        memory: The most to use, in bytes or as in `"2GB"`. The result does not depend on it.
-        ray: The address of a Ray cluster on which to run the jobs, or `local`.
-        trust_remote_code: Run the model's own code to learn its module names.
-    """
     if not math.isfinite(scale):
         raise RegraftError(f"--scale must be a finite number, not {scale}.")
     dtype, shard_size = parse_dtype(dtype), parse_size(shard_size, "--shard-size")

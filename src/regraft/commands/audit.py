@@ -1,46 +1,56 @@
 """`regraft audit`."""
 
-from regraft.data.text import SELF, read_text
-from regraft.engine.runner import Runner
+from typing import Annotated
+
+import regraft
+from regraft.commands.transplant import DONOR_FORMS, TransplantBase
 from regraft.errors import RegraftError
-from regraft.inputs import open_models
-from regraft.options import PathLike, require_tokens
-from regraft.vocab.donor import open_donor
+from regraft.options import (
+    AUTO,
+    DEFAULT_SEED,
+    SELF,
+    AnyBase,
+    Argument,
+    Device,
+    MaxTokens,
+    Memory,
+    Option,
+    PathLike,
+    Seed,
+    Switch,
+    TrustRemoteCode,
+    Workers,
+    command,
+    require_tokens,
+)
 from regraft.vocab.limits import DEFAULT_TOKENS, LEAST_TOKENS
-from regraft.vocab.results import AuditResult
 
 
+@command("regraft audit HuggingFaceTB/SmolLM2-135M openai-community/gpt2 draft/", has_page=True)
 def audit(
-    base: PathLike,
-    donor: PathLike,
-    output: PathLike,
+    base: TransplantBase,
+    donor: Annotated[PathLike, Argument("DONOR", f"{DONOR_FORMS} For added tokens, OUTPUT itself.")],
+    output: Annotated[PathLike, Argument("OUTPUT", "The transplant, from any tool.")],
     *,
-    text: PathLike = SELF,
-    weights_only: bool = False,
-    max_tokens: int = DEFAULT_TOKENS,
-    any_base: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
-) -> AuditResult:
-    """Check a transplant that any tool made. The result's `ok` is false if a check fails.
+    text: Annotated[PathLike, Option("FILE|self", "Plain text or JSON Lines; self has BASE write the text.")] = SELF,
+    weights_only: Annotated[bool, Switch("Run no model.")] = False,
+    max_tokens: MaxTokens = DEFAULT_TOKENS,
+    any_base: AnyBase = False,
+    device: Device = AUTO,
+    workers: Workers = None,
+    memory: Memory = None,
+    seed: Seed = DEFAULT_SEED,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.AuditResult":
+    """Check every row of a tokenizer transplant. Exits with 1 if a check fails.
 
-    Args:
-        base: The model that gave the weights.
-        donor: The model or tokenizer that gave the tokens. After adding tokens, that is the output itself.
-        output: The transplant.
-        text: A file to measure bits per byte on, or `"self"` to have the base write the text.
-        weights_only: Run no model.
-        max_tokens: About how much of the text to use.
-        any_base: Apply a bound adapter to a base other than its own.
-        device: `auto`, `cpu`, `cuda` or `mps`.
-        workers: The number of threads.
-        memory: The most memory to use, in bytes or as in `"8GB"`. A model that would not fit in it is not run.
-        seed: For writing and sampling the text, and for the intervals.
-        trust_remote_code: Run code that comes with the models or their tokenizers.
+    BASE gave the weights, and DONOR the tokenizer. Some tools use these two words the other way round.
     """
+    from regraft.data.text import read_text
+    from regraft.engine.runner import Runner
+    from regraft.inputs import open_models
+    from regraft.vocab.donor import open_donor
+
     require_tokens(max_tokens, LEAST_TOKENS)
     if weights_only and text != SELF:
         raise RegraftError("--weights-only runs no model, so it takes no --text.")

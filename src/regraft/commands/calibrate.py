@@ -2,94 +2,121 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Annotated
 
-from regraft.calibration import temperatures
-from regraft.calibration.data import data_files, rows_for
-from regraft.calibration.logits import read_logits
-from regraft.calibration.results import CalibrateResult, Fitted
-from regraft.calibration.settings import Settings
-from regraft.calibration.validation import ValidatedFit
-from regraft.checkpoint.staging import Target, staged
-from regraft.data.tables import DataFile
-from regraft.engine.digests import hash_jobs
-from regraft.engine.runner import Runner
-from regraft.engine.writer import Plan, write
+import regraft
 from regraft.errors import RegraftError
-from regraft.formats.jsonfiles import dump_json
-from regraft.formats.receipt import Entry
-from regraft.inputs import open_model
-from regraft.options import DEFAULT_SHARD_SIZE, PathLike, parse_size
-from regraft.provenance import describe_files, describe_inputs
+from regraft.options import (
+    AUTO,
+    DEFAULT_SEED,
+    DEFAULT_SHARD_SIZE,
+    MODEL_FORMS,
+    OUTPUT,
+    AnyBase,
+    Argument,
+    Device,
+    DryRun,
+    Memory,
+    Option,
+    Overwrite,
+    PathLike,
+    Seed,
+    ShardSize,
+    TrustRemoteCode,
+    Workers,
+    command,
+    parse_size,
+)
+
+By = Annotated[str | None, Option("COLUMN", "Fit a temperature for each value of this column.")]
+MinCount = Annotated[int, Option("N", "A smaller bucket falls back to its type, then to all rows.")]
+MIN_COUNT = 40
+MinTemperature = Annotated[float, Option("T", "The lower bound of the fit.")]
+MIN_TEMPERATURE = 0.05
+MaxTemperature = Annotated[float, Option("T", "The upper bound of the fit.")]
+MAX_TEMPERATURE = 20.0
+Link = Annotated[str | None, Option("softmax|sigmoid", "sigmoid takes each logit as a yes or no.")]
+Rule = Annotated[str, Option("exact|thx01", "thx01 follows that project's own recipe.")]
+RULE = "exact"
+ShuffleOptions = Annotated[
+    str | None, Option("MIN:MAX", "Ask a decision model's choices with subsets of this many options.")
+]
+Folds = Annotated[int, Option("N", "For cross-validating the figures.")]
+FOLDS = 5
+Bins = Annotated[int, Option("N", "For the calibration error.")]
+BINS = 10
+TextColumn = Annotated[str, Option("NAME", "A classifier's text.")]
+TEXT_COLUMN = "text"
+TextPairColumn = Annotated[str | None, Option("NAME", "Its second text; by default any text_pair.")]
+LabelColumn = Annotated[str, Option("NAME", "The answer: a name, an index, or each option's share.")]
+LABEL_COLUMN = "label"
+PromptColumn = Annotated[str, Option("NAME", "A language model's prompt.")]
+PROMPT_COLUMN = "prompt"
+ChoicesColumn = Annotated[str, Option("NAME", "The options that may follow the prompt.")]
+CHOICES_COLUMN = "choices"
 
 
+@command("regraft calibrate classifier/ --data held_out.csv -o calibrated/")
 def calibrate(
-    model: PathLike | None = None,
-    output: PathLike | None = None,
+    model: Annotated[
+        PathLike | None, Argument("MODEL", f"A classifier, a causal LM or a decision model. {MODEL_FORMS}")
+    ] = None,
+    output: Annotated[PathLike | None, OUTPUT] = None,
     *,
-    data: PathLike | Sequence[PathLike] = (),
-    logits: PathLike | None = None,
-    by: str | None = None,
-    min_count: int = 40,
-    min_temperature: float = 0.05,
-    max_temperature: float = 20.0,
-    link: str | None = None,
-    rule: str = "exact",
-    shuffle_options: str | None = None,
-    folds: int = 5,
-    bins: int = 10,
-    text_column: str = "text",
-    text_pair_column: str | None = None,
-    label_column: str = "label",
-    prompt_column: str = "prompt",
-    choices_column: str = "choices",
-    shard_size: int | str = DEFAULT_SHARD_SIZE,
-    any_base: bool = False,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
-) -> CalibrateResult:
-    """Fit the temperatures that make a model's probabilities match how often it is right.
+    data: Annotated[
+        PathLike | Sequence[PathLike],
+        Option("FILE", "Labelled rows: JSON Lines, CSV or Parquet. May repeat.", repeats=True),
+    ] = (),
+    logits: Annotated[
+        PathLike | None, Option("FILE", "Fit on saved logits and labels, with no model. May be an .npz.")
+    ] = None,
+    by: By = None,
+    min_count: MinCount = MIN_COUNT,
+    min_temperature: MinTemperature = MIN_TEMPERATURE,
+    max_temperature: MaxTemperature = MAX_TEMPERATURE,
+    link: Link = None,
+    rule: Rule = RULE,
+    shuffle_options: ShuffleOptions = None,
+    folds: Folds = FOLDS,
+    bins: Bins = BINS,
+    text_column: TextColumn = TEXT_COLUMN,
+    text_pair_column: TextPairColumn = None,
+    label_column: LabelColumn = LABEL_COLUMN,
+    prompt_column: PromptColumn = PROMPT_COLUMN,
+    choices_column: ChoicesColumn = CHOICES_COLUMN,
+    shard_size: ShardSize = DEFAULT_SHARD_SIZE,
+    any_base: AnyBase = False,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    device: Device = AUTO,
+    workers: Workers = None,
+    memory: Memory = None,
+    seed: Seed = DEFAULT_SEED,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.CalibrateResult":
+    """Fit temperatures, so that a model's probabilities can be trusted."""
+    from regraft.calibration.data import data_files, rows_for
+    from regraft.calibration.logits import calibrate_logits
+    from regraft.calibration.results import CalibrateResult, Fitted
+    from regraft.calibration.settings import Settings
+    from regraft.checkpoint.staging import Target, staged
+    from regraft.data.tables import DataFile
+    from regraft.engine.digests import hash_jobs
+    from regraft.engine.runner import Runner
+    from regraft.engine.writer import write
+    from regraft.formats.receipt import Entry
+    from regraft.inputs import open_model
+    from regraft.provenance import describe_files, describe_inputs
 
-    Args:
-        model: A text classifier, a causal language model, or a laya or thx01 decision model.
-        output: The folder to write: the model with its temperatures, or for `logits` only `calibration.json`.
-        data: One or more files of labelled rows: JSON Lines, CSV or Parquet.
-        logits: Instead of a model and data, a file of `logits` and `label`. It may also be an `.npz`.
-        by: The column whose values are the buckets. By default they are question type and option count.
-        min_count: A bucket with fewer questions falls back to its type, and then to the global value.
-        min_temperature: The lower bound of the fit.
-        max_temperature: The upper bound.
-        link: `softmax` or `sigmoid`. By default the head's own; for `logits`, sigmoid where a row has one logit.
-        rule: `exact`, or `thx01` for that project's grid, rounding and medians.
-        shuffle_options: For decision models, as in `"5:24"`: ask each choice with subsets of this many options.
-        folds: For cross-validating the figures. The saved temperatures are fitted on all rows.
-        bins: For the calibration error and the reliability curves.
-        text_column: The name of that column; likewise the next four.
-        text_pair_column: By default `text_pair`, if there is one.
-        label_column: It holds a name, an index, or each option's share.
-        prompt_column: For a language model.
-        choices_column: For a language model.
-        shard_size: The most tensor data in one file, in bytes or as in `"2GB"`.
-        any_base: Apply a bound adapter to a base other than its own.
-        dry_run: Check the model and the rows, and run nothing.
-        overwrite: Replace an earlier output.
-        device: `auto`, `cpu`, `cuda` or `mps`.
-        workers: The number of threads that read and write the weights.
-        memory: The most memory to use. The model runs whole, so one that would not fit is refused.
-        seed: For the folds, the intervals and the subsets of options.
-        trust_remote_code: Run the model's own code.
-    """
     settings = Settings.among(locals())
     shard_size = parse_size(shard_size, "--shard-size")
     if output is None:
         raise RegraftError("calibrate needs an output folder.")
     if logits is not None and model is None and not data:
         file = DataFile.at(logits)
-        return _from_logits(file, Target.checked(output, (), overwrite=overwrite, also=[file.path]), settings, dry_run)
+        return calibrate_logits(
+            file, Target.checked(output, (), overwrite=overwrite, also=[file.path]), settings, dry_run
+        )
     if model is None or logits is not None:
         raise RegraftError("Give either MODEL with --data FILE, or --logits FILE alone.")
 
@@ -134,18 +161,3 @@ def calibrate(
             outcome = result(done.fitted, done.notes, done.warnings)
             written.publish("calibrate", options, inputs + describe_files("data", *files), account, outcome)
             return outcome
-
-
-def _from_logits(file: DataFile, target: Target, settings: Settings, dry_run: bool) -> CalibrateResult:
-    settings.refuse_shuffling()
-    scored = read_logits(file, settings)
-    fitted = Fitted(kind="logits", rows=len(scored.rows), questions=len(scored.rows))
-    if dry_run:
-        return CalibrateResult(**dict(fitted), source=file.label, output=target.label, dry_run=True)
-    fit = ValidatedFit(scored, settings)
-    fitted, warnings = fit.report(fitted)
-    result = CalibrateResult(**dict(fitted), source=file.label, output=target.label, dry_run=False, warnings=warnings)
-    with Runner(1) as runner, staged(target) as stage:
-        written = write(runner, stage, Plan({}, {temperatures.FILE: dump_json(fit.calibration.model_dump())}))
-        written.publish("calibrate", asdict(settings), describe_files("logits", file), [], result)
-    return result

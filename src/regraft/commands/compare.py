@@ -1,44 +1,53 @@
 """`regraft compare`."""
 
-from regraft.checks.results import CompareResult
-from regraft.data.text import SELF, read_text
-from regraft.engine.runner import Runner
+from typing import Annotated
+
+import regraft
 from regraft.errors import RegraftError
-from regraft.inputs import open_models
-from regraft.options import DEFAULT_TOKENS, PathLike, require_tokens
+from regraft.options import (
+    AUTO,
+    DEFAULT_SEED,
+    DEFAULT_TOKENS,
+    MODEL_FORMS,
+    SELF,
+    AnyBase,
+    Argument,
+    Device,
+    MaxTokens,
+    Memory,
+    Option,
+    PathLike,
+    Seed,
+    TrustRemoteCode,
+    Workers,
+    command,
+    require_tokens,
+)
 
 _LEAST_TOKENS = 32
 
 
+@command("regraft compare tuned/ base/+adapter/ --max-kl 0.01", has_page=True)
 def compare(
-    a: PathLike,
-    b: PathLike,
+    a: Annotated[PathLike, Argument("A", f"The reference. {MODEL_FORMS}")],
+    b: Annotated[PathLike, Argument("B", "The model to judge, in any of the same forms.")],
     *,
-    text: PathLike = SELF,
-    max_kl: float | None = None,
-    max_tokens: int = DEFAULT_TOKENS,
-    any_base: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
-) -> CompareResult:
-    """Run two models on the same text, and say how far B's predictions are from A's.
+    text: Annotated[PathLike, Option("FILE|self", "Plain text or JSON Lines; self has A write the text.")] = SELF,
+    max_kl: Annotated[float | None, Option("X", "Exit with 1 if the KL divergence is above this.")] = None,
+    max_tokens: MaxTokens = DEFAULT_TOKENS,
+    any_base: AnyBase = False,
+    device: Device = AUTO,
+    workers: Workers = None,
+    memory: Memory = None,
+    seed: Seed = DEFAULT_SEED,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.CompareResult":
+    """Run two models on the same text, and say how far B's predictions are from A's."""
+    from regraft.checks.results import CompareResult
+    from regraft.data.text import read_text
+    from regraft.engine.runner import Runner
+    from regraft.inputs import open_models
 
-    Args:
-        a: The reference.
-        b: The model to judge. Either may be `BASE+ADAPTER`.
-        text: A file of plain text or JSON Lines, or `"self"` to have A write the text.
-        max_kl: The result's `ok` is false if the KL divergence is above this.
-        max_tokens: About how much of the text to use.
-        any_base: Apply a bound adapter to a base other than its own.
-        device: `auto`, `cpu`, `cuda` or `mps`.
-        workers: The number of threads that read the weights.
-        memory: The most to use, in bytes or as in `"2GB"`. Models that would not fit are refused.
-        seed: For writing and sampling the text, and for the intervals.
-        trust_remote_code: Run the models' own code.
-    """
     if max_kl is not None and not max_kl >= 0:
         raise RegraftError(f"--max-kl must be 0 or more, not {max_kl}.")
     require_tokens(max_tokens, _LEAST_TOKENS)

@@ -1,31 +1,39 @@
 """`regraft diff`."""
 
-from regraft.checks.results import DiffResult
-from regraft.delta.prefetch import likely_layers, start_torch
-from regraft.engine.runner import Runner
-from regraft.inputs import open_models
-from regraft.options import PathLike
+import regraft
+from regraft.options import (
+    AUTO,
+    DEFAULT_SEED,
+    AnyBase,
+    Base,
+    Device,
+    Memory,
+    Seed,
+    TrustRemoteCode,
+    Tuned,
+    Workers,
+    command,
+)
 
 
+@command("regraft diff base/ tuned/", has_page=True)
 def diff(
-    base: PathLike,
-    tuned: PathLike,
+    base: Base,
+    tuned: Tuned,
     *,
-    any_base: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
-) -> DiffResult:
+    any_base: AnyBase = False,
+    device: Device = AUTO,
+    workers: Workers = None,
+    memory: Memory = None,
+    seed: Seed = DEFAULT_SEED,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.DiffResult":
     """Say what changed between two models, by how much, and at what rank."""
-    old, new = open_models(f"{tuned} cannot be compared with {base}", base, tuned, any_base=any_base)
-    with Runner(workers, memory) as runner:
-        start_torch(runner, device, old, new)
-        from regraft.delta.rank import measure
+    from regraft.workspace import Workspace
 
-        with runner.ahead(matrix.job(measure, True) for _, matrix in likely_layers(old, new, seed)):
-            from regraft.checks.diff import differences
-            from regraft.models.classes import Classes
-
-        return differences(runner, Classes(trust_remote_code), old, new, seed)
+    with Workspace("diff", locals()) as work:
+        old, new = work.open_models(f"{tuned} cannot be compared with {base}", base=base, tuned=tuned)
+        with work.hashing(value for model in (old, new) for value in model.base.tensors.values()):
+            work.use_torch()
+            from regraft.checks.diff import diff_models
+        return diff_models(work, old, new)

@@ -2,71 +2,82 @@
 
 import os
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
-from regraft.checkpoint.staging import Target
-from regraft.data.text import read_text
-from regraft.delta.prefetch import likely_layers, start_torch
-from regraft.engine.runner import Runner
-from regraft.inputs import open_models
-from regraft.lora.extracting.settings import LEAST_TOKENS, Settings, parse_patterns
-from regraft.lora.results import ExtractResult
-from regraft.options import DEFAULT_TOKENS, PathLike, parse_dtype, parse_rank, parse_size
+import regraft
+from regraft.options import (
+    AUTO,
+    DEFAULT_SEED,
+    DEFAULT_TOKENS,
+    AnyBase,
+    Base,
+    Device,
+    DryRun,
+    FactorDType,
+    MaxTokens,
+    Memory,
+    Option,
+    Output,
+    Overwrite,
+    PathLike,
+    Portable,
+    Ray,
+    Resume,
+    Seed,
+    Switch,
+    TrustRemoteCode,
+    Tuned,
+    Workers,
+    command,
+    parse_dtype,
+    parse_rank,
+    parse_size,
+)
 
 
+@command("regraft extract base/ tuned/ -o adapter/")
 def extract(
-    base: PathLike,
-    tuned: PathLike,
-    output: PathLike,
+    base: Base,
+    tuned: Tuned,
+    output: Output,
     *,
-    rank: int | Literal["auto"] = "auto",
-    exact: bool = False,
-    text: PathLike | None = None,
-    max_tokens: int = DEFAULT_TOKENS,
-    budget: int | str | None = None,
-    portable: bool = False,
-    include: str | Sequence[str] = (),
-    exclude: str | Sequence[str] = (),
-    strict: bool = False,
-    dtype: str | None = None,
-    any_base: bool = False,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    resume: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    ray: str | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
-) -> ExtractResult:
-    """Write the PEFT adapter that turns `base` into `tuned`.
+    rank: Annotated[
+        int | Literal["auto"], Option("N|auto", "auto finds a merged LoRA's rank, and gives any other change 64.")
+    ] = "auto",
+    exact: Annotated[bool, Switch("Add a patch, with which apply rebuilds TUNED bit for bit.")] = False,
+    text: Annotated[
+        PathLike | None, Option("FILE|self", "Keep the layers' outputs on this text, or on text that TUNED writes.")
+    ] = None,
+    max_tokens: MaxTokens = DEFAULT_TOKENS,
+    budget: Annotated[int | str | None, Option("SIZE", "Choose the ranks to fit a file of this size.")] = None,
+    portable: Portable = False,
+    include: Annotated[
+        str | Sequence[str], Option("REGEX", "Extract only tensors whose names hold this. May repeat.", repeats=True)
+    ] = (),
+    exclude: Annotated[
+        str | Sequence[str], Option("REGEX", "Leave out tensors whose names hold this. May repeat.", repeats=True)
+    ] = (),
+    strict: Annotated[bool, Switch("Refuse anything but a pure LoRA merge.")] = False,
+    dtype: FactorDType = None,
+    any_base: AnyBase = False,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    device: Device = AUTO,
+    workers: Workers = None,
+    memory: Memory = None,
+    ray: Ray = None,
+    seed: Seed = DEFAULT_SEED,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.ExtractResult":
+    """Write the PEFT adapter that turns BASE into TUNED."""
+    from regraft.checkpoint.staging import Target
+    from regraft.data.text import read_text
+    from regraft.delta.prefetch import likely_layers, start_torch
+    from regraft.engine.runner import Runner
+    from regraft.inputs import open_models
+    from regraft.lora.extracting.settings import LEAST_TOKENS, Settings, parse_patterns
 
-    Args:
-        base: The model that was fine-tuned.
-        tuned: The fine-tune.
-        output: The folder to write.
-        rank: The rank of every module. `"auto"` finds that of a merged LoRA, and gives any other change 64.
-        exact: Add a patch with which `apply` rebuilds the fine-tune bit for bit.
-        text: Keep each layer's outputs on this file's text, or on what the fine-tune writes itself (`"self"`).
-        max_tokens: About how much of the text to use.
-        budget: The most that the adapter's file may take, in bytes or as in `"20MB"`. It sets each module's rank.
-        portable: Write only what every runtime reads the same way: linear layers, at one rank.
-        include: Regular expressions; only tensors whose names hold one are extracted.
-        exclude: Regular expressions; tensors whose names hold one are left out.
-        strict: Refuse anything but a pure LoRA merge.
-        dtype: That of the factors; float32 by default.
-        any_base: In `BASE+ADAPTER`, apply a bound adapter to a base other than its own.
-        dry_run: Check the two models' headers and configs, and write nothing.
-        overwrite: Replace an earlier output.
-        resume: Continue an interrupted run from its finished jobs.
-        device: `auto`, `cpu`, `cuda` or `mps`.
-        workers: The number of threads. The result does not depend on it.
-        memory: The most to use, in bytes or as in `"2GB"`. The result does not depend on it.
-        ray: The address of a Ray cluster on which to run the jobs, or `local`.
-        seed: For the randomised SVD and the text.
-        trust_remote_code: Run the model's own code to learn its module names.
-    """
     settings = Settings(
         rank=parse_rank(rank),
         exact=exact,

@@ -1,69 +1,83 @@
 """`regraft merge`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from regraft.checkpoint.staging import Target
-from regraft.engine.devices import parse_device
-from regraft.engine.runner import Runner
-from regraft.merging.inputs import Inputs, Names
-from regraft.merging.merge import Merger
-from regraft.merging.recipes.findings import Findings
-from regraft.merging.recipes.parsing import parse_recipe
-from regraft.merging.recipes.requests import Options, Request, Settings
-from regraft.merging.results import MergeResult
-from regraft.merging.workbench import Workbench
-from regraft.options import PathLike, parse_dtype, parse_size
+import regraft
+from regraft.options import (
+    AUTO,
+    MODEL_FORMS,
+    AnyBase,
+    Argument,
+    Device,
+    Memory,
+    Option,
+    Output,
+    Overwrite,
+    PathLike,
+    Ray,
+    Resume,
+    Switch,
+    TrustRemoteCode,
+    Workers,
+    command,
+    parse_dtype,
+    parse_size,
+)
 
 
+@command("regraft merge a/ b/ --weights 0.3,0.7 -o merged/")
 def merge(
-    models: PathLike | Sequence[PathLike] | Mapping[str, Any],
-    output: PathLike,
+    models: Annotated[
+        PathLike | Sequence[PathLike] | Mapping[str, Any],
+        Argument(
+            "RECIPE.yaml | MODEL MODEL...",
+            f"A mergekit recipe, an earlier merge's regraft.json, or the models. {MODEL_FORMS}",
+            repeats=True,
+        ),
+    ],
+    output: Output,
     *,
-    weights: str | Sequence[float] | None = None,
-    method: str | None = None,
-    base: PathLike | None = None,
-    parameters: Settings | None = None,
-    files_from: PathLike | None = None,
-    lenient: bool = False,
-    dtype: str | None = None,
-    shard_size: int | str | None = None,
-    any_base: bool = False,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    resume: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    ray: str | None = None,
-    seed: int | None = None,
-    trust_remote_code: bool = False,
-) -> MergeResult:
-    """Merge models, by a mergekit recipe or by the options.
+    weights: Annotated[str | Sequence[float] | None, Option("W,W...", "One for each model; equal by default.")] = None,
+    method: Annotated[
+        str | None, Option("NAME", "linear by default; slerp, ties, dare_ties or any other of mergekit's.")
+    ] = None,
+    base: Annotated[PathLike | None, Option("MODEL", "The model that the others were tuned from.")] = None,
+    parameters: Annotated[
+        Mapping[str, Any] | Sequence[str] | None,
+        Option("NAME=VALUE", "A parameter of the method. May repeat.", flag="--set", repeats=True),
+    ] = None,
+    files_from: Annotated[
+        PathLike | None,
+        Option("MODEL", "Gives the config, tokenizer and other files; by default the base, else the first."),
+    ] = None,
+    lenient: Annotated[bool, Switch("Only warn of unknown keys and of filters that match nothing.")] = False,
+    dtype: Annotated[
+        str | None, Option("fp32|fp16|bf16", "That of the output; by default the recipe's or the models'.")
+    ] = None,
+    shard_size: Annotated[int | str | None, Option("SIZE", "The most tensor data in one file; 5GB by default.")] = None,
+    any_base: AnyBase = False,
+    dry_run: Annotated[bool, Switch("Check everything and print each tensor's plan.")] = False,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    device: Device = AUTO,
+    workers: Workers = None,
+    memory: Memory = None,
+    ray: Ray = None,
+    seed: Annotated[int | None, Option("N", "Seeds the random masks; 0 by default.")] = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.MergeResult":
+    """Merge models: their average, or any mergekit recipe."""
+    from regraft.checkpoint.staging import Target
+    from regraft.engine.devices import parse_device
+    from regraft.engine.runner import Runner
+    from regraft.merging.inputs import Inputs, Names
+    from regraft.merging.merge import Merger
+    from regraft.merging.recipes.findings import Findings
+    from regraft.merging.recipes.parsing import parse_recipe
+    from regraft.merging.recipes.requests import Options, Request
+    from regraft.merging.workbench import Workbench
 
-    Args:
-        models: The models; or a recipe, as a YAML file or a mapping; or the `regraft.json` of a merge to repeat.
-        output: The folder to write.
-        weights: One for each model; equal by default.
-        method: `linear` by default.
-        base: The model that the others were tuned from, for the methods that need one.
-        parameters: The method's, as a mapping or as in `["density=0.5"]`.
-        files_from: The model whose config, tokenizer and other side files the output gets. By default the base, else
-            the first model.
-        lenient: Only warn of unknown keys and parameters, and of filters that match nothing.
-        dtype: That of the output. It overrides the recipe's.
-        shard_size: The most tensor data in one file; 5 GB by default.
-        any_base: Apply a bound adapter to a base other than its own.
-        dry_run: Check everything and return the plan.
-        overwrite: Replace an earlier output.
-        resume: Continue an interrupted run from its finished jobs.
-        device: `auto`, `cpu`, `cuda` or `mps`.
-        workers: The number of threads. The result does not depend on it.
-        memory: The most to use, in bytes or as in `"2GB"`. The result does not depend on it.
-        ray: The address of a Ray cluster on which to run the jobs, or `local`.
-        seed: For the methods that draw at random; 0 by default.
-        trust_remote_code: Run the models' own code, where their classes or tokenizers are needed.
-    """
     request = Request.of(models, weights, method, base, parameters)
     earlier = request.options
     findings = Findings(f"{request.label} cannot be run", lenient or earlier.lenient)

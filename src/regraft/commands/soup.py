@@ -1,73 +1,114 @@
 """`regraft soup`."""
 
-import math
 import os
 from collections.abc import Sequence
+from typing import Annotated
 
-from regraft.calibration.data import data_files, rows_for
-from regraft.calibration.results import SoupResult
-from regraft.calibration.settings import Settings
-from regraft.calibration.soup_search import Weights
-from regraft.checkpoint.decision import is_decision_model
-from regraft.checkpoint.staging import Target, staged
-from regraft.engine.digests import hash_jobs
-from regraft.engine.runner import Runner
+import regraft
+from regraft.commands.calibrate import (
+    BINS,
+    CHOICES_COLUMN,
+    FOLDS,
+    LABEL_COLUMN,
+    MAX_TEMPERATURE,
+    MIN_COUNT,
+    MIN_TEMPERATURE,
+    PROMPT_COLUMN,
+    RULE,
+    TEXT_COLUMN,
+    Bins,
+    By,
+    ChoicesColumn,
+    Folds,
+    LabelColumn,
+    Link,
+    MaxTemperature,
+    MinCount,
+    MinTemperature,
+    PromptColumn,
+    Rule,
+    ShuffleOptions,
+    TextColumn,
+    TextPairColumn,
+)
 from regraft.errors import RegraftError
-from regraft.merging.averaging import Averages
-from regraft.options import DEFAULT_SHARD_SIZE, PathLike, parse_dtype, parse_size, parse_weights
+from regraft.options import (
+    AUTO,
+    DEFAULT_SEED,
+    DEFAULT_SHARD_SIZE,
+    MODEL_FORMS,
+    AnyBase,
+    Argument,
+    Device,
+    DryRun,
+    Memory,
+    Option,
+    Output,
+    Overwrite,
+    PathLike,
+    Seed,
+    ShardSize,
+    TrustRemoteCode,
+    Workers,
+    command,
+    parse_dtype,
+    parse_size,
+)
 
 
+@command("regraft soup run1/ run2/ --data held_out.csv -o soup/")
 def soup(
-    models: Sequence[PathLike],
-    output: PathLike,
+    models: Annotated[Sequence[PathLike], Argument("MODEL MODEL...", f"What to average. {MODEL_FORMS}", repeats=True)],
+    output: Output,
     *,
-    data: PathLike | Sequence[PathLike],
-    weights: str | Sequence[float] | None = None,
-    by: str | None = None,
-    min_count: int = 40,
-    min_temperature: float = 0.05,
-    max_temperature: float = 20.0,
-    link: str | None = None,
-    rule: str = "exact",
-    shuffle_options: str | None = None,
-    folds: int = 5,
-    bins: int = 10,
-    text_column: str = "text",
-    text_pair_column: str | None = None,
-    label_column: str = "label",
-    prompt_column: str = "prompt",
-    choices_column: str = "choices",
-    files_from: PathLike | None = None,
-    dtype: str | None = None,
-    shard_size: int | str = DEFAULT_SHARD_SIZE,
-    any_base: bool = False,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
-) -> SoupResult:
-    """Average models, refit the average's temperatures, and compare it with each of them.
+    data: Annotated[
+        PathLike | Sequence[PathLike],
+        Option("FILE", "Labelled rows: JSON Lines, CSV or Parquet. May repeat.", repeats=True),
+    ],
+    weights: Annotated[
+        str | Sequence[float] | None, Option("W,W...", "One for each model. By default they are searched for.")
+    ] = None,
+    by: By = None,
+    min_count: MinCount = MIN_COUNT,
+    min_temperature: MinTemperature = MIN_TEMPERATURE,
+    max_temperature: MaxTemperature = MAX_TEMPERATURE,
+    link: Link = None,
+    rule: Rule = RULE,
+    shuffle_options: ShuffleOptions = None,
+    folds: Folds = FOLDS,
+    bins: Bins = BINS,
+    text_column: TextColumn = TEXT_COLUMN,
+    text_pair_column: TextPairColumn = None,
+    label_column: LabelColumn = LABEL_COLUMN,
+    prompt_column: PromptColumn = PROMPT_COLUMN,
+    choices_column: ChoicesColumn = CHOICES_COLUMN,
+    files_from: Annotated[
+        PathLike | None, Option("MODEL", "Gives the config and tokenizer; by default the first model.")
+    ] = None,
+    dtype: Annotated[str | None, Option("fp32|fp16|bf16", "That of the output.")] = None,
+    shard_size: ShardSize = DEFAULT_SHARD_SIZE,
+    any_base: AnyBase = False,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    device: Device = AUTO,
+    workers: Workers = None,
+    memory: Memory = None,
+    seed: Seed = DEFAULT_SEED,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.SoupResult":
+    """Average models, refit their temperatures, and compare the result with each of them."""
+    from regraft.calibration.data import data_files, rows_for
+    from regraft.calibration.settings import Settings, parse_shares
+    from regraft.checkpoint.decision import is_decision_model
+    from regraft.checkpoint.staging import Target, staged
+    from regraft.engine.digests import hash_jobs
+    from regraft.engine.runner import Runner
+    from regraft.merging.averaging import Averages
 
-    The arguments that are not described here are those of `calibrate`.
-
-    Args:
-        models: Two or more classifiers, causal language models or decision models.
-        output: The folder to write.
-        data: One or more files of labelled rows that none of the models was trained on.
-        weights: One for each model, scaled to sum to 1. By default they are searched for on half of the rows.
-        rule: `thx01` also saves in fp16, with the first model's sub-folders and the second's config.
-        files_from: The model that gives the config and tokenizer, and so the order that a label's index counts in. By
-            default the first.
-        dtype: That of the output.
-        seed: Also decides which rows the search sees.
-    """
     settings = Settings.among(locals())
     if isinstance(models, str | os.PathLike) or len(models) < 2:
         raise RegraftError("soup needs two or more models. For one, use calibrate.")
-    shares = None if weights is None else _shares(weights, len(models))
+    shares = None if weights is None else parse_shares(weights, len(models))
     dtype, shard_size = parse_dtype(dtype), parse_size(shard_size, "--shard-size")
     files, is_thx01 = data_files(data), settings.rule == "thx01"
     if is_thx01 and (files_from or dtype not in (None, "float16")):
@@ -99,10 +140,3 @@ def soup(
             return souping.preview(target)
         with staged(target) as stage:
             return souping.run(stage, files)
-
-
-def _shares(typed: str | Sequence[float], count: int) -> Weights:
-    weights = parse_weights(typed, count)
-    if (total := math.fsum(weights)) <= 1e-8 * max(map(abs, weights)):
-        raise RegraftError(f"--weights must sum to more than 0, and {typed!r} does not.")
-    return tuple(weight / total for weight in weights)

@@ -1,72 +1,94 @@
 """`regraft transplant`."""
 
-from regraft.checkpoint.staging import Target
-from regraft.data.text import read_text
-from regraft.data.token_lists import Listed, read_map, read_tokens
-from regraft.engine.digests import hash_jobs
-from regraft.engine.runner import Runner
+from typing import Annotated
+
+import regraft
 from regraft.errors import RegraftError
-from regraft.inputs import Model, open_model
-from regraft.options import DEFAULT_SHARD_SIZE, PathLike, parse_dtype, parse_size, require_tokens
-from regraft.vocab.donor import open_donor
-from regraft.vocab.grafting.settings import DEFAULT_K, Settings
+from regraft.options import (
+    AUTO,
+    DEFAULT_SEED,
+    DEFAULT_SHARD_SIZE,
+    MODEL_FORMS,
+    OUTPUT,
+    AnyBase,
+    Argument,
+    Device,
+    DryRun,
+    MaxTokens,
+    Memory,
+    Option,
+    Overwrite,
+    PathLike,
+    Ray,
+    Resume,
+    Seed,
+    ShardSize,
+    Switch,
+    TrustRemoteCode,
+    Workers,
+    command,
+    parse_dtype,
+    parse_size,
+    require_tokens,
+)
 from regraft.vocab.limits import DEFAULT_TOKENS, LEAST_TOKENS
-from regraft.vocab.results import TransplantResult
+
+DONOR_FORMS = "Gives the tokenizer: a model in any of the same forms, or a tokenizer alone."
+TransplantBase = Annotated[PathLike, Argument("BASE", f"Gives the weights. {MODEL_FORMS}")]
 
 
+@command("regraft transplant HuggingFaceTB/SmolLM2-135M openai-community/gpt2 -o draft/")
 def transplant(
-    base: PathLike,
-    donor: PathLike | None = None,
-    output: PathLike | None = None,
+    base: TransplantBase,
+    donor: Annotated[PathLike | None, Argument("[DONOR]", DONOR_FORMS)] = None,
+    output: Annotated[PathLike | None, OUTPUT] = None,
     *,
-    add_tokens: PathLike | None = None,
-    method: str = "auto",
-    k: int | None = None,
-    map: PathLike | None = None,
-    text: PathLike | None = None,
-    max_tokens: int = DEFAULT_TOKENS,
-    vocab_size: int | None = None,
-    force: bool = False,
-    any_base: bool = False,
-    dtype: str | None = None,
-    shard_size: int | str = DEFAULT_SHARD_SIZE,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    resume: bool = False,
-    device: str = "auto",
-    workers: int | None = None,
-    memory: int | str | None = None,
-    ray: str | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
-) -> TransplantResult:
-    """Write the base's weights with the donor's tokenizer.
+    add_tokens: Annotated[
+        PathLike | None, Option("FILE", "With no DONOR: add these tokens, one on each line, to BASE's own.")
+    ] = None,
+    method: Annotated[
+        str,
+        Option(
+            "auto|ridge|omp|nearest|subword|mean",
+            "How new rows are made. auto takes ridge, or subword without DONOR's weights, and measures.",
+        ),
+    ] = "auto",
+    k: Annotated[int | None, Option("N", "Neighbours for ridge (64) and nearest (8), or atoms for omp (64).")] = None,
+    map: Annotated[
+        PathLike | None, Option("FILE", "JSON or YAML that gives tokens a text, whose rows in BASE they take.")
+    ] = None,
+    text: Annotated[
+        PathLike | None, Option("FILE|self", "Measure bits per byte on this, or on what BASE writes (auto's default).")
+    ] = None,
+    max_tokens: MaxTokens = DEFAULT_TOKENS,
+    vocab_size: Annotated[int | None, Option("N", "Rows; by default what DONOR's config says.")] = None,
+    force: Annotated[bool, Switch("Write a result even if it is worse than mean rows.")] = False,
+    any_base: AnyBase = False,
+    dtype: Annotated[str | None, Option("fp32|fp16|bf16", "That of the output; by default BASE's.")] = None,
+    shard_size: ShardSize = DEFAULT_SHARD_SIZE,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    device: Device = AUTO,
+    workers: Workers = None,
+    memory: Memory = None,
+    ray: Ray = None,
+    seed: Seed = DEFAULT_SEED,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.TransplantResult":
+    """Write BASE's weights with DONOR's tokenizer.
 
-    Args:
-        base: Gives the weights.
-        donor: Gives the tokenizer. It is a model, or a tokenizer alone.
-        output: The folder to write.
-        add_tokens: In place of a donor, a file of tokens to add to the base's own tokenizer.
-        method: How new rows are made: `auto`, `ridge`, `omp`, `nearest`, `subword` or `mean`.
-        k: The neighbours of `ridge` (64) and `nearest` (8), or the atoms of `omp` (64).
-        map: A JSON or YAML file that gives tokens a text, from whose rows in the base they are built.
-        text: A file to measure bits per byte on, or `"self"`. By default `auto` uses `"self"`, and the others none.
-        max_tokens: About how much of the text to use.
-        vocab_size: The number of rows; by default what the donor's config says.
-        force: Write a result that is worse than mean rows, or whose tokenizer or stored ids could not be kept right.
-        any_base: Apply a bound adapter to a base other than its own.
-        dtype: That of the output. By default each tensor keeps the base's.
-        shard_size: The most tensor data in one file, in bytes or as in `"2GB"`.
-        dry_run: Match the tokens and say what would be written.
-        overwrite: Replace an earlier output.
-        resume: Continue an interrupted run from its finished jobs.
-        device: `auto`, `cpu`, `cuda` or `mps`.
-        workers: The number of threads. The weights do not depend on it.
-        memory: The most memory to use, in bytes or as in `"8GB"`. A model that would not fit in it is not measured.
-        ray: The address of a Ray cluster to run the jobs on, or `"local"`. Text is measured in this process.
-        seed: For writing and sampling the text, and for the intervals.
-        trust_remote_code: Run code that comes with the models or their tokenizers.
+    BASE gives the weights, and DONOR the tokenizer. Some tools use these two words the other way round.
     """
+    from regraft.checkpoint.staging import Target
+    from regraft.data.text import read_text
+    from regraft.data.token_lists import read_map
+    from regraft.engine.digests import hash_jobs
+    from regraft.engine.runner import Runner
+    from regraft.inputs import Model, open_model
+    from regraft.vocab.donor import open_giver
+    from regraft.vocab.grafting.settings import Settings
+
     settings = Settings(
         method.lower(),
         k,
@@ -83,7 +105,7 @@ def transplant(
         raise RegraftError("Name the folder to write, with `output`.")
     file = None if text is None else read_text(text, LEAST_TOKENS)
     mapping = None if map is None else read_map(map)
-    model, giver = open_model(base, any_base=any_base), _giver(donor, add_tokens, settings)
+    model, giver = open_model(base, any_base=any_base), open_giver(donor, add_tokens, settings)
     sources = model.sources + (giver.sources if isinstance(giver, Model) else ())
     lists = [own.path for own in (file, mapping, giver) if own and not isinstance(own, Model)]
     target = Target.checked(output, sources, overwrite=overwrite, resume=resume, also=lists)
@@ -98,15 +120,3 @@ def transplant(
             return transplantation.preview(target)
         with runner.staged(target) as stage:
             return transplantation.run(stage, file)
-
-
-def _giver(donor: PathLike | None, add_tokens: PathLike | None, settings: Settings) -> Model | Listed[list[str]]:
-    if donor is not None and add_tokens is None:
-        return open_donor(donor, wants_weights=settings.may_learn)
-    if donor is not None or add_tokens is None:
-        raise RegraftError("Give either a DONOR, whose tokenizer replaces the base's, or --add-tokens FILE.")
-    if settings.method in DEFAULT_K or settings.k:
-        raise RegraftError(
-            f"{', '.join(DEFAULT_K)} and --k need a donor's weights. With --add-tokens use subword or mean."
-        )
-    return read_tokens(add_tokens)

@@ -19,8 +19,8 @@ from regraft.data.tables import (
     opened_text,
 )
 from regraft.errors import RegraftError
+from regraft.options import SELF
 
-SELF = "self"
 _MOST_BYTES = 16_000_000
 _FORMS = "plain UTF-8 text, or JSON Lines with `text` or `messages`"
 _LONGEST, _SHORTEST, _PASSAGES_WANTED = 1200, 60, 32

@@ -13,6 +13,7 @@ from regraft.engine.digests import hash_jobs
 from regraft.engine.job import seed_for
 from regraft.engine.runner import Runner
 from regraft.inputs import Model
+from regraft.tensors.names import is_inner
 from regraft.tensors.value import Value
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def likely_layers(base: Model, tuned: Model, seed: int) -> list[tuple[str, Matri
     return [
         (key, Matrix(old, new, new.spec.shape[0], seed_for(seed, key)))
         for key, old, new in _namesakes(base, tuned)
-        if len(new.spec.shape) == 2 and 0 < new.spec.numel <= KEPT_ELEMENTS and any(map(str.isdecimal, key.split(".")))
+        if len(new.spec.shape) == 2 and 0 < new.spec.numel <= KEPT_ELEMENTS and is_inner(key)
     ]
 
 

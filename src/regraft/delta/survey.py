@@ -15,7 +15,7 @@ from regraft.engine.job import seed_for
 from regraft.models.architecture import Architecture
 from regraft.models.modules import Layer
 from regraft.tensors.derived import part_of
-from regraft.tensors.names import is_inner, owner_of
+from regraft.tensors.names import is_inner, owner_of, short_name
 from regraft.tensors.value import Value
 
 _FULL_SHARE = 0.9
@@ -149,14 +149,9 @@ def verdict_on(pairing: Pairing, findings: Mapping[str, Finding]) -> str:
     return f"{main}, with {' and '.join(extras)}" if extras else main
 
 
-def short_name(parameter: str) -> str:
-    """What people call a kind of layer: `q_proj` for `model.layers.3.self_attn.q_proj.weight`."""
-    return next(part for part in reversed(parameter.removesuffix(".weight").split(".")) if not part.isdecimal())
-
-
 def _lora(findings: Sequence[Finding]) -> str:
     ranks = sorted({finding.rank for finding in findings if finding.rank})
-    names = dict.fromkeys(short_name(f"model.{finding.subject.name}") for finding in findings)
+    names = dict.fromkeys(short_name(finding.subject.name) for finding in findings)
     size = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]} to {ranks[-1]}"
     return f"a merged LoRA of {size} on {wording.listing(names, 8)}"
 

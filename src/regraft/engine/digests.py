@@ -5,9 +5,9 @@ from pathlib import Path
 
 from regraft.engine.job import Job, runs_of
 from regraft.engine.runner import Runner
+from regraft.formats.container import WeightsFile
 from regraft.formats.fingerprint import Fingerprint, TensorPrint
 from regraft.formats.receipt import FileDigest
-from regraft.formats.safetensors import WeightsFile
 from regraft.tensors.hashing import BlockHash, combine, file_digest, weights_digest
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Stored, Value

@@ -108,13 +108,13 @@ class Runner:
         )
 
     @contextmanager
-    def staged(self, target: Target) -> Iterator[Stage]:
-        """A stage that keeps a journal of the jobs that finish, for `--resume`."""
+    def staged(self, target: Target, *, journalled: bool = True) -> Iterator[Stage]:
+        """A stage, with a journal of the jobs that finish, for `--resume`."""
         with staged(target) as stage:
             if self._cluster:
                 (stage.scratch / "probe").touch()
                 self._cluster.require_visible([File.at(stage.scratch / "probe", target.label)])
-            self._journal = Journal(stage)
+            self._journal = Journal(stage) if journalled else None
             try:
                 yield stage
             finally:

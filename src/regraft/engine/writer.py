@@ -2,23 +2,27 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.checkpoint import sidefiles
+from regraft.checkpoint.folders import container_for, require_inside
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.checkpoint.staging import Stage
 from regraft.engine.digests import digest_files
 from regraft.engine.job import BLOCKS_PER_JOB, Job
+from regraft.engine.measuring import measured
 from regraft.engine.runner import Runner
 from regraft.formats import shards
+from regraft.formats.container import Container, Slot, WeightsFile
 from regraft.formats.jsonfiles import dump_json
 from regraft.formats.receipt import RECEIPT, Entry, FileDigest, Input, Receipt
-from regraft.formats.safetensors import WeightsFile, encode_header, read_safetensors
 from regraft.results import Result
 from regraft.tensors.hashing import BlockHash, hash_block
+from regraft.tensors.names import in_component, split_component
 from regraft.tensors.reader import Extent, Reader
+from regraft.tensors.spec import Spec
 from regraft.tensors.value import File, Stored, Value
 
 Tallies = dict[tuple[str, str], float]
@@ -29,28 +33,58 @@ class Plan:
     """Everything in an output but its receipt."""
 
     weights: Mapping[str, Mapping[str, Value]]
-    """The tensors of each safetensors file."""
+    """The tensors of each weights file."""
     files: SideFiles
+    containers: Mapping[str, Container] = field(default_factory=dict)
+    """Where a file's name does not say all about it."""
+    components: frozenset[str] = frozenset()
+    """The files that hold a model's components."""
 
     @classmethod
     def for_model(cls, tensors: Mapping[str, Value], files: SideFiles, shard_size: int) -> "Plan":
-        specs = {name: value.spec for name, value in tensors.items()}
+        """The root weights in shards, and each component in its own file."""
+        weights: dict[str | None, dict[str, Value]] = {None: {}}
+        for key, value in tensors.items():
+            component, name = split_component(key)
+            weights.setdefault(component, {})[name] = value
+        root = weights[None]
+        specs = _specs(root)
         split = shards.split(specs, shard_size)
-        weights = {shard: {name: tensors[name] for name in names} for shard, names in split.items()}
-        return cls(weights, {**files, **shards.index_of(split, specs)})
+        sharded = {shard: {name: root[name] for name in names} for shard, names in split.items()}
+        components = {file: content for file, content in weights.items() if file}
+        for file in components:  # An adapter's files may have named it.
+            require_inside(file, "A tensor's name")
+        return cls(sharded | components, {**files, **shards.index_of(split, specs)}, components=frozenset(components))
+
+    def container_of(self, file: str) -> Container:
+        return self.containers.get(file) or container_for(file)
+
+    def name_of(self, file: str, tensor: str) -> str:
+        """As a checkpoint has it."""
+        return in_component(file, tensor) if file in self.components else tensor
+
+    @property
+    def by_name(self) -> list[dict[str, Value]]:
+        return [
+            {self.name_of(file, name): value for name, value in self.weights[file].items()} for file in self.weights
+        ]
+
+    @property
+    def shards(self) -> int:
+        """The number of files that hold a model's root weights."""
+        return len(self.weights) - len(self.components)
 
     @property
     def nbytes(self) -> int:
-        specs = [{name: value.spec for name, value in tensors.items()} for tensors in self.weights.values()]
-        weights = sum(len(encode_header(file)) + sum(spec.nbytes for spec in file.values()) for file in specs)
+        weights = sum(self.container_of(file).layout(_specs(tensors)).size for file, tensors in self.weights.items())
         return weights + sum(map(sidefiles.size_of, self.files.values()))
 
     @property
     def need(self) -> int:
         """The memory of the job that takes most."""
-        return max((job.need for job in _jobs(self.pieces(lambda shard, name: shards.Slot(Path(), 0)))), default=0)
+        return max((job.need for job in _jobs(self.pieces(lambda shard, name: Slot(Path(), 0)))), default=0)
 
-    def pieces(self, slot_of: Callable[[str, str], shards.Slot]) -> list["_Piece"]:
+    def pieces(self, slot_of: Callable[[str, str], Slot]) -> list["_Piece"]:
         return [
             _Piece(shard, name, value, block, slot_of(shard, name))
             for shard, tensors in self.weights.items()
@@ -68,13 +102,18 @@ class Written:
 
     runner: Runner
     stage: Stage
+    plan: Plan
     weights: Mapping[str, WeightsFile]
     digests: dict[str, FileDigest]
     tallies: Tallies
 
     @property
     def tensors(self) -> dict[str, Stored]:
-        return {name: value for content in self.weights.values() for name, value in content.tensors.items()}
+        return {
+            self.plan.name_of(file, name): value
+            for file, content in self.weights.items()
+            for name, value in content.tensors.items()
+        }
 
     def publish(
         self, command: str, options: dict[str, Any], inputs: list[Input], account: list[Entry], result: Result
@@ -98,20 +137,24 @@ class _Piece(NamedTuple):
     name: str
     value: Value
     block: range
-    slot: shards.Slot
+    slot: Slot
 
 
 def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
     plan.require_space(stage)
+    plan = replace(plan, weights=_measured(runner, plan.weights))
     slots = {
-        shard: shards.create(stage.output / shard, {name: value.spec for name, value in tensors.items()})
-        for shard, tensors in plan.weights.items()
+        file: plan.container_of(file).create(stage.output / file, _specs(tensors))
+        for file, tensors in plan.weights.items()
     }
     pieces = plan.pieces(lambda shard, name: slots[shard][name])
     results = runner.run("Writing", _jobs(pieces))
 
     # Reading the headers back checks them, and pairing each block with a hash confirms that no slot was left empty.
-    weights = {shard: read_safetensors(File.at(stage.output / shard, shard)) for shard in plan.weights}
+    weights = {}
+    for file in plan.weights:
+        plan.container_of(file).finish(stage.output / file)
+        weights[file] = plan.container_of(file).read(File.at(stage.output / file, file))
     for piece, block_hash in zip(pieces, (found for hashes, _ in results for found in hashes), strict=True):
         runner.ledger[weights[piece.shard].tensors[piece.name], piece.block.start] = block_hash
     tallies: Counter[tuple[str, str]] = Counter()
@@ -120,7 +163,16 @@ def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
     for name, content in plan.files.items():
         sidefiles.write_file(stage.output / name, content)
     digests = digest_files(runner, weights, {name: stage.output / name for name in sorted(plan.files)})
-    return Written(runner, stage, weights, digests, dict(tallies))
+    return Written(runner, stage, plan, weights, digests, dict(tallies))
+
+
+def _specs(tensors: Mapping[str, Value]) -> dict[str, Spec]:
+    return {name: value.spec for name, value in tensors.items()}
+
+
+def _measured(runner: Runner, weights: Mapping[str, Mapping[str, Value]]) -> dict[str, dict[str, Value]]:
+    values = measured(runner, {(file, name): value for file in weights for name, value in weights[file].items()})
+    return {file: {name: values[file, name] for name in tensors} for file, tensors in weights.items()}
 
 
 def _jobs(pieces: list[_Piece]) -> list[Job[tuple[list[BlockHash], Tallies]]]:

@@ -1,6 +1,7 @@
 """A vec bank on disk: the four files that the maemm trainers read, and the one that regraft adds."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,8 +10,8 @@ from pydantic import NonNegativeInt, PositiveInt, StrictInt
 
 from regraft import wording
 from regraft.errors import RegraftError
+from regraft.formats.container import Container, FileLayout, WeightsFile, packed
 from regraft.formats.jsonfiles import Json, parse_json, parse_versioned, validated
-from regraft.formats.safetensors import WeightsFile
 from regraft.results import Record
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import File, Ref
@@ -77,10 +78,14 @@ def is_bank(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (*_VECTOR_FILES, RECORDS))
 
 
-def as_weights(path: Path, label: str) -> WeightsFile:
-    """The vectors as one flat tensor, which is digested by blocks like any other."""
-    file = File.at(path, label)
-    return WeightsFile(file, b"", {"vecs": Ref(Spec("float32", (file.size // 4,)), file, "vecs", 0)})
+class Vectors(Container):
+    """`vecs.f32` has no header. It is taken as one flat tensor, which is digested by blocks like any other."""
+
+    def layout(self, specs: Mapping[str, Spec]) -> FileLayout:
+        return packed(b"", specs)
+
+    def read(self, file: File) -> WeightsFile:
+        return WeightsFile(file, b"", {"vecs": Ref(Spec("float32", (file.size // 4,)), file, "vecs", 0)})
 
 
 def read_bank(folder: Path) -> BankFiles:

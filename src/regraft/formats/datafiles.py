@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from regraft.errors import RegraftError
-from regraft.formats.safetensors import WeightsFile, encode_header, read_safetensors, refuse_other_contents
+from regraft.formats.container import WeightsFile
+from regraft.formats.safetensors import encode_header, read_safetensors, refuse_other_contents
 from regraft.tensors.spec import DTYPES, Spec
 from regraft.tensors.value import Bytes, File, Ref, Stored
 

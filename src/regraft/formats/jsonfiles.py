@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from regraft import wording
 from regraft.errors import RegraftError
+from regraft.results import Record
 
 Json = dict[str, Any]
 _MOST_BYTES = 1_000_000_000
@@ -16,15 +18,27 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 def parse_json(data: Path | bytes, label: str) -> Json:
-    if isinstance(data, Path) and (size := data.stat().st_size) > _MOST_BYTES:
-        raise RegraftError(f"{label} is {wording.size(size)}; a JSON file may be {wording.size(_MOST_BYTES)} at most.")
-    try:
-        parsed = json.loads(data if isinstance(data, bytes) else data.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise RegraftError(f"{label} is not valid JSON: {error}. Repair it or download it again.") from None
+    parsed = _parsed(data, label)
     if not isinstance(parsed, dict):
         raise RegraftError(f"{label} must hold a JSON object, in braces.")
     return parsed
+
+
+def require_json(path: Path, label: str) -> None:
+    """A large tokenizer takes far less time and memory to check than to turn into Python's objects."""
+    with suppress(ValidationError):
+        if path.stat().st_size <= _MOST_BYTES and Record.model_validate_json(path.read_bytes()):
+            return
+    _parsed(path, label)
+
+
+def _parsed(data: Path | bytes, label: str) -> Any:
+    if isinstance(data, Path) and (size := data.stat().st_size) > _MOST_BYTES:
+        raise RegraftError(f"{label} is {wording.size(size)}; a JSON file may be {wording.size(_MOST_BYTES)} at most.")
+    try:
+        return json.loads(data if isinstance(data, bytes) else data.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise RegraftError(f"{label} is not valid JSON: {error}. Repair it or download it again.") from None
 
 
 def dump_json(content: Mapping[str, Any]) -> bytes:

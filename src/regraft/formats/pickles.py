@@ -4,12 +4,15 @@ import pickle
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from regraft.errors import RegraftError
-from regraft.formats.safetensors import WeightsFile, encode_header, refuse_other_contents
+from regraft.formats.container import WeightsFile
+from regraft.formats.safetensors import Safetensors, encode_header, read_safetensors, refuse_other_contents
+from regraft.tensors.reader import Reader
 from regraft.tensors.spec import DTYPES, Spec
 from regraft.tensors.value import Bytes, File, Ref, Stored
 
@@ -22,6 +25,17 @@ class Unpickled(Stored):
 
     def read_bytes(self, span: range) -> Bytes:
         return self.tensor[span.start : span.stop].view(torch.uint8).numpy()
+
+
+class Pickle(Safetensors):
+    """For a component whose loader takes nothing else. A zip has checksums, so it is filled as safetensors first."""
+
+    def finish(self, path: Path) -> None:
+        stored = read_safetensors(File.at(path, path.name)).tensors
+        torch.save({name: Reader().whole(value) for name, value in stored.items()}, path)
+
+    def read(self, file: File) -> WeightsFile:
+        return read_pickle(file)
 
 
 def read_pickle(file: File) -> WeightsFile:

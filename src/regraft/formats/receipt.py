@@ -34,6 +34,8 @@ class Entry(Record):
     tensor: str
     action: str
     reason: str | None = None
+    sources: list[str] | None = None
+    """The input tensors that it stands for, where they have other names."""
 
 
 class Execution(Record):

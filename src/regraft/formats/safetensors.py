@@ -1,4 +1,4 @@
-"""Safetensors headers. The whole header is checked on opening, and later code trusts it."""
+"""Safetensors files. The whole header is checked on opening, and later code trusts it."""
 
 import json
 from collections import Counter
@@ -9,11 +9,13 @@ from typing import Any
 
 from regraft import wording
 from regraft.errors import RegraftError
+from regraft.formats.container import Container, FileLayout, WeightsFile, packed
 from regraft.tensors.spec import DTYPES, Spec
-from regraft.tensors.value import File, Ref, Stored
+from regraft.tensors.value import File, Ref
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 _LENGTH_BYTES = 8
+_METADATA = "__metadata__"
 _DTYPE_OF_CODE = {dtype.code: name for name, dtype in DTYPES.items()}
 _OTHER_CONTENTS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights. Run `git lfs pull`.",
@@ -24,12 +26,16 @@ _OTHER_CONTENTS = {
 
 
 @dataclass(frozen=True)
-class WeightsFile:
-    file: File
-    header: bytes
-    """The bytes that describe the tensors."""
-    tensors: Mapping[str, Stored]
-    """In the order in which they are stored."""
+class Safetensors(Container):
+    metadata: Mapping[str, str] | None = None
+
+    def layout(self, specs: Mapping[str, Spec]) -> FileLayout:
+        # Widest first keeps every tensor aligned to its own element size.
+        ordered = dict(sorted(specs.items(), key=lambda item: -item[1].itemsize))
+        return packed(encode_header(ordered, self.metadata), ordered)
+
+    def read(self, file: File) -> WeightsFile:
+        return read_safetensors(file)
 
 
 def refuse_other_contents(file: File) -> None:
@@ -53,7 +59,8 @@ def read_safetensors(file: File) -> WeightsFile:
         header = handle.read(_LENGTH_BYTES + length)
     _require_size(file, _LENGTH_BYTES + length)
     try:
-        refs = sorted(_refs(file, header), key=lambda ref: (ref.offset, ref.spec.nbytes))
+        entries = _entries(header)
+        refs = sorted(_refs(file, entries, len(header)), key=lambda ref: (ref.offset, ref.spec.nbytes))
         end = len(header)
         for ref in refs:
             if ref.offset != end:
@@ -66,7 +73,9 @@ def read_safetensors(file: File) -> WeightsFile:
         raise RegraftError(
             f"{file.label} has {wording.size(file.size - end)} after its last tensor. Download it again."
         )
-    return WeightsFile(file, header, {ref.name: ref for ref in refs})
+    stated = entries.get(_METADATA)
+    metadata = {key: text for key, text in stated.items() if isinstance(text, str)} if isinstance(stated, dict) else {}
+    return WeightsFile(file, header, {ref.name: ref for ref in refs}, metadata)
 
 
 def of_listing(path: Path, label: str, listed: Mapping[str, tuple[str, Sequence[int]]]) -> WeightsFile:
@@ -74,12 +83,12 @@ def of_listing(path: Path, label: str, listed: Mapping[str, tuple[str, Sequence[
     specs = {name: Spec(_dtype_of(code, name, label), tuple(shape)) for name, (code, shape) in listed.items()}
     header = encode_header(specs)
     file = File(path, label, len(header) + sum(spec.nbytes for spec in specs.values()), 0)
-    return WeightsFile(file, header, {ref.name: ref for ref in _refs(file, header)})
+    return WeightsFile(file, header, {ref.name: ref for ref in _refs(file, _entries(header), len(header))})
 
 
-def encode_header(specs: Mapping[str, Spec]) -> bytes:
+def encode_header(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None = None) -> bytes:
     """The start of a safetensors file that holds these tensors in this order."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, Any] = {_METADATA: {"format": "pt", **(metadata or {})}}
     offset = 0
     for name, spec in specs.items():
         entries[name] = {
@@ -101,12 +110,17 @@ def _require_size(file: File, needed: int) -> None:
         )
 
 
-def _refs(file: File, header: bytes) -> Iterator[Ref]:
+def _entries(header: bytes) -> dict[str, Any]:
     entries = json.loads(header[_LENGTH_BYTES:].decode(), object_pairs_hook=_without_repeats)
     if not isinstance(entries, dict):
         raise ValueError("it is not a JSON object")
-    entries.pop("__metadata__", None)
+    return entries
+
+
+def _refs(file: File, entries: Mapping[str, Any], data_start: int) -> Iterator[Ref]:
     for name, entry in entries.items():
+        if name == _METADATA:
+            continue
         match entry:
             case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if all(
                 type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, stop)
@@ -114,7 +128,7 @@ def _refs(file: File, header: bytes) -> Iterator[Ref]:
                 spec = Spec(_dtype_of(code, name, file.label), tuple(shape))
                 if len(shape) > 64 or stop - start != spec.nbytes:
                     raise ValueError(f"the shape of {name} does not fit its {stop - start} bytes")
-                yield Ref(spec, file, name, len(header) + start)
+                yield Ref(spec, file, name, data_start + start)
             case _:
                 raise ValueError(f"{name} lacks a valid dtype, shape or byte range")
 

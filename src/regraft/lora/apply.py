@@ -65,7 +65,7 @@ class Application:
             scale=self.scale,
             dtype=main_dtype(value.spec for value in self.output.tensors.values()),
             size=self.plan.nbytes,
-            shards=len(self.plan.weights),
+            shards=self.plan.shards,
             merged=named["merged"],
             replaced=named["replaced"],
             dropped=named["dropped"],

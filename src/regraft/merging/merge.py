@@ -54,7 +54,7 @@ class Merger:
             recipe=self.request.text,
             dtype=blend.main_dtype,
             size=self.plan.nbytes,
-            shards=len(self.plan.weights),
+            shards=self.plan.shards,
             memory=self.runner.budget.enough_for(self.need),
             tensors=[blend.plans[name] for name in blend.checkpoint.tensors],
             dropped=[entry.tensor for entry in blend.account if entry.action == "dropped"],

@@ -11,13 +11,12 @@ from regraft.checkpoint.config import TIE_FLAG
 from regraft.models.configs import NoClass
 from regraft.models.conversions import Group, Renamed, Rules
 from regraft.models.modules import Layer, Module, describe_modules
-from regraft.tensors.names import names_tied_to, owner_of
+from regraft.models.roles import USUAL_HEAD, embedding_of, is_named_as_embedding
+from regraft.tensors.names import is_in_component, names_tied_to, owner_of
 from regraft.tensors.spec import Spec
 
 # Buffers that older versions of transformers saved, and that every class now recomputes.
 _STALE_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
-_EMBEDDING_NAME = re.compile(r"(^|\.)(\w*emb\w*|wte|wpe|shared)$")
-_HEAD = "lm_head"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,18 +52,13 @@ class Architecture:
 
     @classmethod
     def from_names(cls, checkpoint: Checkpoint, reason: NoClass) -> "Architecture":
-        shapes = {name: value.spec.shape for name, value in checkpoint.tensors.items()}
-        rows = checkpoint.config.get("vocab_size")
-        tables = [
-            name.removesuffix(".weight")
-            for name, shape in shapes.items()
-            if len(shape) == 2 and shape[0] == rows and _EMBEDDING_NAME.search(name.removesuffix(".weight"))
-        ]
-        embedding = tables[0] if len(tables) == 1 else None
+        shapes = {name: value.spec.shape for name, value in checkpoint.root_tensors.items()}
+        table = embedding_of(checkpoint) if "vocab_size" in checkpoint.config else None
+        embedding = table.removesuffix(".weight") if table and table.endswith(".weight") and table in shapes else None
         ties = {}
         if embedding and checkpoint.config.get(TIE_FLAG):
-            ties[f"{_HEAD}.weight"] = f"{embedding}.weight"
-            shapes.setdefault(f"{_HEAD}.weight", shapes[f"{embedding}.weight"])
+            ties[f"{USUAL_HEAD}.weight"] = f"{embedding}.weight"
+            shapes.setdefault(f"{USUAL_HEAD}.weight", shapes[f"{embedding}.weight"])
         owned: dict[str, list[str]] = {}
         for name in shapes:
             *path, parameter = name.split(".")
@@ -75,7 +69,9 @@ class Architecture:
             name: Module(_guess_layer(name, shapes.get(f"{name}.weight", ())), tuple(parameters), called=bool(name))
             for name, parameters in owned.items()
         }
-        return cls(shapes, modules, ties, embedding, _HEAD if _HEAD in modules else None, unchecked=str(reason))
+        return cls(
+            shapes, modules, ties, embedding, USUAL_HEAD if USUAL_HEAD in modules else None, unchecked=str(reason)
+        )
 
     @property
     def class_name(self) -> str | None:
@@ -93,7 +89,7 @@ class Architecture:
 
     def groups(self, specs: Mapping[str, Spec], label: str) -> list[Group]:
         if self._rules:
-            return self._rules.groups(specs, label)
+            return self._rules.groups({key: spec for key, spec in specs.items() if not is_in_component(key)}, label)
         return [Renamed({name: spec}, {name: spec}) for name, spec in specs.items() if name in self.shapes]
 
     def saved_groups(self, parameters: Mapping[str, Spec]) -> list[Group]:
@@ -118,6 +114,8 @@ class Architecture:
 
         A class also skips whole sub-models, such as a draft head. Those are weights all the same.
         """
+        if is_in_component(key):
+            return False
         if any(re.search(pattern, key) for pattern in _STALE_BUFFERS):
             return True
         skipped = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
@@ -143,4 +141,4 @@ def _name_of(model: Any, getter: str) -> str | None:
 def _guess_layer(module: str, weight: tuple[int, ...]) -> Layer | None:
     if len(weight) != 2:
         return None  # A convolution cannot be told from a transposed or grouped one.
-    return Layer.EMBEDDING if _EMBEDDING_NAME.search(module) else Layer.LINEAR
+    return Layer.EMBEDDING if is_named_as_embedding(module) else Layer.LINEAR

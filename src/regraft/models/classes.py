@@ -14,9 +14,12 @@ from transformers.models.auto import modeling_auto as auto
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import TIE_FLAG, with_field
+from regraft.checkpoint.sidefiles import SideFiles
 from regraft.formats.jsonfiles import Json, dump_json
 from regraft.models.architecture import Architecture
 from regraft.models.configs import NoClass, load_config, normalised, or_no_class
+from regraft.models.tokenizers import load_tokenizer
 
 # PEFT's task types, and the class that serves each for a model_type.
 _TASKS = {
@@ -38,7 +41,7 @@ _LIKELY = (*_TASKS.values(), auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, auto.MODEL_
 
 @dataclass(frozen=True)
 class Classes:
-    """Builds architectures on the meta device, each once."""
+    """Builds architectures on the meta device, each once, and loads whatever else may run a model's own code."""
 
     trust_remote_code: bool = False
     _built: dict[tuple[str, bytes], Architecture] = field(default_factory=dict)
@@ -51,7 +54,7 @@ class Classes:
             reason = error
         candidates = list(self._buildable(checkpoint, _names_for(checkpoint.config, _LIKELY)))
         best = min(candidates, key=lambda candidate: _misfit(candidate, checkpoint), default=None)
-        if best is None or _misfit(best, checkpoint) >= len(checkpoint.tensors):
+        if best is None or _misfit(best, checkpoint) >= len(checkpoint.root_tensors):
             return Architecture.from_names(checkpoint, reason)
         return best
 
@@ -87,6 +90,16 @@ class Classes:
 
     def normalised(self, checkpoint: Checkpoint) -> Json:
         return normalised(checkpoint.config, checkpoint.files, trust_remote_code=self.trust_remote_code)
+
+    def untied(self, config: Json, files: SideFiles) -> Json:
+        """The config for a model whose embedding and head have parted."""
+        changed = with_field(config, TIE_FLAG, False) | {TIE_FLAG: False}
+        # T5 reads the flag as its output scaling, and ties whatever it says. Tensors that differ stay apart anyway.
+        return config if normalised(changed, files, trust_remote_code=self.trust_remote_code).get(TIE_FLAG) else changed
+
+    def tokenizer(self, files: SideFiles) -> Any | None:
+        """The tokenizer as a user would load it, or None if there is none that loads."""
+        return load_tokenizer(files, trust_remote_code=self.trust_remote_code)
 
     def _buildable(self, checkpoint: Checkpoint, names: list[str]) -> Iterator[Architecture]:
         for name in names:
@@ -156,5 +169,5 @@ def _part_for(model_class: Any, config: Any) -> Any:
 def _misfit(architecture: Architecture, checkpoint: Checkpoint) -> int:
     groups = architecture.groups({key: value.spec for key, value in checkpoint.tensors.items()}, checkpoint.label)
     loaded = {name for group in groups for name in group.loaded}
-    unknown = len(checkpoint.tensors) - sum(len(group.stored) for group in groups)
+    unknown = len(checkpoint.root_tensors) - sum(len(group.stored) for group in groups)
     return unknown + sum(loaded.isdisjoint(architecture.tied_to(name)) for name in architecture.shapes)

@@ -10,7 +10,6 @@ import transformers
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.config import TIE_FLAG, with_field
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.formats.jsonfiles import Json, dump_json
 
@@ -85,10 +84,3 @@ def stop_tokens(checkpoint: Checkpoint) -> Json:
     """The ids at which generation starts and stops. The other settings are the owner's taste in sampling."""
     settings = checkpoint.json(sidefiles.GENERATION_CONFIG)
     return {key: settings[key] for key in ("eos_token_id", "decoder_start_token_id") if settings.get(key) is not None}
-
-
-def untied(content: Json, files: SideFiles, *, trust_remote_code: bool) -> Json:
-    """The config for a model whose embedding and head have parted."""
-    changed = with_field(content, TIE_FLAG, False) | {TIE_FLAG: False}
-    # T5 reads the flag as its output scaling, and ties whatever it says. Tensors that differ stay apart all the same.
-    return content if normalised(changed, files, trust_remote_code=trust_remote_code).get(TIE_FLAG) else changed

@@ -1,4 +1,7 @@
-"""Which tensors are indexed by token, from headers and the config alone."""
+"""What a tensor is for, from headers and the config alone: the embedding, a head, a tower's part.
+
+Where transformers has a class for a model, `Architecture` asks that instead.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,21 +9,25 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.config import is_vocab_size, text_section, vocab_size
+from regraft.checkpoint.config import TIE_FLAG, is_vocab_size, text_field, text_section, vocab_size
 from regraft.formats.jsonfiles import Json
-from regraft.tensors.names import is_inner
+from regraft.tensors.names import is_inner, owner_of
 
 Role = Literal["embedding", "head", "other"]
 
 _EMBEDDING = re.compile(r"(^|\.)(wte|shared|emb|embed|embed_in|embed_tokens|((word|tok|token)_)?embeddings?)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|head|embed_out|output|output_layer|decoder|proj_out|vocab_projector)\.weight$")
 _BY_TOKEN = re.compile(r"embed_tokens|lm_head|vocab_projector|logits_bias|predictions\.(decoder\.)?bias")
+_ANY_EMBEDDING = re.compile(r"(^|\.)(\w*emb\w*|wte|wpe|shared)$")
+_WITH_TOKEN_HEAD = ("LMHeadModel", "ForCausalLM", "ForConditionalGeneration", "ForMaskedLM", "ForPreTraining")
+USUAL_HEAD = "lm_head"
+"""What transformers calls a head that is tied, and so not stored."""
 # Fused layers are a few times as wide as a size in the config.
 _MULTIPLES = (1, 2, 3, 4)
 
 
 @dataclass(frozen=True)
-class Table:
+class TokenTable:
     """A tensor with an entry for each token."""
 
     name: str
@@ -31,7 +38,7 @@ class Table:
     """A model has at most one `embedding` and one `head`. A stored copy of either, or a bias, is `other`."""
 
 
-def token_tables(checkpoint: Checkpoint) -> list[Table]:
+def token_tables(checkpoint: Checkpoint) -> list[TokenTable]:
     """The embedding, then the head if it is stored, then the rest.
 
     A tensor counts if it is as long as the vocabulary. Where that could be chance, because the config has the same
@@ -41,12 +48,12 @@ def token_tables(checkpoint: Checkpoint) -> list[Table]:
     stated = vocab_size(checkpoint.config)
 
     def best(pattern: re.Pattern[str]) -> str | None:
-        named = [name for name, shape in shapes.items() if len(shape) == 2 and pattern.search(name)]
+        named = [name for name in checkpoint.root_tensors if len(shapes[name]) == 2 and pattern.search(name)]
         fitting = [name for name in named if shapes[name][0] == stated] or [n for n in named if not is_inner(n)]
         return min(fitting, key=lambda name: (is_inner(name), -shapes[name][0], name.count(".")), default=None)
 
     main: dict[str | None, Role] = {best(_EMBEDDING): "embedding", best(_HEAD): "head"}
-    tables = [Table(name, 0, shapes[name][0], role) for name, role in main.items() if name]
+    tables = [TokenTable(name, 0, shapes[name][0], role) for name, role in main.items() if name]
     sizes = {size for key, size in text_section(checkpoint.config).items() if is_vocab_size(key) and type(size) is int}
     sizes |= {table.rows for table in tables if table.role == "embedding" or _BY_TOKEN.search(table.name)}
     tables = [table for table in tables if table.rows in sizes]
@@ -55,12 +62,37 @@ def token_tables(checkpoint: Checkpoint) -> list[Table]:
         is_named = any(pattern.search(name) for pattern in (_BY_TOKEN, _EMBEDDING, _HEAD))
         axes = [axis for axis, size in enumerate(shape) if size in sizes and (is_named or size not in by_chance)]
         if axes and name not in main:
-            tables.append(Table(name, axes[0], shape[axes[0]], "other"))
+            tables.append(TokenTable(name, axes[0], shape[axes[0]], "other"))
     if "embedding" not in (table.role for table in tables):  # Under a name that we do not know, it is the one matrix.
         matrices = [table for table in tables if table.role == "other" and len(shapes[table.name]) == 2]
         if len(matrices) == 1 and matrices[0].axis == 0:
             tables = [replace(matrices[0], role="embedding"), *(table for table in tables if table not in matrices)]
     return tables
+
+
+def embedding_of(checkpoint: Checkpoint) -> str | None:
+    return next((table.name for table in token_tables(checkpoint) if table.role == "embedding"), None)
+
+
+def tied_embedding(checkpoint: Checkpoint) -> str | None:
+    """The embedding, if it is the head too. Where the config leaves that to the class, no stored head says so."""
+    is_tied = text_field(checkpoint.config, TIE_FLAG)
+    if is_tied is False or not (checkpoint.declared_class or "").endswith(_WITH_TOKEN_HEAD):
+        return None
+    matrices = [table for table in token_tables(checkpoint) if checkpoint.tensors[table.name].spec.numel > table.rows]
+    return embedding_of(checkpoint) if is_tied or len(matrices) == 1 else None
+
+
+def is_named_as_embedding(module: str) -> bool:
+    """Of tokens, positions or anything else."""
+    return bool(_ANY_EMBEDDING.search(module))
+
+
+def is_named_as_token_head(name: str) -> bool:
+    """For a module or a tensor outside the layers."""
+    return not is_inner(name) and any(
+        _HEAD.search(f"{module}.weight") and module.rpartition(".")[2] != "decoder" for module in (name, owner_of(name))
+    )
 
 
 def may_be_main_table(name: str) -> bool:

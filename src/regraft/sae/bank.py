@@ -14,12 +14,12 @@ from regraft.checkpoint.staging import Stage, Target
 from regraft.engine.digests import digest_files
 from regraft.engine.job import Job, runs_of
 from regraft.engine.runner import Runner
-from regraft.engine.writer import Written
+from regraft.engine.writer import Plan, Written
 from regraft.errors import RegraftError
 from regraft.formats import banks, datafiles
+from regraft.formats.container import Slot
 from regraft.formats.jsonfiles import dump_json
 from regraft.formats.receipt import Entry, Input
-from regraft.formats.shards import Slot
 from regraft.sae import neighbours
 from regraft.sae.autoencoder import Loading, Mapped, fingerprint_of
 from regraft.sae.batching import slices
@@ -33,7 +33,7 @@ from regraft.sae.vocabulary import ABSENT, Vocabulary
 from regraft.tensors.hashing import BlockHash, hash_block
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
-from regraft.tensors.value import as_bytes
+from regraft.tensors.value import File, as_bytes
 
 _WINDOWS_AT_ONCE = 8192
 _WRITING_BYTES = 16 * BLOCK_ELEMENTS
@@ -116,11 +116,11 @@ class Banking:
             for name, content in self._side_files().items():
                 files[name].write_bytes(content)
         hashes = [found for own in self.runner.run("Writing", jobs) for found in own]
-        weights = {banks.VECTORS: banks.as_weights(stage.output / banks.VECTORS, banks.VECTORS)}
+        weights = {banks.VECTORS: banks.Vectors().read(File.at(stage.output / banks.VECTORS, banks.VECTORS))}
         (vectors,) = weights[banks.VECTORS].tensors.values()
         for block, found in zip(self._spec.blocks(), hashes, strict=True):
             self.runner.ledger[vectors, block.start] = found
-        written = Written(self.runner, stage, weights, digest_files(self.runner, weights, files), {})
+        written = Written(self.runner, stage, Plan({}, {}), weights, digest_files(self.runner, weights, files), {})
         account = [
             Entry(tensor=value.name, action="normalised" if value == self.matrix.stored else "unused")
             for value in self.sae.source.stored

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 from regraft import wording
 from regraft.errors import RegraftError, refuse_if
+from regraft.formats.container import WeightsFile
 from regraft.formats.jsonfiles import Json
-from regraft.formats.safetensors import WeightsFile
 from regraft.models.running.sites import Site
 from regraft.sae.layout import Architecture, Layout, Matrix
 from regraft.tensors.reader import Reader

@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 from regraft.checkpoint import sidefiles
@@ -11,7 +12,10 @@ from regraft.checkpoint.checkpoint import Source
 from regraft.checkpoint.folders import ADAPTER_CONFIG
 from regraft.checkpoint.locations import Wanted, locate, split_stack
 from regraft.checkpoint.sidefiles import SideFiles
+from regraft.data.corpus import Shard
+from regraft.data.tables import BadRow, Row, as_text
 from regraft.engine.digests import digest_files
+from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats import banks, datafiles
@@ -21,6 +25,7 @@ from regraft.models.running.sites import Site
 from regraft.options import PathLike
 from regraft.sae.layout import Layout
 from regraft.sae.libraries import read_layout
+from regraft.tensors.reader import Reader
 from regraft.tensors.value import Stored
 
 _SAE_NAMES = ("sae_weights.safetensors", "sae.safetensors", "ae.pt", "sae.pt", "params.safetensors", "params.npz")
@@ -141,3 +146,45 @@ def require_at_least(least: int, **options: int | None) -> None:
     for name, value in options.items():
         if value is not None and value < least:
             raise RegraftError(f"--{name.replace('_', '-')} must be at least {least}, not {value}.")
+
+
+def count_documents(runner: Runner, shards: list[Shard]) -> dict[Shard, int]:
+    """The number of documents in each shard that has any. A bad line is found now, and not hours into the scan."""
+
+    def each(function: Callable[[Reader, Shard], int]) -> list[int]:
+        return runner.run("Reading the text", [Job(function, (own,), len(own.span)) for own in shards], here=True)
+
+    first_lines = accumulate(each(_line_ends), initial=1)
+    shards = [replace(shard, first_line=line) for shard, line in zip(shards, first_lines, strict=False)]
+    if not (filled := {shard: count for shard, count in zip(shards, each(_documents), strict=True) if count}):
+        raise RegraftError(f"{shards[0].file.label} holds no text.")
+    return filled
+
+
+def _line_ends(_: Reader, shard: Shard) -> int:
+    return shard.line_ends()
+
+
+def _documents(_: Reader, shard: Shard) -> int:
+    return len(shard.documents())
+
+
+def held_out_features(bank: banks.BankFiles, label: str, sae: str, features: int, width: int) -> set[int]:
+    if bank.split is None or not bank.split.eval:
+        raise RegraftError(f"{label} holds out no features: its {banks.SPLIT} is missing, or has none under `eval`.")
+    if (own := bank.vectors.spec.shape[1]) != width:
+        raise RegraftError(f"{label} is for another SAE: it has width {own:,}, and {sae} has {width:,}.")
+    if (last := max(bank.split.eval + bank.split.train)) >= features:
+        raise RegraftError(f"{label} is for another SAE: it lists feature {last:,}, and {sae} has {features:,}.")
+    return set(bank.split.eval)
+
+
+def candidate_of(row: Row, held_out: set[int], bank: str) -> tuple[int, str]:
+    feature, text = as_text(row.need("feature")).removesuffix(".0"), row.need("text")
+    if not feature.isdecimal():
+        raise BadRow(f"has {feature!r} as its `feature`, which is no feature's number")
+    if int(feature) not in held_out:
+        raise BadRow(f"is for feature {feature}, which {bank} does not hold out")
+    if isinstance(text, list | dict):
+        raise BadRow("needs one string as its `text`. Give each text a row of its own")
+    return int(feature), "" if text is None else str(text)

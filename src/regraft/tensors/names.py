@@ -1,8 +1,32 @@
-"""The tree of modules that dotted tensor names spell out."""
+"""What tensor names spell out: components, the tree of modules, and stacks of layers."""
 
 import re
 from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
+
+_IN_COMPONENT = re.compile(r"(?P<file>[^:]+\.(?:safetensors|bin|pt|pth|ckpt)):(?P<name>.+)", re.DOTALL)
+_NUMBERED = re.compile(r"(?P<stack>(?:[^.]+\.)*?)(?P<index>[0-9]{1,6})\.(?P<rest>.+)")
+# What torch.compile, FSDP and activation checkpointing insert into a name.
+WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+
+
+def in_component(file: str, name: str) -> str:
+    """The name that a checkpoint gives a tensor of one of its components: `2_Dense/model.safetensors:linear.weight`."""
+    return f"{file}:{name}"
+
+
+def split_component(name: str) -> tuple[str | None, str]:
+    """A tensor's component, or None for the root weights, and its name inside."""
+    found = ":" in name and _IN_COMPONENT.fullmatch(name)
+    return (found["file"], found["name"]) if found else (None, name)
+
+
+def is_in_component(name: str) -> bool:
+    return split_component(name)[0] is not None
 
 
 def owner_of(name: str) -> str:
@@ -16,15 +40,16 @@ def ancestors(name: str) -> list[str]:
     return [".".join(parts[:depth]) for depth in range(1, len(parts))]
 
 
+def short_name(name: str) -> str:
+    """What people call a kind of layer: `q_proj` for `model.layers.3.self_attn.q_proj.weight`."""
+    parts = name.removesuffix(".weight").split(".")
+    return next((part for part in reversed(parts) if not part.isdecimal()), "model")
+
+
 def names_tied_to(name: str, ties: Mapping[str, str]) -> list[str]:
     """Every name of a parameter, its source first. `ties` has each alias's source."""
     source = ties.get(name, name)
     return [source, *(alias for alias, other in ties.items() if other == source)]
-
-
-def is_inner(name: str) -> bool:
-    """Whether a module or parameter is in a numbered layer."""
-    return any(part.isdecimal() for part in name.split("."))
 
 
 def absent_submodel(name: str, modules: Container[str]) -> str | None:
@@ -33,26 +58,34 @@ def absent_submodel(name: str, modules: Container[str]) -> str | None:
     return absent if name.count(".") > absent.count(".") + 1 and not is_inner(absent) else None
 
 
-_NUMBERED = re.compile(r"(?P<stack>(?:[^.]+\.)*?)(?P<index>[0-9]{1,6})\.(?P<rest>.+)")
-
-
 class InLayer(NamedTuple):
     stack: str
     """Everything before the layer's number."""
     layer: int
     rest: str
+    """Empty for the layer's own module."""
+
+    @property
+    def module(self) -> str:
+        return f"{self.stack}{self.layer}"
 
     def at(self, layer: int) -> str:
         return f"{self.stack}{layer}.{self.rest}"
 
 
+def layer_of(name: str) -> InLayer | None:
+    """The outermost numbered layer that a module or parameter is, or is in."""
+    found = _NUMBERED.fullmatch(f"{name}..")
+    return InLayer(found["stack"], int(found["index"]), found["rest"][:-2]) if found else None
+
+
+def is_inner(name: str) -> bool:
+    return layer_of(name) is not None
+
+
 def layers_of(names: Iterable[str]) -> dict[str, InLayer]:
-    """The tensors that are in layers. A layer has sub-modules, unlike the numbered steps of a small head."""
-    found = {
-        name: InLayer(match["stack"], int(match["index"]), match["rest"])
-        for name in names
-        if (match := _NUMBERED.fullmatch(name))
-    }
+    """The root's tensors that are in layers. A layer has sub-modules, unlike the numbered steps of a small head."""
+    found = {name: place for name in names if not is_in_component(name) and (place := layer_of(name)) and place.rest}
     stacks = {place.stack for place in found.values() if "." in place.rest}
     return {name: place for name, place in found.items() if place.stack in stacks}
 

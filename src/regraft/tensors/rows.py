@@ -11,21 +11,25 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from regraft.tensors.reader import Reader
-from regraft.tensors.value import Bytes, Raw, Value
+from regraft.tensors.value import Bytes, Raw, Tiled, Value
 
 ZERO = -1
 """In place of a source: a row of zeros."""
 
 
 @dataclass(frozen=True)
-class Rows(Raw):
+class Rows(Tiled, Raw):
     sources: tuple[Value, ...]
     picks: bytes
     """Each row's source and its row there, as pairs of int64. Unlike an array, bytes can be hashed."""
 
-    def read_raw(self, reader: Reader, span: range) -> Bytes:
-        width, itemsize = math.prod(self.spec.shape[1:]), self.spec.itemsize
-        first, last = span.start // width, -(-span.stop // width)
+    @property
+    def tile(self) -> int:
+        return math.prod(self.spec.shape[1:])
+
+    def compute(self, reader: Reader, span: range) -> Bytes:
+        width, itemsize = self.tile, self.spec.itemsize
+        first, last = span.start // width, span.stop // width
         owners, rows = np.frombuffer(self.picks, np.int64).reshape(-1, 2)[first:last].T
         table = np.zeros((last - first, width * itemsize), np.uint8)
         breaks = np.flatnonzero((np.diff(owners) != 0) | (np.diff(rows) != 1)) + 1
@@ -33,7 +37,7 @@ class Rows(Raw):
             if owners[start] != ZERO:
                 inside = range(int(rows[start]) * width, (int(rows[stop - 1]) + 1) * width)
                 table[start:stop] = self.sources[owners[start]].read_raw(reader, inside).reshape(stop - start, -1)
-        return table.reshape(-1)[(span.start - first * width) * itemsize : (span.stop - first * width) * itemsize]
+        return table
 
 
 def gather_rows(sources: Sequence[Value], rows: ArrayLike, owners: ArrayLike = 0) -> Value:

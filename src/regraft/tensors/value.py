@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import FileIO
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +65,89 @@ class Raw(Value):
 
     def read(self, reader: Reader, span: range) -> Tensor:
         return as_tensor(self.read_raw(reader, span), self)
+
+
+@dataclass(frozen=True)
+class Tiled(Value):
+    """A value that is computed in whole tiles, such as rows. Reading widens a span to them, and trims the result."""
+
+    @property
+    @abstractmethod
+    def tile(self) -> int:
+        """The elements in a tile. The last one may be short."""
+
+    @abstractmethod
+    def compute(self, reader: Reader, span: range) -> Tensor | NDArray[Any]:
+        """Some whole tiles, in any shape: a tensor of the spec's dtype, or an array that holds its bytes."""
+
+    @property
+    def segment(self) -> int:
+        """`compute` is never asked across a multiple of this, such as from one matrix of a stack into the next."""
+        return self.spec.numel
+
+    @property
+    def grain(self) -> int:
+        return self.tile
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        import torch
+
+        parts = [as_tensor(part, self) if isinstance(part, np.ndarray) else part for part in self._parts(reader, span)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
+        parts = [part if isinstance(part, np.ndarray) else as_bytes(part) for part in self._parts(reader, span)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _parts(self, reader: Reader, span: range) -> Iterator[Tensor | Bytes]:
+        if not span:
+            yield np.empty(0, np.uint8)
+            return
+        tile, is_large = self.tile, self.tile > BLOCK_ELEMENTS
+        start, stop = span.start // tile * tile, min(-(-span.stop // tile) * tile, self.spec.numel)
+        step = tile if is_large else self.segment
+        for first, last in pairwise([start, *range((start // step + 1) * step, stop, step), stop]):
+            if is_large:
+                whole = self._kept(reader, range(first, last), until_the_end=span.stop >= last)
+            else:
+                whole = self.compute(reader, range(first, last))
+            low, high = max(span.start, first) - first, min(span.stop, last) - first
+            if isinstance(whole, np.ndarray):
+                yield whole.reshape(-1).view(np.uint8)[low * self.spec.itemsize : high * self.spec.itemsize]
+            else:
+                yield whole.reshape(-1)[low:high]
+
+    def _kept(self, reader: Reader, tile: range, *, until_the_end: bool) -> Tensor | NDArray[Any]:
+        """A large tile serves many blocks in a row, so the job keeps it until its end has been read."""
+        latest: dict[int, Tensor | NDArray[Any]] = reader.once((Tiled, self), dict)
+        if tile.start not in latest:
+            latest.clear()
+            latest[tile.start] = self.compute(reader, tile)
+        return latest.pop(tile.start) if until_the_end else latest[tile.start]
+
+
+@dataclass(frozen=True)
+class Measured(Value):
+    """A value whose every block depends on statistics of the whole tensor, such as the threshold of TIES.
+
+    The engine's measuring round finds them once. A job that reads a value which has not been through that round finds
+    them itself, which is slower and gives the same result.
+    """
+
+    statistics: Hashable = field(default=None, kw_only=True)
+
+    @abstractmethod
+    def measure(self, reader: Reader) -> Hashable:
+        """The statistics; never None."""
+
+    @property
+    def needs_statistics(self) -> bool:
+        return True
+
+    def statistics_for(self, reader: Reader) -> Any:
+        if self.statistics is None and self.needs_statistics:
+            return reader.once((Measured, self), lambda: self.measure(reader))
+        return self.statistics
 
 
 @dataclass(frozen=True)

@@ -3,50 +3,22 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_type_hints
 from uuid import uuid4
 
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.calibration.results import CalibrateResult, SoupResult
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.folders import require_inside
-from regraft.checks.results import CompareResult, DiffResult, InspectResult, VerifyResult
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import validated
 from regraft.formats.receipt import RECEIPT, Receipt, read_receipt
-from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
-from regraft.merging.results import MergeResult
 from regraft.options import PathLike
 from regraft.results import Result
-from regraft.sae.results import BankResult, ScanResult, ScoreResult, ShowResult
-from regraft.views import adapters, calibration, checks, lora, merging, sae, vocab
-from regraft.views.pages.rendering import MARK, View, render
+from regraft.views import VIEWS, view_of_command
+from regraft.views.pages.rendering import MARK, render
 from regraft.views.text import text
-from regraft.vocab.results import AuditResult, TransplantResult
-
-_VIEWS: dict[str, tuple[type[Result], View]] = {
-    "inspect": (InspectResult, checks.show_inspect),
-    "diff": (DiffResult, checks.show_diff),
-    "compare": (CompareResult, checks.show_compare),
-    "verify": (VerifyResult, checks.show_verify),
-    "extract": (ExtractResult, lora.show_extract),
-    "apply": (ApplyResult, lora.show_apply),
-    "adapter bind": (BindResult, adapters.show_bind),
-    "adapter check": (CheckResult, adapters.show_check),
-    "adapter combine": (RewriteResult, adapters.show_rewrite),
-    "adapter resize": (RewriteResult, adapters.show_rewrite),
-    "merge": (MergeResult, merging.show_merge),
-    "calibrate": (CalibrateResult, calibration.show_calibrate),
-    "soup": (SoupResult, calibration.show_soup),
-    "transplant": (TransplantResult, vocab.show_transplant),
-    "audit": (AuditResult, vocab.show_audit),
-    "sae scan": (ScanResult, sae.show_scan),
-    "sae bank": (BankResult, sae.show_bank),
-    "sae score": (ScoreResult, sae.show_score),
-    "sae show": (ShowResult, sae.show_features),
-}
 
 
 class ReportResult(Result):
@@ -57,13 +29,7 @@ class ReportResult(Result):
     """The command whose result the page shows."""
 
 
-def report(source: PathLike | Result, output: PathLike | None = None) -> ReportResult:
-    """Write one self-contained HTML page.
-
-    Args:
-        source: A folder that regraft wrote, or the result of any function. `--html FILE` does this with the result.
-        output: The file to write; for a folder, by default `report.html` in it.
-    """
+def write_report(source: PathLike | Result, output: PathLike | None) -> ReportResult:
     receipt, faults = None, []
     if isinstance(source, Result):
         if output is None:
@@ -74,10 +40,10 @@ def report(source: PathLike | Result, output: PathLike | None = None) -> ReportR
         receipt = read_receipt(folder, label, "For any two models, there is `regraft diff --html FILE`.")
         called = f"{RECEIPT} in {label}"
         command, output = receipt.command, output or Path(label) / sidefiles.REPORT
-        result = validated(_VIEWS[command][0] if command in _VIEWS else Result, receipt.result, called)
+        result = validated(_result_type(command), receipt.result, called)
         faults = list(_evident_faults(folder, receipt))
     path = writable_page(output)
-    view = _VIEWS[command][1] if command in _VIEWS else lambda _: [f"{source} was written by regraft's {command}"]
+    view = view_of_command(command) if command in VIEWS else lambda _: [f"{source} was written by regraft's {command}"]
     try:
         page = render(result, view, command, receipt, faults).encode()
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:
@@ -109,6 +75,10 @@ def writable_page(output: PathLike) -> Path:
 
 def show_report(result: ReportResult) -> Iterator[RenderableType]:
     yield text(f"Wrote {result.output}: {wording.size(result.size)}. Open it in a browser.", "bold")
+
+
+def _result_type(command: str) -> type[Result]:
+    return get_type_hints(view_of_command(command))["result"] if command in VIEWS else Result
 
 
 def _evident_faults(folder: Path, receipt: Receipt) -> Iterator[str]:

@@ -5,12 +5,15 @@ from pathlib import Path
 
 from regraft.checkpoint import folders, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
+from regraft.checkpoint.components import INDEX_SUFFIX
 from regraft.checkpoint.locations import locate, split_stack
+from regraft.data.token_lists import Listed, read_tokens
 from regraft.errors import RegraftError
-from regraft.formats.safetensors import WeightsFile
+from regraft.formats.container import WeightsFile
 from regraft.inputs import Model, open_model
 from regraft.models.roles import may_be_main_table
 from regraft.options import PathLike
+from regraft.vocab.grafting.settings import DEFAULT_K, Settings
 
 _TOKENIZER = "tokenizer.json"
 _SIDE_FILES = (
@@ -63,6 +66,18 @@ def _weights(location: Location, names: list[str]) -> dict[str, WeightsFile]:
     entry = folders.choose_entry(names, label)
     if entry.startswith("adapter_"):
         return {}
-    places = folders.read_index(folder / entry, label) if entry.endswith(folders.INDEX_SUFFIX) else {}
+    places = folders.read_index(folder / entry, label) if entry.endswith(INDEX_SUFFIX) else {}
     shards = folders.shards_holding(places, may_be_main_table) or [entry]
     return {shard: folders.read_weights(folder / shard, f"{shard} in {label}") for shard in shards}
+
+
+def open_giver(donor: PathLike | None, add_tokens: PathLike | None, settings: Settings) -> Model | Listed[list[str]]:
+    if donor is not None and add_tokens is None:
+        return open_donor(donor, wants_weights=settings.may_learn)
+    if donor is not None or add_tokens is None:
+        raise RegraftError("Give either a DONOR, whose tokenizer replaces the base's, or --add-tokens FILE.")
+    if settings.method in DEFAULT_K or settings.k:
+        raise RegraftError(
+            f"{', '.join(DEFAULT_K)} and --k need a donor's weights. With --add-tokens use subword or mean."
+        )
+    return read_tokens(add_tokens)

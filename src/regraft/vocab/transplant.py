@@ -8,7 +8,7 @@ from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import vocab_size, with_dtype
 from regraft.checkpoint.staging import Stage, Target
-from regraft.data.text import SELF, TextFile
+from regraft.data.text import TextFile
 from regraft.data.token_lists import Listed
 from regraft.engine.digests import digest_files, table_of
 from regraft.engine.runner import Runner
@@ -21,6 +21,7 @@ from regraft.models.classes import Classes
 from regraft.models.identity import identify
 from regraft.models.running.footprint import room_for
 from regraft.models.view import unchecked_warning
+from regraft.options import SELF
 from regraft.provenance import describe_files, describe_inputs
 from regraft.tensors.derived import Joined, cast
 from regraft.tensors.spec import DTypeRule, main_dtype

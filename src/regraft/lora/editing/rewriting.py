@@ -2,15 +2,19 @@
 
 import math
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from regraft import wording
 from regraft.adapters.adapted import Form
 from regraft.adapters.adapter import PREFIX, TOKEN_ROWS, Adapter, unwrapped
 from regraft.checkpoint.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from regraft.checkpoint.staging import Target, staged
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
@@ -20,10 +24,13 @@ from regraft.formats.jsonfiles import Json, dump_json
 from regraft.formats.peft_config import NO_TARGETS, PEFT_VERSION, TASK_HEADS, has_suffix, rank_pattern
 from regraft.formats.receipt import Entry
 from regraft.formats.sidecar import EXTRA_TENSORS, SIDECAR, Sidecar
+from regraft.inputs import open_adapter
 from regraft.lora.editing.summing import Cut, Sum, add_terms, weighted_sum
 from regraft.lora.editing.terms import Term, terms_of
 from regraft.lora.lowrank import LowRank
-from regraft.lora.results import ModuleRank
+from regraft.lora.results import ModuleRank, RewriteResult
+from regraft.options import PathLike, parse_dtype, parse_rank
+from regraft.provenance import describe_inputs
 from regraft.tensors.derived import Computed
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import Value
@@ -266,3 +273,54 @@ def _differing_bases(first: Adapter, second: Adapter) -> list[str]:
         for b in tables[1]
     )
     return min(found, key=len)
+
+
+def rewrite_adapters(
+    command: Literal["adapter combine", "adapter resize"],
+    arguments: Sequence[PathLike],
+    weights: list[float],
+    output: PathLike,
+    rank: int | None,
+    energy: float | None,
+    portable: bool,
+    dtype: str | None,
+    dry_run: bool,
+    overwrite: bool,
+    device: str,
+    workers: int | None,
+    memory: int | str | None,
+) -> RewriteResult:
+    rank, dtype = parse_rank(rank), parse_dtype(dtype) or "float32"
+    adapters = [open_adapter(argument) for argument in arguments]
+    target = Target.checked(output, [own for one in adapters for own in one.checkpoint.sources], overwrite=overwrite)
+    from regraft.engine.writer import write
+    from regraft.lora.editing.summing import Cut
+
+    with ExitStack() as stack:
+        stage = None if dry_run else stack.enter_context(staged(target))
+        scratch = stage.scratch if stage else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        runner = stack.enter_context(Runner(workers, memory))
+        runner.use_torch(device)
+        inputs = [found for one in adapters for found in describe_inputs(runner, "adapter", one.checkpoint)]
+        rewrite = Rewrite(runner, adapters, weights, portable, f"{command} cannot go ahead")
+        rewrite.compute(Cut(rank, energy, dtype), scratch)
+        plan, modules = rewrite.plan(), rewrite.modules()
+        result = RewriteResult(
+            command=command,
+            adapters=[one.label for one in adapters],
+            weights=weights,
+            output=target.label,
+            dry_run=dry_run,
+            size=plan.nbytes,
+            error=relative_error(list(rewrite.sums.values())),
+            worst_error=max((module.error for module in modules), default=0.0),
+            modules=modules,
+            carried=[*rewrite.whole, *rewrite.token_rows, *rewrite.extra],
+            left_out=rewrite.left_out,
+            notes=[note for one in adapters for note in one.checkpoint.notes],
+            warnings=rewrite.warnings,
+        )
+        if stage:
+            options = {"weights": weights, "rank": rank, "energy": energy, "portable": portable, "dtype": dtype}
+            write(runner, stage, plan).publish(command, options, inputs, rewrite.account(), result)
+        return result

@@ -6,7 +6,7 @@ from regraft import wording
 from regraft.delta.pairing import Pairing
 from regraft.lora.extracting.settings import Settings, finds
 from regraft.models.modules import Layer
-from regraft.tensors.names import is_inner, owner_of
+from regraft.tensors.names import is_inner, layer_of, owner_of
 
 
 def obstacles(pairing: Pairing, settings: Settings) -> Iterator[str]:
@@ -65,9 +65,5 @@ def _grouped(names: list[str]) -> str:
     """Whole layers by their own names, where that is shorter than naming their tensors."""
     if len(names) <= 4:
         return wording.listing(names)
-    layers: dict[str, None] = {}
-    for name in names:
-        parts = name.split(".")
-        depth = next((index + 1 for index, part in enumerate(parts) if part.isdecimal()), len(parts))
-        layers[".".join(parts[:depth])] = None
+    layers = dict.fromkeys(place.module if (place := layer_of(name)) else name for name in names)
     return f"{len(names):,} tensors in {wording.listing(layers)}"

@@ -15,10 +15,9 @@ from torch import Tensor, nn
 
 from regraft import wording
 from regraft.adapters.adapter import unwrapped
-from regraft.checkpoint.folders import WRAPPERS
 from regraft.errors import RegraftError
 from regraft.formats.sidecar import AdapterTarget, Schema, TensorSchema
-from regraft.tensors.names import ancestors
+from regraft.tensors.names import WRAPPERS, ancestors
 from regraft.tensors.spec import Spec
 
 _SAVED = "modules_to_save"

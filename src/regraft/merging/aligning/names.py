@@ -31,7 +31,6 @@ def align_names(
     if len(set(map(_layout, taking_part))) == 1 and not any(map(_may_store_a_tie_twice, taking_part)):
         return Named(dict(models))
     classes = bench.classes
-    from regraft.models.configs import untied
     from regraft.models.view import unchecked_warning, view_of
 
     wanted = classes.own(models[lead])
@@ -66,7 +65,7 @@ def align_names(
                 dropped[key] = f"It is tied to {ties[str(alias)]}."
         aligned[name] = replace(model, tensors=tensors)
     if ties != wanted.ties:
-        config = untied(models[lead].config, models[lead].files, trust_remote_code=bench.trust_remote_code)
+        config = classes.untied(models[lead].config, models[lead].files)
         aligned[lead] = aligned[lead].with_config(config)
     if any(views[name].ties.keys() - ties.keys() for name in merged):
         bench.notes.append("Only some models tie the head to the embedding, so the output stores both.")

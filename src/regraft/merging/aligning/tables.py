@@ -13,7 +13,7 @@ from regraft.merging.aligning.vocabularies import Ids
 from regraft.merging.arithmetic import mean_of
 from regraft.merging.recipes.recipe import TokenRule
 from regraft.merging.values import MeanRow
-from regraft.models.roles import Table
+from regraft.models.roles import TokenTable
 from regraft.tensors.rows import ZERO, gather_rows
 from regraft.tensors.value import Value
 
@@ -40,7 +40,7 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Rearrangement:
-    table: Table
+    table: TokenTable
     length: int
     holders: Mapping[str, Value]
     lookups: Mapping[str, Lookup]

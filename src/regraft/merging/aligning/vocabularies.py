@@ -8,7 +8,7 @@ from typing import Any
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.config import with_field
+from regraft.checkpoint.config import text_section, with_field
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.checkpoint.special_tokens import added_tokens
 from regraft.checkpoint.token_ids import with_token_ids
@@ -65,7 +65,7 @@ class Vocabulary:
         model = with_token_ids(model, lambda own: self.ids.get(tokens[own.id]) if own.id in tokens else own.id)
         if self.model.label == old.model.label:
             return model
-        config, theirs = model.config, self.model.config.get("text_config") or {}
+        config, theirs = model.config, text_section(self.model.config)
         for role in _ROLES if config else ():
             if role in theirs or role in self.model.config:
                 config = with_field(config, role, theirs.get(role, self.model.config.get(role)))

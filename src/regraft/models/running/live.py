@@ -17,7 +17,6 @@ from regraft.errors import RegraftError
 from regraft.models import configs
 from regraft.models.classes import Classes, task_type
 from regraft.models.running.footprint import LONGEST_WINDOW, running_dtype
-from regraft.models.tokenizers import load_tokenizer
 from regraft.models.view import view_of
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec
@@ -150,9 +149,7 @@ def load_live(runner: Runner, classes: Classes, checkpoint: Checkpoint, other_fi
     skeleton = architecture.model
     if skeleton.main_input_name != "input_ids":
         raise RegraftError(f"{label} is a {architecture.class_name}, which does not take text.")
-    found = (
-        load_tokenizer(files, trust_remote_code=classes.trust_remote_code) for files in (checkpoint.files, other_files)
-    )
+    found = (classes.tokenizer(files) for files in (checkpoint.files, other_files))
     if (tokenizer := next((own for own in found if own is not None), None)) is None:
         raise RegraftError(f"{label} has no tokenizer that loads, so it cannot be given text.")
 

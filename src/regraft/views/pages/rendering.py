@@ -1,9 +1,8 @@
 """A page holds what the terminal shows, with pictures after the summary."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from itertools import pairwise
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -13,12 +12,12 @@ from rich.text import Text
 from regraft import wording
 from regraft.formats.receipt import Receipt
 from regraft.results import Result
+from regraft.views import View
 from regraft.views.pages import charts
 from regraft.views.pages.pictures import pictures_of
 from regraft.views.text import Facts, NextStep, Table, facts, printable
 
 MARK = '<meta name="generator" content="regraft">'
-View = Callable[[Any], Iterable[RenderableType]]
 
 
 def render(result: Result, view: View, command: str, receipt: Receipt | None, faults: Sequence[str]) -> str:

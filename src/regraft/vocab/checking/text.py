@@ -11,7 +11,7 @@ from torch import Tensor
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checks.compare import ratio
-from regraft.data.text import SELF, Passage, TextFile
+from regraft.data.text import Passage, TextFile
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
@@ -19,6 +19,7 @@ from regraft.models.running.divergence import Losses, losses
 from regraft.models.running.footprint import require_room
 from regraft.models.running.live import LiveModel, load_live
 from regraft.models.running.probes import gather
+from regraft.options import SELF
 from regraft.vocab.limits import LEAST_TOKENS
 from regraft.vocab.matching import Ids
 from regraft.vocab.results import Check, TextScores

@@ -1,0 +1,164 @@
+"""The `regraft` command, made from the declarations of the functions in `commands`."""
+
+import gc
+import inspect
+import io
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+import typer
+
+import regraft
+from regraft.errors import RegraftError
+from regraft.options import COMMANDS, Argument, Command, Option, Switch
+
+FAULT_FOUND, REFUSED, INTERRUPTED = 1, 2, 130
+_ORDER = (
+    *("extract", "apply", "merge", "calibrate", "soup", "transplant", "audit"),
+    *("inspect", "diff", "compare", "verify", "report"),
+    *("adapter bind", "adapter check", "adapter combine", "adapter resize"),
+    *("sae scan", "sae bank", "sae score", "sae show"),
+)
+_GROUPS = {
+    "adapter": "Bind, check, combine and resize PEFT LoRAs.",
+    "sae": "From a sparse autoencoder and some text to a vec bank and a score.",
+}
+_AS_JSON = Switch("Print the result as JSON.", flag="--json")
+_HTML = Option("FILE", "Also write the result as a page, with pictures.")
+
+
+def main() -> None:
+    # torch and transformers create a million long-lived objects. By default the collector walks them again and again
+    # while they are imported, and once more on exit.
+    gc.set_threshold(200_000, 50, 50)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal can show an arrow, or a token.
+    try:
+        app(prog_name="regraft")
+    finally:
+        gc.freeze()
+
+
+def _run(name: str, command: Command, given: dict[str, Any]) -> None:
+    """Call a command's function, and show its progress and its result or error."""
+    from regraft.engine import progress
+    from regraft.views import view_of_command
+    from regraft.views.progress import TerminalDisplay
+    from regraft.views.text import console, labelled
+
+    as_json, page = given.pop("as_json"), given.pop("html", None)
+    arguments = {parameter: value for parameter, value in given.items() if value is not None}
+    stdout, stderr, display = console(), console(stderr=True), TerminalDisplay()
+    shown = progress.display.set(display)
+    try:
+        result = command.function(**arguments) if page is None else _with_page(command, arguments, page)
+        for note in result.notes:
+            stderr.print(labelled("note", note, "cyan"))
+        for warning in result.warnings:
+            display.warn(warning)
+        if as_json:
+            typer.echo(result.model_dump_json(indent=2))
+        else:
+            for part in view_of_command(name)(result):
+                stdout.print(part)
+    except (RegraftError, OSError) as error:
+        stderr.print(labelled("error", str(error), "bold red"))
+        raise typer.Exit(REFUSED) from None
+    except KeyboardInterrupt:
+        stderr.print("Interrupted. Add --resume to continue from here." if "resume" in given else "Interrupted.")
+        raise typer.Exit(INTERRUPTED) from None
+    finally:
+        progress.display.reset(shown)
+    if not getattr(result, "ok", True):
+        raise typer.Exit(FAULT_FOUND)
+
+
+def _with_page(command: Command, arguments: dict[str, Any], file: str) -> Any:
+    from regraft.views.report import writable_page
+
+    writable_page(file)  # Before the work, which may take long.
+    result = command.function(**arguments)
+    regraft.report(result, file)
+    return result
+
+
+def _callback(name: str, command: Command) -> Callable[..., None]:
+    """A function with the signature that typer reads."""
+
+    def callback(**given: Any) -> None:
+        _run(name, command, given)
+
+    parameters = list(_parameters(command))
+    vars(callback)["__signature__"] = inspect.Signature(parameters)
+    callback.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return callback
+
+
+def _parameters(command: Command) -> Iterator[inspect.Parameter]:
+    for parameter, annotation, declared in command.parameters:
+        yield _parameter(parameter.name, annotation, declared, parameter.default)
+    yield _parameter("as_json", bool, _AS_JSON, default=False)
+    if command.has_page:
+        yield _parameter("html", str, _HTML, default=None)
+
+
+def _parameter(name: str, annotation: Any, declared: Argument | Option | Switch, default: Any) -> inspect.Parameter:
+    if isinstance(declared, Argument):
+        info = typer.Argument(metavar=declared.metavar, help=declared.help)
+    else:
+        flags = (declared.flag or f"--{name.replace('_', '-')}").split()
+        info = typer.Option(*flags, metavar=getattr(declared, "metavar", None), help=declared.help)
+    kind: Any = _typed_as(annotation)
+    if getattr(declared, "repeats", False):
+        kind, default = list[kind], [default] if isinstance(default, str) else default or None
+    if getattr(declared, "required", False):
+        default = inspect.Parameter.empty
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
+
+
+def _typed_as(annotation: Any) -> type:
+    """A parameter that takes only numbers or a boolean is parsed here. Any other gets the text as it was typed."""
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    kinds = {get_args(member)[0] if get_args(member) else member for member in members} - {NoneType}
+    return kinds.pop() if kinds in ({bool}, {int}, {float}) else str
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"regraft {regraft.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def _build() -> typer.Typer:
+    root = typer.Typer(
+        callback=_root,
+        help="Checkpoint surgery that proves its work.",
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    groups = {"": root} | {name: typer.Typer(help=text, no_args_is_help=True) for name, text in _GROUPS.items()}
+    for name in _GROUPS:
+        root.add_typer(groups[name], name=name)
+    for name in _ORDER:
+        command = COMMANDS[getattr(regraft, name.replace(" ", "_")).__name__]
+        group, _, word = name.rpartition(" ")
+        register = groups[group].command(word, help=command.description, epilog=f"Example: {command.example}")
+        register(_callback(name, command))
+    return root
+
+
+app = _build()

@@ -1,0 +1,253 @@
+"""All that one command works with: its runner, classes, inputs, messages and memory, and publishing its output."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+
+from regraft import account, inputs
+from regraft.adapters.adapter import Adapter
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint, Source
+from regraft.checkpoint.staging import Stage, Target
+from regraft.engine import devices
+from regraft.engine.digests import digest_files, hash_jobs
+from regraft.engine.job import parts_of
+from regraft.engine.runner import Runner
+from regraft.engine.writer import Plan, Written, write
+from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import dump_json
+from regraft.formats.receipt import RECEIPT, Entry, Input, Receipt
+from regraft.inputs import Model
+from regraft.options import AUTO, DEFAULT_SEED, PathLike
+from regraft.provenance import describe_inputs
+from regraft.results import Result
+from regraft.tensors.value import File, Raw, Value
+
+if TYPE_CHECKING:
+    from regraft.models.classes import Classes
+
+_Result = TypeVar("_Result", bound=Result)
+
+
+class NamedFile(Protocol):
+    @property
+    def label(self) -> str: ...
+    @property
+    def path(self) -> Path: ...
+
+
+@dataclass(frozen=True)
+class _Input:
+    describe: Callable[[], list[Input]]
+    sources: tuple[Source, ...] = ()
+    is_accounted: bool = False
+    """Whether each of its tensors must be in the account."""
+
+
+class Workspace:
+    """A command opens its inputs here, names its output, plans, and ends with `publish` or `finish`.
+
+    Opening imports no torch, so a mistake is reported at once. `options` are the command's arguments by name, of which
+    those that all commands share are taken.
+    """
+
+    def __init__(self, command: str, options: Mapping[str, Any]) -> None:
+        self.command, self._options = command, dict(options)
+        self.device = devices.parse_device(options.get("device", AUTO))
+        self.seed: int = options.get("seed") or DEFAULT_SEED
+        self.dry_run: bool = options.get("dry_run", False)
+        self.any_base: bool = options.get("any_base", False)
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self._inputs: list[_Input] = []
+        self._loaded: dict[int, tuple[Model, Checkpoint]] = {}
+        self._files: list[File] = []
+        self._lone_files: list[Path] = []
+        self._target: Target | None = None
+        self._exits = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._exits.__exit__(*failure)
+
+    @cached_property
+    def runner(self) -> Runner:
+        return self._exits.enter_context(Runner(*map(self._options.get, ("workers", "memory", "ray"))))
+
+    @cached_property
+    def classes(self) -> Classes:
+        """torch and transformers cost seconds and most of the memory, so only a step that asks imports them."""
+        self.use_torch()
+        from regraft.models.classes import Classes
+
+        return Classes(self._options.get("trust_remote_code", False))
+
+    def use_torch(self) -> None:
+        self.runner.use_torch(self.device)
+
+    def use_torch_for(self, values: Iterable[Value]) -> None:
+        """Import it only if reading these needs it."""
+        if not all(isinstance(part, Raw) for part in parts_of(tuple(values)) if isinstance(part, Value)):
+            self.use_torch()
+
+    def hashing(self, values: Iterable[Value]) -> AbstractContextManager[None]:
+        """Hash inputs for the receipt on the other cores, while the caller imports torch."""
+        return self.runner.ahead(hash_jobs(() if self.dry_run else values))
+
+    def open_model(self, role: str, argument: PathLike, *, in_fp32: bool = False) -> Model:
+        return self.add_model(role, inputs.open_model(argument, any_base=self.any_base, in_fp32=in_fp32))
+
+    def open_models(self, summary: str, **arguments: PathLike) -> list[Model]:
+        """Several, by their roles. One error lists all that is wrong with them."""
+        models = inputs.open_models(summary, *arguments.values(), any_base=self.any_base)
+        return [self.add_model(role, model) for role, model in zip(arguments, models, strict=True)]
+
+    def add_model(self, role: str, model: Model, *, fingerprinted: bool = True, is_accounted: bool = True) -> Model:
+        """A fingerprint needs the model's class. A model that gives no weights, only files, is not accounted for."""
+
+        def describe() -> list[Input]:
+            fingerprint = None
+            if fingerprinted:
+                classes = self.classes
+                from regraft.models.identity import identify
+
+                fingerprint = identify(self.runner, classes, self.load(model))
+            return describe_inputs(self.runner, role, replace(model.base, sources=model.sources), fingerprint)
+
+        self._add(_Input(describe, model.sources, is_accounted))
+        return model
+
+    def open_adapter(self, role: str, argument: PathLike) -> Adapter:
+        adapter = inputs.open_adapter(argument)
+        self._add(
+            _Input(lambda: describe_inputs(self.runner, role, adapter.checkpoint), adapter.checkpoint.sources, True)
+        )
+        self._take_messages(adapter.checkpoint)
+        return adapter
+
+    def add_files(self, role: str, *files: NamedFile | None) -> None:
+        """Inputs that are one file each, such as text or labelled data."""
+
+        def describe() -> list[Input]:
+            return [
+                Input(role=role, source=file.label, files=digest_files(self.runner, {}, {file.path.name: file.path}))
+                for file in given
+            ]
+
+        given = [file for file in files if file]
+        self._files += [File.at(file.path, file.label) for file in given]
+        self._lone_files += [file.path for file in given]
+        self._add(_Input(describe))
+
+    def add_sources(self, sources: Sequence[Source], describe: Callable[[], list[Input]] = list) -> None:
+        """Inputs that the operation describes itself, because it reads only a part of them."""
+        self._add(_Input(describe, tuple(sources)))
+
+    def load(self, model: Model) -> Checkpoint:
+        """The model itself. Its adapters are added as its tensors are read."""
+        if id(model) not in self._loaded:
+            checkpoint = model.checkpoint(self.runner, self.classes) if model.adapters else model.base
+            self._loaded[id(model)] = model, replace(checkpoint, label=model.label)
+            self._take_messages(checkpoint)
+        return self._loaded[id(model)][1]
+
+    def require_memory(self, what: str, need: int, *, at_most: int = 0, kept: int = 0) -> None:
+        """Refuse now what `--memory` would not allow later.
+
+        `need` is the largest job's, and `at_most` what a later round may turn out to need. `kept` stays taken until the
+        command ends, as a model that all jobs share does.
+        """
+        self.runner.budget.keep(kept)
+        self.runner.require_room(what, need, at_most)
+
+    def set_output(self, output: PathLike) -> None:
+        """Call it once every input is open: a folder that would cost the user a file is refused."""
+        sources = [source for one in self._inputs for source in one.sources]
+        flags = {name: self._options.get(name, False) for name in ("overwrite", "resume")}
+        self._target = Target.checked(output, sources, also=self._lone_files, **flags)
+
+    @property
+    def target(self) -> Target:
+        assert self._target, "set_output comes first"
+        return self._target
+
+    @cached_property
+    def stage(self) -> Stage:
+        """From its first use on, finished jobs are journalled for `--resume`."""
+        assert not self.dry_run, "a dry run stages nothing"
+        return self._exits.enter_context(self.runner.staged(self.target, journalled="resume" in self._options))
+
+    @cached_property
+    def scratch(self) -> Path:
+        """For what jobs spill."""
+        if self._target and not self.dry_run:
+            return self.stage.scratch
+        return Path(self._exits.enter_context(tempfile.TemporaryDirectory(prefix="regraft-")))
+
+    def write(self, plan: Plan) -> Written:
+        """Put the output on the stage, for an operation that looks at it before it publishes."""
+        return write(self.runner, self.stage, plan)
+
+    def publish(
+        self,
+        output: Plan | Written,
+        entries: Sequence[Entry],
+        result: _Result,
+        options: Mapping[str, Any],
+        named: Sequence[Mapping[str, Value]] = (),
+    ) -> _Result:
+        """Check the account, write the output and its receipt, and put them in place. A dry run only checks.
+
+        `options` are those that decided the output. `named` has the tensors behind the entries, where those go by other
+        names than the output's and the inputs', such as a model's names in memory.
+        """
+        plan = output if isinstance(output, Plan) else output.plan
+        sources = [source for one in self._inputs if one.is_accounted for source in one.sources]
+        loaded = [checkpoint.tensors for _, checkpoint in self._loaded.values()]
+        entries = account.completed(entries, sources, [*plan.by_name, *named, *loaded])
+        if self.dry_run:
+            return self.finish(result)
+        written = self.write(output) if isinstance(output, Plan) else output
+        described = self.describe_inputs()
+        result = self.finish(result)
+        receipt = Receipt(
+            command=self.command,
+            options=dict(options),
+            execution=self.runner.execution,
+            inputs=described,
+            account=entries,
+            result=result.model_dump(mode="json"),
+            files=written.digests,
+        )
+        sidefiles.write_file(self.stage.output / RECEIPT, dump_json(receipt.model_dump(mode="json", exclude_none=True)))
+        self.stage.publish()
+        return result
+
+    def describe_inputs(self) -> list[Input]:
+        """As the receipt lists them. A value in them that is not finite is refused."""
+        return [described for one in self._inputs for described in one.describe()]
+
+    def finish(self, result: _Result) -> _Result:
+        """The result with this command's notes and warnings before its own, if no input has changed meanwhile."""
+        for file in self._files:
+            if not file.path.exists() or File.at(file.path, file.label) != file:
+                raise RegraftError(f"{file.label} changed while it was being read. Run again when it is complete.")
+        messages = {"notes": [*self.notes, *result.notes], "warnings": [*self.warnings, *result.warnings]}
+        return result.model_copy(update={kind: list(dict.fromkeys(found)) for kind, found in messages.items()})
+
+    def _add(self, one: _Input) -> None:
+        self._inputs.append(one)
+        for source in one.sources:
+            self._files += [File.at(path, f"{name} in {source.location.label}") for name, path in source.files.items()]
+
+    def _take_messages(self, checkpoint: Checkpoint) -> None:
+        self.notes += checkpoint.notes
+        self.warnings += checkpoint.warnings
