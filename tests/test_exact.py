@@ -89,7 +89,7 @@ def test_the_sign_of_a_zero(rebuilt):
 def test_weights_of_several_blocks(rebuilt, monkeypatch):
     monkeypatch.setattr("regraft.tensors.spec.BLOCK_ELEMENTS", 200)
     monkeypatch.setattr("regraft.delta.difference.BLOCK_ELEMENTS", 200)
-    monkeypatch.setattr("regraft.lora.extracting.refining.KEPT_ELEMENTS", 0)
+    monkeypatch.setattr("regraft.lora.extraction.intervals.KEPT_ELEMENTS", 0)
     rebuilt(tiny.build("mixtral").bfloat16(), tiny.plant(tiny.build("mixtral"), "proj").bfloat16())
 
 

@@ -76,9 +76,9 @@ def extract(
     from regraft.delta.prefetch import likely_layers, start_torch
     from regraft.engine.runner import Runner
     from regraft.inputs import open_models
-    from regraft.lora.extracting.settings import LEAST_TOKENS, Settings, parse_patterns
+    from regraft.lora.extraction.options import LEAST_TOKENS, ExtractOptions, parse_patterns
 
-    settings = Settings(
+    settings = ExtractOptions(
         rank=parse_rank(rank),
         exact=exact,
         text=None if text is None else os.fspath(text),
@@ -99,18 +99,18 @@ def extract(
     if dry_run:
         with Runner(workers, memory) as runner:
             runner.use_torch(device)
-            from regraft.lora.extracting.extraction import Extraction
+            from regraft.lora.extraction.planner import Extraction
 
             return Extraction(runner, old, new, settings, trust_remote_code).preview(target)
 
     with Runner(workers, memory, ray) as runner, runner.staged(target) as stage:
         start_torch(runner, device, old, new)
-        from regraft.lora.extracting.fitting import Request, fit_job
+        from regraft.lora.extraction.svd_jobs import FactorRequest, fit_job
 
-        request = Request(settings.rank, settings.dtype, stage.scratch, only_if_low=bool(text or budget))
+        request = FactorRequest(settings.rank, settings.dtype, stage.scratch, only_if_low=bool(text or budget))
         likely = [matrix for key, matrix in likely_layers(old, new, seed) if settings.selects([key])]
         with runner.ahead(fit_job(matrix, request) for matrix in likely):
-            from regraft.lora.extracting.extraction import Extraction
+            from regraft.lora.extraction.planner import Extraction
 
             extraction = Extraction(runner, old, new, settings, trust_remote_code)
         return extraction.run(stage, request, file)

@@ -7,15 +7,15 @@ from regraft import wording
 from regraft.delta.pairing import Pairing
 from regraft.delta.survey import Finding, Kind, Subject
 from regraft.formats.receipt import Entry
-from regraft.lora.extracting.factoring import Unit
-from regraft.lora.extracting.packing import Packer, can_factor, is_portable
-from regraft.lora.extracting.settings import Settings
+from regraft.lora.extraction.options import ExtractOptions
+from regraft.lora.extraction.packing import Packer, can_factor, is_portable
+from regraft.lora.extraction.rounds import Unit
 from regraft.tensors.value import Value
 
 _FILTERS, _PORTABLE = "--include and --exclude", "--portable and its limits"
 
 
-def factorable(pairing: Pairing, subjects: Sequence[Subject], settings: Settings) -> set[str]:
+def factorable(pairing: Pairing, subjects: Sequence[Subject], settings: ExtractOptions) -> set[str]:
     """The subjects that may travel as factors."""
     return {
         subject.name
@@ -27,10 +27,10 @@ def factorable(pairing: Pairing, subjects: Sequence[Subject], settings: Settings
 
 
 @dataclass(frozen=True)
-class Selection:
+class TensorSelection:
     pairing: Pairing
     findings: Mapping[str, Finding]
-    settings: Settings
+    settings: ExtractOptions
     units: list[Unit]
     whole: dict[str, str]
     """Parameters that are stored whole, aliases included, each with the reason."""
@@ -39,7 +39,7 @@ class Selection:
     left_out: dict[str, str]
 
     @classmethod
-    def of(cls, pairing: Pairing, findings: Mapping[str, Finding], settings: Settings) -> "Selection":
+    def of(cls, pairing: Pairing, findings: Mapping[str, Finding], settings: ExtractOptions) -> "TensorSelection":
         tuned = pairing.tuned
         allowed = factorable(pairing, [finding.subject for finding in findings.values()], settings)
         whole = dict.fromkeys(pairing.added, "it is new") | dict.fromkeys(pairing.reshaped, "it has other rows")
@@ -70,7 +70,7 @@ class Selection:
                     extra[key] = value
         return cls(pairing, findings, settings, units, whole, extra, left_out)
 
-    def with_tables_factored(self) -> "Selection":
+    def with_tables_factored(self) -> "TensorSelection":
         """With embeddings and heads as factors. Text gives each side of a tied pair its own, for its own inputs."""
         stored = [finding.subject for name, finding in self.findings.items() if name in self.whole]
         units, whole = list(self.units), dict(self.whole)
@@ -157,7 +157,7 @@ class Selection:
             )
 
 
-def _reason_to_leave_out(pairing: Pairing, subject: Subject, settings: Settings) -> str | None:
+def _reason_to_leave_out(pairing: Pairing, subject: Subject, settings: ExtractOptions) -> str | None:
     if not settings.selects(pairing.names_of(subject.name)):
         return _FILTERS
     if settings.portable and not (subject.kind is Kind.LAYER and is_portable(pairing.tuned.architecture, subject.name)):

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from regraft.adapters.adapted import Adapted
 from regraft.adapters.adapter import Factors
-from regraft.lora.extracting import budget
-from regraft.lora.extracting.distilling import distil
-from regraft.lora.extracting.factoring import Factoring, Unit, form_of
-from regraft.lora.extracting.fitting import FULL_FINE_TUNE_RANK, Fit
-from regraft.lora.extracting.statistics import Site, input_moments, output_sensitivities
-from regraft.lora.extracting.weighted import Weights
+from regraft.lora.extraction import budget
+from regraft.lora.extraction.distilling import distil
+from regraft.lora.extraction.eora import LayerStatistics
+from regraft.lora.extraction.rounds import Factoring, Unit, form_of
+from regraft.lora.extraction.statistics import Site, input_moments, output_sensitivities
+from regraft.lora.extraction.svd_jobs import FULL_FINE_TUNE_RANK, SpilledFactors
 from regraft.models.modules import Layer
 from regraft.models.running.live import Example, LiveModel
 from regraft.tensors.derived import spill
@@ -89,7 +89,7 @@ def tune_together(factoring: Factoring, reading: Reading, left_out: Iterable[str
         left, right = (
             spill(factoring.request.scratch, factor) for factor in ((pair[0].T, pair[1].T) if flipped else pair[::-1])
         )
-        factoring.fits[units[name]] = {0: Fit(left, right, math.nan)}
+        factoring.fits[units[name]] = {0: SpilledFactors(left, right, math.nan)}
     factoring.cut({unit: factoring.rank_of(unit) for unit in units.values()})
 
 
@@ -120,7 +120,7 @@ def _fit_to_text(
                 spilled.append(spill(scratch, moment))
                 for module in modules:
                     form = form_of(factoring.pairing, units[module].names[0])
-                    weights[units[module]] = Weights(spilled[-1], sensitivities.get(module), form.is_transposed)
+                    weights[units[module]] = LayerStatistics(spilled[-1], sensitivities.get(module), form.is_transposed)
         gains |= factoring.fit_in_order({unit: ranks[unit] for unit in weights}, weights)
         for moment_file in spilled:
             moment_file.file.path.unlink()

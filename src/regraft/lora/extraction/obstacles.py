@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from regraft import wording
 from regraft.delta.pairing import Pairing
-from regraft.lora.extracting.settings import Settings, finds
+from regraft.lora.extraction.options import ExtractOptions, finds
 from regraft.models.modules import Layer
 from regraft.tensors.names import is_inner, layer_of, owner_of
 
 
-def obstacles(pairing: Pairing, settings: Settings) -> Iterator[str]:
+def obstacles(pairing: Pairing, settings: ExtractOptions) -> Iterator[str]:
     base, tuned = pairing.base, pairing.tuned
     old, new = base.checkpoint.label, tuned.checkpoint.label
     if not pairing.same_family:

@@ -9,7 +9,7 @@ from regraft.delta.difference import Difference, Matrix
 from regraft.delta.rank import Measurement, first_look
 from regraft.delta.svd import FIRST_RANK, Sketch, analyse
 from regraft.engine.job import Job
-from regraft.lora.extracting.refining import refine, refining_bytes
+from regraft.lora.extraction.intervals import refine, refining_bytes
 from regraft.tensors.derived import rounded, spill
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec
@@ -20,7 +20,7 @@ FULL_FINE_TUNE_RANK = 64
 
 
 @dataclass(frozen=True)
-class Request:
+class FactorRequest:
     rank: int | None
     """None leaves it to the change itself."""
     dtype: str
@@ -29,7 +29,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Fit:
+class SpilledFactors:
     """`left @ right` approximates the change. Both wait on disk, so memory does not grow with the model."""
 
     left: Ref
@@ -44,11 +44,11 @@ class Fit:
         return self.right.spec.shape[0]
 
 
-def fit_job(matrix: Matrix, request: Request) -> Job[tuple[Measurement, Fit | None]]:
+def fit_job(matrix: Matrix, request: FactorRequest) -> Job[tuple[Measurement, SpilledFactors | None]]:
     return matrix.job(fit, request, rank=request.rank or 0)
 
 
-def fit(reader: Reader, matrix: Matrix, request: Request) -> tuple[Measurement, Fit | None]:
+def fit(reader: Reader, matrix: Matrix, request: FactorRequest) -> tuple[Measurement, SpilledFactors | None]:
     measurement, difference = first_look(reader, matrix, weigh_base=False)
     if difference is None:
         return measurement, None
@@ -63,32 +63,36 @@ def fit(reader: Reader, matrix: Matrix, request: Request) -> tuple[Measurement, 
     sketch.converge(rank)
     left, right = _as_saved(sketch.factors(rank), request)
     residual = sketch.residual(difference, left, right)
-    return measurement, Fit(spill(request.scratch, left), spill(request.scratch, right), residual, tuple(sketch.values))
+    return measurement, SpilledFactors(
+        spill(request.scratch, left), spill(request.scratch, right), residual, tuple(sketch.values)
+    )
 
 
-def truncate(reader: Reader, matrix: Matrix, fit: Fit, request: Request) -> Fit:
+def truncate(reader: Reader, matrix: Matrix, fit: SpilledFactors, request: FactorRequest) -> SpilledFactors:
     factors = reader.whole(fit.left)[:, : request.rank], reader.whole(fit.right)[: request.rank]
     return _measured(Difference(reader, matrix), factors, request)
 
 
-def refit_job(matrix: Matrix, fit: Fit, request: Request) -> Job[tuple[Fit, bool]]:
+def refit_job(matrix: Matrix, fit: SpilledFactors, request: FactorRequest) -> Job[tuple[SpilledFactors, bool]]:
     holds = refining_bytes(matrix.rows, matrix.columns, fit.rank)
     return matrix.job(refit_exactly, fit, request, rank=fit.rank, holds=holds, copies=4)
 
 
-def refit_exactly(reader: Reader, matrix: Matrix, fit: Fit, request: Request) -> tuple[Fit, bool]:
+def refit_exactly(
+    reader: Reader, matrix: Matrix, fit: SpilledFactors, request: FactorRequest
+) -> tuple[SpilledFactors, bool]:
     """The refined factors, and whether the merge rounded twice."""
     difference = Difference(reader, matrix)
     left, right, rounds_twice = refine(difference, reader.whole(fit.left).float(), reader.whole(fit.right).float())
     return _measured(difference, (left, right), request), rounds_twice
 
 
-def _as_saved(factors: tuple[Tensor, Tensor], request: Request) -> tuple[Tensor, Tensor]:
+def _as_saved(factors: tuple[Tensor, Tensor], request: FactorRequest) -> tuple[Tensor, Tensor]:
     left, right = (rounded(own, Spec(request.dtype, ()).torch_dtype, "A factor of the adapter") for own in factors)
     return left, right
 
 
-def _measured(difference: Difference, factors: tuple[Tensor, Tensor], request: Request) -> Fit:
+def _measured(difference: Difference, factors: tuple[Tensor, Tensor], request: FactorRequest) -> SpilledFactors:
     left, right = _as_saved(factors, request)
     residual = difference.residual(left.float(), right.float())
-    return Fit(spill(request.scratch, left), spill(request.scratch, right), residual)
+    return SpilledFactors(spill(request.scratch, left), spill(request.scratch, right), residual)

@@ -11,8 +11,8 @@ from regraft.delta.pairing import Pairing
 from regraft.delta.rank import Measurement, measure
 from regraft.delta.survey import Finding, Kind, Subject, classify, findings_of
 from regraft.engine.runner import Runner
-from regraft.lora.extracting.fitting import Fit, Request, fit_job, refit_job, truncate
-from regraft.lora.extracting.weighted import Weights, ordered_job
+from regraft.lora.extraction.eora import LayerStatistics, ordered_job
+from regraft.lora.extraction.svd_jobs import FactorRequest, SpilledFactors, fit_job, refit_job, truncate
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import ModuleFit
 
@@ -47,12 +47,12 @@ class Unit:
 
 
 class Factoring:
-    def __init__(self, runner: Runner, pairing: Pairing, request: Request) -> None:
+    def __init__(self, runner: Runner, pairing: Pairing, request: FactorRequest) -> None:
         self.runner, self.pairing, self.request = runner, pairing, request
-        self.fits: dict[Unit, dict[int, Fit]] = {}
+        self.fits: dict[Unit, dict[int, SpilledFactors]] = {}
         self.guided: list[Unit] = []
         """The units that were fitted to text."""
-        self._first: dict[Matrix, Fit] = {}
+        self._first: dict[Matrix, SpilledFactors] = {}
 
     def survey(self, subjects: Sequence[Subject], factorable: set[str]) -> dict[str, Finding]:
         """Measure every change. One that may be factored is, at the rank that it would choose for itself."""
@@ -81,7 +81,9 @@ class Factoring:
         for unit in ranks:
             self.fits[unit] = {i: again.get((unit, i)) or self._first[matrix] for i, matrix in unit.changed.items()}
 
-    def fit_in_order(self, ranks: Mapping[Unit, int], weights: Mapping[Unit, Weights]) -> dict[Unit, list[float]]:
+    def fit_in_order(
+        self, ranks: Mapping[Unit, int], weights: Mapping[Unit, LayerStatistics]
+    ) -> dict[Unit, list[float]]:
         """Factors in fp32 that `cut` can shorten, and what each component gains."""
         jobs = {
             (unit, index): ordered_job(matrix, rank, weights.get(unit), self.request.scratch)

@@ -16,7 +16,7 @@ from regraft.adapters.adapted import squared_norm
 from regraft.delta.difference import Difference, Matrix
 from regraft.delta.svd import Sketch
 from regraft.engine.job import Job
-from regraft.lora.extracting.fitting import Fit
+from regraft.lora.extraction.svd_jobs import SpilledFactors
 from regraft.tensors.derived import spill
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Value
@@ -30,21 +30,23 @@ MOMENT_COPIES = 3
 
 
 @dataclass(frozen=True)
-class Weights:
+class LayerStatistics:
     moment: Value
     """Of the inputs: a matrix, or its diagonal."""
     sensitivity: Value | None
     inputs_are_rows: bool
 
 
-def ordered_job(matrix: Matrix, rank: int, weights: Weights | None, scratch: Path) -> Job[tuple[Fit, list[float]]]:
+def ordered_job(
+    matrix: Matrix, rank: int, weights: LayerStatistics | None, scratch: Path
+) -> Job[tuple[SpilledFactors, list[float]]]:
     holds = MOMENT_COPIES * weights.moment.spec.nbytes if weights else 0
     return matrix.job(fit_in_order, rank, weights, scratch, rank=rank, holds=holds)
 
 
 def fit_in_order(
-    reader: Reader, matrix: Matrix, rank: int, weights: Weights | None, scratch: Path
-) -> tuple[Fit, list[float]]:
+    reader: Reader, matrix: Matrix, rank: int, weights: LayerStatistics | None, scratch: Path
+) -> tuple[SpilledFactors, list[float]]:
     """Factors whose first k components are the best of rank k, and what each component gains.
 
     A gain is in squared error of the outputs with `weights`, and of the weight itself without.
@@ -54,14 +56,14 @@ def fit_in_order(
     sketch = Sketch(operator or difference, rank)
     sketch.converge(rank)
     left, right = operator.factors(sketch.left_vectors(rank)) if operator else sketch.factors(rank)
-    fit = Fit(spill(scratch, left), spill(scratch, right), difference.residual(left, right))
+    fit = SpilledFactors(spill(scratch, left), spill(scratch, right), difference.residual(left, right))
     return fit, [value**2 for value in sketch.values[:rank]]
 
 
 class _Weighted:
     """D·Δ·L, with Δ taken as outputs by inputs."""
 
-    def __init__(self, difference: Difference, weights: Weights) -> None:
+    def __init__(self, difference: Difference, weights: LayerStatistics) -> None:
         self.seed, self.device, self._flipped = difference.seed, difference.device, weights.inputs_are_rows
         step = -1 if self._flipped else 1
         products: list[Callable[[Tensor], Tensor]] = [difference.times, difference.transposed_times]

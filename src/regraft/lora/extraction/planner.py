@@ -25,17 +25,17 @@ from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import dump_json
 from regraft.formats.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Binding, Patch, Sidecar
 from regraft.inputs import Model
-from regraft.lora.extracting.factoring import Factoring, Unit
-from regraft.lora.extracting.fitting import Request
-from regraft.lora.extracting.needs import needs
-from regraft.lora.extracting.obstacles import obstacles
-from regraft.lora.extracting.packing import Packer
-from regraft.lora.extracting.patching import Corrections, make_corrections
-from regraft.lora.extracting.selection import Selection, factorable
-from regraft.lora.extracting.settings import LEAST_TOKENS, Settings
-from regraft.lora.extracting.sizing import room_for_factors
-from regraft.lora.extracting.statistics import GROUP_BYTES
-from regraft.lora.extracting.tailoring import Reading, fit_at_rank, fit_within, tune_together
+from regraft.lora.extraction.needs import needs
+from regraft.lora.extraction.obstacles import obstacles
+from regraft.lora.extraction.options import LEAST_TOKENS, ExtractOptions
+from regraft.lora.extraction.packing import Packer
+from regraft.lora.extraction.patching import Corrections, make_corrections
+from regraft.lora.extraction.rounds import Factoring, Unit
+from regraft.lora.extraction.selection import TensorSelection, factorable
+from regraft.lora.extraction.sizing import room_for_factors
+from regraft.lora.extraction.statistics import GROUP_BYTES
+from regraft.lora.extraction.svd_jobs import FactorRequest
+from regraft.lora.extraction.tailoring import Reading, fit_at_rank, fit_within, tune_together
 from regraft.lora.results import ExtractResult
 from regraft.models.classes import Classes, task_type
 from regraft.models.identity import fingerprint, identify
@@ -48,7 +48,9 @@ _HELD_OUT_SHARE = 4  # One passage in this many is kept back, to judge the adapt
 
 
 class Extraction:
-    def __init__(self, runner: Runner, base: Model, tuned: Model, settings: Settings, trust_remote_code: bool) -> None:
+    def __init__(
+        self, runner: Runner, base: Model, tuned: Model, settings: ExtractOptions, trust_remote_code: bool
+    ) -> None:
         self.runner, self.settings, self.classes = runner, settings, Classes(trust_remote_code)
         self.base, self.tuned = (model.checkpoint(runner, self.classes) for model in (base, tuned))
         self.pairing = Pairing.of(runner, self.classes, self.base, self.tuned)
@@ -74,13 +76,13 @@ class Extraction:
             warnings=self.warnings,
         )
 
-    def run(self, stage: Stage, request: Request, text: TextFile | None) -> ExtractResult:
+    def run(self, stage: Stage, request: FactorRequest, text: TextFile | None) -> ExtractResult:
         runner, settings = self.runner, self.settings
         reading, held_out = self._read(text) if settings.text else (None, [])
         factoring = Factoring(runner, self.pairing, request)
         findings = factoring.survey(self.subjects, self.factorable)
         verdict = verdict_on(self.pairing, findings)
-        selection = Selection.of(self.pairing, findings, settings)
+        selection = TensorSelection.of(self.pairing, findings, settings)
         self._refuse_if_unwanted(selection, verdict)
         selection = self._factor(factoring, selection, reading)
 
@@ -123,7 +125,7 @@ class Extraction:
         examples = [example for passage in probe.passages[kept:] for example in live.examples(passage)]
         return Reading(live, examples, settings.seed), probe.passages[:kept]
 
-    def _refuse_if_unwanted(self, selection: Selection, verdict: str) -> None:
+    def _refuse_if_unwanted(self, selection: TensorSelection, verdict: str) -> None:
         base, tuned = self.base.label, self.tuned.label
         if not (selection.units or selection.whole or selection.extra):
             if selection.left_out:
@@ -135,7 +137,7 @@ class Extraction:
         if self.settings.strict:
             refuse_if(selection.impurities(), f"--strict: {tuned} is not a pure LoRA merge of {base}")
 
-    def _factor(self, factoring: Factoring, selection: Selection, reading: Reading | None) -> Selection:
+    def _factor(self, factoring: Factoring, selection: TensorSelection, reading: Reading | None) -> TensorSelection:
         if self.settings.budget is None:
             unreached = fit_at_rank(factoring, selection.units, self.settings.rank, reading)
         else:
@@ -160,7 +162,7 @@ class Extraction:
             progress.display.get().warn(self.warnings[-1])
         return factoring.refine()
 
-    def _plan(self, packer: Packer, selection: Selection, corrections: Corrections | None) -> Plan:
+    def _plan(self, packer: Packer, selection: TensorSelection, corrections: Corrections | None) -> Plan:
         runner, pairing, tensors = self.runner, self.pairing, packer.tensors()
         patch = None
         if corrections:
@@ -201,7 +203,7 @@ class Extraction:
         target: Target,
         verdict: str,
         factoring: Factoring,
-        selection: Selection,
+        selection: TensorSelection,
         packer: Packer,
         plan: Plan,
         corrections: Corrections | None,

@@ -3,17 +3,17 @@
 from regraft import wording
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
-from regraft.lora.extracting.factoring import form_of
-from regraft.lora.extracting.packing import Packer
-from regraft.lora.extracting.selection import Selection
-from regraft.lora.extracting.settings import Settings
-from regraft.lora.extracting.tailoring import costs_of
+from regraft.lora.extraction.options import ExtractOptions
+from regraft.lora.extraction.packing import Packer
+from regraft.lora.extraction.rounds import form_of
+from regraft.lora.extraction.selection import TensorSelection
+from regraft.lora.extraction.tailoring import costs_of
 from regraft.lora.lowrank import LowRank
 from regraft.tensors.derived import Joined
 from regraft.tensors.spec import Spec
 
 
-def room_for_factors(selection: Selection, settings: Settings) -> tuple[Selection, int]:
+def room_for_factors(selection: TensorSelection, settings: ExtractOptions) -> tuple[TensorSelection, int]:
     """The selection, with embeddings and heads factored if they would not fit whole, and the bytes for factors."""
     assert settings.budget is not None
     costs = costs_of(selection.units, settings.dtype)
@@ -35,7 +35,7 @@ def room_for_factors(selection: Selection, settings: Settings) -> tuple[Selectio
     return options[chosen], settings.budget - overheads[chosen]
 
 
-def _overhead(selection: Selection, settings: Settings) -> int:
+def _overhead(selection: TensorSelection, settings: ExtractOptions) -> int:
     """The header and the whole tensors. The header is sized for full ranks, which have the most digits."""
     pairing, changes = selection.pairing, {}
     for unit in selection.units:

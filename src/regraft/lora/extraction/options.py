@@ -12,7 +12,7 @@ LEAST_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class Settings:
+class ExtractOptions:
     rank: int | None
     """None is auto."""
     exact: bool

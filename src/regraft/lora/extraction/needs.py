@@ -5,14 +5,14 @@ from collections.abc import Collection, Sequence
 from regraft.delta.rank import measure
 from regraft.delta.survey import Kind, Subject
 from regraft.delta.svd import MAX_RANK
-from regraft.lora.extracting.refining import refining_bytes
-from regraft.lora.extracting.settings import Settings
-from regraft.lora.extracting.tailoring import HEADROOM
-from regraft.lora.extracting.weighted import MOMENT_COPIES
+from regraft.lora.extraction.eora import MOMENT_COPIES
+from regraft.lora.extraction.intervals import refining_bytes
+from regraft.lora.extraction.options import ExtractOptions
+from regraft.lora.extraction.tailoring import HEADROOM
 from regraft.tensors.spec import Spec
 
 
-def needs(subjects: Sequence[Subject], factorable: Collection[str], settings: Settings) -> tuple[int, int]:
+def needs(subjects: Sequence[Subject], factorable: Collection[str], settings: ExtractOptions) -> tuple[int, int]:
     """The least and the most that the largest job needs. The ranks that the first round finds decide between them."""
     least = most = 0
     for subject in subjects:
@@ -23,14 +23,14 @@ def needs(subjects: Sequence[Subject], factorable: Collection[str], settings: Se
     return least, most
 
 
-def _highest_rank(subject: Subject, settings: Settings) -> int:
+def _highest_rank(subject: Subject, settings: ExtractOptions) -> int:
     matrix = subject.matrices[0]
     if settings.budget is None:
         return settings.rank or MAX_RANK
     return HEADROOM * (settings.budget // Spec(settings.dtype, (matrix.rows + matrix.columns,)).nbytes + 1)
 
 
-def _need(subject: Subject, settings: Settings, rank: int) -> int:
+def _need(subject: Subject, settings: ExtractOptions, rank: int) -> int:
     matrix, holds = subject.matrices[0], 0
     rank = min(rank, matrix.rows, matrix.columns)
     if settings.exact:
