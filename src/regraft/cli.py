@@ -3,9 +3,11 @@
 import gc
 import inspect
 import io
+import re
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -46,25 +48,22 @@ def main() -> None:
 def _run(name: str, command: Command, given: dict[str, Any]) -> None:
     """Call a command's function, and show its progress and its result or error."""
     from regraft.engine import progress
-    from regraft.views import view_of_command
     from regraft.views.progress import TerminalDisplay
     from regraft.views.text import console, labelled
 
     as_json, page = given.pop("as_json"), given.pop("html", None)
     arguments = {parameter: value for parameter, value in given.items() if value is not None}
-    stdout, stderr, display = console(), console(stderr=True), TerminalDisplay()
+    stderr, display = console(stderr=True), TerminalDisplay()
     shown = progress.display.set(display)
     try:
+        if as_json:
+            _require_unicode(arguments.values())
         result = command.function(**arguments) if page is None else _with_page(command, arguments, page)
         for note in result.notes:
             stderr.print(labelled("note", note, "cyan"))
         for warning in result.warnings:
             display.warn(warning)
-        if as_json:
-            typer.echo(result.model_dump_json(indent=2))
-        else:
-            for part in view_of_command(name)(result):
-                stdout.print(part)
+        _print(name, result, as_json=as_json)
     except (RegraftError, OSError) as error:
         stderr.print(labelled("error", str(error), "bold red"))
         raise typer.Exit(REFUSED) from None
@@ -75,6 +74,35 @@ def _run(name: str, command: Command, given: dict[str, Any]) -> None:
         progress.display.reset(shown)
     if not getattr(result, "ok", True):
         raise typer.Exit(FAULT_FOUND)
+
+
+def _require_unicode(arguments: Iterable[Any]) -> None:
+    """Python keeps the bytes of an argument that is not UTF-8 as lone surrogates, which JSON cannot hold."""
+    for word in (word for argument in arguments for word in (argument if isinstance(argument, list) else [argument])):
+        if re.search("[\ud800-\udfff]", str(word)):
+            raise RegraftError(f"{word} is not valid UTF-8, so --json cannot print it. Rename it, or leave out --json.")
+
+
+def _print(name: str, result: Any, *, as_json: bool) -> None:
+    from pydantic_core import PydanticSerializationError
+
+    from regraft.views import view_of_command
+    from regraft.views.text import console, printable_json
+
+    try:
+        if as_json:
+            typer.echo(printable_json(result.model_dump_json(indent=2)))
+        else:
+            for part in view_of_command(name)(result):
+                console().print(part)
+    except OSError as error:
+        with suppress(OSError):  # On exit Python would try the buffered text again, and print a traceback.
+            sys.stdout.close()
+        raise RegraftError(f"regraft {name} finished, but its result could not be printed: {error.strerror}.") from None
+    except PydanticSerializationError:
+        raise RegraftError(
+            f"regraft {name} finished, but its result holds a name that is not valid UTF-8. Leave out --json."
+        ) from None
 
 
 def _with_page(command: Command, arguments: dict[str, Any], file: str) -> Any:

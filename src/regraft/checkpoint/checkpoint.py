@@ -7,6 +7,7 @@ from pathlib import Path
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.sidefiles import SideFiles
+from regraft.errors import RegraftError
 from regraft.formats.container import WeightsFile
 from regraft.formats.jsonfiles import Json, dump_json
 from regraft.formats.receipt import Entry
@@ -86,21 +87,29 @@ class Checkpoint:
                 return name
         return None
 
-    @property
+    @cached_property
     def chat_templates(self) -> dict[str, str]:
         """By name, from wherever they are kept. A template file overrides the tokenizer's config."""
-        found = {
+        templates = {
             Path(name).stem.replace("chat_template", "default"): sidefiles.read_bytes(content).decode(errors="replace")
             for name, content in sidefiles.select(self.files, sidefiles.CHAT_TEMPLATE).items()
             if name.endswith(".jinja")
         }
-        inline = self.json("chat_template.json") or self.json(sidefiles.TOKENIZER_CONFIG)
-        match inline.get("chat_template"):
-            case str(template) if not found:
-                found = {"default": template}
-            case list(templates) if not found:
-                found = {str(entry.get("name")): str(entry.get("template")) for entry in templates}
-        return {name: template.replace("\r\n", "\n") for name, template in found.items()}
+        inline = self._inline_templates()
+        return {name: template.replace("\r\n", "\n") for name, template in (templates or inline).items()}
+
+    def _inline_templates(self) -> dict[str, str]:
+        file = "chat_template.json" if self.json("chat_template.json") else sidefiles.TOKENIZER_CONFIG
+        stated = self.json(file).get("chat_template")
+        if isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
+            stated = {entry.get("name"): entry.get("template") for entry in stated}
+        templates = {} if stated is None else stated if isinstance(stated, dict) else {"default": stated}
+        if not all(isinstance(part, str) for pair in templates.items() for part in pair):
+            raise RegraftError(
+                f"The chat_template in {file} of {self.label} must be a string, or a list of objects that each have a "
+                "`name` and a `template`."
+            )
+        return templates
 
     def with_config(self, config: Json) -> "Checkpoint":
         if config == self.config:

@@ -1,9 +1,13 @@
 """Reading and editing a model's config as plain JSON, which needs no transformers."""
 
+import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from regraft import wording
+from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json
 
 TIE_FLAG = "tie_word_embeddings"
@@ -12,6 +16,8 @@ _INERT_FIELD = re.compile(
     r"|initializer_range|gradient_checkpointing|tie_word_embeddings|dropout|drop|dropout_prob|dropout_rate)$"
     r"|^(transformers\.js_config|task_specific_params|unsloth_)"
 )
+_DEPTH = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|\w+coder_layers|(\w+_)?depths?")
+_ANY_DEPTH = 1024  # Layers may share their weights, so a shallow model is not held to its number of tensors.
 # How and when a file was saved, rather than what the model is.
 _BOOKKEEPING = {"transformers_version", "_name_or_path", "_from_model_config", "_commit_hash", "dtype", "torch_dtype"}
 
@@ -28,10 +34,29 @@ def changed_fields(old: Json, new: Json, path: str = "") -> Iterator[tuple[str, 
     """Each field that differs, by its dotted path, with its two values. None stands for an absent one."""
     for key in sorted((old.keys() | new.keys()) - _BOOKKEEPING, key=str):
         before, after = old.get(key), new.get(key)
-        if isinstance(before, dict) and isinstance(after, dict) and key not in ("id2label", "label2id"):
+        if (
+            isinstance(before, dict)
+            and isinstance(after, dict)
+            and key not in ("id2label", "label2id")
+            and "__float__" not in before | after
+        ):
             yield from changed_fields(before, after, f"{path}{key}.")
         elif _plain(before) != _plain(after):
             yield f"{path}{key}", _plain(before), _plain(after)
+
+
+def require_plausible_depth(config: Json, tensors: int, label: str) -> None:
+    """Building a class takes time and memory for each layer that its config states, whatever the weights hold."""
+    for field, value in config.items():
+        if isinstance(value, dict):
+            require_plausible_depth(value, tensors, label)
+        elif _DEPTH.fullmatch(str(field)):
+            for depth in value if isinstance(value, list) else [value]:
+                if isinstance(depth, int) and depth > max(tensors, _ANY_DEPTH):
+                    raise RegraftError(
+                        f"The config of {label} has {field} {depth:,}, and its weights have only "
+                        f"{wording.count(tensors, 'tensor')}. Correct the config."
+                    )
 
 
 def section_for(content: Json, model_type: object) -> str | None:
@@ -77,6 +102,11 @@ def _is_a(section: Json, model_type: object) -> bool:
 
 
 def _plain(value: Any) -> Any:
+    """One form for the ways in which a value is saved. JSON has no infinity, so it may be written as an object."""
+    if isinstance(value, dict) and value.keys() == {"__float__"}:
+        return str(value["__float__"])
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

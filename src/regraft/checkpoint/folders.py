@@ -10,6 +10,7 @@ from regraft import wording
 from regraft.checkpoint import components, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
 from regraft.checkpoint.components import INDEX_SUFFIX
+from regraft.checkpoint.config import require_plausible_depth
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats import banks
 from regraft.formats.container import Container, WeightsFile
@@ -73,7 +74,10 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
             f"Left out {wording.listing(folder.other_data)} of {label}, which regraft cannot read as weights."
         )
     source = Source(location, weights, files, components=in_components, left_out=left_out)
-    return Checkpoint(label, tensors, files, (source,), tuple(notes), tuple(warnings))
+    checkpoint = Checkpoint(label, tensors, files, (source,), tuple(notes), tuple(warnings))
+    require_plausible_depth(checkpoint.config, len(tensors), label)
+    _ = checkpoint.chat_templates  # A malformed one is refused now, and not by whichever step first reads it.
+    return checkpoint
 
 
 @dataclass(frozen=True)

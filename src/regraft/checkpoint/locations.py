@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Literal
 
 from regraft import wording
@@ -68,7 +68,7 @@ def locate(argument: PathLike, *, prefer_adapter: bool = False, wanted: Wanted |
     label = os.fspath(argument)
     if _exists(label):
         return _local(label)
-    hub_id = _HUB_ID.fullmatch(label) if isinstance(argument, str) else None
+    hub_id = _HUB_ID.fullmatch(label) if isinstance(argument, str) and not _is_windows_path(label) else None
     if hub_id is None or sidefiles.matches(Path(hub_id["repo"]).name, sidefiles.WEIGHTS):
         raise RegraftError(f"{label} does not exist.")
     from regraft.checkpoint import hub
@@ -100,6 +100,11 @@ def snapshot_in(folder: Path, revision: str | None) -> Path | None:
         # With other references but none for main, what is there is some other revision.
         return snapshots[0] if len(snapshots) == 1 and not any(folder.glob("refs/*")) else None
     return next((snapshot for snapshot in snapshots if snapshot.name == commit), None)
+
+
+def _is_windows_path(label: str) -> bool:
+    """`C:` is a drive, and not a repository with a path after it."""
+    return bool(PureWindowsPath(label).drive) or "\\" in label
 
 
 def _exists(label: str) -> bool:

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
@@ -161,7 +161,15 @@ def write_file(path: Path, content: Path | bytes) -> None:
 @contextmanager
 def as_folder(files: SideFiles) -> Iterator[Path]:
     """The files in a temporary folder, for loaders that take nothing else."""
-    with tempfile.TemporaryDirectory(prefix="regraft-") as folder:
-        for name, content in files.items():
-            write_file(Path(folder) / name, content)
-        yield Path(folder)
+    with ExitStack() as cleanup:
+        try:
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="regraft-")))
+            for name, content in files.items():
+                write_file(folder / name, content)
+        except OSError as error:
+            raise RegraftError(
+                f"A model's config and tokenizer are loaded from a copy in the temporary folder "
+                f"({tempfile.tempdir or 'none is usable'}), which failed: {error.strerror or error}. "
+                "Free some space there, or set TMPDIR."
+            ) from error
+        yield folder

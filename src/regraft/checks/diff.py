@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from regraft import wording
 from regraft.checks.results import DiffResult, Status, TensorChange
 from regraft.checks.side_changes import compare_sides
 from regraft.delta.pairing import Pairing
@@ -12,6 +13,7 @@ from regraft.delta.survey import Finding, Kind, findings_of, subjects_of, unload
 from regraft.inputs import Model
 from regraft.models.view import unchecked_warning
 from regraft.provenance import require_finite
+from regraft.tensors.names import split_component
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
@@ -37,6 +39,13 @@ def diff_models(work: Workspace, base: Model, tuned: Model) -> DiffResult:
     verdict = verdict_on(pairing, findings)
     if counts["removed"] and pairing.same_family:
         verdict += f"; {counts['removed']:,} of the base's tensors {'is' if counts['removed'] == 1 else 'are'} gone"
+    unloaded = [change.name for change in tensors if change.status == "added" and change.name in pairing.tuned.unknown]
+    if unloaded and pairing.same_family:
+        places = dict.fromkeys(split_component(name)[0] or wording.without_indexes(name) for name in unloaded)
+        verdict += f"; it adds {wording.listing(places, 2)}"
+    if sides.settings:
+        files = dict.fromkeys(change.field.partition(":")[0] for change in sides.settings)
+        verdict += f"; the settings differ in {wording.listing(files, 3)}"
     result = DiffResult(
         base=base.label,
         tuned=tuned.label,

@@ -62,6 +62,8 @@ class SideChanges(Record):
     tokenizer: list[str]
     chat_template: bool
     processors: list[str]
+    settings: list[FieldChange] = []
+    """Pooling, prompts, lengths and components' configs. Each field follows its file's name."""
 
     @property
     def changed(self) -> list[str]:

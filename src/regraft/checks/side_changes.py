@@ -8,6 +8,7 @@ from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import changed_fields, section_for
+from regraft.checkpoint.settings import read_settings, setting_files
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.checks.results import FieldChange, SideChanges
 from regraft.formats.jsonfiles import Json
@@ -36,10 +37,10 @@ def compare_sides(classes: Classes, base: Checkpoint, tuned: Checkpoint) -> Side
         generation = list(_field_changes(configs.generation_settings(base), configs.generation_settings(tuned)))
         files |= {name: tuned.files[name]} if generation else {}
 
-    own = sidefiles.select(tuned.files, sidefiles.TOKENIZER)
+    tokenizer_files = sidefiles.select(tuned.files, sidefiles.TOKENIZER)
     template = tuned.chat_templates not in ({}, base.chat_templates)
-    if any(_differs(base.files, own, name) for name in own):
-        laid_over = sidefiles.overlay(base.files, own, tuned.label)
+    if any(_differs(base.files, tuned.files, name) for name in tokenizer_files):
+        laid_over = sidefiles.overlay(base.files, tokenizer_files, tuned.label)
         tokenizer = list(_tokenizer_changes(classes, base.files, laid_over))
     if tokenizer or template:
         # A tokenizer is loaded from one folder, so all of its files travel together, and with their template.
@@ -51,8 +52,16 @@ def compare_sides(classes: Classes, base: Checkpoint, tuned: Checkpoint) -> Side
         if next(_field_changes(base.json(name), tuned.json(name)), None)
     ]
     files |= {name: tuned.files[name] for name in processors}
+    settings = list(_setting_changes(base, tuned))
+    # modules.json names the other files, so they all travel together.
+    files |= setting_files(tuned.files) if settings else {}
     changes = SideChanges(
-        config=config, generation_config=generation, tokenizer=tokenizer, chat_template=template, processors=processors
+        config=config,
+        generation_config=generation,
+        tokenizer=tokenizer,
+        chat_template=template,
+        processors=processors,
+        settings=settings,
     )
     return Sides(changes, files)
 
@@ -63,6 +72,13 @@ def _differs(old: SideFiles, new: SideFiles, name: str) -> bool:
 
 def _field_changes(old: Json, new: Json) -> Iterator[FieldChange]:
     return (FieldChange(field=field, base=before, tuned=after) for field, before, after in changed_fields(old, new))
+
+
+def _setting_changes(base: Checkpoint, tuned: Checkpoint) -> Iterator[FieldChange]:
+    old, new = (read_settings(model.files, model.label) for model in (base, tuned))
+    for file, fields in new.items():
+        for field, before, after in changed_fields(old.get(file, {}), fields, f"{file}:"):
+            yield FieldChange(field=field, base=before, tuned=after)
 
 
 def _tokenizer_changes(classes: Classes, base: SideFiles, tuned: SideFiles) -> Iterator[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft import wording
+from regraft.engine import devices
 from regraft.engine.job import Job, Outcome, execute
 from regraft.errors import RegraftError, refuse_if
 from regraft.tensors.value import File
@@ -42,7 +43,9 @@ class Cluster:
                 )
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise RegraftError(f"No Ray cluster answers at {address}: {error}") from error
-        self._task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run)
+        self._cpu_task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run)
+        # A process keeps to the GPU that it first used, so each task needs a new one. Ray takes that only from here.
+        self._gpu_task = ray.remote(num_cpus=1, num_gpus=1, max_calls=1, max_retries=_RETRIES)(_run_on_gpu)
         self._largest = self.most_memory
         self._pending: list[Any] = []
         self._seen: set[File] = set()
@@ -83,9 +86,8 @@ class Cluster:
         self._seen |= unseen
 
     def submit(self, job: Job[Any], device: str | None) -> Future[Outcome[Any]]:
-        task = self._task.options(
-            memory=min(job.need + job.prefers, self._largest), num_gpus=int(device == "cuda")
-        ).remote(job, device)
+        function = self._gpu_task if device == "cuda" else self._cpu_task
+        task = function.options(memory=min(job.need + job.prefers, self._largest)).remote(job, device)
         self._pending.append(task)
         future: Future[Outcome[Any]] = Future()
 
@@ -127,6 +129,11 @@ def _run(job: Job[Any], device: str | None) -> Outcome[Any] | Exception:
     except (RegraftError, OSError) as error:
         return error  # Raised, it would reach the user inside Ray's traceback.
     return replace(outcome, node=f"{socket.gethostname()} ({ray.get_runtime_context().get_node_id()[:8]})")
+
+
+def _run_on_gpu(job: Job[Any], device: str | None) -> Outcome[Any] | Exception:
+    with devices.full_precision():
+        return _run(job, device)
 
 
 def _look(expected: dict[str, tuple[int, int]]) -> tuple[str, list[str]]:

@@ -2,7 +2,9 @@
 
 import re
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 
 from regraft.errors import RegraftError
 
@@ -31,6 +33,30 @@ def prepare_for_threads(device: str) -> None:
         import torch
 
         torch.linalg.qr(torch.ones(1, 1, device=device))
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Have products of fp32 tensors keep all their bits, even if the caller has allowed TF32 or bf16 for them."""
+    import torch
+
+    backends: Any = torch.backends
+    operations = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
+    before = [operation.fp32_precision for operation in operations]
+    overall = "highest"
+    with suppress(RuntimeError):  # torch does not tell once the setting of one operation contradicts this one.
+        overall = torch.get_float32_matmul_precision()
+
+    def choose(for_all: str, for_each: list[str]) -> None:
+        torch.set_float32_matmul_precision(for_all)
+        for operation, precision in zip(operations, for_each, strict=True):
+            operation.fp32_precision = precision
+
+    choose("highest", ["ieee"] * len(operations))
+    try:
+        yield
+    finally:
+        choose(overall, before)
 
 
 def takes_turns(device: str | None) -> bool:

@@ -21,7 +21,6 @@ from pydantic import BaseModel
 from regraft.checkpoint.staging import Stage
 from regraft.engine.job import Job, Outcome
 from regraft.tensors.hashing import file_digest
-from regraft.tensors.reader import Extent
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import File, as_bytes
 from regraft.version import __version__
@@ -52,7 +51,7 @@ class Journal:
             if entry[:32] != blake3(entry[32:]).digest():
                 return None
             outcome: Outcome[Any] = _Unpacker(io.BytesIO(entry[32:])).load()
-            return outcome if all(map(_is_on_disk, outcome.wrote)) else None
+            return outcome if all(extent.is_on_disk() for extent in outcome.wrote) else None
         except (_NotRepeatable, OSError, pickle.UnpicklingError):
             return None
 
@@ -112,12 +111,6 @@ class _Unpacker(pickle.Unpickler):
 
 def _is_ours(item: object) -> bool:
     return item.__module__.startswith("regraft.")
-
-
-def _is_on_disk(extent: Extent) -> bool:
-    with extent.path.open("rb") as file:
-        file.seek(extent.offset)
-        return blake3(file.read(extent.size)).digest() == extent.hash
 
 
 def _spilled(path: str, label: str, size: int, modified: int, digest: str) -> File:

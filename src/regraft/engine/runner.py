@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from regraft import wording
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _Key = TypeVar("_Key")
 _MOST_DEFAULT_WORKERS = 8  # Beyond this the disk is the limit, and each worker costs memory.
+_MOST_WORKERS = 4096
 _QUICK_SWITCH_SECONDS = 5e-5
 
 
@@ -37,8 +38,8 @@ class Runner:
     """Runs rounds of jobs on threads or on Ray, and remembers the hash of every stored block that they read."""
 
     def __init__(self, workers: int | None = None, memory: int | str | None = None, ray: str | None = None) -> None:
-        if workers is not None and workers < 1:
-            raise RegraftError(f"--workers must be at least 1, not {workers}.")
+        if workers is not None and not 1 <= workers <= _MOST_WORKERS:
+            raise RegraftError(f"--workers must be at least 1 and at most {_MOST_WORKERS:,}, not {workers:,}.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.workers = workers or min(cores, _MOST_DEFAULT_WORKERS)
         self.budget = Budget(None if memory is None else parse_size(memory, "--memory"))
@@ -54,7 +55,7 @@ class Runner:
         self._pool = ThreadPoolExecutor(self.workers, thread_name_prefix="regraft")
         self._stop = threading.Event()
         self._started: dict[Job[Any], Future[Outcome[Any]]] = {}
-        self._callers_threads: int | None = None
+        self._callers_settings: ExitStack | None = None
         self._journal: Journal | None = None
         self._nodes: Counter[str] = Counter()
         self._fell_back = self._resumed = 0
@@ -76,8 +77,8 @@ class Runner:
         release_buffers()
         if self._cluster:
             self._cluster.close()
-        if self._callers_threads is not None:
-            sys.modules["torch"].set_num_threads(self._callers_threads)
+        if self._callers_settings:
+            self._callers_settings.close()
 
     def use_torch(self, device: str) -> None:
         """Import torch and choose the device. Until this is called, jobs may not use torch."""
@@ -95,8 +96,14 @@ class Runner:
         if not self._cluster:
             devices.prepare_for_threads(device)
         self.budget.count_torch()
-        if self._callers_threads is None:
-            self._callers_threads = torch.get_num_threads()
+        if self._callers_settings is None:
+            self._callers_settings = ExitStack()
+            self._callers_settings.callback(torch.set_num_threads, torch.get_num_threads())
+            self._callers_settings.enter_context(devices.full_precision())
+
+    @property
+    def is_distributed(self) -> bool:
+        return self._cluster is not None
 
     @property
     def execution(self) -> Execution:

@@ -1,7 +1,7 @@
 """The writing round."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from regraft.engine.digests import digest_files
 from regraft.engine.job import BLOCKS_PER_JOB, Job
 from regraft.engine.measuring import measured
 from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
 from regraft.formats import shards
 from regraft.formats.container import Container, Slot, WeightsFile
 from regraft.formats.jsonfiles import dump_json
@@ -26,6 +27,7 @@ from regraft.tensors.spec import Spec
 from regraft.tensors.value import File, Stored, Value
 
 Tallies = dict[tuple[str, str], float]
+_Wrote = tuple[list[BlockHash], Tallies]
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,11 @@ class _Piece(NamedTuple):
     block: range
     slot: Slot
 
+    def extent(self, block_hash: BlockHash) -> Extent:
+        itemsize = self.value.spec.itemsize
+        offset = self.slot.offset + self.block.start * itemsize
+        return Extent(self.slot.path, offset, len(self.block) * itemsize, block_hash.stored)
+
 
 def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
     plan.require_space(stage)
@@ -148,7 +155,10 @@ def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
         for file, tensors in plan.weights.items()
     }
     pieces = plan.pieces(lambda shard, name: slots[shard][name])
-    results = runner.run("Writing", _jobs(pieces))
+    jobs = _jobs(pieces)
+    results = runner.run("Writing", jobs)
+    if runner.is_distributed:
+        results = _read_back(runner, jobs, results)
 
     # Reading the headers back checks them, and pairing each block with a hash confirms that no slot was left empty.
     weights = {}
@@ -166,6 +176,32 @@ def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
     return Written(runner, stage, plan, weights, digests, dict(tallies))
 
 
+def _read_back(runner: Runner, jobs: list[Job[_Wrote]], results: list[_Wrote]) -> list[_Wrote]:
+    """Check the bytes that other machines wrote, and write again from here whatever is not as they computed it.
+
+    NFS can lose a write when several machines write within one page of a file, and their hashes come from memory.
+    """
+
+    def lost(places: Iterable[int]) -> list[int]:
+        checks = {at: Job(_is_on_disk, (*jobs[at].arguments, tuple(results[at][0])), jobs[at].nbytes) for at in places}
+        return [
+            at
+            for at, is_there in zip(checks, runner.run("Reading back", [*checks.values()], here=True), strict=True)
+            if not is_there
+        ]
+
+    results, again = list(results), lost(range(len(jobs)))
+    for at, result in zip(again, runner.run("Writing again", [jobs[at] for at in again], here=True), strict=True):
+        results[at] = result
+    if lost(again):
+        raise RegraftError("The output does not read back as it was written. Check the storage that it is on.")
+    return results
+
+
+def _is_on_disk(_: Reader, pieces: tuple[_Piece, ...], hashes: tuple[BlockHash, ...]) -> bool:
+    return all(piece.extent(block_hash).is_on_disk() for piece, block_hash in zip(pieces, hashes, strict=True))
+
+
 def _specs(tensors: Mapping[str, Value]) -> dict[str, Spec]:
     return {name: value.spec for name, value in tensors.items()}
 
@@ -175,7 +211,7 @@ def _measured(runner: Runner, weights: Mapping[str, Mapping[str, Value]]) -> dic
     return {file: {name: values[file, name] for name in tensors} for file, tensors in weights.items()}
 
 
-def _jobs(pieces: list[_Piece]) -> list[Job[tuple[list[BlockHash], Tallies]]]:
+def _jobs(pieces: list[_Piece]) -> list[Job[_Wrote]]:
     return [
         Job(_write_pieces, (batch,), sum(len(piece.block) * piece.value.spec.itemsize for piece in batch))
         for batch in _batches(pieces)
@@ -198,15 +234,15 @@ def _starts_grain(piece: _Piece) -> bool:
     return piece.block.start % piece.value.grain < piece.value.spec.block_size
 
 
-def _write_pieces(reader: Reader, pieces: tuple[_Piece, ...]) -> tuple[list[BlockHash], Tallies]:
+def _write_pieces(reader: Reader, pieces: tuple[_Piece, ...]) -> _Wrote:
     hashes = []
-    for _, name, value, block, slot in pieces:
+    for piece in pieces:
+        _, name, value, block, slot = piece
         data = value.read_raw(reader, block)
         if len(data) != len(block) * value.spec.itemsize:
             raise RuntimeError(f"{name} yielded {len(data)} bytes for {len(block)} elements of {value.spec.dtype}")
-        start = block.start * value.spec.itemsize
-        slot.write(start, data)
+        slot.write(block.start * value.spec.itemsize, data)
         copied = isinstance(value, Stored)
         hashes.append(reader.block_hash(value, block) if copied else hash_block(data, value.spec.dtype))
-        reader.wrote.append(Extent(slot.path, slot.offset + start, len(data), hashes[-1].stored))
+        reader.wrote.append(piece.extent(hashes[-1]))
     return hashes, reader.tallies

@@ -18,7 +18,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 def parse_json(data: Path | bytes, label: str) -> Json:
-    parsed = _parsed(data, label)
+    parsed = parse_any_json(data, label)
     if not isinstance(parsed, dict):
         raise RegraftError(f"{label} must hold a JSON object, in braces.")
     return parsed
@@ -29,10 +29,10 @@ def require_json(path: Path, label: str) -> None:
     with suppress(ValidationError):
         if path.stat().st_size <= _MOST_BYTES and Record.model_validate_json(path.read_bytes()):
             return
-    _parsed(path, label)
+    parse_any_json(path, label)
 
 
-def _parsed(data: Path | bytes, label: str) -> Any:
+def parse_any_json(data: Path | bytes, label: str) -> Any:
     if isinstance(data, Path) and (size := data.stat().st_size) > _MOST_BYTES:
         raise RegraftError(f"{label} is {wording.size(size)}; a JSON file may be {wording.size(_MOST_BYTES)} at most.")
     try:

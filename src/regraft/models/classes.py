@@ -14,7 +14,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.config import TIE_FLAG, with_field
+from regraft.checkpoint.config import TIE_FLAG, require_plausible_depth, with_field
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.formats.jsonfiles import Json, dump_json
 from regraft.models.architecture import Architecture
@@ -82,6 +82,7 @@ class Classes:
     def build(self, checkpoint: Checkpoint, name: str | None) -> Architecture:
         key = (name or "", dump_json(checkpoint.config))
         if key not in self._built:
+            require_plausible_depth(checkpoint.config, len(checkpoint.tensors), checkpoint.label)
             config = load_config(checkpoint.config, checkpoint.files, trust_remote_code=self.trust_remote_code)
             with or_no_class():
                 model_class = self._find(checkpoint, name)

@@ -1,5 +1,6 @@
 """Model configs, as transformers understands them."""
 
+import errno
 import logging
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import transformers
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.sidefiles import SideFiles
+from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, dump_json
 
 _GENERATION_DEFAULTS = {"use_cache": True, "output_attentions": False, "output_hidden_states": False}
@@ -41,9 +43,14 @@ def or_no_class() -> Iterator[None]:
     try:
         with quietly():
             yield
-    except NoClass:
+    except (NoClass, RegraftError, MemoryError):
         raise
     except Exception as error:  # Configs and constructors raise whatever they like.
+        if isinstance(error, OSError) and error.errno in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+        ):  # The machine is at fault, and not the model.
+            raise
         raise NoClass(" ".join(str(error).split())[:200] or type(error).__name__) from error
 
 

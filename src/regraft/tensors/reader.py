@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from blake3 import blake3
+
 from regraft.errors import RegraftError
 from regraft.tensors.hashing import BlockHash, hash_block, is_finite
 from regraft.tensors.value import Bytes, Ref, Stored, Value, as_tensor
@@ -27,6 +29,11 @@ class Extent(NamedTuple):
     offset: int
     size: int
     hash: bytes
+
+    def is_on_disk(self) -> bool:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            return blake3(file.read(self.size)).digest() == self.hash
 
 
 class Cancelled(Exception):

@@ -156,6 +156,7 @@ def side_facts(sides: SideChanges) -> list[tuple[str, str | None]]:
         ("tokenizer", "\n".join(sides.tokenizer)),
         ("chat template", "differs" if sides.chat_template else None),
         ("processor", ", ".join(f"{name} differs" for name in sides.processors)),
+        ("settings", _fields(sides.settings)),
     ]
 
 

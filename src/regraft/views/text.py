@@ -10,8 +10,9 @@ from rich.text import Text
 
 from regraft import wording
 
-# Control characters could move the cursor or retitle the window, and lone surrogates cannot be printed.
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# Control characters could move the cursor or retitle the window, marks of direction could make a name read as another,
+# and lone surrogates cannot be printed.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -20,6 +21,10 @@ def console(*, stderr: bool = False) -> Console:
 
 def printable(content: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], content)
+
+
+def printable_json(content: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", content)
 
 
 def text(content: str, style: str = "") -> Text:
