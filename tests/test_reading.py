@@ -247,8 +247,8 @@ class TestOtherFormats:
             regraft.extract(base, tuned, out)
 
     def test_a_quantised_config(self, base, adapter, out):
-        tiny.edit_json(base / "config.json", quantization_config={"quant_method": "awq"})
-        with pytest.raises(RegraftError, match=r"quantised \(awq\)"):
+        tiny.edit_json(base / "config.json", quantization_config={"quant_method": "aqlm"})
+        with pytest.raises(RegraftError, match=r"quantised \(aqlm\)"):
             regraft.apply(base, adapter, out)
 
     def test_gguf(self, tmp_path):

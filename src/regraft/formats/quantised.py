@@ -1,4 +1,4 @@
-"""Weights that are stored as codes and scales. Decoding needs no torch."""
+"""Weights that are stored as codes and scales, and what those stand for. Decoding needs no torch."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from regraft.errors import RegraftError
+from regraft.tensors.arrays import Singles, read_singles, rounded_bytes
 from regraft.tensors.hashing import is_finite
 from regraft.tensors.reader import Reader
-from regraft.tensors.value import Bytes, Raw, Value
+from regraft.tensors.value import Bytes, Raw, Tiled, Value
 
-Singles = NDArray[np.float32]
 FP4 = "float4_e2m1"
 # The bits of the mantissa, the exponent's bias, and the codes that stand for no number.
 _SMALL_FLOATS = {
@@ -29,25 +28,32 @@ FP8 = _SMALL_FLOATS.keys() - {FP4}
 
 
 @dataclass(frozen=True)
-class Decoded(Raw):
+class Decoded(Tiled, Raw):
+    """A weight that is decoded in fp32, by default in whole rows, and then rounded to its dtype."""
+
     name: str
 
     @abstractmethod
-    def singles(self, reader: Reader, span: range) -> Singles: ...
+    def decode(self, reader: Reader, span: range) -> Singles:
+        """The values of some whole tiles, in any shape."""
 
-    def read_raw(self, reader: Reader, span: range) -> Bytes:
+    @property
+    def tile(self) -> int:
+        return self.spec.shape[-1]
+
+    def compute(self, reader: Reader, span: range) -> Bytes:
         with np.errstate(all="ignore"):
-            exact = self.singles(reader, span)
-            if is_finite(exact.view(np.uint8), "float32"):
-                data = _rounded(exact, self.spec.dtype)
-                if is_finite(data, self.spec.dtype):
-                    return data
+            exact = self.decode(reader, span).reshape(-1)
+        if is_finite(exact.view(np.uint8), "float32"):
+            data = rounded_bytes(exact, self.spec.dtype)
+            if is_finite(data, self.spec.dtype):
+                return data
         raise RegraftError(f"{self.name} decodes to NaN or to more than {self.spec.dtype} holds, so it is damaged.")
 
 
 @dataclass(frozen=True)
-class Scaled(Decoded):
-    """Small floats or integers, times a scale for each block: FP8, MXFP4 and bitsandbytes' int8."""
+class BlockScaled(Decoded):
+    """Small floats or signed bytes, times a scale for each block: FP8, MXFP4 and symmetric int8."""
 
     codes: Value
     kind: str
@@ -56,26 +62,25 @@ class Scaled(Decoded):
     """How far one scale reaches along each axis."""
     factor: float = 1.0
 
-    def singles(self, reader: Reader, span: range) -> Singles:
+    def decode(self, reader: Reader, span: range) -> Singles:
         *leading, width = self.spec.shape
-        first, last = span.start // width, -(-span.stop // width)
         per_byte = 2 if self.kind == FP4 else 1
-        codes = self.codes.read_raw(reader, range(first * width // per_byte, last * width // per_byte))
-        values = _code_book(self.kind).take(codes, axis=0).reshape(last - first, width)
+        codes = self.codes.read_raw(reader, range(span.start // per_byte, span.stop // per_byte))
+        values = code_book(self.kind).take(codes, axis=0).reshape(-1, width)
 
         *grid, across = (-(-size // reach) for size, reach in zip(self.spec.shape, self.block, strict=True))
-        places = np.unravel_index(np.arange(first, last), leading)
+        places = np.unravel_index(np.arange(span.start // width, span.stop // width), leading)
         rows = np.ravel_multi_index([at // reach for at, reach in zip(places, self.block, strict=False)], grid)
         low, high = int(np.min(rows)), int(np.max(rows)) + 1
-        scales = _floats(reader, self.scales, range(low * across, high * across)).reshape(-1, across)[rows - low]
+        scales = _read_scales(reader, self.scales, range(low * across, high * across)).reshape(-1, across)[rows - low]
         values *= scales if across == 1 else scales.repeat(self.block[-1], axis=1)[:, :width]
         if self.factor != 1:
             values *= np.float32(self.factor)
-        return values.reshape(-1)[span.start - first * width : span.stop - first * width]
+        return values
 
 
 @dataclass(frozen=True)
-class Mapped(Decoded):
+class TableScaled(Decoded):
     """Indexes into a stored table, times a scale for each run of them: bitsandbytes' 4-bit weights and their scales."""
 
     codes: Value
@@ -85,56 +90,82 @@ class Mapped(Decoded):
     run: int
     offset: float = 0.0
 
-    def singles(self, reader: Reader, span: range) -> Singles:
-        book = _floats(reader, self.table, range(self.table.spec.numel))
+    @property
+    def tile(self) -> int:
+        return math.lcm(self.run, self.per_byte)
+
+    def decode(self, reader: Reader, span: range) -> Singles:
+        book = _read_scales(reader, self.table, range(self.table.spec.numel))
         if self.per_byte == 2:  # The first of two is in the upper half of the byte.
             book = np.stack([book.repeat(16), np.tile(book, 16)], axis=1)
         codes = self.codes.read_raw(reader, range(span.start // self.per_byte, -(-span.stop // self.per_byte)))
-        values = book.take(codes, axis=0).reshape(-1)[span.start % self.per_byte :][: len(span)]
-        scales = _floats(reader, self.scales, range(span.start // self.run, -(-span.stop // self.run)))
-        values *= scales.repeat(self.run)[span.start % self.run :][: len(span)]
+        values = book.take(codes, axis=0).reshape(-1)[: len(span)]
+        scales = _read_scales(reader, self.scales, range(span.start // self.run, -(-span.stop // self.run)))
+        values *= scales.repeat(min(self.run, len(span)))[: len(span)]
         return values + np.float32(self.offset) if self.offset else values
 
 
 @dataclass(frozen=True)
-class Transposed(Raw):
-    """A stack of matrices, each transposed."""
+class GroupScaled(Decoded):
+    """Integers less a zero point, times a scale, for each group of a row: GPTQ, AWQ and compressed-tensors."""
 
-    stack: Value
+    codes: Value
+    scales: Value
+    """One row for each row of codes, or one for all of them."""
+    zeros: Value | int
+    groups: Value | int
+    """Each column's group, or the number of columns in a group."""
+    zeros_modulus: int = 0
+    """If given, each zero point is stored less one, modulo this, as GPTQ's first format does."""
+
+    def decode(self, reader: Reader, span: range) -> Singles:
+        width, across = self.tile, self.scales.spec.shape[-1] if self.scales.spec.shape else 1
+        if isinstance(self.groups, int):
+            groups = np.arange(width) // self.groups
+        else:
+            groups = read_singles(reader, self.groups).astype(np.int64)
+            if groups.min() < 0 or groups.max() >= across:
+                raise RegraftError(f"{self.name} puts a column in a group that has no scale, so it is damaged.")
+        is_shared = self.scales.spec.numel == across
+        rows = range(across) if is_shared else range(span.start // width * across, span.stop // width * across)
+        values = read_singles(reader, self.codes, span).reshape(-1, width)
+        if isinstance(self.zeros, int):
+            values -= self.zeros
+        else:
+            zeros = read_singles(reader, self.zeros, rows).reshape(-1, across)
+            values -= ((zeros + 1) % self.zeros_modulus if self.zeros_modulus else zeros)[:, groups]
+        values *= read_singles(reader, self.scales, rows).reshape(-1, across)[:, groups]
+        return values
+
+
+@dataclass(frozen=True)
+class Unpacked(Tiled, Raw):
+    """A matrix of unsigned integers, whose rows are stored in 32-bit words with the lowest bits first."""
+
+    words: Value
+    bits: int
+    order: tuple[int, ...] = ()
+    """Where each of a word's integers is in it, if they are not in order."""
 
     @property
-    def grain(self) -> int:
-        return math.prod(self.spec.shape[-2:])
+    def tile(self) -> int:
+        return self.spec.shape[1]
 
-    @property
-    def working_bytes(self) -> int:
-        return super().working_bytes + self.grain * self.spec.itemsize
-
-    def read_raw(self, reader: Reader, span: range) -> Bytes:
-        parts = [
-            self._matrix(reader, start)[max(span.start - start, 0) : span.stop - start]
-            for start in range(span.start // self.grain * self.grain, span.stop, self.grain)
-        ]
-        return np.concatenate(parts).view(np.uint8)
-
-    @property
-    def held_bytes(self) -> int:
-        return self.grain * self.spec.itemsize
-
-    def _matrix(self, reader: Reader, start: int) -> NDArray[np.generic]:
-        latest: dict[int, NDArray[np.generic]] = reader.once(self, dict)
-        if start not in latest:
-            latest.clear()
-            matrix = np.empty(self.spec.shape[-2:], f"u{self.spec.itemsize}")
-            for block in self.stack.spec.as_shape(*self.stack.spec.shape[-2:]).blocks():
-                data = self.stack.read_raw(reader, range(start + block.start, start + block.stop))
-                matrix.T.flat[block.start : block.stop] = data.view(matrix.dtype)
-            latest[start] = matrix.reshape(-1)
-        return latest[start]
+    def compute(self, reader: Reader, span: range) -> Bytes:
+        width, words = self.tile, self.words.spec.shape[1]
+        data = self.words.read_raw(reader, range(span.start // width * words, span.stop // width * words))
+        data = data.reshape(len(span) // width, -1)
+        if 8 % self.bits:
+            bits = np.unpackbits(data, axis=1, count=width * self.bits, bitorder="little")
+            return np.packbits(bits.reshape(-1, self.bits), axis=1, bitorder="little")
+        codes = np.stack([data >> shift & (1 << self.bits) - 1 for shift in range(0, 8, self.bits)], axis=2)
+        if self.order:
+            codes = codes.reshape(-1, len(self.order))[:, self.order]
+        return np.ascontiguousarray(codes.reshape(len(data), -1)[:, :width])
 
 
 @cache
-def _code_book(kind: str) -> Singles:
+def code_book(kind: str) -> Singles:
     """What each byte stands for. For FP4 that is two values, the first in the lower half."""
     if kind == "int8":
         return np.arange(256, dtype=np.uint8).view(np.int8).astype(np.float32)
@@ -146,21 +177,8 @@ def _code_book(kind: str) -> Singles:
     return np.stack([np.tile(book, 16), book.repeat(16)], axis=1) if kind == FP4 else book
 
 
-def _floats(reader: Reader, value: Value, span: range) -> Singles:
-    data, dtype = value.read_raw(reader, span), value.spec.dtype
-    if dtype == "bfloat16":
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    if value.spec.is_float:
-        return data.view(dtype).astype(np.float32, copy=False)
-    return np.ldexp(np.float32(1), data.astype(np.int32) - 127)  # A scale of one byte is a power of two.
-
-
-def _rounded(values: Singles, dtype: str) -> Bytes:
-    if dtype != "bfloat16":
-        return values.astype(dtype, copy=False).view(np.uint8)
-    bits = values.view(np.uint32)
-    nudged = (bits >> 16) & 1  # A tie goes to the even neighbour.
-    nudged += bits
-    nudged += 0x7FFF
-    nudged >>= 16
-    return nudged.astype(np.uint16).view(np.uint8)
+def _read_scales(reader: Reader, scales: Value, span: range) -> Singles:
+    if scales.spec.is_float:
+        return read_singles(reader, scales, span)
+    # A scale of one byte is a power of two.
+    return np.ldexp(np.float32(1), scales.read_raw(reader, span).astype(np.int32) - 127)

@@ -1,0 +1,70 @@
+"""Converting and rearranging tensors with NumPy alone, for the commands that never import torch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Bytes, Raw, Tiled, Value
+
+Singles = NDArray[np.float32]
+
+
+def read_singles(reader: Reader, value: Value, span: range | None = None) -> Singles:
+    """Some or all elements in fp32, flat. The caller must not change them."""
+    data = value.read_raw(reader, range(value.spec.numel) if span is None else span)
+    if value.spec.dtype == "bfloat16":
+        return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    return data.view(value.spec.dtype).astype(np.float32, copy=False)
+
+
+def rounded_bytes(values: Singles, dtype: str) -> Bytes:
+    """Finite values as a float dtype stores them. One that is too large for it becomes infinite."""
+    if dtype != "bfloat16":
+        with np.errstate(over="ignore"):
+            return values.astype(dtype, copy=False).reshape(-1).view(np.uint8)
+    bits = values.reshape(-1).view(np.uint32)
+    nudged = (bits >> 16) & 1  # A tie goes to the even neighbour.
+    nudged += bits
+    nudged += 0x7FFF
+    nudged >>= 16
+    return nudged.astype(np.uint16).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class Transposed(Tiled, Raw):
+    """A matrix, or each matrix of a stack, transposed."""
+
+    stack: Value
+
+    @property
+    def tile(self) -> int:
+        return math.prod(self.spec.shape[-2:])
+
+    @property
+    def held_bytes(self) -> int:
+        return 2 * self.tile * self.spec.itemsize
+
+    def compute(self, reader: Reader, span: range) -> NDArray[Any]:
+        matrices = np.empty((len(span) // self.tile, *self.spec.shape[-2:]), f"u{self.spec.itemsize}")
+        height = self.spec.shape[-2]
+        for matrix, start in zip(matrices, span[:: self.tile], strict=True):
+            step = max(self.stack.spec.block_size // height, 1)
+            for first in range(0, matrix.shape[1], step):
+                columns = matrix[:, first : first + step]
+                data = self.stack.read_raw(reader, range(start + first * height, start + first * height + columns.size))
+                columns[:] = data.view(matrix.dtype).reshape(-1, height).T
+        return matrices
+
+
+def transposed(value: Value) -> Value:
+    """The value with its last two axes swapped."""
+    if isinstance(value, Transposed):
+        return value.stack
+    *leading, rows, columns = value.spec.shape
+    return Transposed(value.spec.as_shape(*leading, columns, rows), value)
