@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from regraft.engine.runner import Runner
+from regraft.sae.arguments import open_sae
 from regraft.sae.autoencoder import Sae
-from regraft.sae.opening import open_sae
 
 WIDTH, FEATURES = 32, 48
 SPECIAL = range(4)

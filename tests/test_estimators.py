@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from regraft.vocab.grafting.estimators import pursue
+from regraft.vocab.estimators import pursue
 
 
 def problem(atoms, width, targets=12):

@@ -15,8 +15,7 @@ from test_cli import run
 
 import regraft
 from regraft import Calibration, RegraftError
-from regraft.calibration.fitting import best_temperature
-from regraft.calibration.scored import Scored
+from regraft.calibration.log_loss import Scored, best_temperature
 
 GRID = [round(0.5 + 0.05 * step, 2) for step in range(91)]
 

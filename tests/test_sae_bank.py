@@ -21,8 +21,8 @@ import regraft
 from regraft import RegraftError
 from regraft.engine.runner import Runner
 from regraft.sae import neighbours
-from regraft.sae.directions import Directions
-from regraft.sae.vocabulary import Vocabulary
+from regraft.sae.autoencoder import Directions
+from regraft.sae.windows import WindowCodec
 
 OWN = saes.weights()
 V1 = Path(__file__).parent / "frozen" / "v1" / "sae"
@@ -33,7 +33,7 @@ def byte_level():
     backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_tokens(["<think>", "é €", "né"])
-    return Vocabulary("bytes", PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>"))
+    return WindowCodec("bytes", PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>"))
 
 
 BYTES = byte_level()

@@ -15,8 +15,8 @@ import regraft
 from regraft import RegraftError
 from regraft.models.running.sites import Site
 from regraft.models.running.taps import Tap, find_place
+from regraft.sae.arguments import open_sae
 from regraft.sae.autoencoder import largest
-from regraft.sae.opening import open_sae
 
 OWN = saes.weights()
 X = 3 * tiny.noise(40, saes.WIDTH)

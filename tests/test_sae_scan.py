@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 import regraft
 from regraft import RegraftError
 from regraft.data import corpus
-from regraft.sae import passes, top
+from regraft.sae import top_windows
+from regraft.sae.scan import _distinct
 
 TEXTS = [*tiny.sentences(12, length=19), *tiny.sentences(3, length=5, seed=1), "w9 </s> w8 <s> unheard w7"]
 
@@ -195,7 +196,7 @@ class TestTheSameBytes:
         assert outputs(tmp_path / "again") == outputs(out)
 
     def test_after_an_interruption(self, again, out, tmp_path, monkeypatch):
-        started, distinct = [], passes._distinct
+        started, distinct = [], _distinct
 
         def stop_at_the_twelfth(windows):
             started.append(1)
@@ -203,7 +204,7 @@ class TestTheSameBytes:
                 raise KeyboardInterrupt
             return distinct(windows)
 
-        monkeypatch.setattr(passes, "_distinct", stop_at_the_twelfth)
+        monkeypatch.setattr("regraft.sae.scan._distinct", stop_at_the_twelfth)
         with pytest.raises(KeyboardInterrupt):
             again(workers=1)
         assert not (tmp_path / "again").exists()
@@ -260,11 +261,11 @@ def test_the_table_keeps_what_sorting_everything_would(offers):
     def peak(feature, window):
         return (feature + window) % 3 + 1
 
-    table = top.TopWindows(3, 2, 1)
+    table = top_windows.TopWindows(3, 2, 1)
     for offer in offers:
         features, windows = np.array(offer).T
         acts, tokens = np.float32(peak(features, windows))[:, None], windows[:, None]
-        table.offer(top.Entries(features, windows << 40, acts, tokens, tokens.repeat(3, 1)))
+        table.offer(top_windows.Entries(features, windows << 40, acts, tokens, tokens.repeat(3, 1)))
     table.sort()
     for feature in range(3):
         seen = {(peak(feature, window), window) for offer in offers for own, window in offer if own == feature}
@@ -274,7 +275,7 @@ def test_the_table_keeps_what_sorting_everything_would(offers):
 
 
 def test_repeats_are_estimated_in_bounded_memory():
-    keys, repeats = np.random.default_rng(0).integers(-(2**62), 2**62, 300_000), top.Repeats()
+    keys, repeats = np.random.default_rng(0).integers(-(2**62), 2**62, 300_000), top_windows.Repeats()
     for part in (keys[:150_000], keys[150_000:], keys[:100_000]):
         repeats.add(part, np.ones(len(part)))
     assert (repeats.share, len(repeats.keys)) == (pytest.approx(0.25, abs=0.005), 2**16)

@@ -16,8 +16,8 @@ from test_fitting import GRID, loss, optimum
 import regraft
 from regraft import Calibration, RegraftError
 from regraft.calibration.classifiers import Classifier
-from regraft.calibration.scored import dealt
-from regraft.calibration.soup_search import greedy, sweep
+from regraft.calibration.log_loss import dealt
+from regraft.calibration.soup import greedy, sweep
 from regraft.engine.job import seed_for
 from regraft.formats.container import Container
 

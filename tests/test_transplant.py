@@ -14,7 +14,7 @@ from vocabs import EMBEDDING, HEAD, findings, ids_in, model_with, shared_and_new
 
 import regraft
 from regraft import RegraftError
-from regraft.vocab.grafting import estimation
+from regraft.vocab import new_rows
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +35,9 @@ def donor(originals, tmp_path):
 @pytest.fixture
 def small_jobs(monkeypatch):
     """So that a tiny vocabulary takes several jobs, and each job several batches."""
-    monkeypatch.setattr(estimation, "_TOKENS_PER_JOB", 16)
-    monkeypatch.setattr(estimation, "_SCRATCH", 20_000)
-    monkeypatch.setattr(estimation, "_ROWS_PER_PRODUCT", 50)
+    monkeypatch.setattr(new_rows, "_TOKENS_PER_JOB", 16)
+    monkeypatch.setattr(new_rows, "_SCRATCH", 20_000)
+    monkeypatch.setattr(new_rows, "_ROWS_PER_PRODUCT", 50)
 
 
 def rows_by_token(folder, name=EMBEDDING):
@@ -423,7 +423,7 @@ def test_workers_memory_and_resuming_change_nothing(base, donor, tmp_path, out, 
         with pytest.raises(KeyboardInterrupt):
             regraft.transplant(base, donor, out, method="ridge", workers=3)
     assert not out.exists()
-    monkeypatch.setattr(estimation, "spill", lambda *_: pytest.fail("A finished job ran again."))
+    monkeypatch.setattr(new_rows, "spill", lambda *_: pytest.fail("A finished job ran again."))
     monkeypatch.setattr("regraft.formats.container.Slot.write", lambda *_: pytest.fail("A block was written again."))
     assert regraft.transplant(base, donor, out, method="ridge", resume=True).checks == first.checks
     tiny.assert_same_bits(out, tmp_path / "first")

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from regraft.calibration.arguments import FitOptions
 from regraft.calibration.choices import MultipleChoice
 from regraft.calibration.classifiers import Classifier
+from regraft.calibration.cross_validation import ValidatedFit
 from regraft.calibration.decisions import Decisions
 from regraft.calibration.results import Fitted
-from regraft.calibration.settings import Settings
 from regraft.calibration.task import Task
-from regraft.calibration.validation import ValidatedFit
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.decision import is_decision_model
 from regraft.data.tables import Row
@@ -31,7 +31,7 @@ class Calibrated:
 
 
 def task_for(
-    runner: Runner, classes: Classes, checkpoint: Checkpoint, rows: list[Row], settings: Settings
+    runner: Runner, classes: Classes, checkpoint: Checkpoint, rows: list[Row], settings: FitOptions
 ) -> Task[Any]:
     if is_decision_model(checkpoint):
         return Decisions(runner, classes, checkpoint, rows, settings)

@@ -9,8 +9,8 @@ from typing import Any
 
 from regraft import wording
 from regraft.calibration import temperatures
-from regraft.calibration.labels import Reading, target_of
-from regraft.calibration.settings import LOADER_BOUNDS
+from regraft.calibration.arguments import LOADER_BOUNDS
+from regraft.calibration.labels import LabelForm, target_of
 from regraft.calibration.task import Question, Saved, Task, Unencodable, require_known, require_unicode
 from regraft.calibration.temperatures import SIZES, Calibration
 from regraft.checkpoint.checkpoint import Checkpoint
@@ -139,7 +139,7 @@ class Decisions(Task[DecisionModel]):
                 criteria = {str(name): description for name, description in pairs}
                 if len(criteria) < len(pairs):
                     raise BadRow("offers an option twice")
-                target = target_of(label, len(criteria), "softmax", list(criteria), Reading.NAME)
+                target = target_of(label, len(criteria), "softmax", list(criteria), LabelForm.NAME)
             case "score", [_, *_]:
                 target = target_of(label, len(criteria), "softmax")
             case "noul", None | dict():

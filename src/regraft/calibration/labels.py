@@ -13,21 +13,21 @@ _TRUTH = {"false": 0.0, "no": 0.0, "true": 1.0, "yes": 1.0}
 SUM_TOLERANCE = 0.02  # Thirds are often written as 0.33.
 
 
-class Reading(Enum):
+class LabelForm(Enum):
     NAME = auto()
     INDEX = auto()
     EITHER = auto()
 
 
 def target_of(
-    label: Any, options: int, link: Link, names: Sequence[str] = (), reading: Reading = Reading.EITHER
+    label: Any, options: int, link: Link, names: Sequence[str] = (), reading: LabelForm = LabelForm.EITHER
 ) -> list[float]:
     if is_blank(label):
         raise BadRow("has no label")
     if link == "sigmoid" and options == 1 and (share := _number(label)) is not None:
         return _checked([share], options, link)
-    index = _named(label, names) if reading is not Reading.INDEX else None
-    if index is None and reading is not Reading.NAME:
+    index = _named(label, names) if reading is not LabelForm.INDEX else None
+    if index is None and reading is not LabelForm.NAME:
         index = _numbered(label, options)
     if index is not None:
         target = [0.0] * options
@@ -45,19 +45,19 @@ def target_of(
     raise _unknown(label, options, names, reading)
 
 
-def reading_of(rows: Sequence[Row], column: str, names: Sequence[Sequence[str]]) -> Reading:
+def reading_of(rows: Sequence[Row], column: str, names: Sequence[Sequence[str]]) -> LabelForm:
     """How one file's labels are meant. It matters where the options are numbers: is `2` the name, or the third?"""
     labels = [row.need(column) for row in rows]
     found = [(_named(label, own), _numbered(label, len(own))) for label, own in zip(labels, names, strict=True)]
     clash = next((at for at, pair in enumerate(found) if None not in pair and pair[0] != pair[1]), None)
     if clash is None:
-        return Reading.EITHER
+        return LabelForm.EITHER
     only_names = any(index is None and name is not None for name, index in found)
     only_indexes = any(name is None and index is not None for name, index in found)
     if only_names != only_indexes:
-        return Reading.NAME if only_names else Reading.INDEX
+        return LabelForm.NAME if only_names else LabelForm.INDEX
     if rows[clash].file.is_typed:
-        return Reading.NAME if isinstance(labels[clash], str | bool) else Reading.INDEX
+        return LabelForm.NAME if isinstance(labels[clash], str | bool) else LabelForm.INDEX
     raise RegraftError(
         f"{rows[clash].place} has the label {labels[clash]!r}, which is the name of one option and the index of "
         "another. Save the rows as JSON Lines, where a string is a name and a number is an index."
@@ -88,7 +88,7 @@ def _by_name(shares: Mapping[Any, Any], options: int, names: Sequence[str]) -> l
     for name, share in shares.items():
         if share is not None:  # Parquet gives every row every key.
             if (index := _named(name, names) if names else _numbered(name, options)) is None:
-                raise _unknown(name, options, names, Reading.NAME if names else Reading.INDEX)
+                raise _unknown(name, options, names, LabelForm.NAME if names else LabelForm.INDEX)
             target[index] = share
     return target
 
@@ -105,8 +105,8 @@ def _checked(shares: list[float], options: int, link: Link) -> list[float]:
     return [share / total for share in shares]
 
 
-def _unknown(label: Any, options: int, names: Sequence[str], reading: Reading) -> BadRow:
-    forms = [f"one of {wording.listing(map(repr, names), 8)}"] if names and reading is not Reading.INDEX else []
-    forms += [f"an index from 0 to {options - 1}"] if reading is not Reading.NAME else []
+def _unknown(label: Any, options: int, names: Sequence[str], reading: LabelForm) -> BadRow:
+    forms = [f"one of {wording.listing(map(repr, names), 8)}"] if names and reading is not LabelForm.INDEX else []
+    forms += [f"an index from 0 to {options - 1}"] if reading is not LabelForm.NAME else []
     known = " or ".join(forms) if options > 1 else "a number from 0 to 1"
     return BadRow(f"has the unknown label {repr(label)[:80]}; it must be {known}")

@@ -12,12 +12,12 @@ from zipfile import BadZipFile
 import numpy as np
 
 from regraft.calibration import temperatures
+from regraft.calibration.arguments import FitOptions
+from regraft.calibration.cross_validation import ValidatedFit
 from regraft.calibration.labels import SUM_TOLERANCE, target_of
+from regraft.calibration.log_loss import Scored
 from regraft.calibration.results import CalibrateResult, Fitted
-from regraft.calibration.scored import Scored
-from regraft.calibration.settings import Settings
 from regraft.calibration.temperatures import Floats, Link
-from regraft.calibration.validation import ValidatedFit
 from regraft.checkpoint.staging import Target, staged
 from regraft.data.tables import BadRow, DataFile, Row, as_numbers, as_text, converted, is_blank, lowered, read_rows
 from regraft.engine.runner import Runner
@@ -29,7 +29,7 @@ from regraft.provenance import describe_files
 LOGITS, TYPE = "logits", "type"
 
 
-def read_logits(file: DataFile, settings: Settings) -> Scored:
+def read_logits(file: DataFile, settings: FitOptions) -> Scored:
     if file.path.suffix.lower() == ".npz":
         return _from_arrays(replace(file, counts_in="Row"), settings)
     return _from_rows(read_rows(file, settings.label_column), settings)
@@ -39,7 +39,7 @@ def group_name(cell: Any) -> str | None:
     return None if is_blank(cell) else as_text(cell)
 
 
-def _from_rows(rows: Iterable[Row], settings: Settings) -> Scored:
+def _from_rows(rows: Iterable[Row], settings: FitOptions) -> Scored:
     logits, targets, widths = array("d"), array("d"), array("q")
     types: list[str | None] = []
     values: list[str | None] = []
@@ -90,7 +90,7 @@ def _check(logits: list[float], target: list[float], link: Link) -> None:
         raise BadRow("is ragged: it has one logit, and a softmax needs two or more")
 
 
-def _from_arrays(file: DataFile, settings: Settings) -> Scored:
+def _from_arrays(file: DataFile, settings: FitOptions) -> Scored:
     arrays = _arrays(file, settings)
     logits = arrays[LOGITS].astype(np.float64, copy=False).reshape(len(arrays[LOGITS]), -1)
     count, width = logits.shape
@@ -104,7 +104,7 @@ def _from_arrays(file: DataFile, settings: Settings) -> Scored:
     return Scored.of(link, logits.ravel(), targets.ravel(), np.full(count, width), np.arange(count), types, values)
 
 
-def _arrays(file: DataFile, settings: Settings) -> dict[str, Any]:
+def _arrays(file: DataFile, settings: FitOptions) -> dict[str, Any]:
     needed = [LOGITS, settings.label_column, *filter(None, [settings.by])]
     try:
         with file.path.open("rb") as handle, np.lib.npyio.NpzFile(handle, allow_pickle=False) as archive:
@@ -153,7 +153,7 @@ def _group_names(column: Any) -> list[str | None]:
     return [names[cell] for cell in cells]
 
 
-def calibrate_logits(file: DataFile, target: Target, settings: Settings, dry_run: bool) -> CalibrateResult:
+def calibrate_logits(file: DataFile, target: Target, settings: FitOptions, dry_run: bool) -> CalibrateResult:
     settings.refuse_shuffling()
     scored = read_logits(file, settings)
     fitted = Fitted(kind="logits", rows=len(scored.rows), questions=len(scored.rows))

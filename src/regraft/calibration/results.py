@@ -1,5 +1,6 @@
 """What `calibrate` returns."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from regraft.calibration.temperatures import Calibration
@@ -28,7 +29,7 @@ class Figures(Record):
     """The bins that are not empty."""
 
 
-class Group(Record):
+class TemperatureGroup(Record):
     """The questions of one type or bucket."""
 
     name: str
@@ -52,7 +53,7 @@ class Fitted(Record):
     temperature: float | None = None
     at_bound: bool = False
     """Whether any of the temperatures hit a bound."""
-    groups: list[Group] = []
+    groups: list[TemperatureGroup] = []
     calibration: Calibration | None = None
     folds: int | None = None
     before: Figures | None = None
@@ -110,3 +111,7 @@ class SoupResult(Fitted, Result):
     parents: list[Parent] = []
     better_parent: str | None = None
     """The best parent, if its log loss is below the soup's."""
+
+
+def as_typed(weights: Iterable[float]) -> str:
+    return ",".join(f"{weight:.3g}" for weight in weights)

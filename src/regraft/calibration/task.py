@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from regraft import wording
 from regraft.calibration import temperatures
+from regraft.calibration.arguments import FitOptions
 from regraft.calibration.labels import reading_of, target_of
+from regraft.calibration.log_loss import Scored
 from regraft.calibration.logits import group_name
 from regraft.calibration.results import Fitted, Kind
-from regraft.calibration.scored import Scored
-from regraft.calibration.settings import Settings
 from regraft.calibration.temperatures import Calibration, Link
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.data.tables import BadRow, Row, as_text, converted
@@ -69,7 +69,7 @@ class Task(ABC, Generic[_Live]):
     live: _Live
 
     def __init__(
-        self, runner: Runner, classes: Classes, checkpoint: Checkpoint, rows: list[Row], settings: Settings
+        self, runner: Runner, classes: Classes, checkpoint: Checkpoint, rows: list[Row], settings: FitOptions
     ) -> None:
         self.runner, self.classes, self.rows, self.settings = runner, classes, rows, settings
         self.notes: list[str] = []

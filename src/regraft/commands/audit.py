@@ -49,7 +49,7 @@ def audit(
     from regraft.data.text import read_text
     from regraft.engine.runner import Runner
     from regraft.inputs import open_models
-    from regraft.vocab.donor import open_donor
+    from regraft.vocab.arguments import open_donor
 
     require_tokens(max_tokens, LEAST_TOKENS)
     if weights_only and text != SELF:

@@ -95,10 +95,9 @@ def calibrate(
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.CalibrateResult":
     """Fit temperatures, so that a model's probabilities can be trusted."""
-    from regraft.calibration.data import data_files, rows_for
+    from regraft.calibration.arguments import FitOptions, data_files, rows_for
     from regraft.calibration.logits import calibrate_logits
     from regraft.calibration.results import CalibrateResult, Fitted
-    from regraft.calibration.settings import Settings
     from regraft.checkpoint.staging import Target, staged
     from regraft.data.tables import DataFile
     from regraft.engine.digests import hash_jobs
@@ -108,7 +107,7 @@ def calibrate(
     from regraft.inputs import open_model
     from regraft.provenance import describe_files, describe_inputs
 
-    settings = Settings.among(locals())
+    settings = FitOptions.among(locals())
     shard_size = parse_size(shard_size, "--shard-size")
     if output is None:
         raise RegraftError("calibrate needs an output folder.")

@@ -75,7 +75,7 @@ def sae_scan(
     from regraft.engine.runner import Runner
     from regraft.formats.banks import Origin
     from regraft.inputs import open_model
-    from regraft.sae.opening import (
+    from regraft.sae.arguments import (
         count_documents,
         open_sae,
         require_at_least,
@@ -91,8 +91,7 @@ def sae_scan(
         documents = count_documents(runner, shards)
         runner.use_torch(device)
         from regraft.models.classes import Classes
-        from regraft.sae.passes import Windowing
-        from regraft.sae.scan import Scanning
+        from regraft.sae.scan import Scanning, Windowing
 
         windowing, classes = Windowing(window, top, batch_size), Classes(trust_remote_code)
         files = replace(files, layout=layout)
@@ -129,23 +128,23 @@ def sae_bank(
     from regraft.checkpoint.staging import Target, staged
     from regraft.engine.digests import hash_jobs
     from regraft.engine.runner import Runner
-    from regraft.sae.opening import (
+    from regraft.sae.arguments import (
         open_max_acts,
         open_sae,
         open_tokenizer,
     )
-    from regraft.sae.recipe import Recipe
+    from regraft.sae.recipe import BankRecipe
 
-    recipe = Recipe(n_features, targets, float(min_act), float(eval_frac), seed, direction)
+    recipe = BankRecipe(n_features, targets, float(min_act), float(eval_frac), seed, direction)
     files, windows, tokens = open_sae(sae), open_max_acts(max_acts), open_tokenizer(tokenizer)
     target = Target.checked(output, (files.source, windows, *tokens.sources), overwrite=overwrite)
     with Runner(workers, memory) as runner:
         runner.use_torch(device)
         with runner.ahead(hash_jobs([files.layout.encoder.stored])):
             from regraft.sae.bank import Banking
-            from regraft.sae.vocabulary import Vocabulary
+            from regraft.sae.windows import WindowCodec
 
-            vocabulary = Vocabulary.load(tokens, trust_remote_code)
+            vocabulary = WindowCodec.load(tokens, trust_remote_code)
         banking = Banking(runner, files, windows, tokens, vocabulary, recipe)
         if dry_run:
             return banking.preview(target)
@@ -180,7 +179,7 @@ def sae_score(
     from regraft.engine.runner import Runner
     from regraft.formats import banks
     from regraft.inputs import open_model
-    from regraft.sae.opening import (
+    from regraft.sae.arguments import (
         candidate_of,
         held_out_features,
         open_bank,
@@ -221,7 +220,7 @@ def sae_show(
     import numpy as np
 
     from regraft.engine.runner import Runner
-    from regraft.sae.opening import (
+    from regraft.sae.arguments import (
         open_max_acts,
         open_sae,
         open_tokenizer,
@@ -238,11 +237,11 @@ def sae_show(
         runner.use_torch("cpu")
         from regraft.sae.autoencoder import fingerprint_of
         from regraft.sae.maxacts import MaxActs, require_same_sae
-        from regraft.sae.vocabulary import Vocabulary
+        from regraft.sae.windows import WindowCodec
 
         windows = MaxActs.checked(source, files)
         if windows.origin.sae_fingerprint:
             require_same_sae(windows.origin, windows.label, fingerprint_of(runner, files.layout), files.label)
-    vocabulary = Vocabulary.load(tokens, trust_remote_code)
+    vocabulary = WindowCodec.load(tokens, trust_remote_code)
     found = [windows.windows_of(own, top, vocabulary) for own in features]
     return ShowResult(sae=files.label, max_acts=windows.label, features=found)

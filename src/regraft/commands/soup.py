@@ -97,15 +97,14 @@ def soup(
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.SoupResult":
     """Average models, refit their temperatures, and compare the result with each of them."""
-    from regraft.calibration.data import data_files, rows_for
-    from regraft.calibration.settings import Settings, parse_shares
+    from regraft.calibration.arguments import FitOptions, data_files, parse_shares, rows_for
     from regraft.checkpoint.decision import is_decision_model
     from regraft.checkpoint.staging import Target, staged
     from regraft.engine.digests import hash_jobs
     from regraft.engine.runner import Runner
     from regraft.merging.averaging import Averages
 
-    settings = Settings.among(locals())
+    settings = FitOptions.among(locals())
     if isinstance(models, str | os.PathLike) or len(models) < 2:
         raise RegraftError("soup needs two or more models. For one, use calibrate.")
     shares = None if weights is None else parse_shares(weights, len(models))

@@ -86,10 +86,9 @@ def transplant(
     from regraft.engine.digests import hash_jobs
     from regraft.engine.runner import Runner
     from regraft.inputs import Model, open_model
-    from regraft.vocab.donor import open_giver
-    from regraft.vocab.grafting.settings import Settings
+    from regraft.vocab.arguments import TransplantOptions, open_giver
 
-    settings = Settings(
+    settings = TransplantOptions(
         method.lower(),
         k,
         vocab_size,

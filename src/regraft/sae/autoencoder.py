@@ -12,7 +12,8 @@ from regraft.engine.digests import block_hashes, hash_jobs
 from regraft.engine.job import Job, runs_of
 from regraft.engine.runner import Runner
 from regraft.formats.fingerprint import Fingerprint, TensorPrint
-from regraft.sae.layout import Layout, Matrix
+from regraft.sae.layout import FeatureMatrix, SaeLayout
+from regraft.sae.top_windows import Array
 from regraft.tensors.derived import Resident
 from regraft.tensors.hashing import combine
 from regraft.tensors.reader import Reader, refuse_non_finite
@@ -23,10 +24,10 @@ _GROUPS = 16
 _TILE = 2048  # Columns that are transposed at once, so that they fit in the cache.
 
 
-class Loading:
+class CopiedMatrix:
     """A matrix on its way into memory as [features, width], in its stored dtype."""
 
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: FeatureMatrix) -> None:
         spec = matrix.stored.spec
         # NumPy asks for huge pages, which makes filling gigabytes much quicker.
         self._rows = torch.from_numpy(np.empty(spec.nbytes, np.uint8)).view(spec.torch_dtype).view(matrix.shape)
@@ -40,15 +41,15 @@ class Loading:
         return self._rows
 
 
-class Mapped:
+class MappedMatrix:
     """The same without a copy, for a matrix that `can_map`. Its jobs only hash and check it."""
 
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: FeatureMatrix) -> None:
         self._stored = matrix.stored
         self.jobs = list(hash_jobs([matrix.stored]))
 
     @staticmethod
-    def can_map(matrix: Matrix) -> bool:
+    def can_map(matrix: FeatureMatrix) -> bool:
         stored = matrix.stored
         return isinstance(stored, Ref) and not matrix.transposed and not stored.offset % stored.spec.itemsize
 
@@ -74,11 +75,11 @@ def fingerprint(reader: Reader, encoder: Value, bias: Value) -> str:
     return Fingerprint(tensors=tensors).id
 
 
-def fingerprint_of(runner: Runner, layout: Layout, encoder: Tensor | None = None) -> str:
+def fingerprint_of(runner: Runner, layout: SaeLayout, encoder: Tensor | None = None) -> str:
     """The same whichever way round the encoder is stored. Pass it if it is in memory."""
     rows: Value = layout.encoder.stored
     if layout.encoder.transposed:
-        rows = Resident.of(Loading(layout.encoder).finish(runner) if encoder is None else encoder)
+        rows = Resident.of(CopiedMatrix(layout.encoder).finish(runner) if encoder is None else encoder)
     elif encoder is None:
         block_hashes(runner, [rows])
     return fingerprint(Reader(known=runner.ledger), rows, layout.bias)
@@ -88,7 +89,7 @@ def fingerprint_of(runner: Runner, layout: Layout, encoder: Tensor | None = None
 class Sae:
     """It computes in fp32."""
 
-    layout: Layout
+    layout: SaeLayout
     encoder: Tensor
     bias: Tensor
     decoder_bias: Tensor
@@ -98,7 +99,7 @@ class Sae:
     decoder_norms: Tensor | None
 
     @classmethod
-    def load(cls, runner: Runner, layout: Layout) -> "Sae":
+    def load(cls, runner: Runner, layout: SaeLayout) -> "Sae":
         def vector(value: Stored) -> Tensor:
             return Reader(runner.device).whole(value).float()
 
@@ -163,11 +164,11 @@ class Sae:
         return inputs * scale if scale != 1 else inputs, 1 / scale, 0.0
 
 
-def load_rows(runner: Runner, matrix: Matrix) -> Tensor:
-    return Loading(matrix).finish(runner).to(runner.device, torch.float32)
+def load_rows(runner: Runner, matrix: FeatureMatrix) -> Tensor:
+    return CopiedMatrix(matrix).finish(runner).to(runner.device, torch.float32)
 
 
-def read_whole(reader: Reader, matrix: Matrix) -> Tensor:
+def read_whole(reader: Reader, matrix: FeatureMatrix) -> Tensor:
     """For a job: [features, width] in fp32, perhaps not contiguous."""
     whole = reader.whole(matrix.stored).float()
     return whole.T if matrix.transposed else whole
@@ -188,7 +189,7 @@ def largest(values: Tensor, k: int) -> Tensor:
     return members.gather(1, values.gather(1, members).topk(k, sorted=False).indices)
 
 
-def _fill(reader: Reader, into: Resident, matrix: Matrix, blocks: tuple[range, ...]) -> None:
+def _fill(reader: Reader, into: Resident, matrix: FeatureMatrix, blocks: tuple[range, ...]) -> None:
     start, columns = blocks[0].start, matrix.stored.spec.shape[1]
     if not matrix.transposed:
         for block in blocks:
@@ -202,3 +203,27 @@ def _fill(reader: Reader, into: Resident, matrix: Matrix, blocks: tuple[range, .
         for first in range(0, columns, _TILE):
             tile = slice(first, first + _TILE)
             destination[tile] = torch.cat([part[:, tile] for part in parts]).T.contiguous()
+
+
+LEAST_NORM = 1e-12
+
+
+@dataclass(frozen=True, eq=False)
+class Directions:
+    rows: Tensor
+    """The encoder or the decoder, as [features, width]."""
+    centred: bool
+    """An SAE that takes off each token's mean is blind to the mean of its own rows."""
+
+    @property
+    def width(self) -> int:
+        return self.rows.shape[1]
+
+    def unscaled(self, features: Array) -> Tensor:
+        rows = self.rows.index_select(0, torch.tensor(features, device=self.rows.device)).float()
+        return rows.sub_(rows.mean(1, keepdim=True)) if self.centred else rows
+
+    def of(self, features: Array) -> Tensor:
+        """Unit vectors. A zero row stays zero."""
+        rows = self.unscaled(features)
+        return rows.div_(rows.norm(dim=1, keepdim=True).clamp_(min=LEAST_NORM))

@@ -21,15 +21,13 @@ from regraft.formats.container import Slot
 from regraft.formats.jsonfiles import dump_json
 from regraft.formats.receipt import Entry, Input
 from regraft.sae import neighbours
-from regraft.sae.autoencoder import Loading, Mapped, fingerprint_of
-from regraft.sae.batching import slices
-from regraft.sae.directions import LEAST_NORM, Directions
+from regraft.sae.arguments import SaeFiles, TokenizerFiles, describe
+from regraft.sae.autoencoder import LEAST_NORM, CopiedMatrix, Directions, MappedMatrix, fingerprint_of
 from regraft.sae.maxacts import MaxActs, require_same_sae
-from regraft.sae.opening import SaeFiles, TokenizerFiles, describe
-from regraft.sae.recipe import SHORTEST_TEXT, Recipe
+from regraft.sae.recipe import SHORTEST_TEXT, BankRecipe
 from regraft.sae.results import BankResult
-from regraft.sae.top import Array
-from regraft.sae.vocabulary import ABSENT, Vocabulary
+from regraft.sae.top_windows import Array
+from regraft.sae.windows import ABSENT, WindowCodec, slices
 from regraft.tensors.hashing import BlockHash, hash_block
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
@@ -47,15 +45,15 @@ class Banking:
         sae: SaeFiles,
         source: Source,
         tokenizer: TokenizerFiles,
-        vocabulary: Vocabulary,
-        recipe: Recipe,
+        vocabulary: WindowCodec,
+        recipe: BankRecipe,
     ) -> None:
         self.runner, self.sae, self.source, self.tokenizer, self.recipe = runner, sae, source, tokenizer, recipe
         self.vocabulary, self.max_acts, layout = vocabulary, MaxActs.checked(source, sae), sae.layout
         self.matrix = layout.encoder if recipe.direction == "encoder" else layout.decoder
         features, top, length = self.max_acts.shape
         kept = self.matrix.stored.spec.nbytes + features * min(recipe.targets, top) * length * _BYTES_PER_TOKEN
-        loading = Mapped(self.matrix) if Mapped.can_map(self.matrix) else Loading(self.matrix)
+        loading = MappedMatrix(self.matrix) if MappedMatrix.can_map(self.matrix) else CopiedMatrix(self.matrix)
         runner.require_room("The bank", kept + max(_WRITING_BYTES, *(job.need for job in loading.jobs)))
         runner.budget.keep(kept)
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset
 
 from regraft.options import PathLike
-from regraft.sae.opening import open_bank
+from regraft.sae.arguments import open_bank
 
 
 class Bank(Dataset[dict[str, Any]]):

@@ -14,10 +14,10 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.banks import Origin
 from regraft.formats.jsonfiles import dump_json, parse_versioned
-from regraft.sae.opening import SaeFiles
+from regraft.sae.arguments import SaeFiles
 from regraft.sae.results import FeatureWindows
-from regraft.sae.top import Array
-from regraft.sae.vocabulary import Vocabulary
+from regraft.sae.top_windows import Array
+from regraft.sae.windows import WindowCodec
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Stored, Value
 
@@ -72,7 +72,7 @@ class MaxActs:
     def shape(self) -> tuple[int, ...]:
         return self.tensors[TOKENS].spec.shape
 
-    def require_tokenizer(self, vocabulary: Vocabulary, ids: Array) -> None:
+    def require_tokenizer(self, vocabulary: WindowCodec, ids: Array) -> None:
         if ids.size and not 0 <= (lowest := ids.min()) <= (highest := ids.max()) < vocabulary.size:
             raise RegraftError(
                 f"{self.label} has token ids from {lowest:,} to {highest:,}, but the tokenizer of {vocabulary.label} "
@@ -91,7 +91,7 @@ class MaxActs:
         jobs = [Job(_peaks, (acts, run, per_window), _nbytes(acts, run)) for run in runs_of(acts.spec.blocks())]
         return np.concatenate(runner.run("Reading the peaks", jobs)).reshape(features, top)
 
-    def tokens(self, runner: Runner, slots: Array, fired: Array, vocabulary: Vocabulary) -> Array:
+    def tokens(self, runner: Runner, slots: Array, fired: Array, vocabulary: WindowCodec) -> Array:
         """The ids in these windows, which are numbered across all features.
 
         The ids of every window that `fired` are checked, so that a refusal does not depend on the seed.
@@ -116,7 +116,7 @@ class MaxActs:
             return np.ones((len(slots), length), bool)
         return _is_real(self._lengths[slots], length, self._has_each_token)
 
-    def windows_of(self, feature: int, most: int, vocabulary: Vocabulary) -> FeatureWindows:
+    def windows_of(self, feature: int, most: int, vocabulary: WindowCodec) -> FeatureWindows:
         _, top, length = self.shape
         tokens, acts = (_row(self.tensors[name], feature).view(top, -1) for name in (TOKENS, ACTS))
         peaks = acts.float().amax(1).numpy()
@@ -130,7 +130,7 @@ class MaxActs:
         peak = max(float(peaks.max()), 0.0)
         return FeatureWindows(feature=feature, peak=peak, firing_rate=self._firing_rate(feature), windows=windows)
 
-    def samples(self, features: Array, vocabulary: Vocabulary) -> list[FeatureWindows]:
+    def samples(self, features: Array, vocabulary: WindowCodec) -> list[FeatureWindows]:
         """A few windows of a few of these features, evenly spaced."""
         spaced = np.linspace(0, len(features) - 1, min(len(features), _SAMPLED_FEATURES)).astype(int)
         return [self.windows_of(feature, _SAMPLED_WINDOWS, vocabulary) for feature in features[spaced].tolist()]

@@ -7,9 +7,9 @@ import torch
 
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
-from regraft.sae.directions import Directions
+from regraft.sae.autoencoder import Directions
 from regraft.sae.results import NearDuplicate
-from regraft.sae.top import Array
+from regraft.sae.top_windows import Array
 from regraft.tensors.reader import Reader
 
 NEAR = 0.9

@@ -8,14 +8,14 @@ from typing import Literal
 import numpy as np
 
 from regraft.errors import RegraftError
-from regraft.sae.opening import require_at_least
-from regraft.sae.top import Array
+from regraft.sae.arguments import require_at_least
+from regraft.sae.top_windows import Array
 
 SHORTEST_TEXT = 3
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BankRecipe:
     n_features: int
     targets: int
     min_act: float

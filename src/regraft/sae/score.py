@@ -20,14 +20,13 @@ from regraft.formats.banks import BankFiles, Origin
 from regraft.inputs import Model
 from regraft.models.classes import Classes
 from regraft.models.identity import identify
-from regraft.sae.autoencoder import load_rows
-from regraft.sae.batching import counted_by, pass_bytes, slices
-from regraft.sae.directions import Directions
-from regraft.sae.instrument import Instrument, Rig
+from regraft.sae.activations import HookedModel, HookedModelLoader, counted_by, pass_bytes
+from regraft.sae.arguments import SaeFiles
+from regraft.sae.autoencoder import Directions, load_rows
 from regraft.sae.maxacts import MaxActs, require_same_sae
-from regraft.sae.opening import SaeFiles
 from regraft.sae.results import FeatureScore, Metrics, ScoreResult
-from regraft.sae.top import Array
+from regraft.sae.top_windows import Array
+from regraft.sae.windows import slices
 from regraft.tensors.reader import Reader
 
 _FIRED, _FAINT = 1.0, 0.1
@@ -79,7 +78,7 @@ class _Measures(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Setup:
-    rig: Rig
+    loader: HookedModelLoader
     directions: Directions
     median_norm: float
     seed: int
@@ -99,28 +98,28 @@ class Scoring:
         self.runner, self.sae, self.baseline, layout = runner, sae, baseline, sae.layout
         self.rows, self.batch_size = rows, batch_size
         self.model = model.checkpoint(runner, classes)
-        rig, info = Rig.of(self.model, classes, sae.label, layout), baseline.bank.info
+        loader, info = HookedModelLoader.of(self.model, classes, sae.label, layout), baseline.bank.info
         by_decoder = info is not None and info.direction == "decoder"
-        kept = rig.nbytes + 4 * layout.features * layout.width * by_decoder
+        kept = loader.nbytes + 4 * layout.features * layout.width * by_decoder
         most_tokens = max(len(text.encode(errors="replace")) + 1 for _, text in rows)
         runner.require_room("Scoring", kept, kept + self._batch_bytes(min(batch_size, len(rows)), most_tokens))
-        self.rig = rig.built_here(runner, classes)
+        self.loader = loader.built_here(runner, classes)
         runner.budget.keep(kept)
-        self.instrument = self.rig.on(runner.device)
+        self.hooked = self.loader.on(runner.device)
         for label, origin in baseline.origins.items():
-            require_same_sae(origin, label, self.instrument.sae_fingerprint, sae.label)
-        matrix = load_rows(runner, layout.decoder) if by_decoder else self.instrument.sae.encoder
+            require_same_sae(origin, label, self.hooked.sae_fingerprint, sae.label)
+        matrix = load_rows(runner, layout.decoder) if by_decoder else self.hooked.sae.encoder
         self.directions = Directions(matrix, layout.ignores_mean)
         self.identity = identify(runner, classes, self.model) if baseline.origin.model_fingerprint else None
 
     def run(self, seed: int) -> ScoreResult:
         rows, batch_size = self.rows, self.batch_size
         features, texts = np.array([feature for feature, _ in rows]), [text for _, text in rows]
-        longest, vocabulary = self.instrument.longest, self.instrument.vocabulary
+        longest, vocabulary = self.hooked.longest, self.hooked.vocabulary
         whole = [ids for part in slices(len(texts), 1024) for ids in vocabulary.encode(texts[part])]
         windows = [tuple(ids[:longest]) for ids in whole]
         others = self._others(features, seed)
-        setup = _Setup(self.rig, self.directions, self._median_norm(windows, batch_size), seed)
+        setup = _Setup(self.loader, self.directions, self._median_norm(windows, batch_size), seed)
         order = sorted(range(len(rows)), key=lambda index: -len(windows[index]))
         jobs = []
         for part in slices(len(order), batch_size):
@@ -137,7 +136,7 @@ class Scoring:
             model=self.model.label,
             sae=self.sae.label,
             bank=self.baseline.label,
-            module=self.instrument.tap.place.name,
+            module=self.hooked.tap.place.name,
             texts=len(rows),
             held_out=len(peaks),
             outliers=int(outliers.sum()),
@@ -163,10 +162,10 @@ class Scoring:
 
     def _median_norm(self, windows: list[tuple[int, ...]], batch_size: int) -> float:
         origin = self.baseline.origin
-        if origin.median_norm and origin.module == self.instrument.tap.place.name:
+        if origin.median_norm and origin.module == self.hooked.tap.place.name:
             return origin.median_norm
         sample = windows[:: -(-len(windows) // _SURVEYED_TEXTS)]
-        return self.instrument.sample(sample, batch_size)[1]
+        return self.hooked.sample(sample, batch_size)[1]
 
     def _others(self, features: Array, seed: int) -> Array:
         """In place of each feature, another held-out one."""
@@ -193,7 +192,7 @@ class Scoring:
     def _warnings(self, empty: int) -> Iterator[str]:
         if empty:
             yield f"An empty text scores 0, and there {'is 1' if empty == 1 else f'are {empty:,}'}."
-        origin, place, bank = self.baseline.origin, self.instrument.tap.place.name, self.baseline.bank
+        origin, place, bank = self.baseline.origin, self.hooked.tap.place.name, self.baseline.bank
         if self.identity not in (None, origin.model_fingerprint):
             yield f"The corpus's peaks are from {origin.model}, whose weights are not those of {self.model.label}."
         if origin.module not in (None, place):
@@ -217,12 +216,12 @@ def _best(features: Array, measures: _Measures) -> Array:
 
 def _measure(reader: Reader, setup: _Setup, texts: tuple[tuple[tuple[int, ...], int, int], ...]) -> Array:
     """A row for each text: its measures for its feature and for the other, the random cosine, and its outliers."""
-    instrument = setup.rig.on(reader.device)
+    hooked = setup.loader.on(reader.device)
     windows, features, others = zip(*texts, strict=True)
-    batch = instrument.read(windows)
+    batch = hooked.read(windows)
     counted = batch.counted(setup.median_norm)
     hidden = batch.hidden.where(counted[..., None], 0)
-    unit = functional.normalize(instrument.sae.seen(hidden), dim=2)
+    unit = functional.normalize(hooked.sae.seen(hidden), dim=2)
 
     def best_cosine(directions: Tensor) -> Tensor:
         cosines = torch.einsum("tpw,tw->tp", unit, directions.to(unit.device)).where(counted, -1)
@@ -230,16 +229,16 @@ def _measure(reader: Reader, setup: _Setup, texts: tuple[tuple[tuple[int, ...], 
 
     columns = []
     for own in map(np.array, (features, others)):
-        columns += [*_peak_and_rank(instrument, hidden, counted, own), best_cosine(setup.directions.of(own))]
+        columns += [*_peak_and_rank(hooked, hidden, counted, own), best_cosine(setup.directions.of(own))]
     generators = (torch.Generator().manual_seed(seed_for(setup.seed, str(feature))) for feature in features)
     noise = torch.stack([torch.randn(unit.shape[2], generator=own, dtype=torch.float32) for own in generators])
     columns += [best_cosine(functional.normalize(noise, dim=1)), (batch.is_ordinary & ~counted).sum(1)]
     return torch.stack([column.cpu().double() for column in columns], dim=1).numpy()
 
 
-def _peak_and_rank(instrument: Instrument, hidden: Tensor, counted: Tensor, features: Array) -> tuple[Tensor, Tensor]:
+def _peak_and_rank(hooked: HookedModel, hidden: Tensor, counted: Tensor, features: Array) -> tuple[Tensor, Tensor]:
     """The rank goes by pre-activations, so that a feature which stays at 0 does not tie for a good place."""
-    sae, texts = instrument.sae, torch.arange(len(hidden), device=hidden.device)
+    sae, texts = hooked.sae, torch.arange(len(hidden), device=hidden.device)
     own = torch.from_numpy(features).to(hidden.device)
     pre = sae.pre_activations(hidden, own)[texts, :, texts].where(counted, -torch.inf)
     peak, position = pre.max(1)

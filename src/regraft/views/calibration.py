@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.calibration.results import CalibrateResult, Figures, Fitted, Group, SoupResult, Trial
-from regraft.calibration.soup_search import as_typed
+from regraft.calibration.results import CalibrateResult, Figures, Fitted, SoupResult, TemperatureGroup, Trial, as_typed
 from regraft.checks.results import Estimate
 from regraft.views.text import facts, names, next_step, table, text
 
@@ -93,7 +92,7 @@ def _fit(fitted: Fitted) -> Iterator[RenderableType]:
     yield table(headings, zip(_FIGURES, _cells(fitted.before), _cells(fitted.after), strict=True))
 
 
-def _temperature(group: Group) -> str:
+def _temperature(group: TemperatureGroup) -> str:
     if group.temperature is None:
         return "too few; falls back"
     return f"{'at its bound, ' * group.at_bound}{group.temperature:.4g}"

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import text_section, vocab_size, with_field, with_vocab_size
-from regraft.engine.job import runs_of
+from regraft.engine.job import Job, runs_of
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json
@@ -21,6 +23,7 @@ from regraft.tensors.rows import gather_rows
 from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
 from regraft.tensors.value import Value, as_bytes, as_tensor
 from regraft.vocab.matching import Ids
+from regraft.vocab.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Inline(Value):
 
 
 @dataclass(frozen=True)
-class Table:
+class TokenMatrix:
     value: Value
     axis: int
     predicts: bool = False
@@ -68,7 +71,7 @@ class TokenModel:
     """A model, and which of its tensors are indexed by token."""
 
     view: ModelView
-    tables: dict[str, Table]
+    tables: dict[str, TokenMatrix]
     """By their names in memory, the embedding first. Tied names have equal values."""
 
     @classmethod
@@ -95,7 +98,7 @@ class TokenModel:
             raise RegraftError(f"{checkpoint.label} has no token embedding, so it cannot take a tokenizer.")
         heads = {f"{architecture.head}.weight", *(name for name, table in by_header.items() if table.role == "head")}
         tables = {
-            name: Table(tensors[name], axes[name], predicts=name in heads or name.endswith("bias"))
+            name: TokenMatrix(tensors[name], axes[name], predicts=name in heads or name.endswith("bias"))
             for name in (embedding, *axes)
         }
         return cls(view, tables)
@@ -105,7 +108,7 @@ class TokenModel:
         return self.view.checkpoint
 
     @property
-    def embedding(self) -> Table:
+    def embedding(self) -> TokenMatrix:
         return next(iter(self.tables.values()))
 
     @property
@@ -116,7 +119,7 @@ class TokenModel:
         return any("position" in name and getattr(module, "padding_idx", None) is not None for name, module in modules)
 
     @cached_property
-    def distinct(self) -> dict[str, Table]:
+    def distinct(self) -> dict[str, TokenMatrix]:
         """Without the tied aliases."""
         first: dict[Value, str] = {}
         return {name: table for name, table in self.tables.items() if first.setdefault(table.value, name) == name}
@@ -155,3 +158,65 @@ def row_batches(matrix: Value) -> list[tuple[tuple[range, ...], int]]:
     """The blocks of rows that make up each job, and their size in bytes."""
     row_bytes = matrix.spec.shape[1] * matrix.spec.itemsize
     return [(batch, sum(map(len, batch)) * row_bytes) for batch in runs_of(row_blocks(matrix))]
+
+
+_NEVER_IN_UTF8 = {bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100))}
+_FEWEST_IDLE, _MOST_IDLE = 3, 32
+_VANISHED = 0.02
+"""Of the usual norm. Weight decay shrinks a row that gets no gradient."""
+_HUDDLED = 0.15
+"""In a head, all tokens that never occur are pushed to one place. This is a share of the usual distance from it."""
+
+
+@dataclass(frozen=True, eq=False)
+class RowStatistics:
+    norms: NDArray[np.float32]
+    mean: Tensor
+    """Padding aside."""
+    usual: float
+    """The median norm."""
+    untrained: NDArray[np.bool_]
+
+    @property
+    def vanished(self) -> NDArray[np.bool_]:
+        return self.norms <= _VANISHED * self.usual
+
+
+def statistics_of(runner: Runner, base: TokenModel, vocabulary: Vocabulary) -> dict[Value, RowStatistics]:
+    floats = (table for table in base.distinct.values() if table.value.spec.is_float)
+    return {table.value: survey(runner, table.matrix, vocabulary) for table in floats}
+
+
+def survey(runner: Runner, matrix: Value, vocabulary: Vocabulary) -> RowStatistics:
+    rows = matrix.spec.shape[0]
+    used = min(rows, len(vocabulary))
+    idle = (
+        [index for index in range(used) if vocabulary.meanings[index] in _NEVER_IN_UTF8],
+        [index for index in range(used) if vocabulary.is_reserved(index)],
+        range(used, rows),
+    )
+    samples = tuple(tuple(ids[-_MOST_IDLE:]) for ids in idle if len(ids) >= _FEWEST_IDLE)
+    jobs = [Job(_survey, (matrix, blocks, used, samples), nbytes) for blocks, nbytes in row_batches(matrix)]
+    norms, distances, sums = map(np.concatenate, zip(*runner.run("Reading rows", jobs), strict=True))
+    mean = sums.sum(0) / used
+    usual = float(np.median(norms[:used][norms[:used] > 0])) if norms[:used].any() else 0.0
+    untrained = (norms <= _VANISHED * usual) | (distances < _HUDDLED * np.median(distances[:used]))
+    return RowStatistics(norms, torch.from_numpy(mean).float(), usual, untrained)
+
+
+def _survey(
+    reader: Reader, matrix: Value, blocks: tuple[range, ...], used: int, samples: tuple[tuple[int, ...], ...]
+) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.float64]]:
+    """Each row's norm and its distance from where idle rows lie, and the sum of the rows that are used."""
+    idle = [read_rows(reader, matrix, np.array(ids)).float().median(0).values for ids in samples]
+    # Small results made between the blocks would split up the heap, until each block took memory of its own.
+    norms, distances = np.full((2, sum(map(len, blocks))), np.inf, np.float32)
+    total = torch.zeros(1, matrix.spec.shape[1], dtype=torch.float64)
+    for block in blocks:
+        rows = read_rows(reader, matrix, block).float()
+        inside = slice(block.start - blocks[0].start, block.stop - blocks[0].start)
+        norms[inside] = rows.norm(dim=1).numpy()
+        for place in idle:
+            distances[inside] = np.minimum(distances[inside], (rows - place).norm(dim=1).numpy())
+        total += rows[: max(used - block.start, 0)].sum(0)
+    return norms, distances, total.numpy()

@@ -26,18 +26,17 @@ from regraft.provenance import describe_files, describe_inputs
 from regraft.tensors.derived import Joined, cast
 from regraft.tensors.spec import DTypeRule, main_dtype
 from regraft.tensors.value import Value
+from regraft.vocab.arguments import TransplantOptions
+from regraft.vocab.audit import AuditFindings, Examination, sizes_of
 from regraft.vocab.behaviour import Behaviour
-from regraft.vocab.checking.examination import Examination, Findings, sizes_of
-from regraft.vocab.checking.rows import IDENTICAL
-from regraft.vocab.checking.text import BITS, Before, measure_base
-from regraft.vocab.grafting.filling import Filling, donor_tables
-from regraft.vocab.grafting.pieces import Speller, mapped_tokens
-from regraft.vocab.grafting.settings import Settings
-from regraft.vocab.grafting.tokenizer_files import dress, with_added
-from regraft.vocab.ids import IdRule
-from regraft.vocab.matching import Matching
+from regraft.vocab.bits_per_byte import BITS, Before, measure_base
+from regraft.vocab.matching import Matching, Speller, mapped_tokens
+from regraft.vocab.new_rows import Filling, donor_tables
 from regraft.vocab.results import TransplantResult
+from regraft.vocab.row_checks import IDENTICAL
+from regraft.vocab.stored_ids import IdRule
 from regraft.vocab.tables import TokenModel, resized
+from regraft.vocab.tokenizer_files import dress, with_added
 from regraft.vocab.vocabulary import Vocabulary, tokenizer_of
 
 _BYTES_PER_TOKEN = 1300
@@ -55,7 +54,7 @@ class Transplantation:
         base: Model,
         donor: Model | Listed[list[str]],
         mapping: Listed[dict[str, str]] | None,
-        settings: Settings,
+        settings: TransplantOptions,
         *,
         measures: bool,
     ) -> None:
@@ -217,7 +216,7 @@ class Transplantation:
         if dropped := old.examples(index for index in old.frame if index not in framing):
             yield f"The base expects {', '.join(dropped)} with each text, and the donor's tokenizer adds no such row."
 
-    def _refuse_faults(self, findings: Findings, target: Target) -> None:
+    def _refuse_faults(self, findings: AuditFindings, target: Target) -> None:
         faults = [check for check in findings.checks if check.status == "fail"]
         if all(check.name in _FORCIBLE for check in faults):
             problems = [] if self.settings.force else [f"{check.sentence}. {_FORCIBLE[check.name]}" for check in faults]

@@ -1,6 +1,8 @@
 """Questions with their logits and answers, laid out for arithmetic."""
 
-from collections import Counter
+import math
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.calibration.temperatures import Floats, Link, size_bucket
+from regraft.calibration.arguments import FitOptions
+from regraft.calibration.temperatures import Calibration, Floats, Link, size_bucket
 from regraft.data.tables import folded
 from regraft.errors import RegraftError
 
@@ -19,7 +22,7 @@ _MOST_BUCKETS = 1000
 _MASKED = -1e30  # Stands for minus infinity, whose product with a zero would be NaN.
 
 
-class Cell(NamedTuple):
+class TypeAndBucket(NamedTuple):
     """The type and the bucket that a question is in, where it has them."""
 
     type: str | None
@@ -30,7 +33,7 @@ class Cell(NamedTuple):
 class Block:
     """Predictions of one cell, fold and option count, as columns. A sigmoid's logit z is the two options 0 and z."""
 
-    cell: Cell
+    cell: TypeAndBucket
     fold: int
     rows: Integers
     logits: Floats
@@ -52,7 +55,7 @@ class Scored:
     widths: Integers
     rows: Integers
     """Each question's row in the data. The questions of one row are never parted, since they are not independent."""
-    cells: list[Cell]
+    cells: list[TypeAndBucket]
     cell_of: Integers
 
     @classmethod
@@ -72,10 +75,12 @@ class Scored:
             options = np.add.reduceat(np.isfinite(logits), np.cumsum(widths) - widths, dtype=np.int64)
             counts, part_of = np.unique(options, return_inverse=True)
             has_sizes = link == "softmax" and (any(types_seen) or len({size_bucket(None, n) for n in counts}) > 1)
-            cells = [Cell(kind, size_bucket(kind, n) if has_sizes else None) for kind in types_seen for n in counts]
+            cells = [
+                TypeAndBucket(kind, size_bucket(kind, n) if has_sizes else None) for kind in types_seen for n in counts
+            ]
         else:
             values_seen, part_of = _coded(values, len(rows))
-            cells = [Cell(kind, value) for kind in types_seen for value in values_seen]
+            cells = [TypeAndBucket(kind, value) for kind in types_seen for value in values_seen]
         return cls(link, logits, targets, widths, rows, cells, type_of * (len(cells) // len(types_seen)) + part_of)
 
     @cached_property
@@ -134,3 +139,83 @@ def _coded(names: Sequence[str | None] | None, count: int) -> tuple[list[str | N
         )
     place = {name: index for index, name in enumerate(spelling.values())}
     return list(place), np.fromiter((place[first[name]] for name in names), np.int64, count)
+
+
+_GRID_STEP = 0.05
+_SETTLED = 1e-7  # Newton's method squares the error, so a step this small leaves none in fp64.
+_MOST_STEPS = 200
+
+
+def fit(scored: Scored, blocks: Sequence[Block], settings: FitOptions, near: Calibration | None = None) -> Calibration:
+    """Fit on these blocks, starting from `near`.
+
+    All the questions decide which groups are large enough, so that a fold is fitted in the form that will be saved.
+    """
+    near = near or Calibration(temperature=1.0)
+    solve = _best_on_grid if settings.rule == "thx01" else best_temperature
+    of_type: dict[str, list[Block]] = defaultdict(list)
+    in_bucket: dict[str, list[Block]] = defaultdict(list)
+    for block in blocks:
+        for name, sizes, groups in zip(block.cell, scored.sizes, (of_type, in_bucket), strict=True):
+            if name and sizes[name] >= settings.min_count:
+                groups[name].append(block)
+
+    overall = solve(blocks, settings.bounds, near.temperature)
+    buckets = {name: solve(own, settings.bounds, near.buckets.get(name, overall)) for name, own in in_bucket.items()}
+    if settings.rule == "thx01":
+        types = {name: _median(name, blocks, buckets) for name in scored.sizes[0]}
+    else:
+        types = {name: solve(own, settings.bounds, near.types.get(name, overall)) for name, own in of_type.items()}
+    return Calibration(link=scored.link, temperature=overall, types=types, buckets=buckets, by=settings.by)
+
+
+def best_temperature(blocks: Sequence[Block], bounds: tuple[float, float], start: float = 1.0) -> float:
+    """The loss is convex in β = 1/T, so Newton's method finds its minimum, with bisection where a step overshoots."""
+    coldest, hottest = bounds
+    observed = sum(block.observed for block in blocks)
+    if observed == 0:
+        # No answer is wrong, so sharper is always better, unless the logits say nothing at all.
+        return coldest if any(block.logits.any() for block in blocks) else min(max(1.0, coldest), hottest)
+    least, most = 1 / hottest, 1 / coldest
+    beta, below, above = min(max(1 / start, least), most), 0.0, math.inf
+    for _ in range(_MOST_STEPS):
+        expected, variance = _moments(blocks, beta)
+        slope = expected - observed
+        below, above = (below, beta) if slope > 0 else (beta, above)
+        step = slope / variance if variance > 0 else math.copysign(math.inf, slope)
+        last, beta = beta, min(max(beta - step, least), most)
+        if abs(beta - last) <= _SETTLED * last:
+            break
+        if not below < beta < above:
+            beta = math.sqrt(below * above)
+    return {least: hottest, most: coldest}.get(beta, 1 / beta)
+
+
+def _moments(blocks: Sequence[Block], beta: float) -> tuple[float, float]:
+    """The sums of each prediction's mean logit and of its variance, under its own probabilities."""
+    means = variances = 0.0
+    for block in blocks:
+        weights = np.exp(beta * block.logits)
+        total = weights.sum(0)
+        weights *= block.logits
+        mean = weights.sum(0) / total
+        weights *= block.logits
+        means += float(mean.sum())
+        variances += float((weights.sum(0) / total - mean * mean).sum())
+    return means, variances
+
+
+def _best_on_grid(blocks: Sequence[Block], bounds: tuple[float, float], start: float) -> float:
+    """The loss has one minimum, so the best point of the grid is one of the two around it."""
+
+    def loss(temperature: float) -> float:
+        totals = sum(float(np.log(np.exp(block.logits / temperature).sum(0)).sum()) for block in blocks)
+        return totals - sum(block.observed for block in blocks) / temperature
+
+    steps = round(best_temperature(blocks, bounds, start) / _GRID_STEP, 9)
+    return min((round(whole * _GRID_STEP, 3) for whole in (math.floor(steps), math.ceil(steps))), key=loss)
+
+
+def _median(kind: str, blocks: Sequence[Block], buckets: dict[str, float]) -> float:
+    own = {block.cell.bucket for block in blocks if block.cell.type == kind}
+    return round(statistics.median([value for name, value in buckets.items() if name in own] or [1.0]), 3)

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from blake3 import blake3
 from numpy.typing import NDArray
+from torch import Tensor
 
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
 from regraft.tensors.reader import Reader
-from regraft.tensors.value import Value, as_bytes
-from regraft.vocab.checking.values import agree
+from regraft.tensors.value import Stored, Value, as_bytes, as_tensor
 from regraft.vocab.matching import NEW, Ids, Matching
 from regraft.vocab.results import Check, Norms, Status
-from regraft.vocab.survey import Survey
-from regraft.vocab.tables import read_rows, row_batches
+from regraft.vocab.tables import RowStatistics, read_rows, row_batches
 
 Mask = NDArray[np.bool_]
 _FACTS = np.dtype([("same", bool), ("finite", bool), ("norm", np.float32), ("digest", np.uint64)])
@@ -30,7 +30,7 @@ IDENTICAL = "new rows are identical to another"
 class RowAudit:
     tensor: str
     matching: Matching
-    survey: Survey | None
+    survey: RowStatistics | None
     """Of the base's table, unless it holds integers."""
     is_bias: bool
     facts: NDArray[np.void]
@@ -41,7 +41,7 @@ class RowAudit:
 
     @classmethod
     def of(
-        cls, runner: Runner, tensor: str, base: Value, output: Value, matching: Matching, survey: Survey | None
+        cls, runner: Runner, tensor: str, base: Value, output: Value, matching: Matching, survey: RowStatistics | None
     ) -> "RowAudit":
         sources = np.full(output.spec.shape[0], NEW)
         sources[: len(matching.sources)] = matching.sources[: len(sources)]
@@ -100,7 +100,7 @@ class RowAudit:
         shared, new = (np.histogram(norms[plotted & tokens & own], edges)[0].tolist() for own in (~self.new, self.new))
         return Norms(tensor=self.tensor, usual=self.survey.usual, edges=edges.tolist(), shared=shared, new=new)
 
-    def _faults(self, survey: Survey) -> dict[str, tuple[Status, Mask]]:
+    def _faults(self, survey: RowStatistics) -> dict[str, tuple[Status, Mask]]:
         norms, usual = self.facts["norm"], survey.usual
         finite = self.new & self.facts["finite"]
         faults: dict[str, tuple[Status, Mask]] = {"new rows are not finite": ("fail", self.new & ~finite)}
@@ -172,3 +172,38 @@ def _facts(reader: Reader, base: Value, output: Value, blocks: tuple[range, ...]
         if len(doubted := np.flatnonzero(~own["finite"])):  # A norm can overflow though no element does.
             own["finite"][doubted] = rows[doubted].isfinite().all(1).numpy()
     return facts.tobytes()
+
+
+@dataclass(frozen=True)
+class _Unchecked(Value):
+    stored: Stored
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        return as_tensor(self.stored.read_bytes(span), self)
+
+
+def unchecked(value: Value) -> Value:
+    """The value with its NaNs, which are findings here and no reason to stop."""
+    return _Unchecked(value.spec, value) if isinstance(value, Stored) else value
+
+
+def agree(base: Tensor, output: Tensor) -> Tensor:
+    """For each row, whether it is the base's: exactly, or to the last place where the dtype has changed."""
+    if base.dtype == output.dtype:
+        return base.view(torch.uint8).eq(output.view(torch.uint8)).view(torch.uint8).amin(1).bool()
+    if not (base.is_floating_point() and output.is_floating_point()):
+        return base.eq(output).all(1)
+    limits, old, new = torch.finfo(output.dtype), base.double(), output.double()
+    return ((new - old).abs() <= limits.eps * old.abs().clamp(min=limits.tiny)).logical_or(new == old).all(1)
+
+
+def same_tensor(reader: Reader, base: Value, output: Value) -> bool:
+    for block in base.spec.blocks():
+        old = base.read(reader, block)
+        try:
+            new = unchecked(output).read(reader, block)
+        except RegraftError:  # A NaN, in a tensor that is put together from several.
+            return False
+        if not agree(old.cpu()[None], new.cpu()[None]):
+            return False
+    return True

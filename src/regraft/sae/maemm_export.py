@@ -11,9 +11,9 @@ from torch import Tensor
 
 from regraft.errors import RegraftError
 from regraft.formats.banks import Origin
+from regraft.sae.activations import HookedModelLoader
 from regraft.sae.autoencoder import Sae, fingerprint, read_whole
-from regraft.sae.instrument import Rig
-from regraft.sae.layout import Layout
+from regraft.sae.layout import SaeLayout
 from regraft.sae.maxacts import ACTS, ORIGIN, packed_origin
 from regraft.tensors.derived import Resident
 from regraft.tensors.reader import Reader
@@ -30,7 +30,7 @@ class Exported(NamedTuple):
     """Features whose decoder direction was no unit vector."""
 
 
-def require_exportable(layout: Layout, label: str) -> None:
+def require_exportable(layout: SaeLayout, label: str) -> None:
     if layout.normalisation != "none":
         cause = f"normalises each token ({layout.normalisation})"
     elif layout.head is not None:
@@ -40,8 +40,10 @@ def require_exportable(layout: Layout, label: str) -> None:
     raise RegraftError(f"{label} {cause}, which the maemm trainers cannot do. Scan without --maemm.")
 
 
-def export(reader: Reader, rig: Rig, tables: tuple[tuple[str, Ref], ...], origin: Origin, folder: Path) -> Exported:
-    weights, scales = _folded(rig.on(reader.device).sae, read_whole(reader, rig.layout.decoder))
+def export(
+    reader: Reader, loader: HookedModelLoader, tables: tuple[tuple[str, Ref], ...], origin: Origin, folder: Path
+) -> Exported:
+    weights, scales = _folded(loader.on(reader.device).sae, read_whole(reader, loader.layout.decoder))
     identity = fingerprint(reader, Resident.of(weights["encoder.weight"]), Resident.of(weights["encoder.bias"]))
     max_acts = {name: Reader().whole(value) for name, value in tables}
     max_acts[ACTS] *= scales[:, None, None]

@@ -1,7 +1,7 @@
 """A tokenizer as the `sae` commands use it: text to windows of ids, and windows back to text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,21 +12,21 @@ from blake3 import blake3
 from regraft.errors import RegraftError
 from regraft.models.configs import quietly
 from regraft.models.tokenizers import decodes_plainly, load_tokenizer, token_bytes
-from regraft.sae.opening import TokenizerFiles
+from regraft.sae.arguments import TokenizerFiles
 from regraft.sae.results import Window
-from regraft.sae.top import Array
+from regraft.sae.top_windows import Array
 
 Ids = Sequence[int]
 ABSENT = -1
 
 
 @dataclass(frozen=True, eq=False)
-class Vocabulary:
+class WindowCodec:
     label: str
     tokenizer: Any
 
     @classmethod
-    def load(cls, files: TokenizerFiles, trust_remote_code: bool) -> "Vocabulary":
+    def load(cls, files: TokenizerFiles, trust_remote_code: bool) -> "WindowCodec":
         if (tokenizer := load_tokenizer(files.files, trust_remote_code=trust_remote_code)) is None:
             raise RegraftError(f"{files.label} has no tokenizer that loads.")
         return cls(files.label, tokenizer)
@@ -102,3 +102,7 @@ class Vocabulary:
 
     def _first_of(self, *roles: str) -> list[int]:
         return [index for role in roles if (index := getattr(self.tokenizer, f"{role}_token_id")) is not None][:1]
+
+
+def slices(total: int, size: int) -> Iterator[slice]:
+    return (slice(first, first + size) for first in range(0, total, size))

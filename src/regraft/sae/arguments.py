@@ -23,8 +23,7 @@ from regraft.formats.banks import Origin
 from regraft.formats.receipt import Input
 from regraft.models.running.sites import Site
 from regraft.options import PathLike
-from regraft.sae.layout import Layout
-from regraft.sae.libraries import read_layout
+from regraft.sae.layout import SaeLayout, read_layout
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Stored
 
@@ -41,7 +40,7 @@ _TOKENIZER = Wanted(
 @dataclass(frozen=True)
 class SaeFiles:
     source: Source
-    layout: Layout
+    layout: SaeLayout
 
     @property
     def label(self) -> str:
@@ -49,7 +48,7 @@ class SaeFiles:
 
     def ready_to_encode(
         self, layer: int | None, module: str | None, center: bool | None, input_scale: float | None, origin: Origin
-    ) -> Layout:
+    ) -> SaeLayout:
         """The layout with its hook point settled: by the options, else as an earlier scan did, else by its config."""
         layout = self.layout
         if layer is not None and module is not None:

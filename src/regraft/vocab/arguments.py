@@ -1,6 +1,7 @@
-"""Opening a donor: its tokenizer, and of its weights only the files that hold the embedding and the head."""
+"""The options of `transplant`, checked."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from regraft.checkpoint import folders, sidefiles
@@ -13,7 +14,37 @@ from regraft.formats.container import WeightsFile
 from regraft.inputs import Model, open_model
 from regraft.models.roles import may_be_main_table
 from regraft.options import PathLike
-from regraft.vocab.grafting.settings import DEFAULT_K, Settings
+
+DEFAULT_K = {"ridge": 64, "omp": 64, "nearest": 8}
+"""The methods that learn from the donor's weights, and their neighbours or atoms."""
+METHODS = ("auto", *DEFAULT_K, "subword", "mean")
+
+
+@dataclass(frozen=True)
+class TransplantOptions:
+    method: str
+    k: int | None
+    vocab_size: int | None
+    force: bool
+    dtype: str | None
+    shard_size: int
+    max_tokens: int
+    seed: int
+    trust_remote_code: bool
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise RegraftError(f"--method must be one of {', '.join(METHODS)}, not {self.method!r}.")
+        for option, number in (("--k", self.k), ("--vocab-size", self.vocab_size)):
+            if number is not None and number < 1:
+                raise RegraftError(f"{option} must be at least 1, not {number}.")
+        if self.k is not None and not self.may_learn:
+            raise RegraftError(f"--k sets the neighbours or atoms of {', '.join(DEFAULT_K)}; {self.method} has none.")
+
+    @property
+    def may_learn(self) -> bool:
+        return self.method == "auto" or self.method in DEFAULT_K
+
 
 _TOKENIZER = "tokenizer.json"
 _SIDE_FILES = (
@@ -71,7 +102,9 @@ def _weights(location: Location, names: list[str]) -> dict[str, WeightsFile]:
     return {shard: folders.read_weights(folder / shard, f"{shard} in {label}") for shard in shards}
 
 
-def open_giver(donor: PathLike | None, add_tokens: PathLike | None, settings: Settings) -> Model | Listed[list[str]]:
+def open_giver(
+    donor: PathLike | None, add_tokens: PathLike | None, settings: TransplantOptions
+) -> Model | Listed[list[str]]:
     if donor is not None and add_tokens is None:
         return open_donor(donor, wants_weights=settings.may_learn)
     if donor is not None or add_tokens is None:

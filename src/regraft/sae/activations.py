@@ -1,7 +1,8 @@
 """A model that stops where an SAE reads, together with that SAE."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.engine import progress
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.classes import Classes
@@ -19,9 +21,8 @@ from regraft.models.running.live import LiveModel, load_live
 from regraft.models.running.sites import Site
 from regraft.models.running.taps import Tap, find_place
 from regraft.sae.autoencoder import Sae, fingerprint_of
-from regraft.sae.batching import slices
-from regraft.sae.layout import Layout
-from regraft.sae.vocabulary import Ids, Vocabulary
+from regraft.sae.layout import SaeLayout
+from regraft.sae.windows import Ids, WindowCodec, slices
 from regraft.tensors.value import Value
 
 OUTLIER_FACTOR = 10
@@ -44,9 +45,9 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Instrument:
+class HookedModel:
     live: LiveModel
-    vocabulary: Vocabulary
+    vocabulary: WindowCodec
     tap: Tap
     sae: Sae
     sae_label: str
@@ -99,56 +100,78 @@ class Instrument:
 
 
 @dataclass(frozen=True)
-class Rig:
-    """How to build an instrument, in a form that a job can take. Threads share one, and a Ray worker builds its own."""
+class HookedModelLoader:
+    """How to build a hooked model, in a form that a job can take. Threads share one; a Ray worker builds its own."""
 
     label: str
     tensors: tuple[tuple[str, Value], ...]
     files: tuple[tuple[str, Path | bytes], ...]
     trust_remote_code: bool
     sae_label: str
-    layout: Layout
-    built: Instrument | None = field(default=None, compare=False)
+    layout: SaeLayout
+    built: HookedModel | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, model: Checkpoint, classes: Classes, sae_label: str, layout: Layout) -> "Rig":
+    def of(cls, model: Checkpoint, classes: Classes, sae_label: str, layout: SaeLayout) -> "HookedModelLoader":
         files = tuple((name, own.absolute() if isinstance(own, Path) else own) for name, own in model.files.items())
         return cls(model.label, tuple(model.tensors.items()), files, classes.trust_remote_code, sae_label, layout)
 
     @property
     def nbytes(self) -> int:
-        """The memory that the instrument takes."""
+        """The memory that the hooked model takes."""
         return room_for(self._checkpoint) + 4 * self.layout.features * self.layout.width
 
     @property
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self.label, dict(self.tensors), dict(self.files), ())
 
-    def built_here(self, runner: Runner, classes: Classes) -> "Rig":
+    def built_here(self, runner: Runner, classes: Classes) -> "HookedModelLoader":
         require_free(runner, f"{self.label} and {self.sae_label}", self.nbytes)
         return replace(self, built=self._build(runner, classes))
 
-    def on(self, device: str) -> Instrument:
+    def on(self, device: str) -> HookedModel:
         if self.built and self.built.device == device:
             return self.built
         with _LOADING:
             return _built_by_worker(replace(self, built=None), device)
 
-    def _build(self, runner: Runner, classes: Classes) -> Instrument:
+    def _build(self, runner: Runner, classes: Classes) -> HookedModel:
         live = load_live(runner, classes, self._checkpoint, {})
         tap = Tap(live.model, find_place(live.model, self.layout.site or Site(), self.label), self.label)
-        vocabulary, sae = Vocabulary(self.label, live.tokenizer), Sae.load(runner, self.layout)
+        vocabulary, sae = WindowCodec(self.label, live.tokenizer), Sae.load(runner, self.layout)
         vocabulary.encode([""])  # The first call resets its padding and truncation, which threads cannot do at once.
         identity = fingerprint_of(runner, self.layout, sae.encoder)
-        return Instrument(live, vocabulary, tap, sae, self.sae_label, identity, runner.device)
+        return HookedModel(live, vocabulary, tap, sae, self.sae_label, identity, runner.device)
 
 
-def trained_on(layout: Layout) -> str:
+def trained_on(layout: SaeLayout) -> str:
     return f" Its config says that it was trained on {layout.trained_on}." if layout.trained_on else ""
 
 
 @lru_cache(maxsize=1)
-def _built_by_worker(rig: Rig, device: str) -> Instrument:
+def _built_by_worker(loader: HookedModelLoader, device: str) -> HookedModel:
     with Runner(1) as runner:
         runner.use_torch(device)
-        return rig._build(runner, Classes(rig.trust_remote_code))
+        return loader._build(runner, Classes(loader.trust_remote_code))
+
+
+def pass_bytes(tokens: int, width: int) -> int:
+    """An estimate of what the model's blocks hold while they run a batch of this many tokens."""
+    return 4 * 32 * tokens * width
+
+
+@contextmanager
+def counted_by(step: progress.Advance, jobs: int) -> Iterator[None]:
+    """Have a round advance a bar that is there already, by one for each job."""
+
+    class Shared(progress.Display):
+        @contextmanager
+        def track(self, title: str, total: int, *, in_bytes: bool) -> Iterator[progress.Advance]:
+            step(jobs - total)  # Those that an interrupted run had finished.
+            yield step
+
+    shown = progress.display.set(Shared())
+    try:
+        yield
+    finally:
+        progress.display.reset(shown)

@@ -32,7 +32,7 @@ class DonorTokenizer({_GENERIC}):
 
 
 @dataclass(frozen=True, eq=False)
-class Dressed:
+class StoredTokenizer:
     """A model's side files with the new tokenizer in them."""
 
     files: SideFiles
@@ -61,7 +61,7 @@ def dress(
     wanted: Behaviour,
     *,
     trust_remote_code: bool,
-) -> Dressed:
+) -> StoredTokenizer:
     """The first way of storing the donor's tokenizer that loads like it under this model's config."""
     config = {key: value for key, value in model.config.items() if key != "tokenizer_class"}
     kept = {
@@ -73,7 +73,7 @@ def dress(
         files = {**kept, **template, **own}
         loaded = load_tokenizer(files, trust_remote_code=trust_remote_code)
         behaviour = None if loaded is None else Behaviour.of(loaded, vocabulary)
-        attempts.append(Dressed(files, behaviour, [*notes, *note], warnings))
+        attempts.append(StoredTokenizer(files, behaviour, [*notes, *note], warnings))
         if behaviour and behaviour.is_like(wanted):
             return attempts[-1]
     return attempts[0]

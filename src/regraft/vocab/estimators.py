@@ -25,7 +25,7 @@ class Anchors(NamedTuple):
     lengths: Tensor
 
 
-class Blend(NamedTuple):
+class Combination(NamedTuple):
     """For each target, some anchors, the weights of their rows, and what that sum leaves of the target."""
 
     chosen: Tensor
@@ -40,7 +40,7 @@ def ridge_map(gram: Tensor, cross: Tensor) -> Tensor:
     return mapping
 
 
-def ridge(anchors: Anchors, targets: Tensor, k: int) -> Blend:
+def ridge(anchors: Anchors, targets: Tensor, k: int) -> Combination:
     """A ridge regression of each target's direction on its neighbours'.
 
     The new row is the map's image, corrected by what the map gets wrong on them: zW + cᵀ(Y − XW). That is
@@ -53,17 +53,17 @@ def ridge(anchors: Anchors, targets: Tensor, k: int) -> Blend:
     return _blend(anchors, targets, chosen, weights)
 
 
-def nearest(anchors: Anchors, targets: Tensor, k: int) -> Blend:
+def nearest(anchors: Anchors, targets: Tensor, k: int) -> Combination:
     """The neighbours, weighted by their cosines."""
     cosines, chosen = (normalize(targets, dim=1) @ anchors.directions.T).topk(k)
     weights = cosines.clamp(min=1e-6)
     return _blend(anchors, targets, chosen, weights / weights.sum(1, keepdim=True))
 
 
-def omp(anchors: Anchors, targets: Tensor, k: int) -> Blend:
+def omp(anchors: Anchors, targets: Tensor, k: int) -> Combination:
     """The k anchors that between them best make up each target (arXiv 2506.06607)."""
     chosen, weights, residuals = pursue(anchors.directions, targets, k)
-    return Blend(chosen, weights / anchors.lengths[chosen], residuals)
+    return Combination(chosen, weights / anchors.lengths[chosen], residuals)
 
 
 BY_NAME = {"ridge": ridge, "nearest": nearest, "omp": omp}
@@ -86,9 +86,9 @@ def _products(atoms: Tensor, listed: Tensor, targets: Tensor) -> tuple[Tensor, T
     return torch.cat(grams), torch.cat(overlaps)
 
 
-def _blend(anchors: Anchors, targets: Tensor, chosen: Tensor, weights: Tensor) -> Blend:
+def _blend(anchors: Anchors, targets: Tensor, chosen: Tensor, weights: Tensor) -> Combination:
     made = embedding_bag(chosen, anchors.directions, per_sample_weights=weights * anchors.lengths[chosen], mode="sum")
-    return Blend(chosen, weights, targets - made)
+    return Combination(chosen, weights, targets - made)
 
 
 def pursue(atoms: Tensor, targets: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,15 +1,18 @@
 """The options of a fit, checked."""
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from regraft.calibration.temperatures import Link
-from regraft.data.tables import column_name
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.decision import is_decision_model
+from regraft.data.tables import DataFile, Row, column_name, read_rows
 from regraft.errors import RegraftError, refuse_if
-from regraft.options import parse_weights
+from regraft.options import PathLike, parse_weights
 
 LOADER_BOUNDS = (0.5, 5.0)
 """laya and thx01 clamp each temperature to these. They are also the ends of thx01's grid."""
@@ -17,7 +20,7 @@ _NAMES = ("link", "rule", "by", "text_column", "text_pair_column", "label_column
 
 
 @dataclass(frozen=True)
-class Settings:
+class FitOptions:
     by: str | None = None
     min_count: int = 40
     min_temperature: float = 0.05
@@ -35,7 +38,7 @@ class Settings:
     choices_column: str = "choices"
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Settings":
+    def among(cls, arguments: Mapping[str, Any]) -> "FitOptions":
         """The settings among a function's arguments, which have the same names."""
         given = {field.name: arguments[field.name] for field in fields(cls)}
         given |= {name: column_name(given[name]) for name in _NAMES if given[name] is not None}
@@ -80,3 +83,18 @@ def parse_shares(typed: str | Sequence[float], count: int) -> tuple[float, ...]:
     if (total := math.fsum(weights)) <= 1e-8 * max(map(abs, weights)):
         raise RegraftError(f"--weights must sum to more than 0, and {typed!r} does not.")
     return tuple(weight / total for weight in weights)
+
+
+def data_files(data: PathLike | Sequence[PathLike]) -> list[DataFile]:
+    files = [DataFile.at(argument) for argument in ([data] if isinstance(data, str | os.PathLike) else data)]
+    if not files:
+        raise RegraftError("--data is needed: labelled rows that the model was not trained on.")
+    for place, file in enumerate(files):
+        if any(file.path.samefile(other.path) for other in files[:place]):
+            raise RegraftError(f"--data names {file.label} twice, so its rows would be judged by their own fit.")
+    return files
+
+
+def rows_for(checkpoint: Checkpoint, files: Sequence[DataFile], settings: FitOptions) -> list[Row]:
+    anchor = "gold" if is_decision_model(checkpoint) else settings.label_column
+    return [row for file in files for row in read_rows(file, anchor)]

@@ -13,10 +13,10 @@ from regraft.models.classes import Classes
 from regraft.models.view import ModelView
 from regraft.tensors.value import Stored
 from regraft.vocab.behaviour import Behaviour
-from regraft.vocab.checking.values import same_tensor
-from regraft.vocab.ids import IdRule, stop_ids
 from regraft.vocab.matching import Matching
 from regraft.vocab.results import Check, Status
+from regraft.vocab.row_checks import same_tensor
+from regraft.vocab.stored_ids import IdRule, stop_ids
 from regraft.vocab.tables import TokenModel, tensors_of
 
 _SHOWN = 5

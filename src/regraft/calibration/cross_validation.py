@@ -1,0 +1,165 @@
+"""A fit on all the rows, judged by fits that each leave some of them out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regraft import wording
+from regraft.calibration.arguments import FitOptions
+from regraft.calibration.log_loss import Block, Integers, Scored, dealt, fit
+from regraft.calibration.results import Bin, Figures, Fitted, TemperatureGroup
+from regraft.calibration.temperatures import Calibration, Floats
+from regraft.checks.results import Estimate
+from regraft.errors import RegraftError
+
+_RESAMPLES = 1000
+_MOST_LOTS = 1000
+
+
+class Outcomes(NamedTuple):
+    """One entry for each prediction. Models that answered the same questions have them in the same order."""
+
+    rows: Integers
+    loss: Floats
+    brier: Floats
+    confidence: Floats
+    correct: Floats
+    """The label's share for the likeliest option."""
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block], calibration_for: Callable[[Block], Calibration]) -> "Outcomes":
+        parts = [_outcomes(block, calibration_for(block)) for block in blocks]
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def among(self, chosen_rows: NDArray[np.bool_]) -> "Outcomes":
+        return Outcomes(*(column[chosen_rows[self.rows]] for column in cast(Sequence[Any], self)))
+
+
+class Bootstrap:
+    """Resamples whole rows. Many rows are first dealt into lots, whose sums vary just as the rows' would."""
+
+    def __init__(self, rows: Integers, seed: int) -> None:
+        self.lot_of = dealt(rows, _MOST_LOTS, seed + 1)
+        sizes = np.bincount(self.lot_of)
+        self.lots = len(sizes)
+        draws = np.random.default_rng(abs(seed)).multinomial(self.lots, [1 / self.lots] * self.lots, _RESAMPLES)
+        self.weights = draws / (draws @ sizes)[:, None]
+
+    def mean(self, values: Floats) -> Estimate:
+        low, high = np.quantile(self.weights @ np.bincount(self.lot_of, values), [0.025, 0.975])
+        return Estimate(value=values.mean(), low=low, high=high)
+
+    def figures(self, outcomes: Outcomes, bins: int) -> Figures:
+        bin_of = (np.ceil(outcomes.confidence * bins).astype(np.int64) - 1).clip(0, bins - 1)
+        counts, confidence, correct = (
+            np.bincount(self.lot_of * bins + bin_of, values, self.lots * bins).reshape(self.lots, bins)
+            for values in (None, outcomes.confidence, outcomes.correct)
+        )
+        gaps = (correct - confidence).sum(0) / len(bin_of)
+        error = np.abs(gaps).sum()
+        # Noise only ever adds to a sum of absolute gaps, so its own percentiles would be too high. The triangle
+        # inequality gives an interval that holds.
+        reach = np.quantile(np.abs(self.weights @ (correct - confidence) - gaps).sum(1), 0.95)
+        totals = zip(counts.sum(0), confidence.sum(0), correct.sum(0), strict=True)
+        return Figures(
+            log_loss=self.mean(outcomes.loss),
+            brier=self.mean(outcomes.brier),
+            calibration_error=Estimate(value=error, low=max(error - reach, 0), high=min(error + reach, 1)),
+            accuracy=self.mean(outcomes.correct),
+            reliability=[
+                Bin(
+                    low=at / bins,
+                    high=(at + 1) / bins,
+                    predictions=count,
+                    confidence=sure / count,
+                    accuracy=right / count,
+                )
+                for at, (count, sure, right) in enumerate(totals)
+                if count
+            ],
+        )
+
+
+def _outcomes(block: Block, calibration: Calibration) -> Outcomes:
+    scaled = block.logits / calibration.temperature_for(type=block.cell.type, bucket=block.cell.bucket)
+    weights = np.exp(scaled)
+    total = weights.sum(0)
+    squared = np.square(weights / total - block.targets).sum(0)
+    return Outcomes(
+        block.rows,
+        loss=np.log(total) - (block.targets * scaled).sum(0),
+        brier=squared / 2 if calibration.link == "sigmoid" else squared,
+        confidence=1 / total,
+        correct=np.take_along_axis(block.targets, block.logits.argmax(0)[None], 0)[0],
+    )
+
+
+class ValidatedFit:
+    def __init__(self, scored: Scored, settings: FitOptions) -> None:
+        self.scored, self.settings = scored, settings
+        self.rows = int(np.count_nonzero(np.bincount(scored.rows)))
+        if self.rows < 2:
+            raise RegraftError("One row cannot be both fitted and checked. Give more: some hundreds, if you can.")
+        self.folds = min(settings.folds, self.rows)
+        self.blocks = scored.blocks(self.folds, settings.seed)
+        self.calibration = fit(scored, self.blocks, settings)
+
+    @cached_property
+    def held_out(self) -> Outcomes:
+        fits = [
+            fit(self.scored, [block for block in self.blocks if block.fold != fold], self.settings, self.calibration)
+            for fold in range(self.folds)
+        ]
+        return Outcomes.of(self.blocks, lambda block: fits[block.fold])
+
+    def report(self, counts: Fitted, earlier: Calibration | None = None) -> tuple[Fitted, list[str]]:
+        """The counts with the figures filled in, and warnings. `earlier` holds the temperatures in use until now."""
+        earlier = earlier or Calibration(link=self.scored.link, temperature=1.0)
+        before, after = Outcomes.of(self.blocks, lambda _: earlier), self.held_out
+        bootstrap, groups = Bootstrap(after.rows, self.settings.seed), list(self._groups())
+        change = bootstrap.mean(after.loss - before.loss)
+        bounded = list(self._bound_warnings(groups))
+        warnings = bounded.copy()
+        if self.rows < self.settings.min_count:
+            warnings.append(f"The fit rests on only {self.rows} rows. Some hundreds give a steadier temperature.")
+        if change.low > 0:
+            warnings.append(
+                f"On rows that it was not fitted on, the fit raises the log loss by {change.value:.2g}. Keep the "
+                "earlier probabilities, or fit again with more rows or a higher --min-count."
+            )
+        figures = {
+            "temperature": self.calibration.temperature,
+            "at_bound": bool(bounded),
+            "groups": groups,
+            "calibration": self.calibration,
+            "folds": self.folds,
+            "before": bootstrap.figures(before, self.settings.bins),
+            "after": bootstrap.figures(after, self.settings.bins),
+            "log_loss_change": change,
+        }
+        return counts.model_copy(update=figures), warnings
+
+    def _groups(self) -> Iterator[TemperatureGroup]:
+        fitted = (self.calibration.types, self.calibration.buckets)
+        for is_bucket, (sizes, values) in enumerate(zip(self.scored.sizes, fitted, strict=True)):
+            for name in sorted(sizes, key=wording.natural_order):
+                yield TemperatureGroup(
+                    name=name,
+                    level="bucket" if is_bucket else "type",
+                    questions=sizes[name],
+                    temperature=values.get(name),
+                    at_bound=values.get(name) in self.settings.bounds,
+                )
+
+    def _bound_warnings(self, groups: list[TemperatureGroup]) -> Iterator[str]:
+        causes = (
+            ("lower", "The logits are small, or almost no answer is wrong; harder rows would tell."),
+            ("upper", "The logits are large, or say little about the labels; check that the labels mean the same."),
+        )
+        for bound, (side, cause) in zip(self.settings.bounds, causes, strict=True):
+            names = ["all rows"] * (self.calibration.temperature == bound)
+            if names := names + [group.name for group in groups if group.temperature == bound]:
+                yield f"The temperature hit its {side} bound, {bound:g}, for {wording.listing(names)}. {cause}"

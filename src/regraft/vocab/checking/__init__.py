@@ -1,1 +1,0 @@
-"""The checks of `audit`, which `transplant` also runs on its own output."""

@@ -1,1 +1,0 @@
-"""How `transplant` builds its output."""
