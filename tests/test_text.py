@@ -135,9 +135,8 @@ class TestTextFiles:
             ("a.csv", b"text\nw4", "is a table"),
             ("a.jsonl", b'{"text": null}\n\n{"text": ', "Line 3 .* is not JSON"),
             ("a.json", b'[{"text": "w4"}]', "one object, with `text` or `messages`, on each line"),
-            ("a.jsonl", b'{"prompt": "w4"}', "Line 1 .* it has prompt"),
+            ("a.jsonl", b'{"query": "w4"}', "Line 1 .* it has query"),
             ("a.jsonl", b'{"messages": [{"from": "gpt", "value": "w4"}]}', "without a `role`"),
-            ("a.jsonl", b'{"messages": [{"role": "user", "content": "w4"}]}', "no assistant message"),
         ],
     )
     def test_unusable_text(self, name, content, message, pair, tmp_path, out):

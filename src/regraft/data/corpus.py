@@ -9,7 +9,7 @@ from itertools import chain, pairwise, repeat
 from pathlib import Path
 from typing import IO
 
-from regraft.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, DataFile, converted, json_lines
+from regraft.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, BadRow, DataFile, Row, converted, json_lines
 from regraft.data.text import Passage, passage_of
 from regraft.errors import RegraftError
 from regraft.tensors.value import File
@@ -43,7 +43,7 @@ class Shard:
 
     def _rows(self, lines: Iterable[str]) -> list[tuple[int, Passage]]:
         rows = json_lines(DataFile(self.file.label, self.file.path), lines, "with `text` or `messages`")
-        return list(converted(rows, lambda row: (row.number, passage_of(row))))
+        return list(converted(rows, lambda row: (row.number, _document(row))))
 
     def line_ends(self) -> int:
         return len(_LINE_END.findall(self._bytes()))
@@ -63,6 +63,12 @@ class Shard:
         with self.file.open() as handle:
             handle.seek(self.span.start)
             return handle.read(len(self.span))
+
+
+def _document(row: Row) -> Passage:
+    if (passage := passage_of(row)).is_prompt:
+        raise BadRow("has no assistant message, and only what is already written can be scanned")
+    return passage
 
 
 def shards_of(argument: str | os.PathLike[str]) -> list[Shard]:

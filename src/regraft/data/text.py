@@ -1,5 +1,6 @@
 """A user's probe text: plain text, or JSON Lines with `text` or `messages`."""
 
+import json
 import os
 import textwrap
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from regraft.data.tables import (
     DataFile,
     Row,
     converted,
+    is_blank,
     json_lines,
     lowered,
     opened_text,
@@ -23,6 +25,7 @@ from regraft.options import SELF
 
 _MOST_BYTES = 16_000_000
 _FORMS = "plain UTF-8 text, or JSON Lines with `text` or `messages`"
+_ANSWERS = ("completion", "answer", "response")
 _LONGEST, _SHORTEST, _PASSAGES_WANTED = 1200, 60, 32
 
 
@@ -38,6 +41,13 @@ class Passage:
 
     turns: tuple[Turn, ...]
     is_chat: bool = False
+    """Whether it goes through the chat template of a model that has one."""
+    separator: str = ""
+    """What stands between the turns otherwise."""
+    generated: tuple[int, ...] = ()
+    """The ids of the last turn, if a model generated it."""
+    is_sampled: bool = False
+    """Whether that turn was drawn at random, so that no model can be expected to reproduce it."""
 
     @classmethod
     def of(cls, text: str, context: str = "") -> "Passage":
@@ -46,6 +56,24 @@ class Passage:
     @property
     def scored(self) -> str:
         return " ".join(turn.content for turn in self.turns if turn.role == "assistant")
+
+    @property
+    def context(self) -> str:
+        return "\n".join(turn.content for turn in self.turns if turn.role != "assistant")
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether it still waits for its answer."""
+        return all(turn.role != "assistant" for turn in self.turns)
+
+    @property
+    def has_answer(self) -> bool:
+        return bool(self.context) and not self.is_sampled
+
+    @property
+    def prompt(self) -> "Passage":
+        """All but the last turn."""
+        return Passage(self.turns[:-1], self.is_chat, self.separator)
 
 
 @dataclass(frozen=True)
@@ -94,7 +122,7 @@ def read_text(argument: str | os.PathLike[str], least_tokens: int) -> TextFile |
     is_prose = not starts_as_json and path.suffix.lower() not in JSON_SUFFIXES
     objects = json_lines(DataFile(label, path), lines, "with `text` or `messages`")
     found = map(Passage.of, filled) if is_prose else converted(objects, passage_of)
-    rows = [row for row in found if row.scored.strip()]
+    rows = [row for row in found if (row.context if row.is_prompt else row.scored).strip()]
     if not rows:
         raise RegraftError(f"{label} holds no text. {needed}")
     return TextFile(label, path, rows, is_prose, is_cut)
@@ -103,13 +131,27 @@ def read_text(argument: str | os.PathLike[str], least_tokens: int) -> TextFile |
 def passage_of(row: Row) -> Passage:
     match row.fields:
         case {"messages": [_, *_] as messages}:
-            turns = tuple(map(_turn, messages))
-            if not any(turn.role == "assistant" for turn in turns):
-                raise BadRow("has no assistant message, and models are compared on what the assistant says")
-            return Passage(turns, is_chat=True)
+            return Passage(tuple(map(_turn, messages)), is_chat=True, separator="\n\n")
         case {"text": str() | None as text}:
             return Passage.of(text or "")
-    raise BadRow(f"needs a string `text` or a list of `messages`; it has {', '.join(row.fields) or 'nothing'}")
+        case {"prompt": str() | [_, *_] as prompt}:
+            return _prompted(
+                prompt, next((row.fields[key] for key in _ANSWERS if not is_blank(row.fields.get(key))), None)
+            )
+    raise BadRow(
+        f"needs a string `text` or `prompt`, or a list of `messages`; it has {', '.join(row.fields) or 'nothing'}"
+    )
+
+
+def _prompted(prompt: Any, answer: Any) -> Passage:
+    """A prompt and its answer, if it has one. Each is text or, as TRL also takes them, a list of messages."""
+    turns: list[Turn] = []
+    for role, part in (("user", prompt), ("assistant", answer)):
+        if isinstance(part, list):
+            turns += map(_turn, part)
+        elif part is not None:
+            turns.append(Turn(role, part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)))
+    return Passage(tuple(turns), is_chat=True, separator="" if isinstance(prompt, str) else "\n\n")
 
 
 def _turn(message: Any) -> Turn:

@@ -36,6 +36,19 @@ def machine_memory(root: Path = Path("/")) -> int:
     return int(min(limits))
 
 
+def lack_of_free_memory(need: int, device: str) -> str | None:
+    """How the memory that is free at this moment falls short, if it does."""
+    if need > (free := psutil.virtual_memory().available):
+        return f"{wording.size(free)} is free."
+    if device == "cuda":
+        import torch
+
+        unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        if need > (free := torch.cuda.mem_get_info()[0] + unused):
+            return f"{wording.size(free)} of the GPU's is free. Use --device cpu."
+    return None
+
+
 def return_freed_memory() -> None:
     """glibc keeps what a thread frees for that thread alone, where it counts as taken and no other job can use it."""
     with suppress(OSError, AttributeError):
@@ -58,6 +71,9 @@ class Budget:
     def keep(self, nbytes: int) -> None:
         """Set aside what stays in memory for the rest of the run, such as a model that all jobs share."""
         self._kept += nbytes
+
+    def release(self, nbytes: int) -> None:
+        self._kept -= nbytes
 
     def enough_for(self, need: int) -> int:
         """A `--memory` under which a job of this need runs, rounded up to a size that can be typed."""

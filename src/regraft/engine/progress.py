@@ -21,6 +21,6 @@ class Display:
 display: ContextVar[Display] = ContextVar("display", default=Display())  # noqa: B039 - it has no state.
 
 
-def steps(title: str, total: int) -> AbstractContextManager[Advance]:
-    """Track work that is counted in steps, such as forward passes."""
-    return display.get().track(title, total, in_bytes=False)
+def steps(title: str | None, total: int, *, in_bytes: bool = False) -> AbstractContextManager[Advance]:
+    """Track work that is counted in steps, such as forward passes. Work without a title is not shown."""
+    return (display.get() if title else Display()).track(title or "", total, in_bytes=in_bytes)

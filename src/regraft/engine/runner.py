@@ -17,7 +17,7 @@ from regraft.engine import devices, progress
 from regraft.engine.buffers import release_buffers
 from regraft.engine.job import Job, Outcome, execute
 from regraft.engine.journal import Journal
-from regraft.engine.memory import ANY_STREAMING, Budget, return_freed_memory
+from regraft.engine.memory import ANY_STREAMING, Budget, lack_of_free_memory, return_freed_memory
 from regraft.errors import RegraftError
 from regraft.formats.receipt import Execution
 from regraft.options import parse_size
@@ -128,6 +128,24 @@ class Runner:
                 self._journal = None
                 wait(self._started.values())  # Work ahead that nobody asked for may still be spilling to the stage.
 
+    def require_memory(self, work: str, need: int, *, at_most: int = 0, kept: int = 0, here: bool = False) -> None:
+        """Refuse now what `--memory` would not allow later.
+
+        `need` is the largest job's, and `at_most` what a later round may turn out to need. `kept` stays taken until the
+        command ends. Work that is done `here`, as running a model is, must also fit in what is free on the device.
+        """
+        self.budget.keep(kept)
+        if not here:
+            self.require_room(work, need, at_most)
+            return
+        self.budget.require(need, work, at_most)
+        if lack := lack_of_free_memory(kept + need, self.device):
+            raise RegraftError(f"{work} would not fit: that needs {wording.size(kept + need)} of memory, and {lack}")
+
+    def has_memory(self, need: int) -> bool:
+        """Whether this process can take that much more."""
+        return self.budget.fits(need) and not lack_of_free_memory(need, self.device)
+
     def require_room(self, work: str, need: int, at_most: int = 0) -> None:
         """Refuse now a job that a later round could not admit. Each planner calls this before its work starts."""
         if self._cluster and need > self._cluster.most_memory:
@@ -136,7 +154,7 @@ class Runner:
         if self.budget.is_given or not self._cluster:
             self.budget.require(need, work, at_most)
 
-    def run(self, title: str, jobs: Sequence[Job[_T]], *, here: bool = False) -> list[_T]:
+    def run(self, title: str | None, jobs: Sequence[Job[_T]], *, here: bool = False) -> list[_T]:
         """One round. The results are in the order of the jobs, and the first job to fail ends it.
 
         `here` keeps the jobs in this process and out of the journal: their results are the weights themselves.
@@ -147,7 +165,7 @@ class Runner:
         cluster, journal = (None, None) if here else (self._cluster, self._journal)
         # A planner may have to hash or compare before it knows its need, and only it can name a size that will do.
         if (need := max(job.need for job in distinct)) > ANY_STREAMING:
-            self.require_room(title, need)
+            self.require_room(title or "Reading the weights", need)
         self._is_tight = not self.budget.fits(self.workers * max(job.need + job.prefers for job in distinct))
         if self._is_tight:
             release_buffers()
@@ -157,9 +175,7 @@ class Runner:
         outcomes = self._recall(journal, list(distinct))
         futures = {self._start(job, cluster, here): job for job in distinct if job not in outcomes}
         try:
-            with progress.display.get().track(
-                title, sum(job.nbytes for job in futures.values()), in_bytes=True
-            ) as step:
+            with progress.steps(title, sum(job.nbytes for job in futures.values()), in_bytes=True) as step:
                 for future in as_completed(futures):
                     job = futures[future]
                     outcomes[job] = future.result()

@@ -32,6 +32,7 @@ def gather(
     notes = []
     if text is not None:
         offered = text.passages() if live.writes else list(text.rows)
+        offered = [passage for passage in offered if not passage.is_prompt]
     elif live.writes:
         offered = _written_by(live, most, seed)
     else:

@@ -1,0 +1,486 @@
+"""A checkpoint as a model that runs: whole where it fits in memory, and otherwise block by block.
+
+Both ways give the same figures. A typical use:
+
+    a, b = open_running(work.runner, work.classes, [reference, other], tokens=8000)
+    batches = a.batches(sample_text(a, file, least=32, most=8000, seed=0).passages)
+    for first, second in zip(a.predict(batches), b.predict(batches)): ...
+    for stop in a.walk(batches, before=a.linear_layers): ...
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import torch
+import transformers
+from greenlet import getcurrent
+from torch import Tensor, nn
+
+from regraft import wording
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.sidefiles import SideFiles
+from regraft.data.text import Passage
+from regraft.engine import progress
+from regraft.engine.runner import Runner
+from regraft.errors import RegraftError
+from regraft.models import configs
+from regraft.models.classes import Classes, task_type
+from regraft.models.modules import Layer
+from regraft.models.running.examples import (
+    BATCH_TOKENS,
+    LONGEST_WINDOW,
+    Batch,
+    Example,
+    ModelKind,
+    TextEncoder,
+    batched,
+)
+from regraft.models.running.pooling import pooled, read_pooling
+from regraft.models.running.streaming import StreamedModule, reading_job
+from regraft.models.running.walk import Prediction, Walk, walk
+from regraft.models.view import ModelView, view_of
+from regraft.tensors.value import Value
+
+WAVE_TOKENS = 16_384
+"""The most tokens that `predict` takes through the blocks together."""
+PREFILL_TOKENS = 3072
+"""The most tokens in the prompts that are answered together."""
+_CACHE_BYTES = 512_000_000
+_MODELLING_CODE = 100_000_000  # What transformers imports to run a model, and its tokenizer.
+_STATE_COPIES = 3  # A paused pass holds its embeddings, its hidden states, and a block's output.
+_LOGIT_COPIES = 3
+
+
+class RunningModel:
+    """`open_running` makes them. Names of modules and parameters are those in memory, as in `ModelView`."""
+
+    def __init__(
+        self, runner: Runner, classes: Classes, checkpoint: Checkpoint, lent: Sequence[SideFiles], dtype: str
+    ) -> None:
+        self.runner, self.classes, self.label, self.device = runner, classes, checkpoint.label, runner.device
+        self.pooling = read_pooling(checkpoint)
+        self.architecture = classes.own(checkpoint)
+        if reason := self.architecture.unchecked:
+            raise RegraftError(f"{self.label} cannot be run: transformers has no class for it ({reason}).")
+        self.kind: ModelKind = "embedding" if self.pooling else _kind_of(self.architecture)
+        self.view = self._view_of(checkpoint)
+        self.files = [checkpoint.files, *lent]
+        """Its own side files, and then those that may lend it a tokenizer or a processor."""
+        self.tokens = BATCH_TOKENS
+        """How many tokens memory was set aside for."""
+        self.working_bytes = 0
+        """What its passes and its caller need beyond what is set aside for it."""
+        self.warnings: list[str] = []
+        self._weights = StreamedModule(runner, self.architecture, self.view.tensors, dtype)
+        self._module, self.config = self._weights.module, self._weights.module.config
+        self._pooling_tensors: dict[str, Tensor] = {}
+        self._kept = self._kept_for_whole = 0
+        if self._module.can_generate():
+            self._module.generation_config = _generation_config(self._module, checkpoint)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # What the model is.
+
+    @property
+    def writes(self) -> bool:
+        return self.kind in ("causal", "encoder-decoder")
+
+    @property
+    def blocks(self) -> list[str]:
+        return self._weights.blocks
+
+    @property
+    def head(self) -> str | None:
+        return self.architecture.head
+
+    def block_of(self, name: str) -> str | None:
+        return self._weights.block_of(name)
+
+    @cached_property
+    def linear_layers(self) -> list[str]:
+        """Every `nn.Linear` and `Conv1D` that only multiplies, the head among them."""
+        modules = self.architecture.modules.items()
+        return [name for name, module in modules if module.layer in (Layer.LINEAR, Layer.CONV1D) and module.standard]
+
+    @cached_property
+    def fused_experts(self) -> list[str]:
+        """The modules that hold a stack of experts, and take the states and each token's chosen experts."""
+        return [name for name, module in self._module.named_modules() if hasattr(module, "_apply_gate")]
+
+    @cached_property
+    def pads(self) -> bool:
+        """Whether examples of unequal length can share a batch without changing one another's results."""
+        # What a separate expert is given cannot be traced back to tokens, so padding could not be taken out of it.
+        has_separate_experts = any(re.search(r"\.experts\.(expert_)?\d+$", name) for name in self.architecture.modules)
+        finds_last_token = self.kind != "classifier" or self._text_field("pad_token_id") is not None
+        return self.takes("attention_mask") and finds_last_token and not has_separate_experts
+
+    def takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self._module.forward).parameters
+
+    # From passages to batches.
+
+    @cached_property
+    def encoder(self) -> TextEncoder:
+        if not self.takes("input_ids"):
+            remedy = "--images DIR" if self.takes("pixel_values") else "--audio DIR"
+            name = self.architecture.class_name
+            raise RegraftError(f"{self.label} is a {name}, which does not take text. `compare` runs it with {remedy}.")
+        loaded = (self.classes.tokenizer(files) for files in self.files)
+        if (tokenizer := next((one for one in loaded if one is not None), None)) is None:
+            raise RegraftError(f"{self.label} has no tokenizer that loads, so it cannot be given text.")
+        limits = [self._text_field("max_position_embeddings"), tokenizer.model_max_length, LONGEST_WINDOW]
+        limits.append(self.pooling and self.pooling.longest)
+        generation = getattr(self._module, "generation_config", None)
+        stops = getattr(generation, "eos_token_id", None)
+        stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id]
+        starts = (getattr(source, "decoder_start_token_id", None) for source in (generation, self.config))
+        return TextEncoder(
+            self.label,
+            tokenizer,
+            self.kind,
+            window=int(min(limit for limit in limits if limit and limit > 0)),
+            stop_ids=tuple(dict.fromkeys(stop for stop in stops if stop is not None)),
+            decoder_start=next((start for start in starts if start is not None), 0),
+            pooling=self.pooling,
+        )
+
+    def examples(self, passages: Sequence[Passage]) -> list[Example]:
+        examples = [
+            replace(example, passage=index)
+            for index, passage in enumerate(passages)
+            for example in self.encoder.examples(passage)
+        ]
+        self.require_embedded(max((max(ids) for example in examples for ids in example.ids.values()), default=0))
+        return examples
+
+    def batches(self, passages: Sequence[Passage], tokens: int = BATCH_TOKENS) -> list[Batch]:
+        """Each example's `passage` is its index among these."""
+        return batched(self.examples(passages), pads=self.pads, tokens=tokens)
+
+    def require_embedded(self, token: int) -> None:
+        shape = self.architecture.shapes.get(f"{self.architecture.embedding}.weight", ())
+        if len(shape) == 2 and token >= shape[0]:
+            raise RegraftError(f"The tokenizer of {self.label} gives ids beyond the {shape[0]} rows of its embedding.")
+
+    # Running.
+
+    def predict(self, batches: Sequence[Batch], title: str | None = None) -> Iterator[Prediction]:
+        """One prediction for each batch, in order. Only one batch's logits exist at a time."""
+        with progress.steps(title, len(batches) * max(len(self.blocks), 1)) as advance:
+            for wave in ([batch] for batch in batches) if self.is_whole else waves(batches):
+                yield from Walk(walk(self._weights, self.forward, wave, (), (), advance)).predictions()
+
+    def walk(
+        self,
+        batches: Sequence[Batch],
+        *,
+        before: Collection[str] = (),
+        after: Collection[str] = (),
+        advance: progress.Advance = lambda _: None,
+    ) -> Walk:
+        """Take all the batches through the model together, and stop before and after these modules.
+
+        Zip several models' walks to advance them side by side. A weight that is replaced at a stop before its module
+        is used at once. `advance` is called `len(batches) * len(blocks)` times, for `progress.steps`.
+        """
+        return Walk(walk(self._weights, self.forward, batches, set(before), set(after), advance))
+
+    def forward(self, batch: Batch) -> Prediction:
+        """One plain forward pass, with gradients if they are enabled. A streamed model is read again for each."""
+        inputs = batch.inputs(self._text_field("pad_token_id") or 0, self.device)
+        scored = None if batch.scored is None else batch.scored.to(self.device)
+        if self.kind == "embedding":
+            rows = self._embeddings(inputs, scored)
+            return Prediction(batch, rows.float(), torch.arange(len(rows)), is_embedding=True)
+        with ExitStack() as undo:
+            if self._weights.head and scored is not None:
+                hook = partial(_only_scored, getcurrent(), scored)
+                undo.enter_context(self._module.get_submodule(self._weights.head).register_forward_pre_hook(hook))
+            output = self._module(**inputs, **{"use_cache": False} if self.writes else {})
+        return Prediction(batch, *self._logits(batch, output))
+
+    def generate(self, **arguments: Any) -> Tensor:
+        """transformers' own `generate`. `generation.answer` is the way to answer passages."""
+        with configs.quietly(), torch.no_grad():
+            output = self._module.generate(**arguments)
+        self._weights.leave()
+        sequences: Tensor = output if isinstance(output, Tensor) else output["sequences"]
+        return sequences
+
+    @contextmanager
+    def hooked(self, terms: Mapping[str, Callable[[Tensor, Tensor], Tensor]]) -> Iterator[None]:
+        """For a while, each of these modules gives `term(input, output)` in place of its output."""
+        with ExitStack() as undo:
+            for name, term in terms.items():
+                hook = partial(lambda term, _, arguments, output: term(arguments[0], output), term)
+                undo.enter_context(self._module.get_submodule(name).register_forward_hook(hook))
+            yield
+
+    # Its weights.
+
+    def weight(self, name: str) -> Tensor:
+        """A parameter as the model computes with it. The caller must not change it."""
+        return self._weights.weight(name)
+
+    def replace(self, values: Mapping[str, Value]) -> None:
+        """Give parameters other values, for good. `tensors.derived.spill` makes a value of a tensor."""
+        self._weights.replace(values)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Become another checkpoint of the same shapes and config. Only the values that differ are read."""
+        self.view = self._view_of(checkpoint)
+        self.replace(self.view.tensors)
+        self._read_pooling()
+
+    def whole(self) -> Any:
+        """The transformers model itself, with all its weights, for code that is not regraft's."""
+        if not self.hold():
+            self.runner.require_memory(
+                f"Holding {self.label} whole", self._further_bytes + self.working_bytes, here=True
+            )
+        return self._module
+
+    # Its memory.
+
+    @property
+    def is_whole(self) -> bool:
+        return self._weights.is_whole
+
+    def hold(self, beside: int = 0) -> bool:
+        """Read all the weights, if they fit with this many bytes beside them. Returns whether that is so."""
+        further = 0 if self.is_whole else self._further_bytes
+        if not self.runner.has_memory(further + self.working_bytes + beside):
+            return False
+        self.runner.budget.keep(further)
+        self._kept_for_whole += further
+        self._weights.hold(whole=True)
+        return True
+
+    def stream(self) -> None:
+        """Let go of all the weights that can be read block by block."""
+        self._weights.hold(whole=False)
+        self.runner.budget.release(self._kept_for_whole)
+        self._kept_for_whole = 0
+
+    def close(self) -> None:
+        """Give back all the memory that was set aside for it."""
+        self.stream()
+        self.runner.budget.release(self._kept)
+        self._kept = 0
+
+    @cached_property
+    def widths(self) -> tuple[int, int]:
+        """The width of the hidden states, and that of the widest activation inside a block."""
+        shapes = [shape[-2:] for name, shape in self.architecture.shapes.items() if self.block_of(name) and shape[1:]]
+        widest = max(map(max, shapes), default=1)
+        return self._text_field("hidden_size") or max(map(min, shapes), default=widest), widest
+
+    def state_bytes(self, tokens: int, *, inside_blocks: bool = False) -> int:
+        """What a walk holds for this many tokens at a stop."""
+        width, widest = self.widths
+        return 4 * tokens * (_STATE_COPIES * width + (2 * widest + 2 * width if inside_blocks else 0))
+
+    def gradient_bytes(self, tokens: int = BATCH_TOKENS) -> int:
+        """What a backward pass keeps: every matrix's inputs and outputs, and some copies of the logits."""
+        shapes = [shape for name, shape in self.architecture.shapes.items() if self.block_of(name) and shape[1:]]
+        return 4 * tokens * (sum(sum(shape[-2:]) for shape in shapes) + _LOGIT_COPIES * self._vocabulary)
+
+    @cached_property
+    def cache_tokens(self) -> int:
+        """The most tokens whose keys and values generation keeps at one time."""
+        most = max(_CACHE_BYTES, self._weights.streamed_bytes) // self._cache_bytes_per_token
+        return max(min(most, 2 * self.tokens), LONGEST_WINDOW)
+
+    @property
+    def whole_bytes(self) -> int:
+        return self._weights.whole_bytes
+
+    def _pass_bytes(self, *, generates: bool) -> int:
+        """What one batch's pass takes for a moment."""
+        width, widest = self.widths
+        per_token = 4 * (3 * widest + 6 * width)
+        need = BATCH_TOKENS * per_token + 4 * BATCH_TOKENS * self._vocabulary
+        if generates and self.writes:
+            prompts = min(self.cache_tokens // 2, PREFILL_TOKENS)
+            need = max(need, self.cache_tokens * self._cache_bytes_per_token + prompts * per_token)
+        return need
+
+    def _set_aside(self, *, inside_blocks: bool) -> int:
+        """What the model takes while it streams. The logits only come once the last block has gone."""
+        tokens = self.tokens if inside_blocks else min(self.tokens, WAVE_TOKENS)
+        weights = max(self._weights.streamed_bytes, 4 * BATCH_TOKENS * self._vocabulary)
+        self._kept = weights + self.state_bytes(tokens, inside_blocks=inside_blocks)
+        return self._kept
+
+    @property
+    def _further_bytes(self) -> int:
+        return self._weights.whole_bytes - self._weights.streamed_bytes
+
+    @property
+    def _vocabulary(self) -> int:
+        return 0 if self.kind == "embedding" else self.architecture.shapes.get(f"{self.head}.weight", (0,))[0]
+
+    @property
+    def _cache_bytes_per_token(self) -> int:
+        heads, size = self._text_field("num_attention_heads") or 1, self._text_field("head_dim")
+        keys = self._text_field("num_key_value_heads") or heads
+        return int(2 * 4 * max(len(self.blocks), 1) * keys * (size or self.widths[0] // heads))
+
+    def _text_field(self, name: str) -> Any:
+        value = getattr(self.config.get_text_config(), name, None)
+        return value if isinstance(value, int) and value >= 0 else None
+
+    def _view_of(self, checkpoint: Checkpoint) -> ModelView:
+        view = view_of(self.runner, checkpoint, self.architecture)
+        missing = view.missing
+        if self.kind == "embedding":  # It uses neither a head nor, for text, BERT's pooler.
+            trunk = self.architecture.trunk if self.pooling else ""
+            missing = [name for name in missing if name.startswith(trunk) and "pooler." not in name]
+        if broken := missing + view.misshapen:
+            raise RegraftError(f"{self.label} cannot be run", [f"{name} is missing or misshapen." for name in broken])
+        return view
+
+    def _read_pooling(self) -> None:
+        names = self.pooling.tensors if self.pooling else ()
+        jobs = [reading_job(self.view.checkpoint.tensors[name], torch.float32) for name in names]
+        tensors = self.runner.run(None, jobs, here=True)
+        self._pooling_tensors = {name: tensor.to(self.device) for name, tensor in zip(names, tensors, strict=True)}
+
+    def _embeddings(self, inputs: dict[str, Tensor], scored: Tensor | None) -> Tensor:
+        module = self._module
+        if self.pooling and scored is not None:
+            trunk = module.get_encoder() if self.config.is_encoder_decoder else module.base_model
+            return self.pooling.embed(trunk(**inputs)[0].float(), scored, self._pooling_tensors)
+        if hasattr(module, "get_text_features"):  # CLIP and its like have a tower for each kind of input.
+            tower = "text" if scored is not None else "image" if "pixel_values" in inputs else "audio"
+            features: Tensor = getattr(module, f"get_{tower}_features")(**inputs).pooler_output
+            return features
+        output = (module.get_encoder() if self.config.is_encoder_decoder else module)(**inputs)
+        names = ["text_embeds", "image_embeds", "embeddings"]
+        if scored is None and not self.view.missing:
+            names.append("pooler_output")
+        if (name := next((name for name in names if output.get(name) is not None), None)) is not None:
+            return torch.flatten(output[name], 1)
+        states: Tensor = output[0]
+        if scored is not None:
+            return pooled(states, scored, "mean")
+        return states.mean(1) if states.ndim == 3 else states.flatten(2).mean(2)
+
+    def _logits(self, batch: Batch, output: Any) -> tuple[Tensor, Tensor]:
+        examples, scored = torch.arange(len(batch.examples)), batch.scored
+        if "start_logits" in output and scored is not None:  # The answer's two ends are choices among the tokens.
+            ends = torch.stack([output.start_logits, output.end_logits], dim=1).float()
+            ends = ends.masked_fill(~scored[:, None].to(ends.device), -torch.inf)
+            return ends.flatten(0, 1), examples.repeat_interleave(2)
+        name = "logits" if "logits" in output else next((name for name in output if name.endswith("logits")), None)
+        if name is None:
+            raise RegraftError(f"{self.label} is a {self.architecture.class_name}, which gives no logits to compare.")
+        logits: Tensor = output[name].float()
+        if self.kind == "classifier":
+            if logits.shape[1] > 1 and self.config.problem_type != "multi_label_classification":
+                return logits, examples
+            # Each label is a question of its own, with the answers no and yes.
+            answers = torch.stack([torch.zeros_like(logits), logits], dim=2).flatten(0, 1)
+            return answers, examples.repeat_interleave(logits.shape[1])
+        if scored is None or logits.ndim != 3:  # A map of classes, as segmentation gives, has them second.
+            rows = (logits.movedim(1, -1) if logits.ndim == 4 else logits).flatten(0, -2)
+            return rows, examples.repeat_interleave(len(rows) // len(examples))
+        owners = scored.nonzero()[:, 0]
+        if logits.shape[:2] == (1, len(owners)):
+            return logits[0], owners
+        return logits[:, -scored.shape[1] :][scored.to(logits.device)], owners
+
+
+def open_running(
+    runner: Runner,
+    classes: Classes,
+    checkpoints: Sequence[Checkpoint],
+    *,
+    tokens: int,
+    inside_blocks: bool = False,
+    generates: bool = False,
+    beside: int | Callable[[list[RunningModel]], int] = 0,
+    whole: bool = True,
+    lent: Sequence[SideFiles] = (),
+    dtype: str = "float32",
+) -> list[RunningModel]:
+    """Models that run side by side. This refuses if they cannot even stream, and holds them whole if they all fit.
+
+    Args:
+        tokens: How many each model is given at one time.
+        inside_blocks: Whether walks will stop inside blocks, where the activations are wider.
+        generates: Whether one of them will generate.
+        beside: The bytes that the caller needs meanwhile, which may depend on the models.
+        whole: False streams them even if they fit. A single pass is as fast that way, and `hold` can follow.
+        lent: Files with a tokenizer for a model that has none. The models lend to one another too.
+    """
+    files = [*(checkpoint.files for checkpoint in checkpoints), *lent]
+    models = [RunningModel(runner, classes, checkpoint, files, dtype) for checkpoint in checkpoints]
+    for model in models:
+        model.tokens = max(tokens, BATCH_TOKENS)
+    kept = sum(model._set_aside(inside_blocks=inside_blocks) for model in models)
+    need = max(model._pass_bytes(generates=generates) for model in models)
+    need += _MODELLING_CODE + (beside(models) if callable(beside) else beside)
+    labels = " and ".join(model.label for model in models) if len(models) < 3 else wording.count(len(models), "model")
+    runner.require_memory(f"Running {labels}", kept + need, here=True)
+    runner.budget.keep(kept)
+    all_fit = whole and runner.has_memory(need + sum(model._further_bytes for model in models))
+    for model in models:
+        model.working_bytes = need
+        # The model that generates gains by far the most from being whole.
+        is_wanted = all_fit or (whole and generates and model is models[0])
+        if not (is_wanted and model.hold()):
+            model.stream()
+        model._read_pooling()
+    return models
+
+
+def waves(batches: Sequence[Batch]) -> Iterator[list[Batch]]:
+    """As many batches at a time as go through the blocks together."""
+    wave: list[Batch] = []
+    tokens = 0
+    for batch in batches:
+        if wave and tokens + batch.tokens > WAVE_TOKENS:
+            yield wave
+            wave, tokens = [], 0
+        wave.append(batch)
+        tokens += batch.tokens
+    if wave:
+        yield wave
+
+
+def _only_scored(caller: object, scored: Tensor, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Tensor] | None:
+    """Spare the head the positions that do not count. Other batches' passes have hooks of their own."""
+    if getcurrent() is not caller or not arguments or arguments[0].shape[:2] != scored.shape:
+        return None
+    return (arguments[0][scored][None],)
+
+
+def _kind_of(architecture: Any) -> ModelKind:
+    model, name = architecture.model, architecture.class_name
+    if model.can_generate():
+        return "encoder-decoder" if model.config.is_encoder_decoder else "causal"
+    if task_type(architecture) == "SEQ_CLS" or re.search("For(Sequence|Image|Audio|Video)Classification", name):
+        return "classifier"
+    if re.search("ForMaskedLM|LMHead", name) or (name.endswith("ForPreTraining") and architecture.head):
+        return "masked"
+    return "encoder" if re.search("For[A-Z]", name) else "embedding"
+
+
+def _generation_config(module: Any, checkpoint: Checkpoint) -> Any:
+    if sidefiles.GENERATION_CONFIG not in checkpoint.files:
+        return module.generation_config
+    with configs.quietly():
+        return transformers.GenerationConfig.from_dict(dict(checkpoint.json(sidefiles.GENERATION_CONFIG)))
