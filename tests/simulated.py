@@ -57,6 +57,7 @@ def install(like):
             packet, _, overload = name.partition(".")
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
             _library.impl(operator, partial(_refuse if name in lacking else _run, operator), "PrivateUse1")
+    _library.impl("convolution_overrideable", partial(_run, torch.ops.aten.convolution.default), "PrivateUse1")
     return NAME
 
 

@@ -35,7 +35,7 @@ class Pooling:
     tensors: tuple[str, ...]
     """The components' tensors that the steps use."""
     prompts: Mapping[str, str]
-    default_prompt: str | None
+    default_prompt: str
     includes_prompt: bool
     lowers_case: bool
     longest: int | None
@@ -78,7 +78,8 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     if unknown := unknown | {*modes} - {*_FLAGS}:
         raise RegraftError(f"{checkpoint.label} cannot be run: regraft does not know its {min(unknown)} module.")
 
-    steps, used = [], []
+    steps = []
+    used: list[str] = []
     for kind, folder in modules[position + 1 :]:
         names = {
             inside: name
@@ -96,7 +97,7 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
         tuple(steps),
         tuple(used),
         prompts={name: prompt for name, prompt in (general.get("prompts") or {}).items() if prompt},
-        default_prompt=general.get("default_prompt_name"),
+        default_prompt=general.get("default_prompt_name") or "",
         includes_prompt=config.get("include_prompt", True),
         lowers_case=bool(text.get("do_lower_case")),
         longest=text.get("max_seq_length"),

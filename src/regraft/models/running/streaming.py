@@ -219,15 +219,17 @@ def _read(reader: Reader, value: Value, dtype: torch.dtype) -> Tensor:
 def _without_weights(architecture: Architecture, dtype: str, device: str) -> Any:
     """The model with its parameters on the meta device. Its buffers are real, since no checkpoint holds them all."""
     skeleton = architecture.model
-    on_meta = nn.modules.module.register_module_parameter_registration_hook(
-        lambda _module, _name, parameter: nn.Parameter(parameter.to("meta"), requires_grad=False)
-    )
+    on_meta = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
     with on_meta, no_init_weights(), quietly(), torch.random.fork_rng(devices=[]):
         model = type(skeleton)._from_config(copy.deepcopy(skeleton.config), dtype=dtype, attn_implementation=None)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
     return model.eval()
+
+
+def _to_meta(module: nn.Module, name: str, parameter: Tensor) -> Any:
+    return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
 def _blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
