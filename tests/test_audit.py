@@ -114,6 +114,9 @@ FAULTS = {
     "all new rows NaN": (rows(EMBEDDING, lambda m: m.new, lambda own: torch.nan), "84 new rows are not finite"),
     "70 zero rows": (rows(EMBEDDING, lambda m: m.new[:70], lambda own: 0), "70 new rows are zero"),
     "all new rows zero": (rows(HEAD, lambda m: m.new, lambda own: 0), "84 new rows are zero"),
+    "new rows x 0.005": (rows(EMBEDDING, lambda m: m.new, lambda own: 0.005 * own), "84 new rows are nearly zero"),
+    "new rows x 0.3": (rows(HEAD, lambda m: m.new, lambda own: 0.3 * own), "new rows are nearly zero"),
+    "one faint row": (rows(HEAD, lambda m: m.ids["Ġtur"], lambda own: 0.01 * own), "1 new rows are nearly zero"),
     "a huge row": (rows(HEAD, lambda m: m.new[0], one(30.0)), "1 new rows have 100 times the usual norm"),
     "a head of the wrong shape": (tensors(lambda own: own | {HEAD: own[HEAD][:-9]}), f"shapes: {HEAD}: its shape"),
     "no embedding": (tensors(lambda own: own.pop(EMBEDDING)), f"{EMBEDDING}: it is missing"),
@@ -130,6 +133,21 @@ FAULTS = {
     "a stale BOS": (
         in_tokenizer(lambda own: own["post_processor"]["special_tokens"]["<|begin|>"].update(ids=[1])),
         "post-processor adds '<|begin|>' as id 1",
+    ),
+    "no decoder": (in_tokenizer(lambda own: own.update(decoder=None)), "its decoder is not the donor's"),
+    "no last merge": (in_tokenizer(lambda own: own["model"]["merges"].pop()), "its list of merges is not"),
+    "merges in another order": (in_tokenizer(lambda own: own["model"]["merges"].reverse()), "list of merges"),
+    "a normalizer that no sample meets": (
+        in_tokenizer(lambda own: own.update(normalizer={"type": "Replace", "pattern": {"String": "ᚠ"}, "content": ""})),
+        "its normalizer is not",
+    ),
+    "a token that is matched after normalising": (
+        in_tokenizer(lambda own: own["added_tokens"][-1].update(normalized=True)),
+        "'<|reserved_0|>' is not an added token of the same kind",
+    ),
+    "a template that differs only for tools": (
+        lambda made, out: (out / "chat_template.jinja").write_text(vocabs.TEMPLATE + "{% if tools %}!{% endif %}"),
+        "its chat template is not",
     ),
     "no template": (lambda made, out: (out / "chat_template.jinja").unlink(), "cannot encode the chat template"),
     "no tokenizer": (lambda made, out: (out / "tokenizer.json").unlink(), "no tokenizer that loads"),
@@ -201,6 +219,17 @@ def test_a_class_that_rebuilds_the_rules_shows_the_first_ids_that_differ(made, t
     shutil.copy(made.donor / "tokenizer_config.json", out)
     result = regraft.audit(base, made.donor, out, weights_only=True)
     assert re.search(r"from position \d+: ids \[.*\] for the donor's \[", findings(result))
+
+
+def test_a_file_is_checked_even_where_the_class_rebuilds_its_rules(made, tmp_path):
+    """Other runtimes read tokenizer.json as it is."""
+    donor, out = shutil.copytree(made.donor, tmp_path / "donor"), tmp_path / "out"
+    tiny.edit_json(donor / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", unk_token="<|end|>")
+    regraft.transplant(made.base, donor, out, method="mean")
+    in_tokenizer(lambda content: None)(made, out)
+    assert regraft.audit(made.base, donor, out, weights_only=True).ok
+    in_tokenizer(lambda content: content.update(decoder=None))(made, out)
+    assert "the decoder in its tokenizer.json" in findings(regraft.audit(made.base, donor, out, weights_only=True))
 
 
 def test_a_mapped_token_needs_its_receipt(made, tmp_path):

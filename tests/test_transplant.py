@@ -3,12 +3,14 @@ import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
+import deciding
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers as tf
 import vocabs
+from safetensors.torch import load_file, save_file
 from test_cli import run
 from vocabs import EMBEDDING, HEAD, findings, ids_in, model_with, shared_and_new
 
@@ -273,15 +275,103 @@ def test_a_placeholder_that_the_model_needs_is_not_lost(base, donor, tmp_path, o
     assert tiny.read_json(out / "config.json")["image_token_id"] == ids_in(donor)["<|reserved_0|>"]
 
 
+@pytest.mark.parametrize("has_settings", [True, False])
+def test_generation_stops_at_every_stop_token_of_the_donor(has_settings, base, tmp_path, out):
+    tokenizer = vocabs.donors()
+    tokenizer.add_tokens(["<end_of_turn>"])
+    donor, ids = model_with(tokenizer, tmp_path / "chat"), tokenizer.get_vocab()
+    stops = [ids["<|end|>"], ids["<end_of_turn>"], ids["Ċ"]]
+    tiny.edit_json(donor / "generation_config.json", eos_token_id=stops)
+    if not has_settings:
+        (base / "generation_config.json").unlink()
+    regraft.transplant(base, donor, out, method="mean")
+    settings = tiny.load(out).generation_config
+    assert (settings.eos_token_id, settings.bos_token_id) == (stops, ids["<|begin|>"])
+    tiny.edit_json(out / "generation_config.json", eos_token_id=stops[0])
+    assert "where the donor's did ('Ċ', '<end" in findings(regraft.audit(base, donor, out, weights_only=True), "warn")
+
+
+def test_a_default_left_in_the_donors_config_is_no_stop_token(base, donor, out):
+    tiny.edit_json(donor / "generation_config.json", eos_token_id=2)
+    regraft.transplant(base, donor, out, method="mean")
+    assert tiny.load(out).generation_config.eos_token_id == ids_in(donor)["<|end|>"]
+
+
+def padded_at(index):
+    """The base's tokens, with the pad token at this id."""
+    special = ["<s>", "</s>", "<a>", "<b>"]
+    return vocabs.byte_level(first=[*special[:index], "<pad>", *special[index:]])
+
+
+@pytest.mark.parametrize("class_name", ["RobertaForMaskedLM", "XLMRobertaModel", "EsmModel"])
+@pytest.mark.parametrize(("old", "new"), [(1, 4), (3, 0)])
+def test_positions_that_are_counted_from_the_pad_id_move_with_it(class_name, old, new, tmp_path, out):
+    base = model_with(padded_at(old), tmp_path / "base", "bert", class_name=class_name)
+    donor = tiny.save(padded_at(new), tmp_path / "donor")
+    assert regraft.transplant(base, donor, out, method="mean").tables[-1].endswith("embeddings.weight")
+
+    def states(folder):
+        longest = tiny.load(base).config.max_position_embeddings - old - 1
+        texts, tokenizer = ["kal bal " * 99, "kan"], tf.AutoTokenizer.from_pretrained(folder)
+        batch = tokenizer(texts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
+        return tiny.load(folder)(**batch, output_hidden_states=True).hidden_states[-1]
+
+    assert states(out).equal(states(base))
+    assert "moved with pad_token_id" in findings(regraft.audit(base, donor, out, weights_only=True), "pass")
+    (name,) = (name for name in tiny.tensors_in(out) if "position_embeddings" in name)
+    tiny.edit_tensors(out, lambda tensors: tensors | {name: tensors[name].roll(old - new, 0)})
+    assert "its rows did not follow" in findings(regraft.audit(base, donor, out, weights_only=True))
+
+
+def test_positions_that_cannot_move_are_refused_unless_forced(tmp_path, out):
+    """MPNet counts from id 1, whatever its config says."""
+    base = model_with(padded_at(1), tmp_path / "base", "bert", class_name="MPNetModel")
+    donor = tiny.save(padded_at(4), tmp_path / "donor")
+    with pytest.raises(RegraftError, match=r"was 1 and is now 4, and its class cannot make up for that.*--force"):
+        regraft.transplant(base, donor, out, method="mean")
+    assert "cannot make up" in " ".join(regraft.transplant(base, donor, out, method="mean", force=True).warnings)
+
+
 def test_a_model_that_counts_positions_from_its_pad_token_keeps_one(donor, tmp_path, out):
     base = model_with(vocabs.byte_level(), tmp_path / "roberta", "bert", class_name="RobertaForMaskedLM")
     with pytest.raises(RegraftError, match="Its pad token is '<pad>'"):
         regraft.transplant(base, donor, out, method="mean")
     spare = next(token for token, index in ids_in(donor).items() if index == 5)
     (tmp_path / "map.json").write_text(json.dumps({spare: "<pad>"}))
-    result = regraft.transplant(base, donor, out, method="mean", map=tmp_path / "map.json")
-    assert "counts positions from pad_token_id" in " ".join(result.warnings)
-    assert "counts positions from pad_token_id" in findings(regraft.audit(base, donor, out, weights_only=True), "warn")
+    regraft.transplant(base, donor, out, method="mean", map=tmp_path / "map.json")
+    assert tiny.load(out).config.pad_token_id == 5
+    assert regraft.audit(base, donor, out, weights_only=True).ok
+
+
+def test_components_come_along_and_an_adapter_is_accounted_for(base, donor, tmp_path, out):
+    (base / "2_Dense").mkdir()
+    (base / "2_Dense/config.json").write_text('{"in_features": 32}')
+    save_file({"linear.weight": tiny.noise(8, 32)}, base / "2_Dense/model.safetensors")
+    save_file({"lm_head.weight": (draft := tiny.noise(len(ids_in(base)), 5))}, base / "draft.safetensors")
+    adapter = tiny.save(tiny.with_lora(tiny.load(base), target_modules=["q_proj"]), tmp_path / "adapter")
+    regraft.transplant(f"{base}+{adapter}", donor, out, method="ridge")
+    assert (out / "2_Dense/config.json").read_bytes() == (base / "2_Dense/config.json").read_bytes()
+    tiny.assert_same_bits(out / "2_Dense", base / "2_Dense")
+    old, shared, _ = shared_and_new(base, donor)
+    assert load_file(out / "draft.safetensors")["lm_head.weight"][shared].equal(draft[old])
+    assert regraft.verify(out, [base, adapter, donor]).faults == []
+
+
+@pytest.mark.filterwarnings("ignore:.*this checkpoint ships")
+def test_a_decision_model_keeps_its_folders_and_laya_gives_the_same_logits(tmp_path, out):
+    base, roles = deciding.decision_model(tmp_path / "base"), {"cls_token": "<s>", "sep_token": "</s>"}
+    with pytest.raises(RegraftError, match="needs a mask token"):
+        regraft.transplant(base, tiny.save(tiny.tokenizer(80, **roles), tmp_path / "bare"), out, method="mean")
+    donor = tiny.save(tiny.tokenizer(80, **roles, mask_token="w4"), tmp_path / "donor")
+    result = regraft.transplant(base, donor, out, method="mean", shard_size="1KB")
+    assert (result.new, result.tables) == (16, ["encoder.embeddings.tok_embeddings.weight"])
+    assert "regraft calibrate" in " ".join(result.warnings)
+    assert tiny.snapshot(out).keys() - {Path("regraft.json")} == tiny.snapshot(base).keys()
+    assert ids_in(out / "tokenizer") == ids_in(donor)
+    np.testing.assert_equal(*(deciding.raw_logits(folder, deciding.STATES[:2]) for folder in (base, out)))
+    assert regraft.audit(base, donor, out, weights_only=True).ok
+    assert regraft.transplant(out, base, tmp_path / "back", method="ridge").shared == 64
+    tiny.assert_same_bits(tmp_path / "back", base)
 
 
 def test_a_tokenizer_file_under_any_name_but_no_other_file(base, donor, tmp_path, out):

@@ -1,5 +1,7 @@
-"""The folder of a laya or thx01 decision model."""
+"""The folder of a decision model: an encoder with a head that answers typed questions, as laya and thx01 load it."""
 
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 from regraft.checkpoint import sidefiles
@@ -8,11 +10,41 @@ from regraft.formats.jsonfiles import dump_json
 
 CONFIG = "rl_agent_config.json"
 TYPES = ("choice", "score", "noul")
+TOKEN_ROLES = ("cls", "sep", "mask")
+"""The special tokens that each question is built with."""
+_ENCODER, _ENCODER_CONFIG = "encoder.", f"encoder/{sidefiles.CONFIG}"
 _TOKENIZER_CONFIG = f"tokenizer/{sidefiles.TOKENIZER_CONFIG}"
 
 
 def is_decision_model(checkpoint: Checkpoint) -> bool:
     return CONFIG in checkpoint.files
+
+
+def as_encoder(checkpoint: Checkpoint) -> Checkpoint:
+    """A decision model as a transformers encoder that has further tensors. Any other model stays as it is."""
+    if not is_decision_model(checkpoint):
+        return checkpoint
+    # The encoder is built bare, whichever head its config names.
+    config = {key: value for key, value in checkpoint.json(_ENCODER_CONFIG).items() if key != "architectures"}
+    tensors = {name.removeprefix(_ENCODER): value for name, value in checkpoint.tensors.items()}
+    return replace(checkpoint, tensors=tensors).with_config(config)
+
+
+def from_encoder(encoder: Checkpoint, original: Checkpoint) -> Checkpoint:
+    """The inverse of `as_encoder(original)`, after the encoder's tensors, config or tokenizer have changed."""
+    if not is_decision_model(original):
+        return encoder
+    files = {name: content for name, content in with_settled_tokenizer(encoder).items() if name != sidefiles.CONFIG}
+    files |= sidefiles.select(original.files, (sidefiles.CONFIG,))
+    if config := original.json(_ENCODER_CONFIG):
+        files[_ENCODER_CONFIG] = dump_json(config | encoder.config)
+    tensors = {name: encoder.tensors[name.removeprefix(_ENCODER)] for name in original.tensors}
+    return replace(encoder, tensors=tensors, files=files)
+
+
+def shard_size_for(checkpoint: Checkpoint, asked: int) -> int:
+    """Neither laya nor thx01 reads shards."""
+    return sys.maxsize if is_decision_model(checkpoint) else asked
 
 
 def with_settled_tokenizer(checkpoint: Checkpoint) -> dict[str, Path | bytes]:

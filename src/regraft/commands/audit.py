@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import regraft
-from regraft.commands.transplant import DONOR_FORMS, TransplantBase
+from regraft.commands.transplant import DEFAULT_TRANSPLANT_TOKENS, DONOR_FORMS, TransplantBase
 from regraft.errors import RegraftError
 from regraft.options import (
     AUTO,
@@ -23,7 +23,6 @@ from regraft.options import (
     command,
     require_tokens,
 )
-from regraft.vocab.limits import DEFAULT_TOKENS, LEAST_TOKENS
 
 
 @command("regraft audit HuggingFaceTB/SmolLM2-135M openai-community/gpt2 draft/", has_page=True)
@@ -34,7 +33,7 @@ def audit(
     *,
     text: Annotated[PathLike, Option("FILE|self", "Plain text or JSON Lines; self has BASE write the text.")] = SELF,
     weights_only: Annotated[bool, Switch("Run no model.")] = False,
-    max_tokens: MaxTokens = DEFAULT_TOKENS,
+    max_tokens: MaxTokens = DEFAULT_TRANSPLANT_TOKENS,
     any_base: AnyBase = False,
     device: Device = AUTO,
     workers: Workers = None,
@@ -46,27 +45,21 @@ def audit(
 
     BASE gave the weights, and DONOR the tokenizer. Some tools use these two words the other way round.
     """
-    from regraft.data.text import read_text
-    from regraft.engine.runner import Runner
-    from regraft.inputs import open_models
-    from regraft.vocab.arguments import open_donor
+    from regraft.workspace import Workspace
 
-    require_tokens(max_tokens, LEAST_TOKENS)
-    if weights_only and text != SELF:
-        raise RegraftError("--weights-only runs no model, so it takes no --text.")
-    file = read_text(text, LEAST_TOKENS)
-    old, new = open_models(f"{output} cannot be audited", base, output, any_base=any_base)
-    models = (old, open_donor(donor, wants_weights=False), new)
-    with Runner(workers, memory) as runner:
-        runner.use_torch(device)
-        from regraft.vocab.audit import run_audit
+    with Workspace("audit", locals()) as work:
+        from regraft.data.text import read_text
+        from regraft.vocab.arguments import LEAST_TOKENS, open_donor
 
-        return run_audit(
-            runner,
-            models,
-            file,
-            weights_only=weights_only,
-            max_tokens=max_tokens,
-            seed=seed,
-            trust_remote_code=trust_remote_code,
-        )
+        require_tokens(max_tokens, LEAST_TOKENS)
+        if weights_only and text != SELF:
+            raise RegraftError("--weights-only runs no model, so it takes no --text.")
+        file = read_text(text, LEAST_TOKENS)
+        old, new = work.open_models(f"{output} cannot be audited", base=base, output=output)
+        giver = open_donor(donor, wants_weights=False)
+        work.add_sources(giver.sources)
+        work.add_files("text", file)
+        work.use_torch()
+        from regraft.vocab.audit import audit_transplant
+
+        return audit_transplant(work, (old, giver, new), file, max_tokens, weights_only=weights_only)

@@ -1,5 +1,6 @@
 """`regraft transplant`."""
 
+import os
 from typing import Annotated
 
 import regraft
@@ -10,6 +11,7 @@ from regraft.options import (
     DEFAULT_SHARD_SIZE,
     MODEL_FORMS,
     OUTPUT,
+    SELF,
     AnyBase,
     Argument,
     Device,
@@ -31,8 +33,9 @@ from regraft.options import (
     parse_size,
     require_tokens,
 )
-from regraft.vocab.limits import DEFAULT_TOKENS, LEAST_TOKENS
 
+DEFAULT_TRANSPLANT_TOKENS = 4000
+"""Half of what `compare` takes, since three models read it."""
 DONOR_FORMS = "Gives the tokenizer: a model in any of the same forms, or a tokenizer alone."
 TransplantBase = Annotated[PathLike, Argument("BASE", f"Gives the weights. {MODEL_FORMS}")]
 
@@ -60,7 +63,7 @@ def transplant(
     text: Annotated[
         PathLike | None, Option("FILE|self", "Measure bits per byte on this, or on what BASE writes (auto's default).")
     ] = None,
-    max_tokens: MaxTokens = DEFAULT_TOKENS,
+    max_tokens: MaxTokens = DEFAULT_TRANSPLANT_TOKENS,
     vocab_size: Annotated[int | None, Option("N", "Rows; by default what DONOR's config says.")] = None,
     force: Annotated[bool, Switch("Write a result even if it is worse than mean rows.")] = False,
     any_base: AnyBase = False,
@@ -80,42 +83,28 @@ def transplant(
 
     BASE gives the weights, and DONOR the tokenizer. Some tools use these two words the other way round.
     """
-    from regraft.checkpoint.staging import Target
-    from regraft.data.text import read_text
-    from regraft.data.token_lists import read_map
-    from regraft.engine.digests import hash_jobs
-    from regraft.engine.runner import Runner
-    from regraft.inputs import Model, open_model
-    from regraft.vocab.arguments import TransplantOptions, open_giver
+    from regraft.workspace import Workspace
 
-    settings = TransplantOptions(
-        method.lower(),
-        k,
-        vocab_size,
-        force,
-        parse_dtype(dtype),
-        parse_size(shard_size, "--shard-size"),
-        max_tokens,
-        seed,
-        trust_remote_code,
-    )
-    require_tokens(max_tokens, LEAST_TOKENS)
-    if output is None:
-        raise RegraftError("Name the folder to write, with `output`.")
-    file = None if text is None else read_text(text, LEAST_TOKENS)
-    mapping = None if map is None else read_map(map)
-    model, giver = open_model(base, any_base=any_base), open_giver(donor, add_tokens, settings)
-    sources = model.sources + (giver.sources if isinstance(giver, Model) else ())
-    lists = [own.path for own in (file, mapping, giver) if own and not isinstance(own, Model)]
-    target = Target.checked(output, sources, overwrite=overwrite, resume=resume, also=lists)
-    with Runner(workers, memory, ray) as runner:
-        with runner.ahead(hash_jobs(() if dry_run else model.base.tensors.values())):
-            runner.use_torch(device)
-            from regraft.vocab.transplant import Transplantation
+    with Workspace("transplant", locals()) as work:
+        from regraft.data.text import read_text
+        from regraft.data.token_lists import read_map
+        from regraft.vocab.arguments import LEAST_TOKENS, TransplantOptions, open_new_tokens
 
-        measures = text is not None or settings.method == "auto"
-        transplantation = Transplantation(runner, model, giver, mapping, settings, measures=measures)
-        if dry_run:
-            return transplantation.preview(target)
-        with runner.staged(target) as stage:
-            return transplantation.run(stage, file)
+        method, shard_size = method.lower(), parse_size(shard_size, "--shard-size")
+        measured_on = os.fspath(text) if text is not None else SELF if method == "auto" else None
+        options = TransplantOptions(
+            method, k, vocab_size, force, parse_dtype(dtype), shard_size, max_tokens, measured_on
+        )
+        require_tokens(max_tokens, LEAST_TOKENS)
+        if output is None:
+            raise RegraftError("Name the folder to write, with `output`.")
+        file = None if text is None else read_text(text, LEAST_TOKENS)
+        mapping = None if map is None else read_map(map)
+        model, new_tokens = work.open_model("base", base), open_new_tokens(work, donor, add_tokens, options)
+        work.add_files("map", mapping)
+        work.add_files("text", file)
+        work.set_output(output)
+        with work.hashing(model.base.tensors.values()):
+            work.use_torch()
+            from regraft.vocab.transplant import transplant_tokenizer
+        return transplant_tokenizer(work, model, new_tokens, mapping, file, options)

@@ -12,12 +12,11 @@ from regraft.checkpoint import sidefiles
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.formats.jsonfiles import Json
 from regraft.models.configs import quietly
+from regraft.models.vocabulary import UNPRINTABLE
 
 _FILES = (sidefiles.CONFIG, *sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.CODE)
 _SETTINGS = ("padding_side", "truncation_side", "model_max_length", "clean_up_tokenization_spaces")
-# Byte-level BPE writes a printable Latin-1 byte as itself, and the others as the characters from U+0100 on.
 _ALPHABET = set(pre_tokenizers.ByteLevel.alphabet())
-UNPRINTABLE = dict(enumerate((byte for byte in range(256) if chr(byte) not in _ALPHABET), 256))
 
 
 def load_tokenizer(files: SideFiles, *, trust_remote_code: bool) -> Any | None:
@@ -60,14 +59,20 @@ def token_bytes(tokenizer: Any, ids: dict[str, int]) -> dict[int, bytes] | None:
 def describe(tokenizer: Any) -> Json:
     """Everything that decides how it turns text into ids, apart from the chat template."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = json.loads(backend.to_str()) if backend else {}
-    # The last call's padding and truncation are saved too, though no later call inherits them.
-    for key in ("padding", "truncation", "added_tokens"):
-        rules.pop(key, None)
-    rules.get("model", {}).pop("vocab", None)
     return {
         "vocabulary": tokenizer.get_vocab(),
-        "rules": rules,
+        "rules": rules_of(backend) if backend else {},
         **tokenizer.special_tokens_map,
         **{setting: getattr(tokenizer, setting, None) for setting in _SETTINGS},
     }
+
+
+def rules_of(backend: Any) -> Json:
+    """The contents of a Rust tokenizer's tokenizer.json, without its tokens."""
+    rules: Json = json.loads(backend.to_str())
+    # The last call's padding and truncation are saved too, though no later call inherits them.
+    for key in ("padding", "truncation", "added_tokens"):
+        rules.pop(key, None)
+    if isinstance(vocab := rules["model"].pop("vocab", None), list):  # Unigram chooses its pieces by their scores.
+        rules["model"]["scores"] = [score for _, score in vocab]
+    return rules

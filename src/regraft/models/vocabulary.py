@@ -44,16 +44,21 @@ class Vocabulary:
         return next((name for name in _FOLDERS if sidefiles.select(self._under(name), sidefiles.VOCABULARY)), "")
 
     @cached_property
+    def inside(self) -> Checkpoint:
+        """The side files in `folder`, as those of a checkpoint without weights."""
+        return Checkpoint(self.model.label, {}, self._under(self.folder), ())
+
+    @cached_property
     def files(self) -> SideFiles:
         """The tokenizer's files and chat templates, by their names in `folder`."""
-        return sidefiles.select(self._under(self.folder), (*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE))
+        return sidefiles.select(self.inside.files, (*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE))
 
     @cached_property
     def stored(self) -> tuple[dict[str, bytes], Mapping[str, int]] | None:
         """What decides the ids, as it is on disk. It is None for a model that was saved without a tokenizer."""
         files = sidefiles.select(self.files, sidefiles.VOCABULARY)
         contents = {name: sidefiles.read_bytes(content) for name, content in files.items()}
-        return (contents, self._added) if files else None
+        return (contents, self._added_in_files) if files else None
 
     @cached_property
     def ids(self) -> Mapping[str, int]:
@@ -63,19 +68,19 @@ class Vocabulary:
 
             with suppress(Exception):  # It raises nothing more exact. transformers may still find other files to use.
                 backend = Tokenizer.from_buffer(sidefiles.read_bytes(self.files[BACKEND_FILE]))
-                return {**self._added, **backend.get_vocab()}
+                return {**self._added_in_files, **backend.get_vocab()}
         return dict(self.tokenizer.get_vocab())
 
     def with_files(self, files: SideFiles) -> "Vocabulary":
         """The vocabulary of the same model with these files in place of its tokenizer's."""
         outside = {name: content for name, content in self.model.files.items() if not name.startswith(self.folder)}
-        inside = sidefiles.overlay(self._under(self.folder), files, self.model.label)
+        inside = sidefiles.overlay(self.inside.files, files, self.model.label)
         placed = {self.folder + name: content for name, content in inside.items()}
         return replace(self, model=replace(self.model, files=outside | placed))
 
     def extended(self, tokens: Iterable[str], others: Iterable["Vocabulary"] = ()) -> "Vocabulary":
         """The vocabulary with these as added tokens. One that any of `others` added keeps its properties."""
-        tokenizer = self._fresh_tokenizer()
+        tokenizer = self.fresh_tokenizer()
         from regraft.models.tokenizers import saved_files
 
         added = {token.content: token for other in others for token in other.tokenizer.added_tokens_decoder.values()}
@@ -85,11 +90,20 @@ class Vocabulary:
     @cached_property
     def tokenizer(self) -> Any:
         """The tokenizer as a user would load it. Everything below is read from it."""
-        return self._fresh_tokenizer()
+        return self.fresh_tokenizer()
+
+    def fresh_tokenizer(self) -> Any:
+        """A copy of the tokenizer that the caller may change."""
+        if (tokenizer := self.load(self.inside.files)) is None:
+            raise RegraftError(
+                f"{self.model.label} has no tokenizer that transformers loads. Its files may be missing or damaged, "
+                "or it may need --trust-remote-code or the sentencepiece package."
+            )
+        return tokenizer
 
     def release_tokenizer(self) -> None:
         """Keep the tokens and free the tokenizer, which can take hundreds of megabytes."""
-        for name in ("tokens", "special", "roles", "frame", "_readings"):
+        for name in ("tokens", "added", "special", "roles", "frame", "_readings"):
             getattr(self, name)
         del vars(self)["tokenizer"]
 
@@ -110,6 +124,11 @@ class Vocabulary:
     @property
     def used_ids(self) -> list[int]:
         return [index for index, token in enumerate(self.tokens) if token is not None]
+
+    @cached_property
+    def added(self) -> set[int]:
+        """The ids of the tokens that are matched in a text before it is split, special or not."""
+        return set(self.tokenizer.added_tokens_decoder)
 
     @cached_property
     def special(self) -> set[int]:
@@ -162,7 +181,7 @@ class Vocabulary:
     @cached_property
     def _readings(self) -> tuple[list[bytes], set[int]]:
         """Each id's bytes, and the second spellings, used only where there is no other: `<0x41>` beside `A`."""
-        added, read = self.tokenizer.added_tokens_decoder, _reader_for(self.tokenizer, self.tokens)
+        added, read = self.added, _reader_for(self.tokenizer, self.tokens)
         meanings, second_spellings = [], set()
         for index, token in enumerate(self.tokens):
             is_literal = index in self.special or (index in added and read is not _sentencepiece)
@@ -173,20 +192,12 @@ class Vocabulary:
         return meanings, second_spellings
 
     @cached_property
-    def _added(self) -> Mapping[str, int]:
+    def _added_in_files(self) -> Mapping[str, int]:
         return added_tokens(self.files, self.model.label)
 
     def _under(self, folder: str) -> SideFiles:
         files = self.model.files
         return {name.removeprefix(folder): content for name, content in files.items() if name.startswith(folder)}
-
-    def _fresh_tokenizer(self) -> Any:
-        if (tokenizer := self.load(self._under(self.folder))) is None:
-            raise RegraftError(
-                f"{self.model.label} has no tokenizer that transformers loads. Its files may be missing or damaged, "
-                "or it may need --trust-remote-code or the sentencepiece package."
-            )
-        return tokenizer
 
 
 def _reader_for(tokenizer: Any, tokens: list[str | None]) -> Callable[[str], tuple[bytes, bool]]:

@@ -20,15 +20,15 @@ def show_transplant(result: TransplantResult) -> Iterator[RenderableType]:
     yield text(f"{verb} {result.output}: {result.base} with {change}, {wording.size(result.size)}", "bold")
     method = result.method + (f" with k = {result.k}, from {result.anchors:,} anchors" if result.k else "")
     counts = Counter(check.status for check in result.checks)
-    moved = (f"{own.field} {own.old} → {'none' if own.new is None else own.new}" for own in result.ids)
+    moved = (f"{one.field} {one.old} → {'none' if one.new is None else one.new}" for one in result.ids)
     yield facts(
         [
             ("shared", f"{wording.count(result.shared, 'token')}, copied"),
             ("new", f"{wording.count(result.new, 'token')}, by {method}" if result.new else "none"),
             ("residual", None if result.residual is None else f"{result.residual:.3f} of a row's norm"),
             ("padding", wording.count(result.padding, "row") if result.padding else None),
-            ("by role", wording.listing(f"{own!r} from {source!r}" for own, source in result.by_role.items())),
-            ("mapped", wording.listing(f"{own.token!r} from {own.text!r}" for own in result.mapped)),
+            ("by role", wording.listing(f"{token!r} from {source!r}" for token, source in result.by_role.items())),
+            ("mapped", wording.listing(f"{one.token!r} from {one.text!r}" for one in result.mapped)),
             ("untrained", wording.listing(map(repr, result.untrained))),
             ("rebuilt", names(result.tables)),
             ("kept wider", names(result.spared)),
@@ -71,8 +71,8 @@ def _size(size: Size) -> str:
 
 
 def _scores(scores: TextScores) -> list[tuple[str, str | None]]:
-    rise, over_mean_rows = (interval(own, "+.3f") for own in (scores.rise, scores.over_mean_rows))
-    source = "the base's own text" if scores.text == "self" else scores.text
+    rise, over_mean_rows = (interval(estimate, "+.3f") for estimate in (scores.rise, scores.over_mean_rows))
+    source = "the base's estimate text" if scores.text == "self" else scores.text
     return [
         ("measured on", f"{wording.count(scores.passages, 'passage')} of {source}"),
         ("bits per byte", f"{scores.before.value:.3f} → {scores.after.value:.3f}, a change of {rise}"),

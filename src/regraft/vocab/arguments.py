@@ -1,4 +1,7 @@
-"""The options of `transplant`, checked."""
+"""The arguments of `transplant` and `audit`, checked and opened without torch.
+
+Of a donor's weights, only the files that hold the embedding and the head are read.
+"""
 
 import os
 from dataclasses import dataclass
@@ -9,12 +12,20 @@ from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
 from regraft.checkpoint.components import INDEX_SUFFIX
 from regraft.checkpoint.locations import locate, split_stack
 from regraft.data.token_lists import Listed, read_tokens
+from regraft.engine.digests import digest_files, table_of
 from regraft.errors import RegraftError
 from regraft.formats.container import WeightsFile
+from regraft.formats.datafiles import DONOR
+from regraft.formats.receipt import Input
 from regraft.inputs import Model, open_model
-from regraft.models.roles import may_be_main_table
+from regraft.models.roles import may_be_main_table, token_tables
+from regraft.models.vocabulary import BACKEND_FILE
 from regraft.options import PathLike
+from regraft.tensors.value import Value
+from regraft.workspace import Workspace
 
+LEAST_TOKENS = 32
+"""The shortest text that a transplant is measured on."""
 DEFAULT_K = {"ridge": 64, "omp": 64, "nearest": 8}
 """The methods that learn from the donor's weights, and their neighbours or atoms."""
 METHODS = ("auto", *DEFAULT_K, "subword", "mean")
@@ -29,8 +40,8 @@ class TransplantOptions:
     dtype: str | None
     shard_size: int
     max_tokens: int
-    seed: int
-    trust_remote_code: bool
+    text: str | None
+    """What the output is measured on: a file's label, `self`, or None for nothing."""
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -46,10 +57,9 @@ class TransplantOptions:
         return self.method == "auto" or self.method in DEFAULT_K
 
 
-_TOKENIZER = "tokenizer.json"
 _SIDE_FILES = (
     *(sidefiles.CONFIG, sidefiles.GENERATION_CONFIG),
-    *(*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.CODE),
+    *(*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.CODE, "tokenizer/*"),
 )
 
 
@@ -60,6 +70,8 @@ def open_donor(argument: PathLike, *, wants_weights: bool) -> Model:
         return open_model(argument)
     location = locate(argument, wanted=may_be_main_table if wants_weights else "none")
     files, names = _contents(location)
+    for name, file in files.items():
+        sidefiles.require_whole(file, f"{name} in {label}")
     weights: dict[str, WeightsFile] = {}
     try:
         weights = _weights(location, names)
@@ -85,7 +97,7 @@ def _contents(location: Location) -> tuple[dict[str, Path], list[str]]:
         return files, []
     if path.suffix != ".json":
         raise RegraftError(f"{location.label} is neither a model nor a tokenizer. A list of tokens needs --add-tokens.")
-    return {_TOKENIZER: path}, []
+    return {BACKEND_FILE: path}, []
 
 
 def _weights(location: Location, names: list[str]) -> dict[str, WeightsFile]:
@@ -102,15 +114,40 @@ def _weights(location: Location, names: list[str]) -> dict[str, WeightsFile]:
     return {shard: folders.read_weights(folder / shard, f"{shard} in {label}") for shard in shards}
 
 
-def open_giver(
-    donor: PathLike | None, add_tokens: PathLike | None, settings: TransplantOptions
+def open_new_tokens(
+    work: Workspace, donor: PathLike | None, add_tokens: PathLike | None, options: TransplantOptions
 ) -> Model | Listed[list[str]]:
+    """Open whichever of the two a transplant was given, as one of its inputs."""
     if donor is not None and add_tokens is None:
-        return open_donor(donor, wants_weights=settings.may_learn)
+        model = open_donor(donor, wants_weights=options.may_learn)
+        work.add_sources(model.sources, lambda: _describe_donor(work, work.load(model), options))
+        return model
     if donor is not None or add_tokens is None:
         raise RegraftError("Give either a DONOR, whose tokenizer replaces the base's, or --add-tokens FILE.")
-    if settings.method in DEFAULT_K or settings.k:
+    if options.method in DEFAULT_K or options.k:
         raise RegraftError(
             f"{', '.join(DEFAULT_K)} and --k need a donor's weights. With --add-tokens use subword or mean."
         )
-    return read_tokens(add_tokens)
+    listed = read_tokens(add_tokens)
+    work.add_files("tokens", listed)
+    return listed
+
+
+def donor_tables(donor: Checkpoint) -> dict[str, Value]:
+    """The donor's embedding, then its head if it has one. Quantised codes are of no use."""
+    names = [table.name for table in token_tables(donor) if table.role != "other"]
+    return {name: donor.tensors[name] for name in names if donor.tensors[name].spec.is_float}
+
+
+def _describe_donor(work: Workspace, donor: Checkpoint, options: TransplantOptions) -> list[Input]:
+    read = donor_tables(donor) if options.may_learn else {}
+    return [
+        Input(
+            role=f"{DONOR} adapter" if place else DONOR,
+            source=source.location.label,
+            revision=source.location.revision,
+            fingerprint=table_of(work.runner, read).id if read else None,
+            files=digest_files(work.runner, {}, source.files),
+        )
+        for place, source in enumerate(donor.sources)
+    ]

@@ -50,14 +50,14 @@ def ridge(anchors: Anchors, targets: Tensor, k: int) -> Combination:
     gram, _ = _products(anchors.directions, chosen, targets)
     gram.diagonal(dim1=1, dim2=2).add_(_LOCAL_PENALTY)
     weights = torch.cholesky_solve(cosines[..., None], torch.linalg.cholesky(gram))[..., 0]
-    return _blend(anchors, targets, chosen, weights)
+    return _combination(anchors, targets, chosen, weights)
 
 
 def nearest(anchors: Anchors, targets: Tensor, k: int) -> Combination:
     """The neighbours, weighted by their cosines."""
     cosines, chosen = (normalize(targets, dim=1) @ anchors.directions.T).topk(k)
     weights = cosines.clamp(min=1e-6)
-    return _blend(anchors, targets, chosen, weights / weights.sum(1, keepdim=True))
+    return _combination(anchors, targets, chosen, weights / weights.sum(1, keepdim=True))
 
 
 def omp(anchors: Anchors, targets: Tensor, k: int) -> Combination:
@@ -79,14 +79,14 @@ def _products(atoms: Tensor, listed: Tensor, targets: Tensor) -> tuple[Tensor, T
     """The inner products of each target's listed atoms, with each other and with it."""
     grams, overlaps = [], []
     few = max(_CACHED_ELEMENTS // (listed.shape[1] * atoms.shape[1]), 1)  # Their rows then stay in the CPU's cache.
-    for ids, own in zip(listed.split(few), targets.split(few), strict=True):
+    for ids, part in zip(listed.split(few), targets.split(few), strict=True):
         rows = embedding(ids, atoms)
         grams.append(rows @ rows.mT)
-        overlaps.append((own[:, None] @ rows.mT)[:, 0])
+        overlaps.append((part[:, None] @ rows.mT)[:, 0])
     return torch.cat(grams), torch.cat(overlaps)
 
 
-def _blend(anchors: Anchors, targets: Tensor, chosen: Tensor, weights: Tensor) -> Combination:
+def _combination(anchors: Anchors, targets: Tensor, chosen: Tensor, weights: Tensor) -> Combination:
     made = embedding_bag(chosen, anchors.directions, per_sample_weights=weights * anchors.lengths[chosen], mode="sum")
     return Combination(chosen, weights, targets - made)
 

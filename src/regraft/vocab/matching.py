@@ -1,17 +1,16 @@
-"""Which of the donor's tokens the base has too."""
+"""Which of the donor's tokens the base has too, and how the base spells the others."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from regraft.data.token_lists import Listed
 from regraft.errors import refuse_if
+from regraft.models.vocabulary import ROLES, Vocabulary
 from regraft.vocab.results import MappedToken
-from regraft.vocab.vocabulary import ROLES, Vocabulary
 
 Ids = NDArray[np.int64]
 NEW = -1
@@ -33,10 +32,10 @@ class Matching:
         """A token that is beyond the base's rows has nothing to share."""
         known, preferred = base.by_meaning(base_rows), donor.by_meaning()
         # A second spelling matches only its like: `<0x41>` takes the base's `<0x41>`, while `A` takes `A`.
-        seconds = {base.tokens[index]: index for index in base.ids if index < base_rows}
+        seconds = {base.tokens[index]: index for index in base.used_ids if index < base_rows}
         seconds = {token: index for token, index in seconds.items() if known[base.meanings[index]] != index}
-        by_bytes, shadowed = np.full(len(donor), NEW), []
-        for index in donor.ids:
+        by_bytes, shadowed = np.full(donor.size, NEW), []
+        for index in donor.used_ids:
             meaning = donor.meanings[index]
             if preferred[meaning] == index:
                 by_bytes[index] = known.get(meaning, NEW)
@@ -46,26 +45,26 @@ class Matching:
                 shadowed.append(index)
         by_role: dict[int, int] = {}
         for role in ROLES:
-            own, source = donor.roles.get(role), base.playing(role)
-            if own is None or source is None or source >= base_rows or by_bytes[own] != NEW:
+            donor_id, source = donor.roles.get(role), base.id_for(role)
+            if donor_id is None or source is None or source >= base_rows or by_bytes[donor_id] != NEW:
                 continue
             # GPT-2's one special token plays every role. With its row, `<unk>` would be written in place of the end.
-            if role not in ("unk", "pad") or source != base.playing("eos"):
-                by_role.setdefault(own, source)
+            if role not in ("unk", "pad") or source != base.id_for("eos"):
+                by_role.setdefault(donor_id, source)
         return cls(base, donor, by_bytes, by_role, shadowed)
 
     def with_mapped(self, mapped: list[MappedToken]) -> "Matching":
         by_bytes, named = self.by_bytes.copy(), {token.id for token in mapped}
         by_bytes[list(named)] = NEW
-        by_role = {own: source for own, source in self.by_role.items() if own not in named}
+        by_role = {donor_id: source for donor_id, source in self.by_role.items() if donor_id not in named}
         return replace(self, by_bytes=by_bytes, by_role=by_role, mapped=tuple(mapped))
 
     @cached_property
     def sources(self) -> Ids:
         """For each of the donor's ids, the base's row that it copies, or NEW."""
         sources = self.by_bytes.copy()
-        for own, source in self._borrowed.items():
-            sources[own] = source
+        for donor_id, source in self._borrowed.items():
+            sources[donor_id] = source
         return sources
 
     @cached_property
@@ -74,11 +73,13 @@ class Matching:
 
     @cached_property
     def new(self) -> Ids:
-        return np.setdiff1d(np.array(self.donor.ids, np.int64), self.shared)
+        return np.setdiff1d(np.array(self.donor.used_ids, np.int64), self.shared)
 
     @property
     def role_names(self) -> dict[str, str]:
-        return {str(self.donor.tokens[own]): str(self.base.tokens[source]) for own, source in self.by_role.items()}
+        return {
+            str(self.donor.tokens[donor_id]): str(self.base.tokens[source]) for donor_id, source in self.by_role.items()
+        }
 
     def counterpart(self, base_id: int) -> int | None:
         """The donor's token that has this row of the base."""
@@ -90,15 +91,17 @@ class Matching:
 
     @cached_property
     def _counterparts(self) -> dict[int, int]:
-        found = {source: own for own, source in reversed(self._borrowed.items())}
-        return found | {source: own for own, source in enumerate(self.by_bytes.tolist()) if source != NEW}
+        borrowed = {source: donor_id for donor_id, source in reversed(self._borrowed.items())}
+        return borrowed | {source: donor_id for donor_id, source in enumerate(self.by_bytes.tolist()) if source != NEW}
 
 
 class Speller:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, rows: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+    """Spells bytes with the base's tokens, of which only the first `rows` have an embedding."""
+
+    def __init__(self, vocabulary: Vocabulary, rows: int) -> None:
+        self._vocabulary = vocabulary
         self._known = vocabulary.by_meaning(rows)
-        self._usable = range(min(rows, len(vocabulary)))
+        self._usable = range(min(rows, vocabulary.size))
 
     def spell(self, meanings: Sequence[bytes]) -> list[list[int]]:
         """The tokenizer's own pieces, unless it cannot be made to keep to the bytes.
@@ -106,7 +109,7 @@ class Speller:
         It may put a space first or drop one, and it takes no part of a character. Then the longest tokens are used.
         """
         texts = [meaning.decode(errors="ignore") for meaning in meanings]
-        encoded = self._tokenizer(texts, add_special_tokens=False).input_ids if texts else []
+        encoded = self._vocabulary.tokenizer(texts, add_special_tokens=False).input_ids if texts else []
         unknown = self._vocabulary.roles.get("unk")
         spelt = []
         for meaning, ids in zip(meanings, encoded, strict=True):
@@ -131,16 +134,16 @@ def mapped_tokens(listed: Listed[dict[str, str]], donor: Vocabulary, speller: Sp
     """A token is named as its tokenizer spells it, or else by its text."""
     by_spelling, by_meaning = {token: index for index, token in enumerate(donor.tokens)}, donor.by_meaning()
     spelt = speller.spell([text.encode() for text in listed.content.values()])
-    found: dict[int, MappedToken] = {}
+    mapped: dict[int, MappedToken] = {}
     problems = []
     for (token, text), pieces in zip(listed.content.items(), spelt, strict=True):
         if (index := by_spelling.get(token, by_meaning.get(token.encode()))) is None:
             problems.append(f"{token!r} is not a token of the new tokenizer.")
         elif not pieces:
             problems.append(f"The base has no tokens for {text!r}, the text of {token!r}.")
-        elif index in found:
-            problems.append(f"{token!r} is the same token as {found[index].token!r}. Keep one.")
+        elif index in mapped:
+            problems.append(f"{token!r} is the same token as {mapped[index].token!r}. Keep one.")
         else:
-            found[index] = MappedToken(id=index, token=str(donor.tokens[index]), text=text, pieces=pieces)
+            mapped[index] = MappedToken(id=index, token=str(donor.tokens[index]), text=text, pieces=pieces)
     refuse_if(problems, f"{listed.label} cannot be used")
-    return list(found.values())
+    return list(mapped.values())

@@ -14,7 +14,7 @@ class Check(Record):
     message: str
     tensor: str | None = None
     count: int | None = None
-    """Of the rows, tokens or tensors that the message is about."""
+    """The number of rows, tokens or tensors that the message is about."""
     examples: list[str] = []
 
     @property
@@ -42,7 +42,7 @@ class Norms(Record):
     usual: float
     """The median in the base."""
     edges: list[float]
-    """Of the bins, evenly spaced on a log scale."""
+    """The edges of the bins, evenly spaced on a log scale."""
     shared: list[int]
     new: list[int]
 
@@ -81,7 +81,7 @@ class IdChange(Record):
     new: int | None
 
 
-class _Findings(Result):
+class _Comparison(Result):
     base: str
     output: str
     sizes: list[Size]
@@ -94,7 +94,7 @@ class _Findings(Result):
     scores: TextScores | None = None
 
 
-class TransplantResult(_Findings):
+class TransplantResult(_Comparison):
     command: Literal["transplant"] = "transplant"
     donor: str | None
     dry_run: bool
@@ -118,7 +118,7 @@ class TransplantResult(_Findings):
     fingerprint: str | None = None
 
 
-class AuditResult(_Findings):
+class AuditResult(_Comparison):
     command: Literal["audit"] = "audit"
     donor: str
     ok: bool

@@ -1,4 +1,4 @@
-"""Every row of one of the output's tables: a shared one against the base's, a new one for what a row may be."""
+"""Checking every row of one of the output's tables: a shared one against the base's, a new one for its size."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,23 +17,26 @@ from regraft.tensors.reader import Reader
 from regraft.tensors.value import Stored, Value, as_bytes, as_tensor
 from regraft.vocab.matching import NEW, Ids, Matching
 from regraft.vocab.results import Check, Norms, Status
-from regraft.vocab.tables import RowStatistics, read_rows, row_batches
+from regraft.vocab.tables import VANISHED, RowStatistics, read_rows, row_batches
 
 Mask = NDArray[np.bool_]
-_FACTS = np.dtype([("same", bool), ("finite", bool), ("norm", np.float32), ("digest", np.uint64)])
+_ROW = np.dtype([("same", bool), ("finite", bool), ("norm", np.float32), ("digest", np.uint64)])
 _EXPLODED, _OUTLYING, _FAINT = 100, 3, 1e-3
 _BINS = 40
-IDENTICAL = "new rows are identical to another"
+_SHARED, _NEW = "shared rows", "new rows"
+_SHRUNK = 0.1
+"""A share of the usual norm. Most new rows are not this short, unless the base's mean row is too."""
 
 
 @dataclass(frozen=True, eq=False)
 class RowAudit:
     tensor: str
     matching: Matching
-    survey: RowStatistics | None
-    """Of the base's table, unless it holds integers."""
+    statistics: RowStatistics | None
+    """Those of the base's table, unless it holds integers."""
     is_bias: bool
-    facts: NDArray[np.void]
+    summary: NDArray[np.void]
+    """For each row, whether it is the base's and is finite, its norm, and a digest."""
     expected: Mask
     """The rows that should be copies."""
     borrowed: Mask
@@ -41,32 +44,41 @@ class RowAudit:
 
     @classmethod
     def of(
-        cls, runner: Runner, tensor: str, base: Value, output: Value, matching: Matching, survey: RowStatistics | None
+        cls,
+        runner: Runner,
+        tensor: str,
+        base: Value,
+        output: Value,
+        matching: Matching,
+        statistics: RowStatistics | None,
     ) -> "RowAudit":
         sources = np.full(output.spec.shape[0], NEW)
         sources[: len(matching.sources)] = matching.sources[: len(sources)]
         sources[sources >= base.spec.shape[0]] = NEW
         jobs = [
-            Job(_facts, (base, output, blocks, sources[blocks[0].start : blocks[-1].stop].tobytes()), nbytes)
+            Job(_summarise, (base, output, blocks, sources[blocks[0].start : blocks[-1].stop].tobytes()), nbytes)
             for blocks, nbytes in row_batches(output)
         ]
-        facts = np.frombuffer(b"".join(runner.run("Checking rows", jobs)), _FACTS)
+        summary = np.frombuffer(b"".join(runner.run("Checking rows", jobs)), _ROW)
         pairs = [
-            (own, source)
-            for role, own in matching.donor.roles.items()
-            if (source := matching.base.playing(role)) is not None and source < base.spec.shape[0] and own < len(facts)
+            (index, source)
+            for role, index in matching.donor.roles.items()
+            if (source := matching.base.id_for(role)) is not None
+            and source < base.spec.shape[0]
+            and index < len(summary)
         ]
         by_role = [
-            Job(_facts, (base, output, (range(own, own + 1),), np.int64(old).tobytes()), 0) for own, old in pairs
+            Job(_summarise, (base, output, (range(index, index + 1),), np.int64(old).tobytes()), 0)
+            for index, old in pairs
         ]
-        borrowed = np.zeros(len(facts), bool)
-        for (own, _), found in zip(pairs, runner.run("Checking roles", by_role), strict=True):
-            borrowed[own] |= np.frombuffer(found, _FACTS)["same"][0]
-        return cls(tensor, matching, survey, base.spec.shape[1] == 1, facts, sources != NEW, borrowed)
+        borrowed = np.zeros(len(summary), bool)
+        for (index, _), packed in zip(pairs, runner.run("Checking roles", by_role), strict=True):
+            borrowed[index] |= np.frombuffer(packed, _ROW)["same"][0]
+        return cls(tensor, matching, statistics, base.spec.shape[1] == 1, summary, sources != NEW, borrowed)
 
     @cached_property
     def copied(self) -> Mask:
-        copied: Mask = self.facts["same"] | self.borrowed
+        copied: Mask = self.summary["same"] | self.borrowed
         return copied
 
     @cached_property
@@ -75,57 +87,78 @@ class RowAudit:
         new: Mask = ~self.copied & (~self.expected | self._mask(self._contested()))
         return new
 
-    def checks(self) -> Iterator[Check]:
-        total = int(self.expected.sum())
+    def checks(self) -> list[Check]:
         wrong = self.expected & ~self.copied & ~self.new
         remade = self.expected & self.new & ~self._mask(list(self.matching.by_role))
-        yield from self._judged(
-            "shared rows",
-            f"all {int(self.copied.sum()):,} equal the base's",
-            {
-                f"of {total:,} shared rows differ from the base's": ("fail", wrong),
-                "special tokens were made anew, though the base has their text": ("warn", remade),
-            },
-        )
-        if self.survey:
-            yield from self._judged("new rows", f"all {int(self.new.sum()):,} are sound", self._faults(self.survey))
+        shared = [
+            *self._check(_SHARED, "fail", f"of {int(self.expected.sum()):,} shared rows differ from the base's", wrong),
+            *self._check(_SHARED, "warn", "special tokens were made anew, though the base has their text", remade),
+        ]
+        checks = shared or [self._passed(_SHARED, f"all {int(self.copied.sum()):,} equal the base's")]
+        if self.statistics:
+            new = [*self._check_norms(self.statistics), *self.check_identical()]
+            checks += new or [self._passed(_NEW, f"all {int(self.new.sum()):,} are sound")]
+        return checks
+
+    def check_identical(self) -> Iterator[Check]:
+        if self.statistics and self.statistics.usual and not self.is_bias:  # Equal biases are ordinary.
+            candidates = self._in_use & self.summary["finite"] & (self.summary["norm"] != 0)
+            candidates &= ~self._mask(self.matching.shadowed)
+            digests, counts = np.unique(self.summary["digest"][candidates], return_counts=True)
+            identical = candidates & np.isin(self.summary["digest"], digests[counts > 1])
+            yield from self._check(_NEW, "warn", "new rows are identical to another", identical)
 
     def norms(self) -> Norms | None:
-        norms = self.facts["norm"]
+        norms = self.summary["norm"]
         plotted = np.isfinite(norms) & (norms > 0)
-        if self.survey is None or self.is_bias or not plotted.any():
+        if self.statistics is None or self.is_bias or not plotted.any():
             return None
         edges = np.geomspace(norms[plotted].min() / 1.001, float(norms[plotted].max()) * 1.001, _BINS + 1)
-        tokens = np.arange(len(norms)) < len(self.matching.donor)
-        shared, new = (np.histogram(norms[plotted & tokens & own], edges)[0].tolist() for own in (~self.new, self.new))
-        return Norms(tensor=self.tensor, usual=self.survey.usual, edges=edges.tolist(), shared=shared, new=new)
+        tokens = np.arange(len(norms)) < self.matching.donor.size
+        shared, new = (
+            np.histogram(norms[plotted & tokens & mask], edges)[0].tolist() for mask in (~self.new, self.new)
+        )
+        return Norms(tensor=self.tensor, usual=self.statistics.usual, edges=edges.tolist(), shared=shared, new=new)
 
-    def _faults(self, survey: RowStatistics) -> dict[str, tuple[Status, Mask]]:
-        norms, usual = self.facts["norm"], survey.usual
-        finite = self.new & self.facts["finite"]
-        faults: dict[str, tuple[Status, Mask]] = {"new rows are not finite": ("fail", self.new & ~finite)}
-        largest = float(survey.norms.max())
+    @cached_property
+    def _in_use(self) -> Mask:
+        """The new rows of tokens that text is meant to use."""
+        ids = np.flatnonzero(self.new).tolist()
+        return self._mask([index for index in ids if not self.matching.donor.is_reserved(index)])
+
+    def _check_norms(self, statistics: RowStatistics) -> Iterator[Check]:
+        norms, usual, largest = self.summary["norm"], statistics.usual, float(statistics.norms.max())
+        finite = self.new & self.summary["finite"]
+        yield from self._check(_NEW, "fail", "new rows are not finite", self.new & ~finite)
         if not usual:
-            return faults
+            return
         exploded = finite & (norms >= _EXPLODED * (largest if self.is_bias else usual))
-        faults[f"new rows have {_EXPLODED} times the usual norm of {usual:.3g}, or more"] = ("fail", exploded)
-        if self.is_bias:  # A bias of zero is ordinary, and so are equal ones.
-            return faults
-        idle = self._mask(list(filter(self.matching.donor.is_reserved, np.flatnonzero(self.new).tolist())))
+        message = f"new rows have {_EXPLODED} times the usual norm of {usual:.3g}, or more"
+        yield from self._check(_NEW, "fail", message, exploded)
+        if self.is_bias:  # A bias of zero is ordinary.
+            return
         zero = finite & (norms == 0)
+        shrunk = self._shrunk(statistics) & ~zero
         outlying = (norms > max(_OUTLYING * usual, largest)) | (norms < _FAINT * usual)
-        candidates = finite & ~zero & ~idle & ~self._mask(self.matching.shadowed)
-        digests, counts = np.unique(self.facts["digest"][candidates], return_counts=True)
-        return faults | {
-            "new rows are zero": ("fail", zero & ~idle),
-            "rows of reserved or padding tokens are zero": ("warn", zero & idle),
-            f"new rows are far from the usual norm of {usual:.3g}": ("warn", finite & outlying & ~zero & ~exploded),
-            IDENTICAL: ("warn", candidates & np.isin(self.facts["digest"], digests[counts > 1])),
-        }
+        outlying &= finite & ~zero & ~exploded & ~shrunk
+        yield from self._check(_NEW, "fail", "new rows are zero", zero & self._in_use)
+        yield from self._check(_NEW, "fail", f"new rows are nearly zero beside the usual norm of {usual:.3g}", shrunk)
+        yield from self._check(_NEW, "warn", "rows of reserved or padding tokens are zero", zero & ~self._in_use)
+        yield from self._check(_NEW, "warn", f"new rows are far from the usual norm of {usual:.3g}", outlying)
 
-    def _judged(self, name: str, sound: str, faults: Mapping[str, tuple[Status, Mask]]) -> list[Check]:
-        found = [
-            Check(
+    def _shrunk(self, statistics: RowStatistics) -> Mask:
+        """Every estimate tends to the base's mean row, so a short row is a fault only if it is shorter than that.
+
+        One row alone must be as short as an untrained one. Where most are short, a common factor has shrunk them.
+        """
+        norms, below_mean = self.summary["norm"], float(statistics.mean.norm()) / 2
+        short: Mask = self._in_use & (norms < min(_SHRUNK * statistics.usual, below_mean))
+        return short if 2 * short.sum() > self._in_use.sum() else short & (norms < VANISHED * statistics.usual)
+
+    def _check(self, name: str, status: Status, message: str, rows: Mask) -> Iterator[Check]:
+        """A check that counts these rows, if there are any."""
+        if len(ids := np.flatnonzero(rows)):
+            yield Check(
                 name=name,
                 status=status,
                 message=f"{len(ids):,} {message}",
@@ -133,16 +166,15 @@ class RowAudit:
                 count=len(ids),
                 examples=self.matching.donor.examples(ids),
             )
-            for message, (status, mask) in faults.items()
-            if len(ids := np.flatnonzero(mask))
-        ]
-        return found or [Check(name=name, status="pass", message=sound, tensor=self.tensor)]
+
+    def _passed(self, name: str, message: str) -> Check:
+        return Check(name=name, status="pass", message=message, tensor=self.tensor)
 
     def _contested(self) -> list[int]:
         matching = self.matching
 
         def roles(of: Mapping[str, int], index: int) -> set[str]:
-            return {role for role, own in of.items() if own == index}
+            return {role for role, role_id in of.items() if role_id == index}
 
         with_roles = {*matching.donor.roles.values(), *map(matching.counterpart, matching.base.roles.values())}
         unlike = [
@@ -154,24 +186,24 @@ class RowAudit:
         return [*unlike, *matching.by_role]
 
     def _mask(self, ids: list[int] | Ids) -> Mask:
-        return np.isin(np.arange(len(self.facts)), ids)
+        return np.isin(np.arange(len(self.summary)), ids)
 
 
-def _facts(reader: Reader, base: Value, output: Value, blocks: tuple[range, ...], packed: bytes) -> bytes:
+def _summarise(reader: Reader, base: Value, output: Value, blocks: tuple[range, ...], packed: bytes) -> bytes:
     sources = np.frombuffer(packed, np.int64)
-    facts = np.zeros(len(sources), _FACTS)
+    summary = np.zeros(len(sources), _ROW)
     for block in blocks:
         inside = slice(block.start - blocks[0].start, block.stop - blocks[0].start)
-        rows, own, wanted = read_rows(reader, output, block), facts[inside], sources[inside]
+        rows, part, wanted = read_rows(reader, output, block), summary[inside], sources[inside]
         if len(shared := np.flatnonzero(wanted != NEW)):
-            own["same"][shared] = agree(read_rows(reader, base, wanted[shared]), rows[shared]).numpy()
-        own["norm"] = rows.to(torch.float32).norm(dim=1).numpy()
-        for place in np.flatnonzero(~own["same"]):
-            own["digest"][place] = int.from_bytes(blake3(as_bytes(rows[place]).data).digest(8))
-        own["finite"] = np.isfinite(own["norm"])
-        if len(doubted := np.flatnonzero(~own["finite"])):  # A norm can overflow though no element does.
-            own["finite"][doubted] = rows[doubted].isfinite().all(1).numpy()
-    return facts.tobytes()
+            part["same"][shared] = agree(read_rows(reader, base, wanted[shared]), rows[shared]).numpy()
+        part["norm"] = rows.to(torch.float32).norm(dim=1).numpy()
+        for place in np.flatnonzero(~part["same"]):
+            part["digest"][place] = int.from_bytes(blake3(as_bytes(rows[place]).data).digest(8))
+        part["finite"] = np.isfinite(part["norm"])
+        if len(doubted := np.flatnonzero(~part["finite"])):  # A norm can overflow though no element does.
+            part["finite"][doubted] = rows[doubted].isfinite().all(1).numpy()
+    return summary.tobytes()
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,18 @@ from regraft.checkpoint.config import affects_outputs, changed_fields, vocab_siz
 from regraft.checkpoint.token_ids import stored_ids
 from regraft.engine.digests import block_hashes
 from regraft.engine.job import Job
-from regraft.engine.runner import Runner
-from regraft.models.classes import Classes
 from regraft.models.view import ModelView
 from regraft.tensors.value import Stored
 from regraft.vocab.behaviour import Behaviour
 from regraft.vocab.matching import Matching
+from regraft.vocab.positions import LENGTH_FIELD, moved_tables
 from regraft.vocab.results import Check, Status
 from regraft.vocab.row_checks import same_tensor
 from regraft.vocab.stored_ids import IdRule, stop_ids
 from regraft.vocab.tables import TokenModel, tensors_of
+from regraft.workspace import Workspace
 
+TOKENIZER = "tokenizer"
 _SHOWN = 5
 
 
@@ -27,20 +28,20 @@ def or_passed(name: str, message: str, findings: Iterable[Check]) -> list[Check]
 
 
 def vocabulary(matching: Matching, donor: Behaviour, output: Behaviour | None) -> Iterator[Check]:
-    def found(status: Status, message: str, examples: Collection[str] = (), count: int | None = None) -> Check:
+    def finding(status: Status, message: str, examples: Collection[str] = (), count: int | None = None) -> Check:
         return Check(name="vocabulary", status=status, message=message, count=count, examples=list(examples))
 
     if output is None:
-        yield found("fail", "the output has no tokenizer that loads")
+        yield finding("fail", "the output has no tokenizer that loads")
     elif wrong := output.misplaced(donor):
         message = f"{len(wrong):,} of the donor's tokens are missing or have other ids"
-        yield found("fail", message, matching.donor.examples(wrong), len(wrong))
+        yield finding("fail", message, matching.donor.examples(wrong), len(wrong))
     elif extra := [repr(token) for token in output.tokens[len(donor.tokens) :] if token is not None]:
-        yield found("warn", f"the output has {wording.count(len(extra), 'token')} more", extra[:_SHOWN], len(extra))
+        yield finding("warn", f"the output has {wording.count(len(extra), 'token')} more", extra[:_SHOWN], len(extra))
     if len(matching.shared) == len(matching.by_role):
-        yield found("warn", "the base and the donor share no token, so the model keeps nothing of its vocabulary")
+        yield finding("warn", "the base and the donor share no token, so the model keeps nothing of its vocabulary")
     if not len(matching.new):
-        yield found("warn", "the donor has no token that the base lacks")
+        yield finding("warn", "the donor has no token that the base lacks")
 
 
 def shapes(base: TokenModel, output: ModelView, tokens: int) -> Iterator[Check]:
@@ -70,9 +71,11 @@ def shapes(base: TokenModel, output: ModelView, tokens: int) -> Iterator[Check]:
             yield failed("its shape disagrees with the config", name)
 
 
-def body(runner: Runner, classes: Classes, base: TokenModel, output: ModelView) -> Iterator[Check]:
-    old = {name: value for name, value in tensors_of(base.view).items() if name not in base.tables}
-    new = {name: value for name, value in tensors_of(output).items() if name not in base.tables}
+def body(work: Workspace, base: TokenModel, output: ModelView) -> Iterator[Check]:
+    runner, classes, shifted = work.runner, work.classes, moved_tables(base.view, output.checkpoint)
+    rebuilt = {*base.tables, *shifted}
+    old = {name: value for name, value in tensors_of(base.view).items() if name not in rebuilt}
+    new = {name: value for name, value in tensors_of(output).items() if name not in rebuilt}
     pairs = {
         name: (old[name], new[name]) for name in old if name in new and old[name].spec.shape == new[name].spec.shape
     }
@@ -84,6 +87,7 @@ def body(runner: Runner, classes: Classes, base: TokenModel, output: ModelView) 
     same |= {name for name, is_same in runner.run_keyed("Comparing the body", jobs).items() if is_same}
     changes = changed_fields(classes.normalised(base.checkpoint), classes.normalised(output.checkpoint))
     fields = [field for field, *values in changes if affects_outputs(field, *values) and "token" not in field]
+    fields = [field for field in fields if not (shifted and field.endswith(LENGTH_FIELD))]
     findings: list[tuple[Status, str, list[str]]] = [
         ("fail", "tensors differ from the base's", [name for name in old if name in new and name not in same]),
         ("fail", "tensors are missing", [name for name in old if name not in new and name in base.view.tensors]),
@@ -103,54 +107,46 @@ def body(runner: Runner, classes: Classes, base: TokenModel, output: ModelView) 
 
 
 def ties(base: ModelView, output: ModelView) -> Iterator[Check]:
-    def found(status: Status, alias: str, message: str) -> Check:
+    def finding(status: Status, alias: str, message: str) -> Check:
         return Check(name="ties", status=status, message=message, tensor=alias)
 
     for alias, source in output.architecture.ties.items():
         was_so = alias in base.architecture.ties and alias not in base.ties
         if alias in output.tensors and alias not in output.ties and not was_so:
-            yield found("fail", alias, f"the config ties it to {source}, but it is stored with other values")
+            yield finding("fail", alias, f"the config ties it to {source}, but it is stored with other values")
         elif alias in output.ties and alias in base.tensors and alias not in base.architecture.ties:
-            yield found("fail", alias, f"the config ties it to {source}, though the base has its own")
+            yield finding("fail", alias, f"the config ties it to {source}, though the base has its own")
     for alias, source in base.ties.items():
         if alias not in output.architecture.ties:
-            is_stored = alias in output.tensors
-            problem = "" if is_stored else ", and it is not stored"
-            yield found("warn" if is_stored else "fail", alias, f"the config no longer ties it to {source}{problem}")
+            if alias in output.tensors:
+                yield finding("warn", alias, f"the config no longer ties it to {source}")
+            else:
+                yield finding("fail", alias, f"the config no longer ties it to {source}, and it is not stored")
 
 
 def ids(rule: IdRule, base: TokenModel, output: Checkpoint) -> Iterator[Check]:
     donor, stored = rule.matching.donor, list(dict.fromkeys(stored_ids(output)))
-    intended = {role: rule.intended(role) for role in {own.role for own in stored}}
-    for own in stored:
-        wanted, where = intended[own.role], f"{own.field} in {own.file} is {own.id}"
-        if own.id >= (vocab_size(output.config) or 0 if own.role == "pad" else 0) and own.id >= len(donor):
+    intended = {role: rule.intended(role) for role in {entry.role for entry in stored}}
+    for entry in stored:
+        wanted, where = intended[entry.role], f"{entry.field} in {entry.file} is {entry.id}"
+        if entry.id >= (vocab_size(output.config) or 0 if entry.role == "pad" else 0) and entry.id >= donor.size:
             yield Check(name="stored ids", status="fail", message=f"{where}, which is no token")
-        elif wanted and own.id not in wanted and not (own.role == "pad" and own.id in donor.special):
+        elif wanted and entry.id not in wanted and not (entry.role == "pad" and entry.id in donor.special):
             right = wording.listing(f"{index} ({donor.name(index)})" for index in sorted(wanted))
-            yield Check(name="stored ids", status="fail", message=f"{where} ({donor.name(own.id)}), not {right}")
-    if base.counts_from_pad and _pad_ids(output) != _pad_ids(base.checkpoint):
-        message = "the model counts positions from pad_token_id, which has changed, so they need training again"
-        yield Check(name="stored ids", status="warn", message=message)
+            yield Check(name="stored ids", status="fail", message=f"{where} ({donor.name(entry.id)}), not {right}")
     stops = set(stop_ids(output))
-    kept = {rule.matching.counterpart(index) for index in stop_ids(rule.base)} - {None}
-    if missed := sorted(index for index in kept if index is not None and index not in stops):
-        message = "generation no longer stops where the base's did"
-        yield Check(
-            name="stored ids", status="warn", message=message, count=len(missed), examples=donor.examples(missed)
-        )
+    for whose, due in (("base", rule.base_stops()), ("donor", rule.donor_stops() if base.generates else [])):
+        if missed := sorted(set(due) - stops):
+            message, examples = f"generation no longer stops where the {whose}'s did", donor.examples(missed)
+            yield Check(name="stored ids", status="warn", message=message, count=len(missed), examples=examples)
 
 
 def tokenizer(donor: Behaviour, output: Behaviour | None) -> Iterator[Check]:
     if output is None:
-        yield Check(name="tokenizer", status="fail", message="it does not load")
+        yield Check(name=TOKENIZER, status="fail", message="it does not load")
         return
     for fault in output.stale:
-        yield Check(name="tokenizer", status="fail", message=fault)
+        yield Check(name=TOKENIZER, status="fail", message=fault)
     if differences := list(output.differences(donor)):
         message = f"loaded with AutoTokenizer, it differs from the donor's in {wording.count(len(differences), 'way')}"
-        yield Check(name="tokenizer", status="fail", message=message, count=len(differences), examples=differences[:3])
-
-
-def _pad_ids(checkpoint: Checkpoint) -> set[int]:
-    return {own.id for own in stored_ids(checkpoint) if own.role == "pad"}
+        yield Check(name=TOKENIZER, status="fail", message=message, count=len(differences), examples=differences[:3])

@@ -1,4 +1,4 @@
-"""A model's token-indexed tensors, each seen as a matrix with a row for each token."""
+"""A model's token-indexed tensors, each seen as a matrix with a row for each token, and statistics of their rows."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,13 +17,13 @@ from regraft.formats.jsonfiles import Json
 from regraft.models.classes import Classes
 from regraft.models.roles import token_tables
 from regraft.models.view import ModelView, view_of
+from regraft.models.vocabulary import Vocabulary
 from regraft.tensors.derived import axis_moved, part_of
 from regraft.tensors.reader import Reader
 from regraft.tensors.rows import gather_rows
 from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
 from regraft.tensors.value import Value, as_bytes, as_tensor
 from regraft.vocab.matching import Ids
-from regraft.vocab.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ class TokenModel:
                 if old != new and name in tensors and not larger.unchecked
             }
             axes = grown | {name: axis for name, axis in axes.items() if not grown or name not in architecture.shapes}
-        named = (name for name, table in by_header.items() if table.role == "embedding")
-        embedding = next((name for name in (f"{architecture.embedding}.weight", *named) if name in axes), None)
+        embeddings = (name for name, table in by_header.items() if table.role == "embedding")
+        embedding = next((name for name in (f"{architecture.embedding}.weight", *embeddings) if name in axes), None)
         if embedding is None:
             raise RegraftError(f"{checkpoint.label} has no token embedding, so it cannot take a tokenizer.")
         heads = {f"{architecture.head}.weight", *(name for name, table in by_header.items() if table.role == "head")}
@@ -111,16 +111,17 @@ class TokenModel:
     def embedding(self) -> TokenMatrix:
         return next(iter(self.tables.values()))
 
+    def name_in_memory(self, key: str) -> str:
+        return self.view.architecture.renamed(key) or key
+
     @property
-    def counts_from_pad(self) -> bool:
-        """Whether positions start after the pad token's id, as RoBERTa's do."""
+    def generates(self) -> bool:
         model = self.view.architecture.model
-        modules = model.named_modules() if model is not None else ()
-        return any("position" in name and getattr(module, "padding_idx", None) is not None for name, module in modules)
+        return model is not None and bool(model.can_generate())
 
     @cached_property
     def distinct(self) -> dict[str, TokenMatrix]:
-        """Without the tied aliases."""
+        """The tables without their tied aliases."""
         first: dict[Value, str] = {}
         return {name: table for name, table in self.tables.items() if first.setdefault(table.value, name) == name}
 
@@ -162,9 +163,9 @@ def row_batches(matrix: Value) -> list[tuple[tuple[range, ...], int]]:
 
 _NEVER_IN_UTF8 = {bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100))}
 _FEWEST_IDLE, _MOST_IDLE = 3, 32
-_VANISHED = 0.02
-"""Of the usual norm. Weight decay shrinks a row that gets no gradient."""
-_HUDDLED = 0.15
+VANISHED = 0.02
+"""A share of the usual norm. Weight decay shrinks a row that gets no gradient."""
+_CLUSTERED = 0.15
 """In a head, all tokens that never occur are pushed to one place. This is a share of the usual distance from it."""
 
 
@@ -172,39 +173,39 @@ _HUDDLED = 0.15
 class RowStatistics:
     norms: NDArray[np.float32]
     mean: Tensor
-    """Padding aside."""
+    """The mean of the rows that have a token."""
     usual: float
     """The median norm."""
     untrained: NDArray[np.bool_]
 
     @property
     def vanished(self) -> NDArray[np.bool_]:
-        return self.norms <= _VANISHED * self.usual
+        return self.norms <= VANISHED * self.usual
 
 
 def statistics_of(runner: Runner, base: TokenModel, vocabulary: Vocabulary) -> dict[Value, RowStatistics]:
     floats = (table for table in base.distinct.values() if table.value.spec.is_float)
-    return {table.value: survey(runner, table.matrix, vocabulary) for table in floats}
+    return {table.value: row_statistics(runner, table.matrix, vocabulary) for table in floats}
 
 
-def survey(runner: Runner, matrix: Value, vocabulary: Vocabulary) -> RowStatistics:
+def row_statistics(runner: Runner, matrix: Value, vocabulary: Vocabulary) -> RowStatistics:
     rows = matrix.spec.shape[0]
-    used = min(rows, len(vocabulary))
+    used = min(rows, vocabulary.size)
     idle = (
         [index for index in range(used) if vocabulary.meanings[index] in _NEVER_IN_UTF8],
         [index for index in range(used) if vocabulary.is_reserved(index)],
         range(used, rows),
     )
     samples = tuple(tuple(ids[-_MOST_IDLE:]) for ids in idle if len(ids) >= _FEWEST_IDLE)
-    jobs = [Job(_survey, (matrix, blocks, used, samples), nbytes) for blocks, nbytes in row_batches(matrix)]
+    jobs = [Job(_scan_rows, (matrix, blocks, used, samples), nbytes) for blocks, nbytes in row_batches(matrix)]
     norms, distances, sums = map(np.concatenate, zip(*runner.run("Reading rows", jobs), strict=True))
     mean = sums.sum(0) / used
     usual = float(np.median(norms[:used][norms[:used] > 0])) if norms[:used].any() else 0.0
-    untrained = (norms <= _VANISHED * usual) | (distances < _HUDDLED * np.median(distances[:used]))
+    untrained = (norms <= VANISHED * usual) | (distances < _CLUSTERED * np.median(distances[:used]))
     return RowStatistics(norms, torch.from_numpy(mean).float(), usual, untrained)
 
 
-def _survey(
+def _scan_rows(
     reader: Reader, matrix: Value, blocks: tuple[range, ...], used: int, samples: tuple[tuple[int, ...], ...]
 ) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.float64]]:
     """Each row's norm and its distance from where idle rows lie, and the sum of the rows that are used."""

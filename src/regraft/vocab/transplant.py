@@ -1,248 +1,260 @@
-"""The planner behind `transplant`."""
+"""`transplant`: decide every row and id of the output, write it, and audit it before it is published."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 
 from regraft import wording
+from regraft.checkpoint import decision
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import vocab_size, with_dtype
-from regraft.checkpoint.staging import Stage, Target
 from regraft.data.text import TextFile
 from regraft.data.token_lists import Listed
-from regraft.engine.digests import digest_files, table_of
-from regraft.engine.runner import Runner
-from regraft.engine.writer import Plan, write
+from regraft.engine.writer import Plan
 from regraft.errors import RegraftError, refuse_if
-from regraft.formats.datafiles import DONOR
-from regraft.formats.receipt import Entry, Input
+from regraft.formats.receipt import Entry
 from regraft.inputs import Model
-from regraft.models.classes import Classes
 from regraft.models.identity import identify
-from regraft.models.running.footprint import room_for
 from regraft.models.view import unchecked_warning
-from regraft.options import SELF
-from regraft.provenance import describe_files, describe_inputs
+from regraft.models.vocabulary import Vocabulary
 from regraft.tensors.derived import Joined, cast
+from regraft.tensors.names import is_in_component
 from regraft.tensors.spec import DTypeRule, main_dtype
 from regraft.tensors.value import Value
-from regraft.vocab.arguments import TransplantOptions
-from regraft.vocab.audit import AuditFindings, Examination, sizes_of
+from regraft.vocab.arguments import TransplantOptions, donor_tables
+from regraft.vocab.audit import AuditFindings, check_text, check_weights, sizes_of
 from regraft.vocab.behaviour import Behaviour
-from regraft.vocab.bits_per_byte import BITS, Before, measure_base
+from regraft.vocab.bits_per_byte import BITS, measure_base, measuring_need
 from regraft.vocab.matching import Matching, Speller, mapped_tokens
-from regraft.vocab.new_rows import Filling, donor_tables
+from regraft.vocab.new_rows import ComputedRows, RowPlan, assembled, compute_rows, plan_rows
+from regraft.vocab.positions import POSITIONS, position_offsets, shift_positions
 from regraft.vocab.results import TransplantResult
-from regraft.vocab.row_checks import IDENTICAL
 from regraft.vocab.stored_ids import IdRule
+from regraft.vocab.structure_checks import TOKENIZER
 from regraft.vocab.tables import TokenModel, resized
-from regraft.vocab.tokenizer_files import dress, with_added
-from regraft.vocab.vocabulary import Vocabulary, tokenizer_of
+from regraft.vocab.tokenizer_files import StoredTokenizer, store_tokenizer, with_added
+from regraft.workspace import Workspace
 
 _BYTES_PER_TOKEN = 1300
 """What a vocabulary takes with its tokenizer."""
 _FORCIBLE = {
     BITS: "Try another --method, or pass --force to write it anyway.",
-    "tokenizer": "Mend the donor's tokenizer, or pass --force to write it anyway.",
+    TOKENIZER: "Mend the donor's tokenizer, or pass --force to write it anyway.",
+    POSITIONS: "Use a donor whose pad token has the base's id, or pass --force and train the model again.",
 }
 
 
-class Transplantation:
-    def __init__(
-        self,
-        runner: Runner,
-        base: Model,
-        donor: Model | Listed[list[str]],
-        mapping: Listed[dict[str, str]] | None,
-        settings: TransplantOptions,
-        *,
-        measures: bool,
-    ) -> None:
-        self.measures = measures
-        self.runner, self.settings, self.classes = runner, settings, Classes(settings.trust_remote_code)
-        self.added, self.mapping = donor if isinstance(donor, Listed) else None, mapping
-        self.notes: list[str] = []
-        self.base = TokenModel.of(runner, self.classes, base.checkpoint(runner, self.classes))
-        if broken := self.base.view.misshapen:
-            raise RegraftError(f"The config of {base.label} disagrees with the shape of {wording.listing(broken, 3)}.")
-        old_tokenizer, base_rows = self._tokenizer(self.base.checkpoint), self.base.embedding.rows
-        if isinstance(donor, Listed):
-            self.donor, tokenizer = self._with_added(donor)
-        else:
-            self.donor = donor.checkpoint(runner, self.classes)
-            tokenizer = self._tokenizer(self.donor)
-        old, new = Vocabulary.of(old_tokenizer), Vocabulary.of(tokenizer)
-        runner.budget.keep(_BYTES_PER_TOKEN * (len(old) + len(new)))
-        speller = Speller(old_tokenizer, old, base_rows)
-        self.matching = Matching.of(old, new, base_rows)
-        if mapping:
-            self.matching = self.matching.with_mapped(mapped_tokens(mapping, new, speller))
-        self.rows = self._rows()
+@dataclass(frozen=True, eq=False)
+class TransplantPlan:
+    """All that is decided before any new row is computed."""
 
-        self.ids = IdRule(self.matching, self.base.checkpoint, self.donor)
-        self._require_essential_ids()
-        self.rule = DTypeRule(main_dtype(value.spec for value in self.base.checkpoint.tensors.values()), settings.dtype)
-        model = self.ids.applied()
-        config = resized(model.config, self.rows)
-        model = model.with_config(with_dtype(config, settings.dtype) if settings.dtype else config)
-        self.wanted = Behaviour.of(tokenizer, new)
-        self.dressed = dress(
-            model, old, self.donor, tokenizer, new, self.wanted, trust_remote_code=settings.trust_remote_code
-        )
-        to_measure = max(map(room_for, (self.base.checkpoint, self._outline()))) if measures else 0
-        self.filling = Filling(runner, self.base, self.donor, self.matching, speller, settings, self.rows, to_measure)
+    original: Checkpoint
+    """The base as it is stored. `rows.base` differs from it only for a decision model, of which it is the encoder."""
+    rows: RowPlan
+    ids: IdRule
+    positions: Mapping[str, Value]
+    """The tables of positions that move with the pad id, by their names in memory."""
+    dtypes: DTypeRule
+    wanted: Behaviour
+    tokenizer: StoredTokenizer
 
-    def preview(self, target: Target) -> TransplantResult:
-        tables = {own.value: self.filling.assembled(name, own, self.rule) for name, own in self.base.distinct.items()}
-        output, matching, base = self._output(target, tables), self.matching, self.base.checkpoint
-        return TransplantResult(
-            base=base.label,
-            donor=None if self.added else self.donor.label,
-            output=target.label,
-            dry_run=True,
-            method=self.filling.method,
-            k=self.filling.k,
-            sizes=sizes_of(matching, base, self.donor, output, len(matching.donor.ids)),
-            shared=len(matching.shared),
-            new=len(matching.new),
-            padding=self.rows - len(matching.donor.ids),
-            by_role=matching.role_names,
-            anchors=len(self.filling.anchors),
-            untrained=[str(matching.donor.tokens[index]) for index in self.filling.untrained],
-            mapped=list(matching.mapped),
-            ids=self.ids.changes(),
-            tables=self._rebuilt(),
-            size=Plan.for_model(output.tensors, output.files, self.settings.shard_size).nbytes,
-            spared=[name for name, value in base.tensors.items() if self.rule.spares(value.spec)],
-            notes=[*base.notes, *self.notes, *self.dressed.notes, *self.filling.notes],
-            warnings=[*base.warnings, *unchecked_warning(self.base.view), *self.dressed.warnings, *self._warnings()],
+    def output(self, label: str, computed: Mapping[Value, Sequence[ComputedRows]]) -> Checkpoint:
+        """Any new row that is not among the `computed` is the mean row."""
+        base = self.rows.base
+        tables = {
+            table.value: assembled(self.rows, name, self.dtypes, computed.get(table.value, ()))
+            for name, table in base.distinct.items()
+        }
+        tensors = {}
+        for key, value in base.checkpoint.tensors.items():
+            if (name := base.name_in_memory(key)) in base.tables:
+                tensors[key] = tables[base.tables[name].value]
+            else:
+                tensors[key] = cast(self.positions.get(name, value), self.dtypes.of(value.spec), key)
+        return decision.from_encoder(
+            Checkpoint(label, tensors, self.tokenizer.files, self.original.sources), self.original
         )
 
-    def run(self, stage: Stage, text: TextFile | None) -> TransplantResult:
-        runner, settings, result = self.runner, self.settings, self.preview(stage.target)
-        before: Before | str | None = None
-        if self.measures:  # First, so that a text that is too short costs no time.
-            before = measure_base(runner, self.classes, self.base.checkpoint, text, settings.max_tokens, settings.seed)
-        output = self._output(stage.target, self.filling.tables(self.rule, stage.scratch))
-        written = write(runner, stage, Plan.for_model(output.tensors, output.files, settings.shard_size))
-        saved = replace(output, tensors=written.tensors, sources=())
-        examination = Examination(runner, self.classes, self.base, self.filling.surveys, self.ids, saved)
-        findings = examination.of_weights(self.wanted, self.dressed.behaviour)
-        self._refuse_faults(findings, stage.target)
-        if before is not None:
-            findings = examination.of_text(findings, before, settings.seed)
-            self._refuse_faults(findings, stage.target)
-        doubts = [own.sentence for own in findings.checks if own.status != "pass"]
-        expected = [own for own in doubts if result.method == "mean" and IDENTICAL in own]
-        alike = ["Mean rows are alike by definition, which the checks count as a warning."] * bool(expected)
-        result = result.model_copy(
-            update={
-                "dry_run": False,
-                "checks": findings.checks,
-                "norms": findings.norms,
-                "scores": findings.scores,
-                "residual": self.filling.residual,
-                "fingerprint": identify(runner, self.classes, saved),
-                "notes": [*result.notes, *findings.notes, *alike],
-                "warnings": [*result.warnings, *(own for own in doubts if own not in expected)],
-            }
-        )
-        measured_on = (text.label if text else SELF) if self.measures else None
-        options = asdict(settings) | {"method": result.method, "k": result.k, "vocab_size": self.rows}
-        options |= {"text": measured_on, "device": runner.device}
-        written.publish(
-            "transplant", options, [*self._inputs(), *describe_files("text", text)], self._account(), result
-        )
-        return result
+    @property
+    def account(self) -> list[Entry]:
+        base, entries = self.rows.base, []
+        for tensor, key in zip(self.original.tensors, base.checkpoint.tensors, strict=True):
+            if (name := base.name_in_memory(key)) in base.tables:
+                entries.append(Entry(tensor=tensor, action="rebuilt", reason="it is indexed by token"))
+            elif name in self.positions:
+                entries.append(Entry(tensor=tensor, action="rebuilt", reason="its rows are counted from the pad id"))
+            else:
+                entries.append(Entry(tensor=tensor, action="copied"))
+        return entries
 
-    def _tokenizer(self, checkpoint: Checkpoint) -> Any:
-        return tokenizer_of(checkpoint, trust_remote_code=self.settings.trust_remote_code)
 
-    def _with_added(self, listed: Listed[list[str]]) -> tuple[Checkpoint, Any]:
-        base = self.base.checkpoint
-        tokenizer = self._tokenizer(base)
-        known = tokenizer.get_vocab()
-        if not (tokens := [token for token in listed.content if token not in known]):
-            raise RegraftError(f"{base.label} has every token in {listed.label} already.")
-        if had := [repr(token) for token in listed.content if token in known]:
-            self.notes.append(f"{base.label} has {wording.listing(had)} already.")
-        tokenizer.add_tokens(tokens)
-        return with_added(base, tokenizer), tokenizer
+def transplant_tokenizer(
+    work: Workspace,
+    base: Model,
+    donor: Model | Listed[list[str]],
+    mapping: Listed[dict[str, str]] | None,
+    text: TextFile | None,
+    options: TransplantOptions,
+) -> TransplantResult:
+    plan = plan_transplant(work, work.load(base), donor, mapping, options)
+    rows, label = plan.rows, work.target.label
+    shard_size = decision.shard_size_for(plan.original, options.shard_size)
+    outline = plan.output(label, {})
+    files = Plan.for_model(outline.tensors, outline.files, shard_size)
+    result = _preview(plan, outline, files.nbytes, None if isinstance(donor, Listed) else donor.label)
+    if work.dry_run:
+        return work.publish(files, plan.account, result, {})
 
-    def _rows(self) -> int:
-        needed, asked = len(self.matching.donor), self.settings.vocab_size
-        if asked is not None and asked < needed:
-            raise RegraftError(f"--vocab-size {asked} is too small: the tokenizer needs {needed} rows.")
-        stored = (value.spec.shape[0] for value in donor_tables(self.donor).values())
-        return asked or max(needed, vocab_size(self.donor.config) or next(stored, 0))
+    folder = work.scratch
+    # The base is measured first, so that a text that is too short costs no time.
+    before = measure_base(work, rows.base.checkpoint, text, options.max_tokens) if options.text else None
+    computed, residual = compute_rows(work.runner, folder, rows)
+    output = plan.output(label, computed)
+    written = work.write(Plan.for_model(output.tensors, output.files, shard_size))
+    saved = replace(output, tensors={name: written.tensors[name] for name in output.tensors}, sources=())
+    findings = check_weights(
+        work,
+        rows.base,
+        rows.base_statistics,
+        plan.ids,
+        decision.as_encoder(saved),
+        plan.wanted,
+        plan.tokenizer.behaviour,
+    )
+    _refuse_faults(findings, label, options.force)
+    if before is not None:
+        findings = check_text(work, rows.base, rows.matching, findings, before)
+        _refuse_faults(findings, label, options.force)
+    _report(work, findings, rows.method)
+    measured = {"checks": findings.checks, "norms": findings.norms, "scores": findings.scores, "residual": residual}
+    fingerprint = identify(work.runner, work.classes, saved)
+    result = result.model_copy(update={**measured, "dry_run": False, "fingerprint": fingerprint})
+    used = asdict(options) | {"method": rows.method, "k": rows.k, "vocab_size": rows.rows, "seed": work.seed}
+    used |= {"trust_remote_code": work.classes.trust_remote_code, "device": work.runner.device}
+    return work.publish(written, plan.account, result, used)
 
-    def _require_essential_ids(self) -> None:
-        needs_pad = self.base.counts_from_pad or bool(self.base.checkpoint.config.get("is_encoder_decoder"))
-        names = {own.role: self.matching.base.name(own.id) for own in self.ids.missed(needs_pad=needs_pad)}
-        problems = [
-            f"Its {role} token is {name}, which {self.donor.label} lacks. Give a spare token that text with --map."
-            for role, name in names.items()
-        ]
-        refuse_if([] if self.settings.force else problems, f"{self.base.checkpoint.label} would not run")
 
-    def _parameter(self, key: str) -> str:
-        return self.base.view.architecture.renamed(key) or key
+def plan_transplant(
+    work: Workspace,
+    original: Checkpoint,
+    new_tokens: Model | Listed[list[str]],
+    mapping: Listed[dict[str, str]] | None,
+    options: TransplantOptions,
+) -> TransplantPlan:
+    base = TokenModel.of(work.runner, work.classes, decision.as_encoder(original))
+    if broken := base.view.misshapen:
+        raise RegraftError(f"The config of {original.label} disagrees with the shape of {wording.listing(broken, 3)}.")
+    work.warnings += unchecked_warning(base.view)
+    old = Vocabulary(base.checkpoint, work.classes.tokenizer)
+    if isinstance(new_tokens, Listed):
+        new = with_added(work, old, new_tokens)
+    else:
+        new = Vocabulary(work.load(new_tokens), work.classes.tokenizer)
+    matching, speller = Matching.of(old, new, base.embedding.rows), Speller(old, base.embedding.rows)
+    if mapping:
+        matching = matching.with_mapped(mapped_tokens(mapping, new, speller))
+    size, ids = _number_of_rows(new, options.vocab_size), IdRule(matching, base.checkpoint, new.model)
+    if not options.force:
+        refuse_if(_missing_tokens(base, ids), f"{original.label} would not run")
 
-    def _rebuilt(self) -> list[str]:
-        return [key for key in self.base.checkpoint.tensors if self._parameter(key) in self.base.tables]
+    model = ids.applied(generates=base.generates)
+    config = resized(model.config, size)
+    model = model.with_config(with_dtype(config, options.dtype) if options.dtype else config)
+    model, positions = shift_positions(work.classes, base.view, model)
+    if positions:
+        work.notes.append(f"Moved the rows of {wording.listing(positions)}, since they are counted from the pad id.")
+    wanted = Behaviour.of(new, new)
+    tokenizer = store_tokenizer(work, model, old, new, wanted)
+    work.warnings += _warnings(base, ids)
 
-    def _output(self, target: Target, tables: Mapping[Value, Value]) -> Checkpoint:
-        base = self.base.checkpoint
-        tensors = {key: cast(value, self.rule.of(value.spec), key) for key, value in base.tensors.items()}
-        tensors |= {key: tables[self.base.tables[self._parameter(key)].value] for key in self._rebuilt()}
-        return Checkpoint(target.label, tensors, self.dressed.files, base.sources)
+    to_measure = measuring_need(base.checkpoint, _with_rows(base, size)) if options.text else 0
+    kept = _BYTES_PER_TOKEN * (old.size + new.size)
+    rows = plan_rows(work, base, matching, speller, options, size, later_need=to_measure, kept=kept)
+    dtypes = DTypeRule(main_dtype(value.spec for value in original.tensors.values()), options.dtype)
+    return TransplantPlan(original, rows, ids, positions, dtypes, wanted, tokenizer)
 
-    def _outline(self) -> Checkpoint:
-        """A checkpoint with the output's shapes."""
-        base = self.base.checkpoint
-        tables = {key: self.base.tables[self._parameter(key)] for key in self._rebuilt()}
-        blank = {key: Joined(own.value.spec.as_shape(*own.shape_for(self.rows)), ()) for key, own in tables.items()}
-        return replace(base, tensors={**base.tensors, **blank})
 
-    def _warnings(self) -> Iterator[str]:
-        old, new = self.matching.base, self.matching.donor
-        lost: dict[str, dict[str, None]] = {}
-        for stored in self.ids.lost():
-            lost.setdefault(stored.role, {})[old.name(stored.id)] = None
-        lost.pop("pad", None)  # Any token can pad.
-        for role, names in lost.items():
-            yield f"The base's {role}, {wording.listing(names)}, is gone. --map can give its row to another token."
-        framing = {self.matching.sources[index] for index in new.frame if index < len(new)}
-        if dropped := old.examples(index for index in old.frame if index not in framing):
-            yield f"The base expects {', '.join(dropped)} with each text, and the donor's tokenizer adds no such row."
+def _number_of_rows(donor: Vocabulary, asked: int | None) -> int:
+    if asked is not None and asked < donor.size:
+        raise RegraftError(f"--vocab-size {asked} is too small: the tokenizer needs {donor.size} rows.")
+    stored = (value.spec.shape[0] for value in donor_tables(donor.model).values())
+    return asked or max(donor.size, vocab_size(donor.model.config) or next(stored, 0))
 
-    def _refuse_faults(self, findings: AuditFindings, target: Target) -> None:
-        faults = [check for check in findings.checks if check.status == "fail"]
-        if all(check.name in _FORCIBLE for check in faults):
-            problems = [] if self.settings.force else [f"{check.sentence}. {_FORCIBLE[check.name]}" for check in faults]
-        else:
-            problems = [f"{check.sentence}." for check in faults]
-        refuse_if(problems, f"{target.label} was not written, because it fails its audit")
 
-    def _inputs(self) -> Iterator[Input]:
-        runner, base = self.runner, self.base.checkpoint
-        yield from describe_inputs(runner, "base", base, identify(runner, self.classes, base))
-        read = self.filling.teachers
-        for place, source in enumerate(self.donor.sources):
-            yield Input(
-                role=f"{DONOR} adapter" if place else DONOR,
-                source=source.location.label,
-                revision=source.location.revision,
-                fingerprint=table_of(runner, read).id if read else None,
-                files=digest_files(runner, {}, source.files),
-            )
-        yield from describe_files("tokens", self.added) + describe_files("map", self.mapping)
+def _missing_tokens(base: TokenModel, ids: IdRule) -> Iterator[str]:
+    """The tokens without which the base cannot run, and which the donor lacks."""
+    old, new, donor = ids.matching.base, ids.matching.donor, ids.donor.label
+    needs_pad = bool(position_offsets(base.view.architecture) or base.checkpoint.config.get("is_encoder_decoder"))
+    for role, name in {stored.role: old.name(stored.id) for stored in ids.missed(needs_pad=needs_pad)}.items():
+        yield f"Its {role} token is {name}, which {donor} lacks. Give a spare token that text with --map."
+    for role in decision.TOKEN_ROLES if decision.is_decision_model(base.checkpoint) else ():
+        if role not in new.roles:
+            yield f"A decision model needs a {role} token, and {donor} has none. Name one in its tokenizer's config."
 
-    def _account(self) -> list[Entry]:
-        rebuilt = set(self._rebuilt())
-        return [
-            Entry(tensor=key, action="rebuilt", reason="it is indexed by token")
-            if key in rebuilt
-            else Entry(tensor=key, action="copied")
-            for key in self.base.checkpoint.tensors
-        ]
+
+def _with_rows(base: TokenModel, rows: int) -> Checkpoint:
+    """A checkpoint with the output's shapes, for estimating memory."""
+    tensors = dict(base.checkpoint.tensors)
+    for key in tensors:
+        if table := base.tables.get(base.name_in_memory(key)):
+            tensors[key] = Joined(table.value.spec.as_shape(*table.shape_for(rows)), ())
+    return replace(base.checkpoint, tensors=tensors)
+
+
+def _warnings(base: TokenModel, ids: IdRule) -> Iterator[str]:
+    matching, old, new = ids.matching, ids.matching.base, ids.matching.donor
+    lost: dict[str, dict[str, None]] = {}
+    for stored in ids.lost():
+        lost.setdefault(stored.role, {})[old.name(stored.id)] = None
+    lost.pop("pad", None)  # Any token can pad.
+    for role, names in lost.items():
+        yield f"The base's {role}, {wording.listing(names)}, is gone. --map can give its row to another token."
+    framing = {matching.sources[index] for index in new.frame if index < new.size}
+    if dropped := old.examples(index for index in old.frame if index not in framing):
+        yield f"The base expects {', '.join(dropped)} with each text, and the donor's tokenizer adds no such row."
+    if in_components := [name for name in base.tables if is_in_component(name)]:
+        yield f"Rebuilt {wording.listing(in_components)} too. Correct any vocabulary size in that component's config."
+    if decision.is_decision_model(base.checkpoint):
+        yield "The temperatures were fitted under the old tokenizer. Fit them again with `regraft calibrate`."
+
+
+def _preview(plan: TransplantPlan, output: Checkpoint, nbytes: int, donor: str | None) -> TransplantResult:
+    rows, matching = plan.rows, plan.rows.matching
+    tokens = len(matching.donor.used_ids)
+    return TransplantResult(
+        base=plan.original.label,
+        donor=donor,
+        output=output.label,
+        dry_run=True,
+        method=rows.method,
+        k=rows.k,
+        sizes=sizes_of(matching, rows.base.checkpoint, plan.ids.donor, decision.as_encoder(output), tokens),
+        shared=len(matching.shared),
+        new=len(matching.new),
+        padding=rows.rows - tokens,
+        by_role=matching.role_names,
+        anchors=len(rows.anchors),
+        untrained=[str(matching.donor.tokens[index]) for index in rows.untrained],
+        mapped=list(matching.mapped),
+        ids=plan.ids.changes(),
+        tables=[entry.tensor for entry in plan.account if entry.action == "rebuilt"],
+        size=nbytes,
+        spared=[name for name, value in plan.original.tensors.items() if plan.dtypes.spares(value.spec)],
+    )
+
+
+def _refuse_faults(findings: AuditFindings, label: str, force: bool) -> None:
+    faults = [check for check in findings.checks if check.status == "fail"]
+    if all(check.name in _FORCIBLE for check in faults):
+        problems = [] if force else [f"{check.sentence}. {_FORCIBLE[check.name]}" for check in faults]
+    else:
+        problems = [f"{check.sentence}." for check in faults]
+    refuse_if(problems, f"{label} was not written, because it fails its audit")
+
+
+def _report(work: Workspace, findings: AuditFindings, method: str) -> None:
+    """Each check that did not pass is a warning, unless the method was bound to cause it."""
+    expected = [check for rows in findings.rows.values() for check in rows.check_identical() if method == "mean"]
+    work.notes += findings.notes
+    if expected:
+        work.notes.append("Mean rows are alike by definition, which the checks count as a warning.")
+    work.warnings += [check.sentence for check in findings.checks if check.status != "pass" and check not in expected]
