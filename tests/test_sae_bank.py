@@ -19,7 +19,9 @@ from transformers import PreTrainedTokenizerFast
 
 import regraft
 from regraft import RegraftError
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine.runner import Runner
+from regraft.models.vocabulary import Vocabulary
 from regraft.sae import neighbours
 from regraft.sae.autoencoder import Directions
 from regraft.sae.windows import WindowCodec
@@ -33,7 +35,8 @@ def byte_level():
     backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_tokens(["<think>", "é €", "né"])
-    return WindowCodec("bytes", PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    return WindowCodec(Vocabulary(Checkpoint("bytes", {}, {}, ()), lambda _: tokenizer))
 
 
 BYTES = byte_level()
@@ -329,5 +332,5 @@ class TestShow:
 @given(st.lists(st.integers(-1, 259) | st.integers(256, 259), min_size=1), st.text())
 def test_joining_bytes_decodes_as_the_tokenizer_does(noise, text):
     ids = [*BYTES.encode([text])[0][1:], *noise]
-    expected = BYTES.tokenizer.decode([own for own in ids if own >= 0], skip_special_tokens=True).strip()
+    expected = BYTES.vocabulary.tokenizer.decode([own for own in ids if own >= 0], skip_special_tokens=True).strip()
     assert BYTES.texts(np.array([ids])) == [expected]

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from saes import jumprelu, pre, top_k
+from safetensors.torch import load_file
 
 import regraft
 from regraft import RegraftError
@@ -33,6 +34,11 @@ CASES = {
     "topk before version 6": (
         saes.saelens,
         {"architecture": "standard", "activation_fn_str": "topk", "activation_fn_kwargs": {"k": 3}},
+        top_k(pre(X), 3),
+    ),
+    "topk as version 3 trains it": (
+        saes.saelens,
+        {"architecture": "standard", "activation_fn": "topk", "activation_fn_kwargs": {"k": 3}},
         top_k(pre(X), 3),
     ),
     "rescaled topk": (
@@ -92,6 +98,18 @@ def test_the_quick_top_k_is_torchs(k, columns, with_ties):
     assert all(len(set(row)) == k for row in kept.tolist())
 
 
+def test_float64_is_rounded_before_it_reaches_a_device(base, tmp_path):
+    """MPS has no float64. `--device mps --simulate` refuses it too."""
+    model, text = saes.model_in(base), tiny.write_rows(tmp_path / "text.jsonl", tiny.sentences(9))
+    for dtype in (torch.float32, torch.float64):
+        sae = saes.saelens(tmp_path / f"sae-{dtype}", {name: tensor.to(dtype) for name, tensor in OWN.items()})
+        regraft.sae_scan(model, sae, tmp_path / str(dtype), text=text, maemm=True)
+        execution = tiny.read_json(tmp_path / str(dtype) / "regraft.json")["execution"]
+        assert "retried_on_cpu" not in execution
+    single, double = (load_file(tmp_path / f"torch.float{bits}/max_acts.safetensors") for bits in (32, 64))
+    assert single["max_acts"].equal(double["max_acts"])
+
+
 def test_a_matrix_of_several_blocks_is_transposed(tmp_path):
     own = saes.weights(features=5000, width=300)
     assert saes.loaded(saes.saelens(tmp_path, own)).encoder.equal(own["W_enc"].T)
@@ -101,6 +119,9 @@ def test_a_matrix_of_several_blocks_is_transposed(tmp_path):
     ("write", "settings", "message"),
     [
         (saes.saelens, {"architecture": "matching_pursuit"}, "is a SAELens matching_pursuit"),
+        (saes.saelens, {"architecture": "standard", "activation_fn": "tanh-relu"}, "is a SAELens tanh-relu"),
+        (saes.saelens, {"architecture": "standard", "activation_fn": "topk"}, "Its k is None"),
+        (saes.saelens, {"activation_fn_str": "topk"}, "is a SAELens jumprelu with the activation topk"),
         (saes.saelens, {"own": OWN | {"W_skip": torch.eye(32)}}, "is a transcoder"),
         (saes.saelens, {"own": OWN | {"gain": torch.ones(3)}}, "further tensors gain"),
         (saes.saelens, {"d_sae": 50}, "has d_sae 50; its tensors have 48 features"),

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Literal
 
 import regraft
@@ -40,7 +39,7 @@ Center = Annotated[
 InputScale = Annotated[float | None, Option("X", "Multiplies the activations before they are encoded.")]
 BatchSize = Annotated[int, Option("N", "The sequences in a forward pass.")]
 BATCH_SIZE = 32
-MaxActs = Annotated[PathLike, Argument("MAXACTS", f"A scan, or maemm's max-acts. {_DATA_FORMS}")]
+MaxActs = Annotated[PathLike, Argument("MAXACTS", f"A scan, or max-acts as maemm saves them. {_DATA_FORMS}")]
 Tokenizer = Annotated[PathLike, Option("MODEL", "The model that was scanned. Only its tokenizer is read.")]
 
 
@@ -57,7 +56,7 @@ def sae_scan(
     input_scale: InputScale = None,
     window: Annotated[int, Option("N", "The tokens in a window.")] = 32,
     top: Annotated[int, Option("N", "The windows to keep for each feature.")] = 16,
-    maemm: Annotated[bool, Switch("Also write the two .pt files that maemm's trainers load.")] = False,
+    maemm: Annotated[bool, Switch("Also write the two .pt files for maemm's trainers; see `sae bank --help`.")] = False,
     batch_size: BatchSize = BATCH_SIZE,
     any_base: AnyBase = False,
     dry_run: DryRun = False,
@@ -70,36 +69,26 @@ def sae_scan(
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.ScanResult":
     """Find the windows of a corpus that activate each feature most."""
-    from regraft.checkpoint.staging import Target
-    from regraft.data.corpus import shards_of
-    from regraft.engine.runner import Runner
-    from regraft.formats.banks import Origin
-    from regraft.inputs import open_model
-    from regraft.sae.arguments import (
-        count_documents,
-        open_sae,
-        require_at_least,
-    )
+    from regraft.workspace import Workspace
 
-    require_at_least(1, window=window, top=top, batch_size=batch_size)
-    shards, files = shards_of(text), open_sae(sae)
-    layout = files.ready_to_encode(layer, module, center, input_scale, Origin())
-    opened = open_model(model, any_base=any_base)
-    sources, corpus = (*opened.sources, files.source), shards[0].file.path
-    target = Target.checked(output, sources, overwrite=overwrite, resume=resume, also=[corpus])
-    with Runner(workers, memory, ray) as runner:
-        documents = count_documents(runner, shards)
-        runner.use_torch(device)
-        from regraft.models.classes import Classes
-        from regraft.sae.scan import Scanning, Windowing
+    with Workspace("sae scan", locals()) as work:
+        from regraft.data.corpus import shards_of
+        from regraft.formats.banks import Origin
+        from regraft.sae.arguments import count_documents, open_sae, require_at_least
 
-        windowing, classes = Windowing(window, top, batch_size), Classes(trust_remote_code)
-        files = replace(files, layout=layout)
-        scanning = Scanning(runner, classes, opened, files, documents, windowing, maemm=maemm, on_ray=ray is not None)
-        if dry_run:
-            return scanning.preview(target)
-        with runner.staged(target) as stage:
-            return scanning.run(stage)
+        require_at_least(1, window=window, top=top, batch_size=batch_size)
+        shards, files = shards_of(text), open_sae(sae)
+        files = files.ready_to_encode(layer, module, center, input_scale, Origin())
+        opened = work.open_model("model", model)
+        work.add_sources([files.source])
+        work.add_files("text", shards[0].file)
+        work.set_output(output)
+        documents = count_documents(work.runner, shards)
+        work.use_torch()
+        from regraft.sae.scan import Windowing, scan_corpus
+
+        windowing = Windowing(window, top, batch_size)
+        return scan_corpus(work, opened, files, documents, windowing, maemm=maemm, on_ray=ray is not None)
 
 
 @command("regraft sae bank sae/ scan/ --tokenizer model/ -o bank/")
@@ -124,32 +113,29 @@ def sae_bank(
     memory: Memory = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.BankResult":
-    """Pair the features' directions with their best texts, as a vec bank."""
-    from regraft.checkpoint.staging import Target, staged
-    from regraft.engine.digests import hash_jobs
-    from regraft.engine.runner import Runner
-    from regraft.sae.arguments import (
-        open_max_acts,
-        open_sae,
-        open_tokenizer,
-    )
-    from regraft.sae.recipe import BankRecipe
+    """Pair the features' directions with their best texts, as a vec bank.
 
-    recipe = BankRecipe(n_features, targets, float(min_act), float(eval_frac), seed, direction)
-    files, windows, tokens = open_sae(sae), open_max_acts(max_acts), open_tokenizer(tokenizer)
-    target = Target.checked(output, (files.source, windows, *tokens.sources), overwrite=overwrite)
-    with Runner(workers, memory) as runner:
-        runner.use_torch(device)
-        with runner.ahead(hash_jobs([files.layout.encoder.stored])):
-            from regraft.sae.bank import Banking
-            from regraft.sae.windows import WindowCodec
+    A vec bank is the training set of maemm (https://github.com/ceselder/maemm), which teaches a model to write text
+    that evokes a given direction in its activations.
+    """
+    from regraft.workspace import Workspace
 
-            vocabulary = WindowCodec.load(tokens, trust_remote_code)
-        banking = Banking(runner, files, windows, tokens, vocabulary, recipe)
-        if dry_run:
-            return banking.preview(target)
-        with staged(target) as stage:
-            return banking.run(stage)
+    with Workspace("sae bank", locals()) as work:
+        from regraft.models.vocabulary import Vocabulary
+        from regraft.sae.arguments import open_max_acts, open_sae, open_tokenizer
+        from regraft.sae.recipe import BankRecipe
+
+        recipe = BankRecipe(n_features, targets, float(min_act), float(eval_frac), seed, direction)
+        files, windows, tokens = open_sae(sae), open_max_acts(max_acts), open_tokenizer(tokenizer)
+        work.add_sources([files.source, windows, *tokens.sources])
+        work.set_output(output)
+        work.use_torch()
+        with work.hashing([files.layout.encoder.stored]):
+            from regraft.sae.bank import build_bank
+
+            vocabulary = Vocabulary(tokens, work.classes.tokenizer)
+            _ = vocabulary.tokenizer  # Loading it takes long enough to hash much of the encoder.
+        return build_bank(work, files, windows, vocabulary, recipe)
 
 
 @command("regraft sae score model/ sae/ bank/ --texts generated.jsonl")
@@ -175,35 +161,28 @@ def sae_score(
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.ScoreResult":
     """Measure how well texts evoke a bank's held-out features."""
-    from regraft.data.tables import DataFile, converted, read_rows
-    from regraft.engine.runner import Runner
-    from regraft.formats import banks
-    from regraft.inputs import open_model
-    from regraft.sae.arguments import (
-        candidate_of,
-        held_out_features,
-        open_bank,
-        open_max_acts,
-        open_sae,
-        require_at_least,
-    )
+    from regraft.workspace import Workspace
 
-    require_at_least(1, batch_size=batch_size)
-    label, contents, files = os.fspath(bank), open_bank(bank), open_sae(sae)
-    held_out = held_out_features(contents, label, files.label, files.layout.features, files.layout.width)
-    if contents.info is None and max_acts is None:
-        raise RegraftError(f"{label} has no {banks.INFO} with its features' peaks in the corpus. Give --max-acts.")
-    rows = list(converted(read_rows(DataFile.at(texts), "feature"), lambda row: candidate_of(row, held_out, label)))
-    source = None if max_acts is None else open_max_acts(max_acts)
-    opened = open_model(model, any_base=any_base)
-    with Runner(workers, memory) as runner:
-        runner.use_torch(device)
-        from regraft.models.classes import Classes
-        from regraft.sae.score import Baseline, Scoring
+    with Workspace("sae score", locals()) as work:
+        from regraft.data.tables import DataFile, converted, read_rows
+        from regraft.formats import banks
+        from regraft.sae import arguments
 
-        baseline = Baseline.of(runner, label, contents, sorted(held_out), source, files)
-        files = replace(files, layout=files.ready_to_encode(layer, module, center, input_scale, baseline.origin))
-        return Scoring(runner, Classes(trust_remote_code), opened, files, baseline, rows, batch_size).run(seed)
+        arguments.require_at_least(1, batch_size=batch_size)
+        label, contents, files = os.fspath(bank), arguments.open_bank(bank), arguments.open_sae(sae)
+        held_out = arguments.held_out_features(contents, label, files)
+        if contents.info is None and max_acts is None:
+            raise RegraftError(f"{label} has no {banks.INFO} with its features' peaks in the corpus. Give --max-acts.")
+        table = read_rows(DataFile.at(texts), "feature")
+        rows = list(converted(table, lambda row: arguments.candidate_of(row, held_out, label)))
+        source = None if max_acts is None else arguments.open_max_acts(max_acts)
+        opened = work.open_model("model", model)
+        work.use_torch()
+        from regraft.sae.score import Baseline, score_texts
+
+        baseline = Baseline.of(work.runner, label, contents, sorted(held_out), source, files)
+        files = files.ready_to_encode(layer, module, center, input_scale, baseline.origin)
+        return score_texts(work, opened, files, baseline, rows, batch_size)
 
 
 @command("regraft sae show sae/ scan/ --tokenizer model/ --feature 7")
@@ -217,31 +196,21 @@ def sae_show(
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.ShowResult":
     """Print a feature's best windows, highlighted."""
-    import numpy as np
+    from regraft.workspace import Workspace
 
-    from regraft.engine.runner import Runner
-    from regraft.sae.arguments import (
-        open_max_acts,
-        open_sae,
-        open_tokenizer,
-        require_at_least,
-    )
-    from regraft.sae.results import ShowResult
+    with Workspace("sae show", {**locals(), "device": "cpu"}) as work:
+        import numpy as np
 
-    require_at_least(1, top=top)
-    files, source, tokens = open_sae(sae), open_max_acts(max_acts), open_tokenizer(tokenizer)
-    features, total = np.ravel(feature).tolist(), files.layout.features
-    if absent := [own for own in features if not 0 <= own < total]:
-        raise RegraftError(f"{files.label} has no feature {absent[0]}: its {total:,} features are 0 to {total - 1}.")
-    with Runner() as runner:
-        runner.use_torch("cpu")
-        from regraft.sae.autoencoder import fingerprint_of
-        from regraft.sae.maxacts import MaxActs, require_same_sae
-        from regraft.sae.windows import WindowCodec
+        from regraft.sae.arguments import open_max_acts, open_sae, open_tokenizer, require_at_least
 
-        windows = MaxActs.checked(source, files)
-        if windows.origin.sae_fingerprint:
-            require_same_sae(windows.origin, windows.label, fingerprint_of(runner, files.layout), files.label)
-    vocabulary = WindowCodec.load(tokens, trust_remote_code)
-    found = [windows.windows_of(own, top, vocabulary) for own in features]
-    return ShowResult(sae=files.label, max_acts=windows.label, features=found)
+        require_at_least(1, top=top)
+        files, source, tokens = open_sae(sae), open_max_acts(max_acts), open_tokenizer(tokenizer)
+        features, total = np.ravel(feature).tolist(), files.layout.features
+        if absent := [number for number in features if not 0 <= number < total]:
+            raise RegraftError(
+                f"{files.label} has no feature {absent[0]}: its {total:,} features are 0 to {total - 1}."
+            )
+        work.use_torch()
+        from regraft.sae.maxacts import show_features
+
+        return show_features(work, files, source, tokens, features, top)

@@ -18,6 +18,8 @@ from regraft.tensors.value import File, Ref
 
 VECTORS, RECORDS, SPLIT, STATS = "vecs.f32", "records.jsonl", "split.json", "build_stats.json"
 INFO = "regraft_bank.json"
+TENSOR = "vecs"
+"""The name of the vectors in a receipt."""
 _VECTOR_FILES = {VECTORS: "float32", "vecs.f16": "float16"}
 FILES = (*_VECTOR_FILES, RECORDS, SPLIT, STATS, INFO)
 # The RL trainer keeps this many directions for its own evaluation, and draws this many of the other rows for a step.
@@ -85,7 +87,7 @@ class Vectors(Container):
         return packed(b"", specs)
 
     def read(self, file: File) -> WeightsFile:
-        return WeightsFile(file, b"", {"vecs": Ref(Spec("float32", (file.size // 4,)), file, "vecs", 0)})
+        return WeightsFile(file, b"", {TENSOR: Ref(Spec("float32", (file.size // 4,)), file, TENSOR, 0)})
 
 
 def read_bank(folder: Path) -> BankFiles:

@@ -43,7 +43,7 @@ def decodes_plainly(tokenizer: Any) -> bool:
     return is_stock and not tokenizer.clean_up_tokenization_spaces
 
 
-def token_bytes(tokenizer: Any, ids: dict[str, int]) -> dict[int, bytes] | None:
+def token_bytes(tokenizer: Any, tokens: list[str | None]) -> dict[int, bytes] | None:
     """The bytes of each token that is not special, if decoding does nothing but join them."""
     if not (decodes_plainly(tokenizer) and isinstance(tokenizer.backend_tokenizer.decoder, decoders.ByteLevel)):
         return None
@@ -51,8 +51,8 @@ def token_bytes(tokenizer: Any, ids: dict[str, int]) -> dict[int, bytes] | None:
     special = {index for index, token in added.items() if token.special}
     return {
         index: token.translate(UNPRINTABLE).encode("latin-1") if _ALPHABET.issuperset(token) else token.encode()
-        for token, index in ids.items()
-        if index not in special
+        for index, token in enumerate(tokens)
+        if token is not None and index not in special
     }
 
 

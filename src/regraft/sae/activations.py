@@ -1,4 +1,4 @@
-"""A model that stops where an SAE reads, together with that SAE."""
+"""Reading a model's activations where an SAE reads them. This is the only part of the `sae` commands that runs one."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,17 +13,18 @@ from torch import Tensor
 
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine import progress
-from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.models.classes import Classes
 from regraft.models.running.footprint import require_free, room_for
 from regraft.models.running.live import LiveModel, load_live
 from regraft.models.running.sites import Site
 from regraft.models.running.taps import Tap, find_place
+from regraft.models.vocabulary import Vocabulary
+from regraft.sae.arguments import SaeFiles
 from regraft.sae.autoencoder import Sae, fingerprint_of
 from regraft.sae.layout import SaeLayout
 from regraft.sae.windows import Ids, WindowCodec, slices
 from regraft.tensors.value import Value
+from regraft.workspace import Workspace
 
 OUTLIER_FACTOR = 10
 """A token whose norm is more than this many times the median is an attention sink, and fires nearly everything."""
@@ -46,8 +47,10 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class HookedModel:
+    """A model that stops where an SAE reads, together with that SAE."""
+
     live: LiveModel
-    vocabulary: WindowCodec
+    codec: WindowCodec
     tap: Tap
     sae: Sae
     sae_label: str
@@ -58,19 +61,19 @@ class HookedModel:
     def longest(self) -> int:
         """The most tokens that the model takes after the start token."""
         limit = getattr(self.live.model.config.get_text_config(), "max_position_embeddings", None)
-        return int(min(limit or 1 << 30, self.live.tokenizer.model_max_length)) - len(self.vocabulary.start)
+        return int(min(limit or 1 << 30, self.live.tokenizer.model_max_length)) - len(self.codec.start)
 
     def read(self, windows: Sequence[Ids]) -> Batch:
         """Each window is run alone, after the start token."""
-        start, length = self.vocabulary.start, max(1, *map(len, windows))
-        rows = [[*start, *window, *[self.vocabulary.pad] * (length - len(window))] for window in windows]
+        start, length = self.codec.start, max(1, *map(len, windows))
+        rows = [[*start, *window, *[self.codec.pad] * (length - len(window))] for window in windows]
         self._require_embedded(max(map(max, rows)))
         ids = torch.tensor(rows, dtype=torch.int64, device=self.device)
         ends = torch.tensor([len(start) + len(window) for window in windows], device=self.device)
         is_real = torch.arange(ids.shape[1], device=self.device) < ends[:, None]
         hidden = self._fitted(self.tap.read(ids, is_real.long())[:, len(start) :]).float().contiguous()
         ids, is_real = ids[:, len(start) :], is_real[:, len(start) :]
-        is_special = torch.isin(ids, ids.new_tensor(self.vocabulary.special))
+        is_special = torch.isin(ids, ids.new_tensor(sorted(self.codec.vocabulary.special)))
         return Batch(ids, hidden, self.sae.seen(hidden).norm(dim=2), is_real, is_real & ~is_special)
 
     def sample(self, windows: Sequence[Ids], batch_size: int) -> tuple[Tensor, float]:
@@ -112,9 +115,10 @@ class HookedModelLoader:
     built: HookedModel | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, model: Checkpoint, classes: Classes, sae_label: str, layout: SaeLayout) -> "HookedModelLoader":
-        files = tuple((name, own.absolute() if isinstance(own, Path) else own) for name, own in model.files.items())
-        return cls(model.label, tuple(model.tensors.items()), files, classes.trust_remote_code, sae_label, layout)
+    def of(cls, work: Workspace, model: Checkpoint, sae: SaeFiles) -> "HookedModelLoader":
+        files = tuple((name, file.absolute() if isinstance(file, Path) else file) for name, file in model.files.items())
+        trusted = work.classes.trust_remote_code  # A Ray worker has to be told.
+        return cls(model.label, tuple(model.tensors.items()), files, trusted, sae.label, sae.layout)
 
     @property
     def nbytes(self) -> int:
@@ -125,9 +129,9 @@ class HookedModelLoader:
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self.label, dict(self.tensors), dict(self.files), ())
 
-    def built_here(self, runner: Runner, classes: Classes) -> "HookedModelLoader":
-        require_free(runner, f"{self.label} and {self.sae_label}", self.nbytes)
-        return replace(self, built=self._build(runner, classes))
+    def built_here(self, work: Workspace) -> "HookedModelLoader":
+        require_free(work.runner, f"{self.label} and {self.sae_label}", self.nbytes)
+        return replace(self, built=self._build(work))
 
     def on(self, device: str) -> HookedModel:
         if self.built and self.built.device == device:
@@ -135,13 +139,14 @@ class HookedModelLoader:
         with _LOADING:
             return _built_by_worker(replace(self, built=None), device)
 
-    def _build(self, runner: Runner, classes: Classes) -> HookedModel:
-        live = load_live(runner, classes, self._checkpoint, {})
+    def _build(self, work: Workspace) -> HookedModel:
+        runner, checkpoint = work.runner, self._checkpoint
+        live = load_live(runner, work.classes, checkpoint, {})
         tap = Tap(live.model, find_place(live.model, self.layout.site or Site(), self.label), self.label)
-        vocabulary, sae = WindowCodec(self.label, live.tokenizer), Sae.load(runner, self.layout)
-        vocabulary.encode([""])  # The first call resets its padding and truncation, which threads cannot do at once.
+        codec, sae = WindowCodec(Vocabulary(checkpoint, lambda _: live.tokenizer)), Sae.load(runner, self.layout)
+        codec.encode([""])  # The first call resets its padding and truncation, which threads cannot do at once.
         identity = fingerprint_of(runner, self.layout, sae.encoder)
-        return HookedModel(live, vocabulary, tap, sae, self.sae_label, identity, runner.device)
+        return HookedModel(live, codec, tap, sae, self.sae_label, identity, runner.device)
 
 
 def trained_on(layout: SaeLayout) -> str:
@@ -150,9 +155,9 @@ def trained_on(layout: SaeLayout) -> str:
 
 @lru_cache(maxsize=1)
 def _built_by_worker(loader: HookedModelLoader, device: str) -> HookedModel:
-    with Runner(1) as runner:
-        runner.use_torch(device)
-        return loader._build(runner, Classes(loader.trust_remote_code))
+    with Workspace("sae scan", {"workers": 1, "device": device, "trust_remote_code": loader.trust_remote_code}) as work:
+        work.use_torch()
+        return loader._build(work)
 
 
 def pass_bytes(tokens: int, width: int) -> int:

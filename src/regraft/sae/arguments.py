@@ -8,7 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from regraft.checkpoint import sidefiles
-from regraft.checkpoint.checkpoint import Source
+from regraft.checkpoint.checkpoint import Checkpoint, Source
 from regraft.checkpoint.folders import ADAPTER_CONFIG
 from regraft.checkpoint.locations import Wanted, locate, split_stack
 from regraft.checkpoint.sidefiles import SideFiles
@@ -20,7 +20,7 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats import banks, datafiles
 from regraft.formats.banks import Origin
-from regraft.formats.receipt import Input
+from regraft.formats.receipt import Entry, Input
 from regraft.models.running.sites import Site
 from regraft.options import PathLike
 from regraft.sae.layout import SaeLayout, read_layout
@@ -48,8 +48,8 @@ class SaeFiles:
 
     def ready_to_encode(
         self, layer: int | None, module: str | None, center: bool | None, input_scale: float | None, origin: Origin
-    ) -> SaeLayout:
-        """The layout with its hook point settled: by the options, else as an earlier scan did, else by its config."""
+    ) -> "SaeFiles":
+        """The SAE with its hook point settled: by the options, else as an earlier scan did, else by its config."""
         layout = self.layout
         if layer is not None and module is not None:
             raise RegraftError("--layer and --module both say where the SAE reads. Give one of them.")
@@ -71,14 +71,7 @@ class SaeFiles:
                 "--input-scale, or 1 if it is folded into the weights already."
             )
         refuse_if(problems, f"{self.label} cannot encode")
-        return layout
-
-
-@dataclass(frozen=True)
-class TokenizerFiles:
-    label: str
-    sources: tuple[Source, ...]
-    files: SideFiles
+        return replace(self, layout=layout)
 
 
 def open_data(argument: PathLike, wanted: Wanted) -> Source:
@@ -117,14 +110,16 @@ def open_bank(argument: PathLike) -> banks.BankFiles:
         raise RegraftError(f"{location.label} is no usable vec bank", str(error).split("\n  ")) from None
 
 
-def open_tokenizer(argument: PathLike) -> TokenizerFiles:
+def open_tokenizer(argument: PathLike) -> Checkpoint:
     """A MODEL's tokenizer, without its weights."""
     label, parts = os.fspath(argument), split_stack(argument)
     sources = tuple(open_data(part, _TOKENIZER) for part in ([argument] if len(parts) == 1 else parts))
     files: SideFiles = {}
     for source in sources:
+        for name, file in source.files.items():
+            sidefiles.require_whole(file, f"{name} in {source.location.label}")
         files = sidefiles.overlay(files, source.files, label)
-    return TokenizerFiles(label, sources, files)
+    return Checkpoint(label, {}, files, sources)
 
 
 def describe(
@@ -141,6 +136,11 @@ def describe(
     )
 
 
+def account_of(source: Source, read: Collection[Stored]) -> list[Entry]:
+    """The entries for an input that the output is computed from, and whose tensors are not in it."""
+    return [Entry(tensor=value.name, action="read" if value in read else "unused") for value in source.stored]
+
+
 def require_at_least(least: int, **options: int | None) -> None:
     for name, value in options.items():
         if value is not None and value < least:
@@ -151,7 +151,7 @@ def count_documents(runner: Runner, shards: list[Shard]) -> dict[Shard, int]:
     """The number of documents in each shard that has any. A bad line is found now, and not hours into the scan."""
 
     def each(function: Callable[[Reader, Shard], int]) -> list[int]:
-        return runner.run("Reading the text", [Job(function, (own,), len(own.span)) for own in shards], here=True)
+        return runner.run("Reading the text", [Job(function, (shard,), len(shard.span)) for shard in shards], here=True)
 
     first_lines = accumulate(each(_line_ends), initial=1)
     shards = [replace(shard, first_line=line) for shard, line in zip(shards, first_lines, strict=False)]
@@ -168,11 +168,12 @@ def _documents(_: Reader, shard: Shard) -> int:
     return len(shard.documents())
 
 
-def held_out_features(bank: banks.BankFiles, label: str, sae: str, features: int, width: int) -> set[int]:
+def held_out_features(bank: banks.BankFiles, label: str, files: SaeFiles) -> set[int]:
+    sae, features, width = files.label, files.layout.features, files.layout.width
     if bank.split is None or not bank.split.eval:
         raise RegraftError(f"{label} holds out no features: its {banks.SPLIT} is missing, or has none under `eval`.")
-    if (own := bank.vectors.spec.shape[1]) != width:
-        raise RegraftError(f"{label} is for another SAE: it has width {own:,}, and {sae} has {width:,}.")
+    if (bank_width := bank.vectors.spec.shape[1]) != width:
+        raise RegraftError(f"{label} is for another SAE: it has width {bank_width:,}, and {sae} has {width:,}.")
     if (last := max(bank.split.eval + bank.split.train)) >= features:
         raise RegraftError(f"{label} is for another SAE: it lists feature {last:,}, and {sae} has {features:,}.")
     return set(bank.split.eval)

@@ -1,7 +1,6 @@
-"""An SAE in memory."""
+"""An SAE in memory, and its features' directions in the model's own space."""
 
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from regraft.engine.runner import Runner
 from regraft.formats.fingerprint import Fingerprint, TensorPrint
 from regraft.sae.layout import FeatureMatrix, SaeLayout
 from regraft.sae.top_windows import Array
-from regraft.tensors.derived import Resident
+from regraft.tensors.derived import Resident, cast
 from regraft.tensors.hashing import combine
 from regraft.tensors.reader import Reader, refuse_non_finite
 from regraft.tensors.value import Ref, Stored, Value, as_bytes, as_tensor
@@ -54,8 +53,9 @@ class MappedMatrix:
         return isinstance(stored, Ref) and not matrix.transposed and not stored.offset % stored.spec.itemsize
 
     def finish(self, runner: Runner) -> Tensor:
-        stored = cast(Ref, self._stored)
-        if not all(block.finite for own in runner.run("Reading the SAE", self.jobs, here=True) for block in own):
+        stored = self._stored
+        assert isinstance(stored, Ref)
+        if not all(block.finite for hashes in runner.run("Reading the SAE", self.jobs, here=True) for block in hashes):
             refuse_non_finite(stored)
         with stored.file.open() as handle:
             # Copy-on-write, because torch has no read-only tensors.
@@ -64,7 +64,7 @@ class MappedMatrix:
 
 
 def fingerprint(reader: Reader, encoder: Value, bias: Value) -> str:
-    """Of the encoder, as [features, width], and its bias."""
+    """The fingerprint of the encoder, as [features, width], and its bias."""
     tensors = {
         name: TensorPrint(
             shape=value.spec.shape,
@@ -76,7 +76,7 @@ def fingerprint(reader: Reader, encoder: Value, bias: Value) -> str:
 
 
 def fingerprint_of(runner: Runner, layout: SaeLayout, encoder: Tensor | None = None) -> str:
-    """The same whichever way round the encoder is stored. Pass it if it is in memory."""
+    """It is the same whichever way round the encoder is stored. Pass it if it is in memory."""
     rows: Value = layout.encoder.stored
     if layout.encoder.transposed:
         rows = Resident.of(CopiedMatrix(layout.encoder).finish(runner) if encoder is None else encoder)
@@ -87,7 +87,7 @@ def fingerprint_of(runner: Runner, layout: SaeLayout, encoder: Tensor | None = N
 
 @dataclass(frozen=True, eq=False)
 class Sae:
-    """It computes in fp32."""
+    """An SAE's encoder, which computes in fp32."""
 
     layout: SaeLayout
     encoder: Tensor
@@ -101,7 +101,7 @@ class Sae:
     @classmethod
     def load(cls, runner: Runner, layout: SaeLayout) -> "Sae":
         def vector(value: Stored) -> Tensor:
-            return Reader(runner.device).whole(value).float()
+            return Reader().whole(value).float().to(runner.device)  # Not every device has float64.
 
         bias, gain, threshold, norms = vector(layout.bias), None, None, None
         if layout.threshold:
@@ -165,12 +165,13 @@ class Sae:
 
 
 def load_rows(runner: Runner, matrix: FeatureMatrix) -> Tensor:
-    return CopiedMatrix(matrix).finish(runner).to(runner.device, torch.float32)
+    rows = CopiedMatrix(matrix).finish(runner)
+    return (rows.float() if rows.dtype == torch.float64 else rows).to(runner.device, torch.float32)
 
 
 def read_whole(reader: Reader, matrix: FeatureMatrix) -> Tensor:
     """For a job: [features, width] in fp32, perhaps not contiguous."""
-    whole = reader.whole(matrix.stored).float()
+    whole = reader.whole(cast(matrix.stored, "float32", matrix.stored.name))
     return whole.T if matrix.transposed else whole
 
 

@@ -1,239 +1,245 @@
-"""The planner behind `sae bank`."""
+"""`sae bank`: the features' directions paired with their best texts, in the files that maemm's trainers read."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Source
-from regraft.checkpoint.staging import Stage, Target
-from regraft.engine.digests import digest_files
-from regraft.engine.job import Job, runs_of
 from regraft.engine.runner import Runner
-from regraft.engine.writer import Plan, Written
+from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.formats import banks, datafiles
-from regraft.formats.container import Slot
+from regraft.formats.banks import Origin
 from regraft.formats.jsonfiles import dump_json
-from regraft.formats.receipt import Entry, Input
+from regraft.formats.receipt import Input
+from regraft.models.vocabulary import Vocabulary
 from regraft.sae import neighbours
-from regraft.sae.arguments import SaeFiles, TokenizerFiles, describe
+from regraft.sae.arguments import SaeFiles, account_of, describe
 from regraft.sae.autoencoder import LEAST_NORM, CopiedMatrix, Directions, MappedMatrix, fingerprint_of
+from regraft.sae.layout import FeatureMatrix
 from regraft.sae.maxacts import MaxActs, require_same_sae
 from regraft.sae.recipe import SHORTEST_TEXT, BankRecipe
 from regraft.sae.results import BankResult
 from regraft.sae.top_windows import Array
 from regraft.sae.windows import ABSENT, WindowCodec, slices
-from regraft.tensors.hashing import BlockHash, hash_block
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
-from regraft.tensors.value import File, as_bytes
+from regraft.tensors.value import Tiled
+from regraft.workspace import Workspace
 
 _WINDOWS_AT_ONCE = 8192
 _WRITING_BYTES = 16 * BLOCK_ELEMENTS
-_BYTES_PER_TOKEN = 40  # Of a chosen window: its ids, its text and its record.
+_BYTES_PER_TOKEN = 40  # A token of a chosen window is in its ids, its text and its record.
 
 
-class Banking:
-    def __init__(
-        self,
-        runner: Runner,
-        sae: SaeFiles,
-        source: Source,
-        tokenizer: TokenizerFiles,
-        vocabulary: WindowCodec,
-        recipe: BankRecipe,
-    ) -> None:
-        self.runner, self.sae, self.source, self.tokenizer, self.recipe = runner, sae, source, tokenizer, recipe
-        self.vocabulary, self.max_acts, layout = vocabulary, MaxActs.checked(source, sae), sae.layout
-        self.matrix = layout.encoder if recipe.direction == "encoder" else layout.decoder
-        features, top, length = self.max_acts.shape
-        kept = self.matrix.stored.spec.nbytes + features * min(recipe.targets, top) * length * _BYTES_PER_TOKEN
-        loading = MappedMatrix(self.matrix) if MappedMatrix.can_map(self.matrix) else CopiedMatrix(self.matrix)
-        runner.require_room("The bank", kept + max(_WRITING_BYTES, *(job.need for job in loading.jobs)))
-        runner.budget.keep(kept)
+@dataclass(frozen=True)
+class BankVectors(Tiled):
+    """The unit direction of each row's feature. It is flat, because `vecs.f32` records no shape."""
 
-        self.peaks = self.max_acts.peaks(runner)
-        # An encoder that is not needed afterwards has left memory before the decoder comes in.
-        self.fingerprint = None if self.matrix is layout.encoder else fingerprint_of(runner, layout)
-        rows = loading.finish(runner)
-        self.fingerprint = self.fingerprint or fingerprint_of(runner, layout, rows)
-        require_same_sae(self.max_acts.origin, self.max_acts.label, self.fingerprint, sae.label)
-        center = layout.center if self.max_acts.origin.center is None else self.max_acts.origin.center
-        self.directions = Directions(rows, replace(layout, center=center).ignores_mean)
+    directions: Directions
+    features: bytes
+    """One int64 for each row. Unlike an array, bytes can be hashed."""
 
-        self.alive = np.flatnonzero(self.peaks.max(1).astype(np.float64) > recipe.min_act).tolist()
-        self.train, self.held_out = (np.array(own, np.int64) for own in recipe.split(self.alive))
-        self.directionless = self._directionless()
-        slots = recipe.slots(self.peaks, np.setdiff1d(self.train, self.directionless))
-        texts = self._texts(slots)
-        self.skipped_short = sum(len(text) < SHORTEST_TEXT for text in texts)
-        self.slots = slots[np.array([len(text) >= SHORTEST_TEXT for text in texts], bool)]
-        self.texts = [text for text in texts if len(text) >= SHORTEST_TEXT]
-        self.features = self.slots // top
-        if not self.texts:
-            raise RegraftError(f"The bank would be empty: {self._why_empty()}")
-
-    def preview(self, target: Target) -> BankResult:
-        trained, run_lengths = np.unique(self.features, return_counts=True)
-        near = neighbours.near_duplicates(self.runner, self.directions, self.held_out, trained)
-        note = "The SAE takes off each token's mean, so each direction has had its own mean taken off."
-        return BankResult(
-            sae=self.sae.label,
-            max_acts=self.max_acts.label,
-            output=target.label,
-            dry_run=True,
-            direction=self.recipe.direction,
-            width=self.directions.width,
-            rows=len(self.texts),
-            size=self._spec.nbytes,
-            features=self.sae.layout.features,
-            alive=len(self.alive),
-            train_features=len(self.train),
-            eval_features=len(self.held_out),
-            skipped_short=self.skipped_short,
-            repeated_targets=len(self.texts) - len(set(zip(self.features.tolist(), self.texts, strict=True))),
-            distinct_texts=len(set(self.texts)),
-            near_duplicates=near,
-            all_pairs_compared=neighbours.can_compare_all(len(self.held_out), len(trained), self.directions.width),
-            samples=self.max_acts.samples(trained, self.vocabulary),
-            notes=[note] * self.directions.centred,
-            warnings=[*self._warnings(), *banks.too_small(run_lengths.tolist())],
-        )
-
-    def run(self, stage: Stage) -> BankResult:
-        stage.require_space(self._spec.nbytes)
-        jobs = self._vector_jobs(stage.output / banks.VECTORS)
-        with self.runner.ahead(jobs):  # Writing waits for the disk, so the rest is worked out meanwhile.
-            result = self.preview(stage.target).model_copy(update={"dry_run": False})
-            files = {name: stage.output / name for name in (banks.RECORDS, banks.SPLIT, banks.STATS, banks.INFO)}
-            for name, content in self._side_files().items():
-                files[name].write_bytes(content)
-        hashes = [found for own in self.runner.run("Writing", jobs) for found in own]
-        weights = {banks.VECTORS: banks.Vectors().read(File.at(stage.output / banks.VECTORS, banks.VECTORS))}
-        (vectors,) = weights[banks.VECTORS].tensors.values()
-        for block, found in zip(self._spec.blocks(), hashes, strict=True):
-            self.runner.ledger[vectors, block.start] = found
-        written = Written(self.runner, stage, Plan({}, {}), weights, digest_files(self.runner, weights, files), {})
-        account = [
-            Entry(tensor=value.name, action="normalised" if value == self.matrix.stored else "unused")
-            for value in self.sae.source.stored
-        ]
-        written.publish("sae bank", asdict(self.recipe), self._inputs(), account, result)
-        return result
+    @classmethod
+    def of(cls, directions: Directions, features: Array) -> "BankVectors":
+        return cls(Spec("float32", (len(features) * directions.width,)), directions, features.tobytes())
 
     @property
-    def _spec(self) -> Spec:
-        return Spec("float32", (len(self.texts) * self.directions.width,))
+    def tile(self) -> int:
+        return self.directions.width
 
-    def _directionless(self) -> Array:
-        """Training features whose row is zero. A bias can keep one alive."""
-        # Nearly every row shows in its first few elements that it is not constant.
-        starts = self.directions.rows[:, :8].float().numpy()[self.train]
-        doubtful = self.train[np.ptp(starts, axis=1) <= LEAST_NORM]
-        return np.array([own for own in doubtful if not self.directions.of(own[None]).any()], np.int64)
+    @property
+    def working_bytes(self) -> int:
+        return _WRITING_BYTES
 
-    def _texts(self, slots: Array) -> list[str]:
-        fired = self.peaks > 0
-        fired.flat[slots] = True
-        tokens = self.max_acts.tokens(self.runner, slots, fired, self.vocabulary)
-        is_real, texts = self.max_acts.is_real(slots), []
-        for part in slices(len(tokens), _WINDOWS_AT_ONCE):
-            texts += self.vocabulary.texts(np.where(is_real[part], tokens[part].astype(np.int64), ABSENT))
-        return texts
+    def compute(self, reader: Reader, span: range) -> Tensor:
+        reader.stop_if_cancelled()
+        features = np.frombuffer(self.features, np.int64)[span.start // self.tile : span.stop // self.tile]
+        distinct, places = np.unique(features, return_inverse=True)
+        return self.directions.of(distinct).index_select(0, torch.from_numpy(places))
 
-    def _vector_jobs(self, path: Path) -> list[Job[list[BlockHash]]]:
-        with path.open("wb") as file:
-            file.truncate(self._spec.nbytes)
-        width, jobs = self.directions.width, []
-        for run in runs_of(self._spec.blocks()):
-            features = self.features[run[0].start // width : -(-run[-1].stop // width)].tobytes()
-            jobs.append(
-                Job(
-                    _write_blocks,
-                    (self.directions, features, run, Slot(path, 0)),
-                    4 * sum(map(len, run)),
-                    _WRITING_BYTES,
-                )
-            )
-        return jobs
 
-    def _side_files(self) -> dict[str, bytes]:
-        recipe, quote = self.recipe, json.JSONEncoder().encode
-        rows = zip(self.texts, self.features.tolist(), self.peaks.take(self.slots).tolist(), strict=True)
-        records = (
-            f'{{"vec_idx": {row}, "target_text": {quote(text)}, "feature": {feature}, "act": {round(peak, 3)}}}\n'
-            for row, (text, feature, peak) in enumerate(rows)
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The features and texts that the recipe chose."""
+
+    peaks: Array
+    """Each window's peak, as [features, windows]."""
+    alive: int
+    train: Array
+    held_out: Array
+    directionless: Array
+    """The training features whose direction is zero. A bias can keep one alive."""
+    slots: Array
+    """Each row's window, as an index into the flattened peaks."""
+    texts: list[str]
+    skipped_short: int
+
+    @property
+    def features(self) -> Array:
+        """Each row's feature."""
+        return self.slots // self.peaks.shape[1]
+
+
+def build_bank(
+    work: Workspace, sae: SaeFiles, source: Source, vocabulary: Vocabulary, recipe: BankRecipe
+) -> BankResult:
+    """`source` is the max-acts file."""
+    runner, layout, codec = work.runner, sae.layout, WindowCodec(vocabulary)
+    max_acts = MaxActs.checked(source, sae)
+    matrix = layout.encoder if recipe.direction == "encoder" else layout.decoder
+    directions, fingerprint = _load_directions(work, sae, matrix, max_acts, recipe)
+    chosen = select(runner, max_acts, directions, codec, recipe)
+    if not chosen.texts:
+        raise RegraftError(f"The bank would be empty: {_why_empty(chosen, max_acts.label, recipe)}")
+
+    origin = max_acts.origin.model_copy(
+        update={"sae_fingerprint": fingerprint, "model": max_acts.origin.model or vocabulary.model.label}
+    )
+    vectors = BankVectors.of(directions, chosen.features)
+    plan = Plan({banks.VECTORS: {banks.TENSOR: vectors}}, _side_files(chosen, recipe, origin, directions.width))
+    output = plan if work.dry_run else work.write(plan)
+
+    # The disk catches up while the rest is worked out.
+    trained, run_lengths = np.unique(chosen.features, return_counts=True)
+    result = BankResult(
+        sae=sae.label,
+        max_acts=max_acts.label,
+        output=work.target.label,
+        dry_run=work.dry_run,
+        direction=recipe.direction,
+        width=directions.width,
+        rows=len(chosen.texts),
+        size=vectors.spec.nbytes,
+        features=layout.features,
+        alive=chosen.alive,
+        train_features=len(chosen.train),
+        eval_features=len(chosen.held_out),
+        skipped_short=chosen.skipped_short,
+        repeated_targets=len(chosen.texts) - len(set(zip(chosen.features.tolist(), chosen.texts, strict=True))),
+        distinct_texts=len(set(chosen.texts)),
+        near_duplicates=neighbours.near_duplicates(runner, directions, chosen.held_out, trained),
+        all_pairs_compared=neighbours.can_compare_all(len(chosen.held_out), len(trained), directions.width),
+        samples=max_acts.samples(trained, codec),
+        warnings=banks.too_small(run_lengths.tolist()),
+    )
+    if directions.centred:
+        work.notes.append("The SAE takes off each token's mean, so each direction has had its own mean taken off.")
+    if len(chosen.directionless):
+        listed = wording.listing(map(str, chosen.directionless))
+        work.warnings.append(
+            f"These training features have no rows, because their {recipe.direction} row is zero: {listed}."
         )
-        split = {"seed": recipe.seed, "eval_frac": recipe.eval_frac, "min_act": recipe.min_act}
-        split |= {"train": self.train.tolist(), "eval": self.held_out.tolist()}
-        stats = {
-            "n_examples": len(self.texts),
-            "n_train_features": len(self.train),
-            "n_eval_features": len(self.held_out),
-            "targets_per_feature": recipe.targets,
-            "skipped_short": self.skipped_short,
-            "seed": recipe.seed,
-        }
-        origin = dict(self.max_acts.origin)
-        origin.update(sae_fingerprint=self.fingerprint, model=origin["model"] or self.tokenizer.label)
-        info = banks.BankInfo(
-            **origin,
-            width=self.directions.width,
-            rows=len(self.texts),
-            direction=recipe.direction,
-            corpus_peaks=dict(zip(self.held_out.tolist(), self.peaks[self.held_out].max(1).tolist(), strict=True)),
-        )
-        return {
-            banks.RECORDS: "".join(records).encode(),
-            banks.SPLIT: (json.dumps(split) + "\n").encode(),
-            banks.STATS: dump_json(stats),
-            banks.INFO: (info.model_dump_json(indent=2, exclude_none=True) + "\n").encode(),
-        }
 
-    def _inputs(self) -> list[Input]:
-        read = (self.sae.layout.encoder.stored, self.sae.layout.bias, self.matrix.stored)
+    def inputs() -> list[Input]:
         return [
-            describe(self.runner, datafiles.SAE, self.sae.source, read, self.fingerprint),
-            describe(self.runner, datafiles.MAX_ACTS, self.source, self.max_acts.read),
-            *(describe(self.runner, datafiles.TOKENIZER, source, ()) for source in self.tokenizer.sources),
+            describe(runner, datafiles.SAE, sae.source, read, fingerprint),
+            describe(runner, datafiles.MAX_ACTS, source, max_acts.read),
+            *(describe(runner, datafiles.TOKENIZER, tokenizer, ()) for tokenizer in vocabulary.model.sources),
         ]
 
-    def _warnings(self) -> Iterator[str]:
-        if len(self.directionless):
-            listed = wording.listing(map(str, self.directionless))
-            yield f"These training features have no rows, because their {self.recipe.direction} row is zero: {listed}."
+    read = (layout.encoder.stored, layout.bias, matrix.stored)
+    work.add_sources((), inputs)
+    account = [
+        entry.model_copy(update={"action": "normalised"}) if entry.tensor == matrix.stored.name else entry
+        for entry in account_of(sae.source, ())
+    ]
+    return work.publish(output, account + account_of(source, max_acts.read), result, asdict(recipe))
 
-    def _why_empty(self) -> str:
-        if not self.alive:
-            return (
-                f"none of the {len(self.peaks):,} features in {self.max_acts.label} peaks above --min-act "
-                f"{self.recipe.min_act:g}. The highest peak is {max(self.peaks.max(), 0):.4g}."
-            )
-        if not len(self.train):
-            return f"--eval-frac {self.recipe.eval_frac:g} holds out all {len(self.held_out):,} features."
+
+def select(
+    runner: Runner, max_acts: MaxActs, directions: Directions, codec: WindowCodec, recipe: BankRecipe
+) -> Selection:
+    peaks = max_acts.peaks(runner)
+    alive = np.flatnonzero(peaks.max(1).astype(np.float64) > recipe.min_act).tolist()
+    train, held_out = (np.array(features, np.int64) for features in recipe.split(alive))
+    directionless = _directionless(directions, train)
+    slots = recipe.slots(peaks, np.setdiff1d(train, directionless))
+    texts = _texts(runner, max_acts, codec, peaks, slots)
+    is_long = np.array([len(text) >= SHORTEST_TEXT for text in texts], bool)
+    kept = [text for text in texts if len(text) >= SHORTEST_TEXT]
+    return Selection(peaks, len(alive), train, held_out, directionless, slots[is_long], kept, len(texts) - len(kept))
+
+
+def _load_directions(
+    work: Workspace, sae: SaeFiles, matrix: FeatureMatrix, max_acts: MaxActs, recipe: BankRecipe
+) -> tuple[Directions, str]:
+    """The directions in `matrix`, and the SAE's fingerprint."""
+    runner, layout, (features, top, length) = work.runner, sae.layout, max_acts.shape
+    kept = matrix.stored.spec.nbytes + features * min(recipe.targets, top) * length * _BYTES_PER_TOKEN
+    loading = MappedMatrix(matrix) if MappedMatrix.can_map(matrix) else CopiedMatrix(matrix)
+    work.require_memory("The bank", max(_WRITING_BYTES, *(job.need for job in loading.jobs)), kept=kept)
+    # An encoder that is not needed afterwards has left memory before the decoder comes in.
+    fingerprint = None if matrix is layout.encoder else fingerprint_of(runner, layout)
+    rows = loading.finish(runner)
+    fingerprint = fingerprint or fingerprint_of(runner, layout, rows)
+    require_same_sae(max_acts.origin, max_acts.label, fingerprint, sae.label)
+    center = layout.center if max_acts.origin.center is None else max_acts.origin.center
+    return Directions(rows, replace(layout, center=center).ignores_mean), fingerprint
+
+
+def _directionless(directions: Directions, features: Array) -> Array:
+    # Nearly every row shows in its first few elements that it is not constant.
+    starts = directions.rows[:, :8].float().numpy()[features]
+    doubtful = features[np.ptp(starts, axis=1) <= LEAST_NORM]
+    return np.array([feature for feature in doubtful if not directions.of(feature[None]).any()], np.int64)
+
+
+def _texts(runner: Runner, max_acts: MaxActs, codec: WindowCodec, peaks: Array, slots: Array) -> list[str]:
+    fired = peaks > 0
+    fired.flat[slots] = True
+    tokens, is_real = max_acts.tokens(runner, slots, fired, codec), max_acts.is_real(slots)
+    texts = []
+    for part in slices(len(tokens), _WINDOWS_AT_ONCE):
+        texts += codec.texts(np.where(is_real[part], tokens[part].astype(np.int64), ABSENT))
+    return texts
+
+
+def _side_files(chosen: Selection, recipe: BankRecipe, origin: Origin, width: int) -> dict[str, bytes]:
+    quote, held_out = json.JSONEncoder().encode, chosen.held_out.tolist()
+    rows = zip(chosen.texts, chosen.features.tolist(), chosen.peaks.take(chosen.slots).tolist(), strict=True)
+    records = (
+        f'{{"vec_idx": {row}, "target_text": {quote(text)}, "feature": {feature}, "act": {round(peak, 3)}}}\n'
+        for row, (text, feature, peak) in enumerate(rows)
+    )
+    split = {"seed": recipe.seed, "eval_frac": recipe.eval_frac, "min_act": recipe.min_act}
+    split |= {"train": chosen.train.tolist(), "eval": held_out}
+    stats = {
+        "n_examples": len(chosen.texts),
+        "n_train_features": len(chosen.train),
+        "n_eval_features": len(held_out),
+        "targets_per_feature": recipe.targets,
+        "skipped_short": chosen.skipped_short,
+        "seed": recipe.seed,
+    }
+    info = banks.BankInfo(
+        **dict(origin),
+        width=width,
+        rows=len(chosen.texts),
+        direction=recipe.direction,
+        corpus_peaks=dict(zip(held_out, chosen.peaks[chosen.held_out].max(1).tolist(), strict=True)),
+    )
+    return {
+        banks.RECORDS: "".join(records).encode(),
+        banks.SPLIT: (json.dumps(split) + "\n").encode(),
+        banks.STATS: dump_json(stats),
+        banks.INFO: (info.model_dump_json(indent=2, exclude_none=True) + "\n").encode(),
+    }
+
+
+def _why_empty(chosen: Selection, max_acts: str, recipe: BankRecipe) -> str:
+    if not chosen.alive:
         return (
-            f"of {wording.count(len(self.train), 'training feature')}, {len(self.directionless):,} have no direction, "
-            f"and all {self.skipped_short:,} texts of the others have fewer than {SHORTEST_TEXT} characters."
+            f"none of the {len(chosen.peaks):,} features in {max_acts} peaks above --min-act "
+            f"{recipe.min_act:g}. The highest peak is {max(chosen.peaks.max(), 0):.4g}."
         )
-
-
-def _write_blocks(
-    reader: Reader, directions: Directions, packed: bytes, blocks: tuple[range, ...], slot: Slot
-) -> list[BlockHash]:
-    """`packed` has the feature of each row that the blocks touch. Blocks need not end where rows do."""
-    features, width, hashes = np.frombuffer(packed, np.int64), directions.width, []
-    first_row = blocks[0].start // width
-    for block in blocks:
-        reader.stop_if_cancelled()
-        rows = slice(block.start // width - first_row, -(-block.stop // width) - first_row)
-        distinct, places = np.unique(features[rows], return_inverse=True)
-        vectors = directions.of(distinct).index_select(0, torch.from_numpy(places))
-        data = as_bytes(vectors.view(-1)[block.start % width :][: len(block)])
-        slot.write(4 * block.start, data)
-        hashes.append(hash_block(data, "float32"))
-    return hashes
+    if not len(chosen.train):
+        return f"--eval-frac {recipe.eval_frac:g} holds out all {len(chosen.held_out):,} features."
+    return (
+        f"of {wording.count(len(chosen.train), 'training feature')}, {len(chosen.directionless):,} have no direction, "
+        f"and all {chosen.skipped_short:,} texts of the others have fewer than {SHORTEST_TEXT} characters."
+    )

@@ -1,4 +1,4 @@
-"""One description for an SAE, whichever library wrote it. It refers to tensors and holds none."""
+"""One description for an SAE, and how each library's tensors and config map to it. It holds no tensor's data."""
 
 import re
 from dataclasses import dataclass, replace
@@ -123,9 +123,9 @@ class _Tensors:
         return next((self.left.pop(name) for name in names if name in self.left), None)
 
     def required(self, *names: str) -> Stored:
-        if (found := self.optional(*names)) is None:
+        if (value := self.optional(*names)) is None:
             raise RegraftError(f"{self.label} lacks the tensor {names[0]}, so it is no SAE that regraft reads.")
-        return found
+        return value
 
     def matrix(self, **transposed: bool) -> FeatureMatrix:
         """The keywords are its possible names, with whether each means [width, features]."""
@@ -227,7 +227,7 @@ def _dictionary_site(trainer: Json, buffer: Json) -> Site | None:
     layer, name = trainer.get("layer"), str(trainer.get("submodule_name") or "resid")
     is_input = buffer.get("io") == "in"
     if re.fullmatch(r"[\w.]+\.\d+(\.[\w.]+)?", name):
-        return Site(name + ".input" * is_input)
+        return Site(f"{name}.input" if is_input else name)
     if "embed" in name.lower():
         return Site(role="embed")
     if not str(layer).isdecimal():
@@ -240,11 +240,14 @@ def _dictionary_site(trainer: Json, buffer: Json) -> Site | None:
 
 def _saelens(tensors: _Tensors, config: Json, path: Path) -> SaeLayout:
     settings = config | (config.get("metadata") or {})
-    name, function = str(settings.get("architecture", "standard")), settings.get("activation_fn_str") or "relu"
+    name = str(settings.get("architecture", "standard"))
+    # Before version 6 the activation was set apart from the architecture, under one key in training and another after.
+    functions = (settings.get(key) for key in ("activation_fn_str", "activation_fn"))
+    function = next((str(stated) for stated in functions if stated not in (None, "", "relu")), None)
     if not config:
         name = "gated" if tensors.has("r_mag") else "jumprelu" if tensors.has("threshold", "log_threshold") else name
-    elif name == "standard" and function != "relu":
-        name = str(function)
+    elif function and function != name:
+        name = function if name == "standard" else f"{name} with the activation {function}"
     if name not in _SAELENS_ARCHITECTURES:
         tensors.refuse(f"a SAELens {name}", ", ".join(_SAELENS_ARCHITECTURES))
     normalisation = settings.get("normalize_activations") or "none"
@@ -260,7 +263,7 @@ def _saelens(tensors: _Tensors, config: Json, path: Path) -> SaeLayout:
     return _common(
         tensors,
         _SAELENS_ARCHITECTURES[name],
-        k=(settings.get("activation_fn_kwargs") or {}).get("k") or settings.get("k", 100),
+        k=(settings.get("activation_fn_kwargs") or {}).get("k") or settings.get("k", None if function else 100),
         subtracts_bias=bool(settings.get("apply_b_dec_to_input", True)),
         scales_by_decoder_norm=bool(settings.get("rescale_acts_by_decoder_norm")),
         normalisation="none" if lacks_scale or obstacle else normalisation,
@@ -276,8 +279,8 @@ def _saelens(tensors: _Tensors, config: Json, path: Path) -> SaeLayout:
 def _saelens_site(hook: object, module: object) -> Site | None:
     if hook == "hook_embed":
         return Site(role="embed")
-    if (found := re.fullmatch(r"blocks\.(\d+)\.(.+)", str(hook))) and found[2] in _SAELENS_ROLES:
-        return Site(role=_SAELENS_ROLES[found[2]], block=int(found[1]))
+    if (parts := re.fullmatch(r"blocks\.(\d+)\.(.+)", str(hook))) and parts[2] in _SAELENS_ROLES:
+        return Site(role=_SAELENS_ROLES[parts[2]], block=int(parts[1]))
     return Site(str(module or hook)) if module or hook else None
 
 
@@ -307,11 +310,11 @@ def _gemma_scope(tensors: _Tensors, config: Json, path: Path) -> SaeLayout:
     if source:
         return replace(layout, site=Site(str(source)))
     # The first release has no config: its repository's name and its folders say where it reads.
-    if not (found := re.search(r"gemma-scope-[^/]*-(res|mlp|att)\b.*/(?:layer_(\d+)|embedding)/", path.as_posix())):
+    if not (parts := re.search(r"gemma-scope-[^/]*-(res|mlp|att)\b.*/(?:layer_(\d+)|embedding)/", path.as_posix())):
         return layout
-    if found[2] is None:  # These saw the embeddings before Gemma scales them.
+    if parts[2] is None:  # These saw the embeddings before Gemma scales them.
         return replace(layout, site=Site(role="embed"), input_scale=layout.width**-0.5)
-    return replace(layout, site=Site(role=_GEMMA_SCOPE_ROLES[found[1]], block=int(found[2])))
+    return replace(layout, site=Site(role=_GEMMA_SCOPE_ROLES[parts[1]], block=int(parts[2])))
 
 
 def _is_ones(value: Stored) -> bool:

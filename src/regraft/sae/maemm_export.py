@@ -63,7 +63,8 @@ def _folded(sae: Sae, decoder: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     encoder = sae.encoder if sae.gain is None else sae.encoder * sae.gain[:, None]
     bias, decoder_bias = sae.bias, sae.decoder_bias / scale
     if layout.center or not layout.subtracts_bias:
-        bias = bias - encoder @ sae.decoder_bias * layout.subtracts_bias
+        if layout.subtracts_bias:
+            bias = bias - encoder @ sae.decoder_bias
         encoder = sae.seen(encoder)
         bias = bias + encoder @ sae.decoder_bias
 

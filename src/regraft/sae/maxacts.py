@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 
 from regraft import wording
-from regraft.checkpoint.checkpoint import Source
+from regraft.checkpoint.checkpoint import Checkpoint, Source
 from regraft.engine.job import Job, runs_of
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.banks import Origin
 from regraft.formats.jsonfiles import dump_json, parse_versioned
+from regraft.models.vocabulary import Vocabulary
 from regraft.sae.arguments import SaeFiles
-from regraft.sae.results import FeatureWindows
+from regraft.sae.autoencoder import fingerprint_of
+from regraft.sae.results import FeatureWindows, ShowResult
 from regraft.sae.top_windows import Array
 from regraft.sae.windows import WindowCodec
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Stored, Value
+from regraft.workspace import Workspace
 
 ACTS, TOKENS, LENGTHS, SOURCES = "max_acts", "max_tokens", "lengths", "max_src"
 FIRE_COUNTS, COUNTED, ORIGIN = "fire_counts", "n_tokens", "regraft"
@@ -28,7 +31,7 @@ _SAMPLED_FEATURES, _SAMPLED_WINDOWS = 6, 3
 
 @dataclass(frozen=True, eq=False)
 class MaxActs:
-    """In either layout: with each token's activation, or with only the peak, at which the window then ends."""
+    """A file in either layout: with each token's activation, or with only the peak, at which the window then ends."""
 
     label: str
     tensors: dict[str, Stored]
@@ -57,7 +60,7 @@ class MaxActs:
 
     @cached_property
     def origin(self) -> Origin:
-        """Empty, unless regraft wrote the file."""
+        """It is empty unless regraft wrote the file."""
         if ORIGIN not in self.tensors:
             return Origin()
         content = Reader().whole(self.tensors[ORIGIN]).numpy().tobytes()
@@ -72,26 +75,27 @@ class MaxActs:
     def shape(self) -> tuple[int, ...]:
         return self.tensors[TOKENS].spec.shape
 
-    def require_tokenizer(self, vocabulary: WindowCodec, ids: Array) -> None:
-        if ids.size and not 0 <= (lowest := ids.min()) <= (highest := ids.max()) < vocabulary.size:
+    def require_tokenizer(self, codec: WindowCodec, ids: Array) -> None:
+        label = codec.vocabulary.model.label
+        if ids.size and not 0 <= (lowest := ids.min()) <= (highest := ids.max()) < codec.vocabulary.size:
             raise RegraftError(
-                f"{self.label} has token ids from {lowest:,} to {highest:,}, but the tokenizer of {vocabulary.label} "
-                f"has {vocabulary.size:,} tokens. Give the model that was scanned as --tokenizer."
+                f"{self.label} has token ids from {lowest:,} to {highest:,}, but the tokenizer of {label} "
+                f"has {codec.vocabulary.size:,} tokens. Give the model that was scanned as --tokenizer."
             )
-        if self.origin.vocabulary not in (None, vocabulary.digest):
+        if self.origin.vocabulary not in (None, codec.digest):
             raise RegraftError(
                 f"The ids in {self.label} are those of {self.origin.model}, and mean other tokens to "
-                f"{vocabulary.label}. Give the model that was scanned as --tokenizer."
+                f"{label}. Give the model that was scanned as --tokenizer."
             )
 
     def peaks(self, runner: Runner) -> Array:
-        """Each window's, as [features, windows]."""
+        """Each window's peak, as [features, windows]."""
         acts, (features, top, _) = self.tensors[ACTS], self.shape
         per_window = acts.spec.numel // (features * top)
         jobs = [Job(_peaks, (acts, run, per_window), _nbytes(acts, run)) for run in runs_of(acts.spec.blocks())]
         return np.concatenate(runner.run("Reading the peaks", jobs)).reshape(features, top)
 
-    def tokens(self, runner: Runner, slots: Array, fired: Array, vocabulary: WindowCodec) -> Array:
+    def tokens(self, runner: Runner, slots: Array, fired: Array, codec: WindowCodec) -> Array:
         """The ids in these windows, which are numbered across all features.
 
         The ids of every window that `fired` are checked, so that a refusal does not depend on the seed.
@@ -104,9 +108,9 @@ class MaxActs:
             first, stop = np.searchsorted(ascending, [windows.start, windows.stop])
             arguments = (tokens, run, ascending[first:stop].tobytes(), counts[windows].tobytes(), self._has_each_token)
             jobs.append(Job(_windows, arguments, _nbytes(tokens, run)))
-        found, extremes = zip(*runner.run("Reading the windows", jobs), strict=True)
-        self.require_tokenizer(vocabulary, np.concatenate(extremes))
-        ordered: Array = np.concatenate(found)[places]
+        chosen, extremes = zip(*runner.run("Reading the windows", jobs), strict=True)
+        self.require_tokenizer(codec, np.concatenate(extremes))
+        ordered: Array = np.concatenate(chosen)[places]
         return ordered
 
     def is_real(self, slots: Array) -> Array:
@@ -116,7 +120,7 @@ class MaxActs:
             return np.ones((len(slots), length), bool)
         return _is_real(self._lengths[slots], length, self._has_each_token)
 
-    def windows_of(self, feature: int, most: int, vocabulary: WindowCodec) -> FeatureWindows:
+    def windows_of(self, feature: int, most: int, codec: WindowCodec) -> FeatureWindows:
         _, top, length = self.shape
         tokens, acts = (_row(self.tensors[name], feature).view(top, -1) for name in (TOKENS, ACTS))
         peaks = acts.float().amax(1).numpy()
@@ -124,16 +128,16 @@ class MaxActs:
         windows = []
         for slot in [slot for slot in np.argsort(-peaks, kind="stable")[:most] if peaks[slot] > 0]:
             ids, kept = tokens[slot].numpy()[is_real[slot]], acts[slot].tolist()
-            self.require_tokenizer(vocabulary, ids)
+            self.require_tokenizer(codec, ids)
             per_token = np.array([None] * (length - len(kept)) + kept)[is_real[slot]]
-            windows += [vocabulary.window(ids.tolist(), per_token.tolist())] if len(ids) else []
+            windows += [codec.window(ids.tolist(), per_token.tolist())] if len(ids) else []
         peak = max(float(peaks.max()), 0.0)
         return FeatureWindows(feature=feature, peak=peak, firing_rate=self._firing_rate(feature), windows=windows)
 
-    def samples(self, features: Array, vocabulary: WindowCodec) -> list[FeatureWindows]:
+    def samples(self, features: Array, codec: WindowCodec) -> list[FeatureWindows]:
         """A few windows of a few of these features, evenly spaced."""
         spaced = np.linspace(0, len(features) - 1, min(len(features), _SAMPLED_FEATURES)).astype(int)
-        return [self.windows_of(feature, _SAMPLED_WINDOWS, vocabulary) for feature in features[spaced].tolist()]
+        return [self.windows_of(feature, _SAMPLED_WINDOWS, codec) for feature in features[spaced].tolist()]
 
     @property
     def _has_each_token(self) -> bool:
@@ -149,6 +153,17 @@ class MaxActs:
         return float(_row(self.tensors[FIRE_COUNTS], feature)) / max(float(Reader().whole(self.tensors[COUNTED])), 1)
 
 
+def show_features(
+    work: Workspace, sae: SaeFiles, source: Source, tokenizer: Checkpoint, features: list[int], top: int
+) -> ShowResult:
+    """The planner behind `sae show`."""
+    max_acts, codec = MaxActs.checked(source, sae), WindowCodec(Vocabulary(tokenizer, work.classes.tokenizer))
+    if max_acts.origin.sae_fingerprint:
+        require_same_sae(max_acts.origin, max_acts.label, fingerprint_of(work.runner, sae.layout), sae.label)
+    windows = [max_acts.windows_of(feature, top, codec) for feature in features]
+    return work.finish(ShowResult(sae=sae.label, max_acts=max_acts.label, features=windows))
+
+
 def require_same_sae(origin: Origin, label: str, fingerprint: str, sae_label: str) -> None:
     if origin.sae_fingerprint not in (None, fingerprint):
         raise RegraftError(
@@ -158,7 +173,7 @@ def require_same_sae(origin: Origin, label: str, fingerprint: str, sae_label: st
 
 
 def packed_origin(origin: Origin) -> Tensor:
-    """Kept inside the file, so that the file can travel alone."""
+    """The origin is kept inside the file, so that the file can travel alone."""
     return torch.frombuffer(bytearray(dump_json(origin.model_dump(exclude_none=True))), dtype=torch.uint8)
 
 
@@ -185,12 +200,12 @@ def _windows(
 ) -> tuple[Array, Array]:
     """The chosen windows, and the extreme ids among the number of tokens that `checked` has for each window."""
     slots, counts, length = np.frombuffer(chosen, np.int64), np.frombuffer(checked, np.int64), tokens.spec.shape[2]
-    found, extremes = [], []
+    windows, extremes = [], []
     for block in blocks:
         rows = tokens.read(reader, block).view(-1, length).numpy()
         inside = slots - block.start // length
-        found.append(rows[inside[(inside >= 0) & (inside < len(rows))]])
-        own = counts[(block.start - blocks[0].start) // length :][: len(rows)]
-        ids = rows if own.min() >= length else rows[_is_real(own, length, pads_right)]
+        windows.append(rows[inside[(inside >= 0) & (inside < len(rows))]])
+        lengths = counts[(block.start - blocks[0].start) // length :][: len(rows)]
+        ids = rows if lengths.min() >= length else rows[_is_real(lengths, length, pads_right)]
         extremes += [ids.min(), ids.max()] if ids.size else []
-    return np.concatenate(found), np.array(extremes, np.int64)
+    return np.concatenate(windows), np.array(extremes, np.int64)

@@ -38,15 +38,15 @@ def near_duplicates(runner: Runner, directions: Directions, held_out: Array, tra
     sides = _Sides(directions, held_out, train)
     search = _by_products if can_compare_all(len(held_out), len(train), directions.width) else _by_hashes
     nearest = search(runner, sides)
-    found = []
+    near = []
     for part in np.array_split(np.flatnonzero(nearest >= 0), len(held_out) // _ROWS_AT_ONCE + 1):
         first, second = held_out[part], train[nearest[part]]
         cosines = (directions.of(first) * directions.of(second)).sum(1).tolist()
         pairs = zip(first.tolist(), second.tolist(), cosines, strict=True)
-        found += [
+        near += [
             NearDuplicate(held_out=a, train=b, cosine=round(cosine, 4)) for a, b, cosine in pairs if cosine >= NEAR
         ]
-    return sorted(found, key=lambda pair: -pair.cosine)
+    return sorted(near, key=lambda pair: -pair.cosine)
 
 
 def _by_products(runner: Runner, sides: _Sides) -> Array:
@@ -76,9 +76,9 @@ def _by_hashes(runner: Runner, sides: _Sides) -> Array:
         ours, theirs = order[~is_train], order[is_train]
         after = np.flatnonzero(~is_train) - np.arange(count)
         first, second = columns[band // 4 - 2], columns[band // 4 - 3]
-        own_first, own_second = first[ours], second[ours]
+        our_first, our_second = first[ours], second[ours]
         for other in (theirs.take(after - 1, mode="clip"), theirs.take(after, mode="clip")):
-            differing = np.bitwise_count(own_first ^ first[other]) + np.bitwise_count(own_second ^ second[other])
+            differing = np.bitwise_count(our_first ^ first[other]) + np.bitwise_count(our_second ^ second[other])
             a, b = ours[differing <= _MOST_DIFFERING], other[differing <= _MOST_DIFFERING]
             distances = np.bitwise_count(words[a] ^ words[b]).sum(1)
             is_nearer = distances < least[a]
@@ -93,8 +93,8 @@ def _parts(total: int, size: int) -> list[range]:
 def _nearest(reader: Reader, sides: _Sides, part: range) -> Array:
     ours = sides.directions.of(sides.held_out[part]).to(reader.device)
     parts = _parts(len(sides.train), _ROWS_PER_JOB)
-    bests = [(ours @ sides.directions.of(sides.train[own]).to(reader.device).T).max(1) for own in parts]
-    indexes = torch.stack([best.indices + own.start for best, own in zip(bests, parts, strict=True)])
+    bests = [(ours @ sides.directions.of(sides.train[others]).to(reader.device).T).max(1) for others in parts]
+    indexes = torch.stack([best.indices + others.start for best, others in zip(bests, parts, strict=True)])
     return indexes.gather(0, torch.stack([best.values for best in bests]).argmax(0, keepdim=True))[0].cpu().numpy()
 
 
@@ -102,12 +102,12 @@ def _signs(_: Reader, sides: _Sides, packed: bytes) -> Array:
     """Changing signs at random, folding, and a Fourier transform serve as projections at a small part of their cost."""
     features, width = np.frombuffer(packed, np.int64), sides.directions.width
     flips = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], (-(-_BITS // width), width))).float()
-    found = []
+    signs = []
     for part in _parts(len(features), _ROWS_AT_ONCE):
         flipped = (sides.directions.unscaled(features[part])[:, None] * flips).flatten(1)
         folded, *others = flipped.split(_BITS, dim=1)
         for other in others:
             folded[:, : other.shape[1]] += other
         projections = torch.view_as_real(torch.fft.rfft(folded)[:, 1:]).flatten(1)
-        found.append(np.packbits(projections.numpy() > 0, axis=1))
-    return np.concatenate(found)
+        signs.append(np.packbits(projections.numpy() > 0, axis=1))
+    return np.concatenate(signs)

@@ -1,4 +1,4 @@
-"""The planner behind `sae scan`."""
+"""`sae scan`: the jobs that run a shard of the corpus, then the planner that gathers their windows."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,24 +14,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from regraft import wording
-from regraft.checkpoint.staging import Stage, Target
 from regraft.data.corpus import Shard
 from regraft.data.text import Passage
 from regraft.engine import progress
 from regraft.engine.job import Job
-from regraft.engine.runner import Runner
-from regraft.engine.writer import Plan, write
+from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.formats import datafiles
 from regraft.formats.banks import Origin
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
-from regraft.models.classes import Classes
 from regraft.models.identity import identify
-from regraft.provenance import describe_files, describe_inputs
+from regraft.models.vocabulary import Vocabulary
 from regraft.sae import maemm_export, maxacts
 from regraft.sae.activations import Batch, HookedModel, HookedModelLoader, counted_by, pass_bytes, trained_on
-from regraft.sae.arguments import MAX_ACTS_FILE, SaeFiles, TokenizerFiles, describe
+from regraft.sae.arguments import MAX_ACTS_FILE, SaeFiles, account_of, describe
 from regraft.sae.autoencoder import read_whole
 from regraft.sae.maxacts import MaxActs
 from regraft.sae.results import Reconstruction, ScanResult
@@ -40,8 +37,9 @@ from regraft.sae.windows import WindowCodec, slices
 from regraft.tensors.derived import spill
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Ref
+from regraft.workspace import Workspace
 
-_SURVEYED_TOKENS = 2048
+_SAMPLED_TOKENS = 2048
 _DOCUMENTS_AT_ONCE = 64
 _TINY = 1e-30
 
@@ -80,18 +78,20 @@ class _Window(NamedTuple):
         return int.from_bytes(blake3(np.array(self.ids, "<i4").tobytes()).digest(8), "little", signed=True)
 
 
-def survey(reader: Reader, loader: HookedModelLoader, shards: tuple[Shard, ...], windowing: Windowing) -> CorpusSample:
+def sample_corpus(
+    reader: Reader, loader: HookedModelLoader, shards: tuple[Shard, ...], windowing: Windowing
+) -> CorpusSample:
     """Run a sample from across the corpus. Taking the median norm from it keeps the filter the same in every batch."""
     hooked, length = loader.on(reader.device), windowing.length
     if length > hooked.longest:
         raise RegraftError(f"--window is {length:,}, but {loader.label} takes at most {hooked.longest:,} tokens.")
-    share = -(-_SURVEYED_TOKENS // (length * len(shards)))
+    share = -(-_SAMPLED_TOKENS // (length * len(shards)))
     windows = []
     for shard in shards:
         documents = shard.documents()
         spread = documents[:: -(-len(documents) // share)]
         cut = [list(islice(_windows(hooked, [document], length), share)) for document in spread]
-        windows += [window.ids for own in cut for window in own[: -(-share // len(cut))]]
+        windows += [window.ids for of_document in cut for window in of_document[: -(-share // len(cut))]]
     hidden, median = hooked.sample(windows, windowing.batch_size)
     sae, place, decoder = hooked.sae, hooked.tap.place, read_whole(reader, loader.layout.decoder)
     rebuilt = torch.cat([sae.reconstruct(part, decoder) for part in hidden.split(windowing.batch_size * length)])
@@ -100,7 +100,7 @@ def survey(reader: Reader, loader: HookedModelLoader, shards: tuple[Shard, ...],
     origin = Origin(
         sae_fingerprint=hooked.sae_fingerprint,
         model=loader.label,
-        vocabulary=hooked.vocabulary.digest,
+        vocabulary=hooked.codec.digest,
         module=place.name,
         layer=place.layer,
         center=loader.layout.center,
@@ -122,11 +122,11 @@ def scan_shard(
     floor: bytes,
     folder: Path,
 ) -> ShardCounts:
-    """`floor` has, for each feature, a peak below which earlier shards have left no room."""
+    """`floor` has, for each feature, a peak below which no window can displace those of earlier shards."""
     hooked, features = loader.on(reader.device), loader.layout.features
     windows, repeats = _distinct(_windows(hooked, shard.documents(), windowing.length))
     keys = np.array([window.key for window in windows], np.int64)
-    places = np.array([(own.line, own.offset, len(own.ids)) for own in windows], np.int64)
+    places = np.array([(window.line, window.offset, len(window.ids)) for window in windows], np.int64)
     top = TopWindows(features, windowing.top, windowing.length)
     earlier = np.frombuffer(floor, np.float32).clip(min=_TINY)
     fire_counts, tokens = torch.zeros(features, dtype=torch.int64), torch.zeros(3, dtype=torch.int64)
@@ -150,9 +150,9 @@ def scan_shard(
 
 def _windows(hooked: HookedModel, documents: list[tuple[int, Passage]], length: int) -> Iterator[_Window]:
     for part in slices(len(documents), _DOCUMENTS_AT_ONCE):
-        encoded = hooked.vocabulary.encode([hooked.live.rendered(passage) for _, passage in documents[part]])
+        encoded = hooked.codec.encode([hooked.live.rendered(passage) for _, passage in documents[part]])
         for (line, _), ids in zip(documents[part], encoded, strict=True):
-            yield from (_Window(tuple(ids[own]), line, own.start) for own in slices(len(ids), length))
+            yield from (_Window(tuple(ids[span]), line, span.start) for span in slices(len(ids), length))
 
 
 def _distinct(windows: Iterator[_Window]) -> tuple[list[_Window], Array]:
@@ -173,7 +173,7 @@ def _entries(
     windows, features = torch.nonzero(acts.amax(1) >= least, as_tuple=True)
     padding = (0, length - acts.shape[1])
     chosen = functional.pad(acts[windows, :, features], padding).cpu().numpy()
-    tokens = functional.pad(batch.ids.int(), padding, value=hooked.vocabulary.pad).cpu().numpy()
+    tokens = functional.pad(batch.ids.int(), padding, value=hooked.codec.pad).cpu().numpy()
     rows = windows.cpu().numpy()
     return Entries(features.cpu().numpy(), keys[rows], chosen, tokens[rows], places[rows])
 
@@ -184,7 +184,7 @@ def _fired(acts: Tensor, weights: Tensor) -> Tensor:
     return (in_window.long() * weights.to(acts.device)[:, None]).sum(0).cpu()
 
 
-_SURVEYED_SHARDS = 8
+_SAMPLED_SHARDS = 8
 _FIRST_WAVE, _LARGEST_WAVE = 8, 256
 _POOR_RECONSTRUCTION = 0.5
 
@@ -197,189 +197,172 @@ class _Totals:
     tokens: Array = field(default_factory=lambda: np.zeros(3, np.int64))
     windows: int = 0
 
-    def add(self, tally: ShardCounts) -> None:
-        self.top.offer(Entries(*map(_array, tally.entries)))
-        self.fire_counts += _array(tally.fire_counts)
-        self.repeats.add(_array(tally.keys), repeats := _array(tally.repeats))
-        self.tokens += tally.tokens
+    def add(self, counts: ShardCounts) -> None:
+        self.top.offer(Entries(*map(_array, counts.entries)))
+        self.fire_counts += _array(counts.fire_counts)
+        self.repeats.add(_array(counts.keys), repeats := _array(counts.repeats))
+        self.tokens += counts.tokens
         self.windows += int(repeats.sum())
 
 
-class Scanning:
-    def __init__(
-        self,
-        runner: Runner,
-        classes: Classes,
-        model: Model,
-        sae: SaeFiles,
-        documents: dict[Shard, int],
-        windowing: Windowing,
-        *,
-        maemm: bool,
-        on_ray: bool,
-    ) -> None:
-        if maemm:
-            maemm_export.require_exportable(sae.layout, sae.label)
-        self.runner, self.classes, self.sae, self.windowing, self.maemm = runner, classes, sae, windowing, maemm
-        self.shards, self.documents = list(documents), sum(documents.values())
-        self.model, self.any_base = model.checkpoint(runner, classes), model.any_base
-        self.loader = HookedModelLoader.of(self.model, classes, sae.label, sae.layout)
+class _Holds(NamedTuple):
+    """The memory that each kind of job holds."""
 
-        features, matrix = sae.layout.features, 4 * sae.layout.features * sae.layout.width
-        self.table_bytes = TopWindows.nbytes(features, windowing.top, windowing.length)
-        tokens = windowing.batch_size * windowing.length
-        batch = pass_bytes(tokens, sae.layout.width) + 4 * tokens * 3 * features
-        self.scan_holds = batch + 2 * self.table_bytes
-        self.export_holds = 5 * matrix + self.table_bytes if maemm else 0
-        survey_holds = batch + 2 * matrix
-        most = max(self.scan_holds, self.export_holds, survey_holds)
-        # On Ray each job needs the model for itself. Threads share it, so it is taken off the budget once.
-        self.own_model = self.loader.nbytes * on_ray
-        shared = 0 if on_ray else self.loader.nbytes + self.table_bytes
-        runner.require_room("Scanning", shared + self._job_need(most))
-        if not on_ray:
-            self.loader = self.loader.built_here(runner, classes)
-        runner.budget.keep(shared)
+    sampling: int
+    scanning: int
+    exporting: int
 
-        sample = tuple(self.shards[:: -(-len(self.shards) // _SURVEYED_SHARDS)])
-        job = Job(survey, (self.loader, sample, windowing), 1, self.own_model + survey_holds)
-        ((self.origin, self.reconstruction),) = runner.run("Sampling", [job])
-        self.warnings = [*self.model.warnings, *self._warnings()]
-        for warning in self.warnings:
-            progress.display.get().warn(warning)
 
-    def preview(self, target: Target) -> ScanResult:
-        layout = self.sae.layout
-        return ScanResult(
-            model=self.model.label,
-            sae=self.sae.label,
-            text=self.shards[0].file.label,
-            output=target.label,
-            dry_run=True,
-            architecture=layout.architecture,
-            features=layout.features,
-            width=layout.width,
-            module=str(self.origin.module),
-            layer=self.origin.layer,
-            documents=self.documents,
-            size=layout.features * (self.windowing.top * (8 * self.windowing.length + 20) + 8),
-            median_norm=self.origin.median_norm or 0,
-            reconstruction=self.reconstruction,
-            files=[MAX_ACTS_FILE, *[maemm_export.MAX_ACTS_FILE, maemm_export.SAE_FILE] * self.maemm],
-            notes=list(self.model.notes),
-            warnings=self.warnings,
+def scan_corpus(
+    work: Workspace,
+    model: Model,
+    sae: SaeFiles,
+    documents: dict[Shard, int],
+    windowing: Windowing,
+    *,
+    maemm: bool,
+    on_ray: bool,
+) -> ScanResult:
+    """`documents` has the number of documents in each shard."""
+    if maemm:
+        maemm_export.require_exportable(sae.layout, sae.label)
+    checkpoint, shards, layout = work.load(model), list(documents), sae.layout
+    loader = HookedModelLoader.of(work, checkpoint, sae)
+    holds = _reserve_memory(work, loader, windowing, maemm=maemm, on_ray=on_ray)
+    if not on_ray:
+        loader = loader.built_here(work)
+    spread = tuple(shards[:: -(-len(shards) // _SAMPLED_SHARDS)])
+    (sample,) = work.runner.run("Sampling", [Job(sample_corpus, (loader, spread, windowing), 1, holds.sampling)])
+    work.warnings += _warnings(loader, sample, maemm=maemm)
+    for warning in work.warnings:
+        progress.display.get().warn(warning)
+    result = ScanResult(
+        model=checkpoint.label,
+        sae=sae.label,
+        text=shards[0].file.label,
+        output=work.target.label,
+        dry_run=work.dry_run,
+        architecture=layout.architecture,
+        features=layout.features,
+        width=layout.width,
+        module=str(sample.origin.module),
+        layer=sample.origin.layer,
+        documents=sum(documents.values()),
+        size=layout.features * (windowing.top * (8 * windowing.length + 20) + 8),
+        median_norm=sample.origin.median_norm or 0,
+        reconstruction=sample.reconstruction,
+        files=[MAX_ACTS_FILE, maemm_export.MAX_ACTS_FILE, maemm_export.SAE_FILE] if maemm else [MAX_ACTS_FILE],
+    )
+    if work.dry_run:
+        return work.finish(result)
+
+    work.stage.require_space(result.size)
+    origin = sample.origin.model_copy(update={"model_fingerprint": identify(work.runner, work.classes, checkpoint)})
+    codec = loader.built.codec if loader.built else WindowCodec(Vocabulary(checkpoint, work.classes.tokenizer))
+    totals = _scan_shards(work, loader, shards, windowing, origin, holds.scanning)
+    tables = {name: spill(work.scratch, torch.from_numpy(table)) for name, table in _tables(totals, codec).items()}
+    exported = _export(work, loader, tables, origin, holds.exporting) if maemm else {}
+    tables[maxacts.ORIGIN] = spill(work.scratch, maxacts.packed_origin(origin))
+    written = work.write(Plan({MAX_ACTS_FILE: tables}, exported))
+    if (average := totals.tokens[0] / totals.windows) < windowing.length / 2:
+        work.notes.append(f"Windows average {average:.0f} tokens, because each line is a document.")
+
+    work.add_sources(
+        (), lambda: [describe(work.runner, datafiles.SAE, sae.source, layout.stored, origin.sae_fingerprint)]
+    )
+    account = [Entry(tensor=name, action="computed") for name in tables]
+    account += [Entry(tensor=name, action="read") for name in checkpoint.tensors]
+    account += account_of(sae.source, layout.stored)
+    options = origin.model_dump(include={"module", "center", "input_scale"})
+    options |= {"window": windowing.length, "top": windowing.top, "batch_size": windowing.batch_size}
+    result = _with_counts(result, totals, MaxActs(MAX_ACTS_FILE, written.tensors), codec)
+    return work.publish(written, account, result, options | {"maemm": maemm, "any_base": work.any_base})
+
+
+def _reserve_memory(
+    work: Workspace, loader: HookedModelLoader, windowing: Windowing, *, maemm: bool, on_ray: bool
+) -> _Holds:
+    features, width, tokens = loader.layout.features, loader.layout.width, windowing.batch_size * windowing.length
+    matrix, table = 4 * features * width, TopWindows.nbytes(features, windowing.top, windowing.length)
+    batch = pass_bytes(tokens, width) + 4 * tokens * 3 * features
+    # On Ray each job needs the model for itself. Threads share it, so it is taken off the budget once.
+    model, shared = (loader.nbytes, 0) if on_ray else (0, loader.nbytes + table)
+    holds = _Holds(model + batch + 2 * matrix, model + batch + 2 * table, model + 5 * matrix + table if maemm else 0)
+    work.require_memory("Scanning", Job(sample_corpus, (loader,), 0, max(holds)).need, kept=shared)
+    return holds
+
+
+def _scan_shards(
+    work: Workspace, loader: HookedModelLoader, shards: list[Shard], windowing: Windowing, origin: Origin, holds: int
+) -> _Totals:
+    """Shards run in waves. Each wave knows the peaks that it must reach, so it hands back less and less."""
+    features, done = loader.layout.features, 0
+    totals = _Totals(TopWindows(features, windowing.top, windowing.length), np.zeros(features, np.int64))
+    with progress.steps("Scanning", len(shards)) as step:
+        while wave := shards[done : done + min(max(done, _FIRST_WAVE), _LARGEST_WAVE)]:
+            common = (windowing, origin.median_norm, totals.top.floor.tobytes(), work.scratch)
+            jobs = [Job(scan_shard, (loader, shard, *common), 1, holds) for shard in wave]
+            with counted_by(step, len(jobs)):
+                for counts in work.runner.run("Scanning", jobs):
+                    totals.add(counts)
+            done += len(wave)
+    return totals
+
+
+def _export(
+    work: Workspace, loader: HookedModelLoader, tables: dict[str, Ref], origin: Origin, holds: int
+) -> dict[str, Path]:
+    arguments = (loader, tuple(tables.items()), origin, work.scratch)
+    nbytes = sum(table.spec.nbytes for table in tables.values())
+    job = Job(maemm_export.export, arguments, nbytes, holds)
+    ((sae, max_acts, rescaled),) = work.runner.run("Exporting", [job])
+    if rescaled:
+        work.notes.append(
+            f"{sae.label} needs a unit decoder, so {wording.count(rescaled, 'feature')} had to be rescaled. "
+            f"Use it with {max_acts.label}, whose activations are rescaled to match."
         )
+    return {file.label: file.path for file in (max_acts, sae)}
 
-    def run(self, stage: Stage) -> ScanResult:
-        preview = self.preview(stage.target)
-        stage.require_space(preview.size)
-        identity = identify(self.runner, self.classes, self.model)
-        inputs = describe_inputs(self.runner, "model", self.model, identity)
-        self.origin = self.origin.model_copy(update={"model_fingerprint": identity})
-        vocabulary = self._vocabulary()
 
-        totals = self._scan(stage)
-        tables = {
-            name: spill(stage.scratch, torch.from_numpy(own)) for name, own in _tables(totals, vocabulary).items()
-        }
-        exported, notes = self._export(stage, tables)
-        tables[maxacts.ORIGIN] = spill(stage.scratch, maxacts.packed_origin(self.origin))
-        written = write(self.runner, stage, Plan({MAX_ACTS_FILE: tables}, exported))
+def _with_counts(result: ScanResult, totals: _Totals, written: MaxActs, codec: WindowCodec) -> ScanResult:
+    seen, ordinary, counted = totals.tokens.tolist()
+    by_rate = np.argsort(-totals.fire_counts, kind="stable")[: np.count_nonzero(totals.fire_counts)]
+    counts = {
+        "windows": totals.windows,
+        "tokens": counted,
+        "special_tokens": seen - ordinary,
+        "outliers": ordinary - counted,
+        "duplicates": round(totals.repeats.share * totals.windows),
+        "active_per_token": float(totals.fire_counts.sum() / counted),
+        "dead": np.flatnonzero(totals.fire_counts == 0).tolist(),
+        "firing_rates": _histogram(totals.fire_counts / counted),
+        "samples": written.samples(by_rate, codec),
+    }
+    return result.model_copy(update=counts)
 
-        seen, ordinary, counted = totals.tokens.tolist()
-        if seen < totals.windows * self.windowing.length / 2:
-            notes.append(f"Windows average {seen / totals.windows:.0f} tokens, because each line is a document.")
-        by_rate = np.argsort(-totals.fire_counts, kind="stable")[: np.count_nonzero(totals.fire_counts)]
-        found = {
-            "dry_run": False,
-            "windows": totals.windows,
-            "tokens": counted,
-            "special_tokens": seen - ordinary,
-            "outliers": ordinary - counted,
-            "duplicates": round(totals.repeats.share * totals.windows),
-            "active_per_token": float(totals.fire_counts.sum() / counted),
-            "dead": np.flatnonzero(totals.fire_counts == 0).tolist(),
-            "firing_rates": _histogram(totals.fire_counts / counted),
-            "samples": MaxActs(MAX_ACTS_FILE, written.tensors).samples(by_rate, vocabulary),
-            "notes": [*preview.notes, *notes],
-        }
-        result = preview.model_copy(update=found)
-        read = self.sae.layout.stored
-        inputs += [describe(self.runner, datafiles.SAE, self.sae.source, read, self.origin.sae_fingerprint)]
-        account = [Entry(tensor=name, action="computed") for name in tables]
-        written.publish(
-            "sae scan", self._options(), inputs + describe_files("text", self.shards[0].file), account, result
+
+def _warnings(loader: HookedModelLoader, sample: CorpusSample, *, maemm: bool) -> Iterator[str]:
+    layout, origin, explained = loader.layout, sample.origin, sample.reconstruction.explained_variance
+    if layout.doubt:
+        yield layout.doubt
+    if not explained >= _POOR_RECONSTRUCTION:
+        share = f"only {wording.percent(explained)}" if explained > 0 else "none"
+        yield (
+            f"{loader.sae_label} explains {share} of the variance at {origin.module} in {loader.label}. "
+            f"That usually means a wrong layer or model, or a missing --center or --input-scale.{trained_on(layout)}"
         )
-        return result
-
-    def _scan(self, stage: Stage) -> _Totals:
-        """Shards run in waves. Each wave knows the peaks that it must reach, so it hands back less and less."""
-        features, windowing, done = self.sae.layout.features, self.windowing, 0
-        totals = _Totals(TopWindows(features, windowing.top, windowing.length), np.zeros(features, np.int64))
-        with progress.steps("Scanning", len(self.shards)) as step:
-            while wave := self.shards[done : done + min(max(done, _FIRST_WAVE), _LARGEST_WAVE)]:
-                common = (windowing, self.origin.median_norm, totals.top.floor.tobytes(), stage.scratch)
-                holds = self.own_model + self.scan_holds
-                jobs = [Job(scan_shard, (self.loader, shard, *common), 1, holds) for shard in wave]
-                with counted_by(step, len(jobs)):
-                    for tally in self.runner.run("Scanning", jobs):
-                        totals.add(tally)
-                done += len(wave)
-        return totals
-
-    def _export(self, stage: Stage, tables: dict[str, Ref]) -> tuple[dict[str, Path], list[str]]:
-        if not self.maemm:
-            return {}, []
-        arguments = (self.loader, tuple(tables.items()), self.origin, stage.scratch)
-        job = Job(maemm_export.export, arguments, self.table_bytes, self.own_model + self.export_holds)
-        ((sae, max_acts, rescaled),) = self.runner.run("Exporting", [job])
-        note = (
-            f"{maemm_export.SAE_FILE} needs a unit decoder, so {wording.count(rescaled, 'feature')} had to be "
-            f"rescaled. Use it with {maemm_export.MAX_ACTS_FILE}, whose activations are rescaled to match."
-        )
-        return {file.label: file.path for file in (max_acts, sae)}, [note] * bool(rescaled)
-
-    def _job_need(self, holds: int) -> int:
-        return Job(survey, (self.loader,), 0, self.own_model + holds).need
-
-    def _vocabulary(self) -> WindowCodec:
-        if self.loader.built:
-            return self.loader.built.vocabulary
-        return WindowCodec.load(TokenizerFiles(self.model.label, (), self.model.files), self.classes.trust_remote_code)
-
-    def _warnings(self) -> Iterator[str]:
-        layout, explained = self.sae.layout, self.reconstruction.explained_variance
-        if layout.doubt:
-            yield layout.doubt
-        if not explained >= _POOR_RECONSTRUCTION:
-            share = f"only {wording.percent(explained)}" if explained > 0 else "none"
-            yield (
-                f"{self.sae.label} explains {share} of the variance at {self.origin.module} in {self.model.label}. "
-                f"That usually means a wrong layer or model, or a missing --center or --input-scale."
-                f"{trained_on(layout)}"
-            )
-        if self.maemm and self.origin.layer is None:
-            yield f"The maemm trainers read the output of a block, which {self.origin.module} is not."
-
-    def _options(self) -> dict[str, object]:
-        return {
-            **self.origin.model_dump(include={"module", "center", "input_scale"}),
-            "window": self.windowing.length,
-            "top": self.windowing.top,
-            "batch_size": self.windowing.batch_size,
-            "maemm": self.maemm,
-            "any_base": self.any_base,
-        }
+    if maemm and origin.layer is None:
+        yield f"The maemm trainers read the output of a block, which {origin.module} is not."
 
 
 def _array(value: Ref) -> Array:
     return value.read_bytes(range(value.spec.numel)).view(value.spec.dtype).reshape(value.spec.shape)
 
 
-def _tables(totals: _Totals, vocabulary: WindowCodec) -> dict[str, Array]:
+def _tables(totals: _Totals, codec: WindowCodec) -> dict[str, Array]:
     top = totals.top
     top.sort()
-    top.tokens[top.ranks == 0] = vocabulary.pad
+    top.tokens[top.ranks == 0] = codec.pad
     return {
         maxacts.TOKENS: top.tokens,
         maxacts.ACTS: top.acts,

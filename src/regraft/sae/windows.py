@@ -1,18 +1,16 @@
-"""A tokenizer as the `sae` commands use it: text to windows of ids, and windows back to text."""
+"""Text to windows of ids, and windows back to text."""
 
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from blake3 import blake3
 
-from regraft.errors import RegraftError
 from regraft.models.configs import quietly
-from regraft.models.tokenizers import decodes_plainly, load_tokenizer, token_bytes
-from regraft.sae.arguments import TokenizerFiles
+from regraft.models.tokenizers import decodes_plainly, token_bytes
+from regraft.models.vocabulary import Vocabulary
 from regraft.sae.results import Window
 from regraft.sae.top_windows import Array
 
@@ -22,23 +20,7 @@ ABSENT = -1
 
 @dataclass(frozen=True, eq=False)
 class WindowCodec:
-    label: str
-    tokenizer: Any
-
-    @classmethod
-    def load(cls, files: TokenizerFiles, trust_remote_code: bool) -> "WindowCodec":
-        if (tokenizer := load_tokenizer(files.files, trust_remote_code=trust_remote_code)) is None:
-            raise RegraftError(f"{files.label} has no tokenizer that loads.")
-        return cls(files.label, tokenizer)
-
-    @cached_property
-    def size(self) -> int:
-        return int(max(self._ids.values())) + 1
-
-    @cached_property
-    def special(self) -> list[int]:
-        added = (index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special)
-        return sorted({*added, *self.tokenizer.all_special_ids})
+    vocabulary: Vocabulary
 
     @cached_property
     def start(self) -> list[int]:
@@ -47,37 +29,37 @@ class WindowCodec:
 
     @cached_property
     def pad(self) -> int:
-        return [*self._first_of("pad", "eos"), *self.special, 0][0]
+        return [*self._first_of("pad", "eos"), *sorted(self.vocabulary.special), 0][0]
 
     @cached_property
     def digest(self) -> str:
-        """Without the added tokens, so that a model and its chat version agree."""
-        left_out = {*self.special, *self.tokenizer.added_tokens_decoder}
-        ordinary = sorted((index, token) for token, index in self._ids.items() if index not in left_out)
+        """The hash of the tokens without the added ones, so that a model and its chat version agree."""
+        left_out, tokens = self.vocabulary.special | self.vocabulary.added, self.vocabulary.tokens
+        ordinary = [(index, tokens[index]) for index in self.vocabulary.used_ids if index not in left_out]
         return blake3(json.dumps(ordinary).encode()).hexdigest()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         # JSON can hold half of a surrogate pair, which no tokenizer takes.
         whole = [text.encode(errors="replace").decode() for text in texts]
-        found = self.tokenizer(whole, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return list(found.input_ids)
+        encoded = self.vocabulary.tokenizer(whole, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return list(encoded.input_ids)
 
     def texts(self, windows: Array) -> list[str]:
-        """As a bank has them: without special tokens, and stripped. `ABSENT` stands for no token."""
+        """The texts as a bank has them: without special tokens, and stripped. `ABSENT` stands for no token."""
         if self._token_bytes is not None:
             return [b"".join(row).decode(errors="replace").strip() for row in self._token_bytes[windows].tolist()]
         rows = [row[row != ABSENT].tolist() for row in windows]
-        if decodes_plainly(self.tokenizer):
-            found = self.tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True)
+        if decodes_plainly(self.vocabulary.tokenizer):
+            texts = self.vocabulary.tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True)
         else:
             with quietly():
-                found = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in rows]
-        return [text.strip() for text in found]
+                texts = [self.vocabulary.tokenizer.decode(ids, skip_special_tokens=True) for ids in rows]
+        return [text.strip() for text in texts]
 
     def window(self, ids: Ids, acts: Sequence[float | None]) -> Window:
         """A token has no text of its own, so its piece is what it adds to the text of those before it."""
         with quietly():
-            starts = [self.tokenizer.decode(ids[:count]) for count in range(1, len(ids) + 1)]
+            starts = [self.vocabulary.tokenizer.decode(ids[:count]) for count in range(1, len(ids) + 1)]
         pieces, activations, done, first = [], [], 0, 0
         for count, start in enumerate(starts, 1):
             if count == len(ids) or (len(start) > done and starts[-1].startswith(start)):
@@ -88,20 +70,16 @@ class WindowCodec:
         return Window(text=self.texts(np.array([ids]))[0], peak=peak, pieces=pieces, activations=activations)
 
     @cached_property
-    def _ids(self) -> dict[str, int]:
-        return dict(self.tokenizer.get_vocab())
-
-    @cached_property
     def _token_bytes(self) -> Array | None:
         """Joining bytes is ten times as quick as the tokenizer's own decoding. The last entry is for `ABSENT`."""
-        if (spelled := token_bytes(self.tokenizer, self._ids)) is None:
+        if (spelled := token_bytes(self.vocabulary.tokenizer, self.vocabulary.tokens)) is None:
             return None
-        table = np.empty(self.size + 1, object)
+        table = np.empty(self.vocabulary.size + 1, object)
         table[:] = [spelled.get(index, b"") for index in range(len(table))]
         return table
 
     def _first_of(self, *roles: str) -> list[int]:
-        return [index for role in roles if (index := getattr(self.tokenizer, f"{role}_token_id")) is not None][:1]
+        return [self.vocabulary.roles[role] for role in roles if role in self.vocabulary.roles][:1]
 
 
 def slices(total: int, size: int) -> Iterator[slice]:
