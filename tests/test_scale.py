@@ -190,7 +190,7 @@ class TestResume:
         operations["merge"](expected := out.with_name("expected"), device="cpu")
         # Each run is a fork of one process that has done its imports, so that every kill lands in the work.
         script = """if True:
-            import os, sys, regraft.commands.merge, regraft.merging.fused.changes, regraft.merging.fused.selection
+            import os, sys, regraft.commands.merge, regraft.merging.kernels.task_vectors, regraft.merging.kernels.top_k
             for line in sys.stdin:
                 if not (child := os.fork()):
                     print(os.getpid(), flush=True)

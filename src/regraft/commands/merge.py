@@ -71,20 +71,20 @@ def merge(
     from regraft.checkpoint.staging import Target
     from regraft.engine.devices import parse_device
     from regraft.engine.runner import Runner
-    from regraft.merging.inputs import Inputs, Names
     from regraft.merging.merge import Merger
-    from regraft.merging.recipes.findings import Findings
-    from regraft.merging.recipes.parsing import parse_recipe
-    from regraft.merging.recipes.requests import Options, Request
+    from regraft.merging.parents import ModelNames, Parents
+    from regraft.merging.recipes.parser import parse_recipe
+    from regraft.merging.recipes.problems import RecipeProblems
+    from regraft.merging.recipes.request import MergeOptions, MergeRequest
     from regraft.merging.workbench import Workbench
 
-    request = Request.of(models, weights, method, base, parameters)
+    request = MergeRequest.of(models, weights, method, base, parameters)
     earlier = request.options
-    findings = Findings(f"{request.label} cannot be run", lenient or earlier.lenient)
-    names = Names(findings, request.folders, request.revisions)
+    findings = RecipeProblems(f"{request.label} cannot be run", lenient or earlier.lenient)
+    names = ModelNames(findings, request.folders, request.revisions)
     recipe = parse_recipe(request.data, findings, names.resolve, repeats=request.allows_repeats)
     files_from = files_from or earlier.files_from
-    options = Options(
+    options = MergeOptions(
         recipe=request.text,
         recipe_folder=next(iter(request.folders), None),
         files_from=None if files_from is None else names.resolve(files_from),
@@ -95,7 +95,7 @@ def merge(
         seed=earlier.seed if seed is None else seed,
         device=parse_device(device),
     )
-    inputs = Inputs.open(recipe, options.files_from, findings.summary, any_base=options.any_base, dtype=options.dtype)
+    inputs = Parents.open(recipe, options.files_from, findings.summary, any_base=options.any_base, dtype=options.dtype)
     also = [request.file] if request.file else []
     target = Target.checked(output, inputs.sources, overwrite=overwrite, resume=resume, also=also)
     with Runner(workers, memory, ray) as runner:

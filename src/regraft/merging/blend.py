@@ -8,14 +8,14 @@ from regraft.checkpoint.config import with_dtype
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job, seed_for
 from regraft.formats.receipt import Entry
-from regraft.merging.aligning.alignment import Aligned
-from regraft.merging.arithmetic import mean_of, merged, promoted
-from regraft.merging.layout.cells import Cell, lay_out
-from regraft.merging.layout.configs import restacked
+from regraft.merging.alignment.align import Aligned
+from regraft.merging.layout.parameters import Resolved, check_filters, resolve
 from regraft.merging.layout.picks import Pick, Picker, Picks
-from regraft.merging.parameters import Resolved, check_filters, resolve
-from regraft.merging.recipes.findings import Remarks
-from regraft.merging.recipes.recipe import Recipe, Source
+from regraft.merging.layout.restack import restacked
+from regraft.merging.layout.slices import OutputTensor, lay_out
+from regraft.merging.merged import mean_of, merged, promoted
+from regraft.merging.recipes.problems import Remarks
+from regraft.merging.recipes.recipe import Recipe, RecipeSource
 from regraft.merging.results import TensorPlan, TensorSource
 from regraft.merging.workbench import Workbench
 from regraft.tensors.hashing import is_finite
@@ -23,7 +23,7 @@ from regraft.tensors.spec import DTYPES, DTypeRule, main_dtype
 from regraft.tensors.value import Stored, Value
 
 
-class Blend:
+class MergedModel:
     def __init__(self, bench: Workbench, recipe: Recipe, aligned: Aligned, dtype: str | None, seed: int) -> None:
         self.bench, self.recipe, self.aligned, self.seed = bench, recipe, aligned, seed
         self.dtype = dtype or recipe.out_dtype or recipe.dtype
@@ -42,7 +42,7 @@ class Blend:
                 self._place(cell, picks)
         for name in layout.unclaimed:
             self._remarks.warn(f"In none of the recipe's modules, and so copied from {aligned.lead}", name)
-            pick = Pick(Source(aligned.lead), aligned.lead, name, lead.tensors[name])
+            pick = Pick(RecipeSource(aligned.lead), aligned.lead, name, lead.tensors[name])
             self._average(name, [pick], "It is in none of the recipe's modules.")
         self._compare_buffers()
         self._remarks.hand_to(findings)
@@ -79,7 +79,7 @@ class Blend:
         if self.spared:
             yield f"Kept what is stored wider than the rest in its own dtype: {wording.listing(self.spared, 3)}."
 
-    def _place(self, cell: Cell, picks: Picks) -> None:
+    def _place(self, cell: OutputTensor, picks: Picks) -> None:
         method, name = self.recipe.method, cell.name
         if name.endswith("num_batches_tracked"):
             self._average(name, picks.all[:1], "It counts training steps.")

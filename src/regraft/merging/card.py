@@ -4,10 +4,10 @@ import re
 
 import yaml
 
-from regraft.merging.inputs import Inputs
+from regraft.merging.parents import Parents
 
 
-def model_card(method: str, inputs: Inputs, recipe: str, *, for_transformers: bool) -> bytes:
+def model_card(method: str, inputs: Parents, recipe: str, *, for_transformers: bool) -> bytes:
     models = [inputs.models[name] for name in inputs.merged]
     hub_ids = [own.location.hub_id for model in models for own in model.sources if own.location.hub_id]
     about = {"base_model": list(dict.fromkeys(hub_ids)), "library_name": "transformers" * for_transformers}

@@ -10,25 +10,27 @@ from regraft.engine.job import Job
 from regraft.engine.writer import Plan, write
 from regraft.errors import RegraftError
 from regraft.formats.receipt import Input
-from regraft.merging.aligning.alignment import align
-from regraft.merging.aligning.settings import carries_temperatures
-from regraft.merging.blend import Blend
+from regraft.merging.alignment.align import align
+from regraft.merging.alignment.side_files import carries_temperatures
+from regraft.merging.blend import MergedModel
 from regraft.merging.card import model_card
-from regraft.merging.inputs import Inputs
+from regraft.merging.merged import Merged
+from regraft.merging.parents import Parents
 from regraft.merging.recipes.recipe import Recipe
-from regraft.merging.recipes.requests import Options, Request
+from regraft.merging.recipes.request import MergeOptions, MergeRequest
 from regraft.merging.results import MergeResult
-from regraft.merging.values import Merged
 from regraft.merging.workbench import Workbench
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Value
 
 
 class Merger:
-    def __init__(self, bench: Workbench, request: Request, recipe: Recipe, inputs: Inputs, options: Options) -> None:
+    def __init__(
+        self, bench: Workbench, request: MergeRequest, recipe: Recipe, inputs: Parents, options: MergeOptions
+    ) -> None:
         self.bench, self.runner, self.request, self.inputs, self.options = bench, bench.runner, request, inputs, options
         aligned = align(bench, inputs, recipe)
-        self.blend = Blend(bench, recipe, aligned, options.dtype, options.seed)
+        self.blend = MergedModel(bench, recipe, aligned, options.dtype, options.seed)
         output = self.blend.checkpoint
         card = model_card(recipe.method.name, inputs, request.text, for_transformers="model_type" in output.config)
         self.files = {**output.files, sidefiles.CARD: card}

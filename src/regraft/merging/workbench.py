@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from regraft.engine.job import parts_of
 from regraft.engine.runner import Runner
-from regraft.merging.recipes.findings import Findings
+from regraft.merging.recipes.problems import RecipeProblems
 from regraft.tensors.value import Raw, Value
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Workbench:
     """torch and transformers cost seconds and most of the memory, so they are imported only for a step that asks."""
 
     runner: Runner
-    findings: Findings
+    findings: RecipeProblems
     device: str = "auto"
     trust_remote_code: bool = False
     notes: list[str] = field(default_factory=list)

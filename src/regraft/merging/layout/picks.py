@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from regraft.merging.aligning.alignment import Aligned
-from regraft.merging.layout.cells import Cell
-from regraft.merging.recipes.findings import Remarks
-from regraft.merging.recipes.recipe import Source
+from regraft.merging.alignment.align import Aligned
+from regraft.merging.layout.slices import OutputTensor
+from regraft.merging.recipes.problems import Remarks
+from regraft.merging.recipes.recipe import RecipeSource
 from regraft.tensors.names import absent_submodel, ancestors
 from regraft.tensors.value import Value
 
 
 class Pick(NamedTuple):
-    source: Source
+    source: RecipeSource
     """The recipe's entry, whose parameters count."""
     model: str
     """The model that has the tensor: the entry's own, or one that stands in for it."""
@@ -38,7 +38,7 @@ class Picker:
     aligned: Aligned
     remarks: Remarks
 
-    def picks_for(self, cell: Cell, *, with_base: bool) -> Picks | None:
+    def picks_for(self, cell: OutputTensor, *, with_base: bool) -> Picks | None:
         """None if they do not go together, which has been remarked."""
         wanted = list(zip(cell.part.sources, cell.names, strict=True))
         found = [self.pick(source, source.model, tensor) for source, tensor in wanted]
@@ -49,7 +49,7 @@ class Picker:
             self.remarks.warn("The base has no such head, so it is the plain mean of the models'", cell.name)
             return self._fitting(cell, Picks(present, averaged_because="The base has no such head."))
         if len(present) < len(found):
-            elsewhere = (self.pick(Source(model), model, cell.names[0]) for model in self.aligned.models)
+            elsewhere = (self.pick(RecipeSource(model), model, cell.names[0]) for model in self.aligned.models)
             owner = next(own for own in (None if base_at is None else found[base_at], *present, *elsewhere) if own)
             lacking = [pair for pair, own in zip(wanted, found, strict=True) if not own]
             if False in [self._lacks_a_submodel(source.model, tensor, owner.model) for source, tensor in lacking]:
@@ -61,7 +61,7 @@ class Picker:
         base = None if base_at is None else present.pop(base_at)
         return self._fitting(cell, Picks(present, base))
 
-    def pick(self, source: Source, model: str, tensor: str) -> Pick | None:
+    def pick(self, source: RecipeSource, model: str, tensor: str) -> Pick | None:
         value = self.aligned.models[model].tensors.get(tensor)
         return None if value is None else Pick(source, model, tensor, value)
 
@@ -76,9 +76,9 @@ class Picker:
         self.remarks.refuse(f"{name} lacks tensors that {owner} has{cause}", tensor)
         return False
 
-    def _fitting(self, cell: Cell, picks: Picks) -> Picks | None:
+    def _fitting(self, cell: OutputTensor, picks: Picks) -> Picks | None:
         """All must have one shape, and so must the lead, whose config the output has."""
-        lead = self.pick(Source(self.aligned.lead), self.aligned.lead, cell.names[0])
+        lead = self.pick(RecipeSource(self.aligned.lead), self.aligned.lead, cell.names[0])
         first, *rest = [lead, *picks.all] if lead and not cell.module.is_sliced else picks.all
         wrong = [own for own in rest if own.value.spec.shape != first.value.spec.shape]
         for own in wrong:

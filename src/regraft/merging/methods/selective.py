@@ -8,7 +8,7 @@ import numpy as np
 
 from regraft.merging.methods.averages import total, weighted
 from regraft.merging.methods.registry import method
-from regraft.merging.methods.taskvectors import agreement
+from regraft.merging.methods.task_vectors import agreement
 from regraft.merging.methods.whole import Whole
 
 if TYPE_CHECKING:

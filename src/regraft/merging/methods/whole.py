@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from regraft.merging.fused.selection import Cut
+    from regraft.merging.kernels.top_k import Threshold
 
 Floats = NDArray[np.float64]
 Each = Sequence[float]
@@ -50,17 +50,17 @@ class Whole:
         """Every inner product."""
         return self.total(lambda: [(a * b).sum() for a in tensors for b in tensors]).reshape(len(tensors), -1)
 
-    def cuts(self, scores: Sequence[Tensor], counts: Sequence[Sequence[int]]) -> Sequence[Sequence[Cut]]:
+    def cuts(self, scores: Sequence[Tensor], counts: Sequence[Sequence[int]]) -> Sequence[Sequence[Threshold]]:
         """For each tensor of scores and each of its counts, where that many of the largest end."""
-        from regraft.merging.fused.selection import find_cuts
+        from regraft.merging.kernels.top_k import find_cuts
 
-        found: Sequence[Sequence[Cut]] = self._ask(
+        found: Sequence[Sequence[Threshold]] = self._ask(
             lambda: [own.float().cpu().reshape(-1).contiguous().numpy() for own in scores],
             lambda part_of, pieces: find_cuts(part_of, pieces, counts),
         )
         return found
 
-    def within(self, scores: Tensor, cut: Cut) -> Tensor:
+    def within(self, scores: Tensor, cut: Threshold) -> Tensor:
         """Which scores are among the largest, down to the cut."""
         scores = scores.float()
         tied = (scores == cut.score).reshape(-1)
@@ -69,7 +69,7 @@ class Whole:
 
     def uniform(self, model: int, like: Tensor) -> Tensor:
         """Random numbers from 0 to 1 that depend only on the seed, the tensor, the model and the position."""
-        from regraft.merging.fused.chance import stream_of, uniform
+        from regraft.merging.kernels.masks import stream_of, uniform
 
         numbers = np.empty(len(self._piece), np.float32)
         uniform(numbers, self._piece.start, stream_of(self._seed, model))

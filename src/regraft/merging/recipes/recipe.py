@@ -34,7 +34,7 @@ def look_up(levels: Iterable[Parameters], parameter: str, tensor: str, depth: fl
 
 
 @dataclass(frozen=True)
-class Source:
+class RecipeSource:
     model: str
     parameters: Parameters = field(default_factory=dict)
     layers: range | None = None
@@ -43,18 +43,18 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Slice:
-    sources: tuple[Source, ...]
+class RecipeSlice:
+    sources: tuple[RecipeSource, ...]
     base: str | None
     parameters: Parameters = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Module:
+class RecipeModule:
     """How a part of the model is made. A recipe of `models` or `slices` is one module without a name."""
 
     name: str | None
-    slices: tuple[Slice, ...]
+    slices: tuple[RecipeSlice, ...]
     parameters: Parameters = field(default_factory=dict)
     place: str = ""
 
@@ -86,7 +86,7 @@ class TokenizerRecipe:
 @dataclass(frozen=True)
 class Recipe:
     method: Method
-    modules: tuple[Module, ...]
+    modules: tuple[RecipeModule, ...]
     base: str | None = None
     parameters: Parameters = field(default_factory=dict)
     dtype: str | None = None
@@ -97,7 +97,7 @@ class Recipe:
     """The class to take a model for, in place of the one in its config."""
 
     @property
-    def slices(self) -> list[Slice]:
+    def slices(self) -> list[RecipeSlice]:
         return [part for module in self.modules for part in module.slices]
 
     @property

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.engine.jit import kernel
-from regraft.merging.fused.chance import uniform
-from regraft.merging.fused.floats import CHUNK, Integers, Singles, narrow, widen
+from regraft.merging.kernels.floats import CHUNK, Integers, Singles, narrow, widen
+from regraft.merging.kernels.masks import uniform
 from regraft.tensors.value import Bytes
 
 _PIECE = "u1[:, ::1], i8[::1], i8"

@@ -20,7 +20,7 @@ from regraft.results import Record
 Settings = Mapping[str, Any] | Sequence[str]
 
 
-class Options(Record):
+class MergeOptions(Record):
     """What a receipt keeps of a merge, and so what repeats it."""
 
     recipe: str = ""
@@ -35,7 +35,7 @@ class Options(Record):
 
 
 @dataclass(frozen=True)
-class Request:
+class MergeRequest:
     text: str
     """The recipe as YAML."""
     data: object
@@ -45,7 +45,7 @@ class Request:
     file: Path | None = None
     allows_repeats: bool = False
     earlier: Receipt | None = None
-    options: Options = field(default_factory=Options)
+    options: MergeOptions = field(default_factory=MergeOptions)
     """Those of the earlier merge."""
 
     @property
@@ -64,7 +64,7 @@ class Request:
         method: str | None,
         base: PathLike | None,
         parameters: Settings | None,
-    ) -> "Request":
+    ) -> "MergeRequest":
         has_options = any(own is not None for own in (weights, method, base)) or bool(parameters)
         models = [] if isinstance(given, Mapping) else [given] if isinstance(given, str | os.PathLike) else list(given)
         recipes = [own for own in models if Path(own).suffix.lower() in (".yaml", ".yml") or Path(own).name == RECEIPT]
@@ -79,12 +79,12 @@ class Request:
         return cls.of_models(models, weights, method, base, parameters)
 
     @classmethod
-    def of_data(cls, data: Mapping[str, Any]) -> "Request":
+    def of_data(cls, data: Mapping[str, Any]) -> "MergeRequest":
         plain = _plain(data)
         return cls(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), plain)
 
     @classmethod
-    def of_file(cls, argument: PathLike) -> "Request":
+    def of_file(cls, argument: PathLike) -> "MergeRequest":
         label, path = os.fspath(argument), Path(argument).expanduser()
         if not path.is_file() or sidefiles.matches(path.name, sidefiles.WEIGHTS):
             cause = "is one model" if path.exists() else "is not a file"
@@ -93,7 +93,7 @@ class Request:
             receipt = parse_versioned(Receipt, path, label)
             if receipt.command != "merge":
                 raise RegraftError(f"{label} is the receipt of `regraft {receipt.command}`, and holds no recipe.")
-            options, beside = validated(Options, receipt.options, label), os.path.normpath(path.parent / "..")
+            options, beside = validated(MergeOptions, receipt.options, label), os.path.normpath(path.parent / "..")
             folder = options.recipe_folder
             folders = (folder, beside, str(Path(beside) / folder)) if folder else (beside,)
             return cls(options.recipe, parse_yaml(options.recipe, label), label, folders, path, True, receipt, options)
@@ -108,7 +108,7 @@ class Request:
         method: str | None = None,
         base: PathLike | None = None,
         parameters: Settings | None = None,
-    ) -> "Request":
+    ) -> "MergeRequest":
         names, shared = [os.fspath(model) for model in models], _settings(parameters)
         base_name = None if base is None else os.fspath(base)
         found = find_method(method or "linear")

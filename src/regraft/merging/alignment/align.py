@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.merging.aligning.labels import align_labels
-from regraft.merging.aligning.names import Named, align_names
-from regraft.merging.aligning.settings import compare_configs, compare_prompting, left_out_folders
-from regraft.merging.aligning.tokens import align_tokens
-from regraft.merging.inputs import Inputs
+from regraft.merging.alignment.labels import align_labels
+from regraft.merging.alignment.names import Named, align_names
+from regraft.merging.alignment.side_files import compare_configs, compare_prompting, left_out_folders
+from regraft.merging.alignment.tokens import align_tokens
+from regraft.merging.parents import Parents
 from regraft.merging.recipes.recipe import Recipe
 from regraft.merging.templates import choose_template, with_template
 from regraft.merging.workbench import Workbench
@@ -23,7 +23,7 @@ class Aligned(Named):
     """The model whose side files the output has, and which so sets the names, the token ids and the labels' order."""
 
 
-def align(bench: Workbench, inputs: Inputs, recipe: Recipe) -> Aligned:
+def align(bench: Workbench, inputs: Parents, recipe: Recipe) -> Aligned:
     given = inputs.checkpoints(bench)
     for model in given.values():
         bench.notes.extend(model.notes)
@@ -52,7 +52,7 @@ def align(bench: Workbench, inputs: Inputs, recipe: Recipe) -> Aligned:
     return Aligned(models, named.dropped, named.new_head, lead=lead)
 
 
-def _lead_of(bench: Workbench, inputs: Inputs, models: dict[str, Checkpoint]) -> str:
+def _lead_of(bench: Workbench, inputs: Parents, models: dict[str, Checkpoint]) -> str:
     if inputs.files_from or not inputs.base:
         return inputs.files_from or inputs.merged[0]
     base, tuned = models[inputs.base], [models[name] for name in inputs.merged if name != inputs.base]

@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from regraft.merging.layout.cells import Cell
 from regraft.merging.layout.picks import Pick
+from regraft.merging.layout.slices import OutputTensor
 from regraft.merging.methods.registry import Parameter
-from regraft.merging.recipes.findings import Findings, nearest
+from regraft.merging.recipes.problems import RecipeProblems, nearest
 from regraft.merging.recipes.recipe import Number, Recipe, look_up
 from regraft.merging.results import Values
 
@@ -22,7 +22,7 @@ class Resolved:
     problems: list[str]
 
 
-def resolve(recipe: Recipe, cell: Cell, picks: Sequence[Pick]) -> Resolved:
+def resolve(recipe: Recipe, cell: OutputTensor, picks: Sequence[Pick]) -> Resolved:
     """A model's own filters are matched against the tensor's name in that model, and the shared ones in the output."""
     levels = (cell.part.parameters, cell.module.parameters, recipe.parameters)
     resolved = Resolved({}, [{} for _ in picks], {}, [])
@@ -43,7 +43,7 @@ def resolve(recipe: Recipe, cell: Cell, picks: Sequence[Pick]) -> Resolved:
     return resolved
 
 
-def check_filters(recipe: Recipe, tensors: Iterable[str], findings: Findings) -> None:
+def check_filters(recipe: Recipe, tensors: Iterable[str], findings: RecipeProblems) -> None:
     names = set(tensors)
     for rule in recipe.rules():
         if rule.filter is None or any(rule.filter in name for name in names):

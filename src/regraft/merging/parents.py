@@ -10,7 +10,7 @@ from regraft.checkpoint.locations import split_stack
 from regraft.engine.runner import Runner
 from regraft.formats.receipt import Input
 from regraft.inputs import Model, open_models
-from regraft.merging.recipes.findings import Findings
+from regraft.merging.recipes.problems import RecipeProblems
 from regraft.merging.recipes.recipe import Recipe
 from regraft.merging.workbench import Workbench
 from regraft.options import PathLike
@@ -18,10 +18,10 @@ from regraft.provenance import describe_inputs
 
 
 @dataclass(frozen=True)
-class Names:
+class ModelNames:
     """Gives each model one name: the first by which it was called."""
 
-    findings: Findings
+    findings: RecipeProblems
     folders: Sequence[str] = ()
     """Where a path is tried if it leads nowhere from here."""
     revisions: Mapping[str, str] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Names:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Parents:
     models: Mapping[str, Model]
     merged: tuple[str, ...]
     """Those that give weights. Any other gives only files or tokens."""
@@ -59,7 +59,7 @@ class Inputs:
     @classmethod
     def open(
         cls, recipe: Recipe, files_from: str | None, summary: str, *, any_base: bool, dtype: str | None
-    ) -> "Inputs":
+    ) -> "Parents":
         names = list(dict.fromkeys([*recipe.models, *filter(None, [files_from])]))
         in_fp32 = (recipe.dtype or dtype or recipe.out_dtype) == "float32"
         models = dict(zip(names, open_models(summary, *names, any_base=any_base, in_fp32=in_fp32), strict=True))

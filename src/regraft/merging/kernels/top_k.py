@@ -19,7 +19,7 @@ _BINS = 1 << 17
 _COARSE = -1
 
 
-class Cut(NamedTuple):
+class Threshold(NamedTuple):
     """Selects every score above its own, and those equal to it that come before a position.
 
     The changes of a bf16 model have few distinct sizes, so without the position the count would be off by percents.
@@ -29,12 +29,12 @@ class Cut(NamedTuple):
     position: int
 
 
-NOTHING, EVERYTHING = Cut(math.inf, 0), Cut(-math.inf, 0)
+NOTHING, EVERYTHING = Threshold(math.inf, 0), Threshold(-math.inf, 0)
 
 
 def find_cuts(
     scores_of: Callable[[range], Sequence[Scores]], pieces: list[range], counts: Sequence[Sequence[int]]
-) -> tuple[tuple[Cut, ...], ...]:
+) -> tuple[tuple[Threshold, ...], ...]:
     """For each series of scores and each of its counts, the cut that selects exactly that many."""
     wanted = {(series, count) for series, own in enumerate(counts) for count in own if count > 0}
 
@@ -57,7 +57,7 @@ def find_cuts(
         key = u32(upper << 16 | lower)
         score = u32(key ^ _SIGN if key & _SIGN else ~key).view(np.float32)
         last = np.flatnonzero(scores_of(pieces[piece])[series] == score)[ties - 1]
-        cuts[series, count] = Cut(float(score), pieces[piece].start + int(last) + 1)
+        cuts[series, count] = Threshold(float(score), pieces[piece].start + int(last) + 1)
     return tuple(tuple(cuts.get((series, count), NOTHING) for count in own) for series, own in enumerate(counts))
 
 

@@ -10,15 +10,15 @@ from typing import Any
 from regraft.errors import RegraftError
 from regraft.merging.methods.registry import Method, find_method, methods
 from regraft.merging.recipes.document import Located
-from regraft.merging.recipes.findings import Findings, nearest
+from regraft.merging.recipes.problems import RecipeProblems, nearest
 from regraft.merging.recipes.recipe import (
-    Module,
     Number,
     Parameters,
     Recipe,
+    RecipeModule,
+    RecipeSlice,
+    RecipeSource,
     Rule,
-    Slice,
-    Source,
     TokenizerRecipe,
     TokenRule,
 )
@@ -33,7 +33,9 @@ _TOP = (
 )
 
 
-def parse_recipe(data: object, findings: Findings, resolve: Callable[[str], str] = str, *, repeats: bool) -> Recipe:
+def parse_recipe(
+    data: object, findings: RecipeProblems, resolve: Callable[[str], str] = str, *, repeats: bool
+) -> Recipe:
     """`resolve` gives one name to all the ways of writing a model. `repeats` lets a model be merged with itself."""
     if not isinstance(data, Mapping):
         raise RegraftError(findings.summary, ["A recipe holds keys and values, such as merge_method: linear."])
@@ -51,7 +53,7 @@ def parse_recipe(data: object, findings: Findings, resolve: Callable[[str], str]
 
 
 class _Parser:
-    def __init__(self, findings: Findings, method: Method, resolve: Callable[[str], str], repeats: bool) -> None:
+    def __init__(self, findings: RecipeProblems, method: Method, resolve: Callable[[str], str], repeats: bool) -> None:
         self.findings, self.method, self.resolve, self.repeats = findings, method, resolve, repeats
         self.architectures: dict[str, str] = {}
         self.base: str | None = None
@@ -64,11 +66,11 @@ class _Parser:
                 place = _at(top["modules"], name)
                 own = self.keys(content, ("models", "slices", "parameters"), "a key of a module", place)
                 if self.one_of(own, _LAYOUTS[:2]):
-                    modules.append(Module(str(name), self.slices(own), self.parameters(own), place))
+                    modules.append(RecipeModule(str(name), self.slices(own), self.parameters(own), place))
             if not top["modules"]:
                 self.findings.refuse(f"{_at(top, 'modules')}modules is empty.")
         elif any(top.get(key) is not None for key in _LAYOUTS[:2]):
-            modules.append(Module(None, self.slices(top)))
+            modules.append(RecipeModule(None, self.slices(top)))
         return Recipe(
             method=self.method,
             modules=tuple(modules),
@@ -81,21 +83,21 @@ class _Parser:
             architectures=self.architectures,
         )
 
-    def slices(self, parent: Data) -> tuple[Slice, ...]:
+    def slices(self, parent: Data) -> tuple[RecipeSlice, ...]:
         if parent.get("models") is not None:
             sources = [self.source(own, sliced=False) for own in self.entries(parent, "models")]
             if self.base and self.base not in (source.model for source in sources):
-                sources.append(Source(self.base))
-            return (self.checked(Slice(tuple(sources), self.base), _at(parent, "models")),)
+                sources.append(RecipeSource(self.base))
+            return (self.checked(RecipeSlice(tuple(sources), self.base), _at(parent, "models")),)
         found = []
         for entry in self.entries(parent, "slices"):
             own = self.keys(entry, ("sources", "base_model", "parameters", "residual_weight"), "a key of a slice")
             sources = [self.source(source, sliced=True) for source in self.entries(own, "sources")]
-            part = Slice(tuple(sources), self.model(own, "base_model") or self.base, self.parameters(own))
+            part = RecipeSlice(tuple(sources), self.model(own, "base_model") or self.base, self.parameters(own))
             found.append(self.checked(part, _at(own, "sources")))
         return tuple(found)
 
-    def checked(self, part: Slice, place: str) -> Slice:
+    def checked(self, part: RecipeSlice, place: str) -> RecipeSlice:
         method, models, refuse = self.method, [source.model for source in part.sources], self.findings.refuse
         if not models or "" in models:
             return part  # That has been reported.
@@ -117,11 +119,13 @@ class _Parser:
             refuse(f"{place}{method.name} takes {wanted}{' besides the base' * has_base}, and is given {others}.")
         return part
 
-    def source(self, entry: Data, *, sliced: bool) -> Source:
+    def source(self, entry: Data, *, sliced: bool) -> RecipeSource:
         own = self.keys(entry, ("model", "parameters", *["layer_range"] * sliced), "a key of a model's entry")
         if own.get("model") is None:
             self.findings.refuse(f"{_at(own)}This entry needs a model.")
-        source = Source(self.model(own, "model") or "", self.parameters(own, of_model=True), place=_at(own, "model"))
+        source = RecipeSource(
+            self.model(own, "model") or "", self.parameters(own, of_model=True), place=_at(own, "model")
+        )
         if not sliced:
             return source
         match own.get("layer_range"):

@@ -9,7 +9,7 @@ from regraft.errors import refuse_if
 
 
 @dataclass
-class Findings:
+class RecipeProblems:
     summary: str
     lenient: bool = False
     problems: list[str] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Remarks:
     def warn(self, warning: str, tensor: str) -> None:
         self._tensors.setdefault((False, warning), {})[tensor] = None
 
-    def hand_to(self, findings: Findings) -> None:
+    def hand_to(self, findings: RecipeProblems) -> None:
         for (is_problem, sentence), tensors in self._tensors.items():
             cause, stop, remedy = sentence.rstrip(".").partition(". ")
             said = f"{cause}: {wording.listing(tensors, 2)}{stop}{remedy}."

@@ -1,24 +1,24 @@
 """A recipe's modules and slices, laid over the models' tensors."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from regraft import wording
-from regraft.merging.aligning.alignment import Aligned
-from regraft.merging.layout.modules import module_names, module_of
-from regraft.merging.recipes.findings import Findings, nearest
-from regraft.merging.recipes.recipe import Module, Recipe, Slice
-from regraft.models.roles import comes_before_layers
+from regraft.merging.alignment.align import Aligned
+from regraft.merging.recipes.problems import RecipeProblems, nearest
+from regraft.merging.recipes.recipe import Recipe, RecipeModule, RecipeSlice
+from regraft.models.roles import AUDIO, PROJECTOR, VISION, comes_before_layers
 from regraft.tensors.names import depths_of, layers_of
 
 
 @dataclass(frozen=True)
-class Cell:
+class OutputTensor:
     """One tensor of the output."""
 
     name: str
-    module: Module
-    part: Slice
+    module: RecipeModule
+    part: RecipeSlice
     names: tuple[str, ...]
     """Its name in each of the slice's sources."""
     depth: float = 0.0
@@ -30,16 +30,16 @@ Origins = list[tuple[str, int]]
 
 
 @dataclass(frozen=True)
-class Layout:
-    cells: list[Cell] = field(default_factory=list)
+class MergeLayout:
+    cells: list[OutputTensor] = field(default_factory=list)
     stacks: dict[str, Origins] = field(default_factory=dict)
     """The stacks that slices made."""
     unclaimed: list[str] = field(default_factory=list)
     """The lead's tensors that are in none of the recipe's modules."""
 
 
-def lay_out(recipe: Recipe, aligned: Aligned, findings: Findings) -> Layout:
-    modules, layout = [module.name for module in recipe.modules], Layout()
+def lay_out(recipe: Recipe, aligned: Aligned, findings: RecipeProblems) -> MergeLayout:
+    modules, layout = [module.name for module in recipe.modules], MergeLayout()
     tensors = {name: list(model.tensors) for name, model in aligned.models.items()}
     homes = {name: module_of(name, modules) for own in tensors.values() for name in own}
     layout.unclaimed.extend(name for name in tensors[aligned.lead] if homes[name] is None)
@@ -57,18 +57,18 @@ def lay_out(recipe: Recipe, aligned: Aligned, findings: Findings) -> Layout:
     return layout
 
 
-def _whole(module: Module, claimed: Mapping[str, list[str]]) -> Iterator[Cell]:
+def _whole(module: RecipeModule, claimed: Mapping[str, list[str]]) -> Iterator[OutputTensor]:
     (part,) = module.slices
     names = list(dict.fromkeys(name for own in claimed.values() for name in own))
     layers, depths = layers_of(names), depths_of(names)
     for name in names:
         depth = _depth(place.layer, depths[place.stack]) if (place := layers.get(name)) else 0.0
-        yield Cell(name, module, part, (name,) * len(part.sources), depth)
+        yield OutputTensor(name, module, part, (name,) * len(part.sources), depth)
 
 
 def _sliced(
-    module: Module, claimed: Mapping[str, list[str]], stacks: dict[str, Origins], findings: Findings
-) -> Iterator[Cell]:
+    module: RecipeModule, claimed: Mapping[str, list[str]], stacks: dict[str, Origins], findings: RecipeProblems
+) -> Iterator[OutputTensor]:
     names = list(dict.fromkeys(name for own in claimed.values() for name in own))
     if len(found := depths_of(names)) != 1:
         place = module.place or module.slices[0].sources[0].place
@@ -96,14 +96,45 @@ def _sliced(
             depth = _depth(offset, len(part.sources[0].layers or ()))
             for rest in dict.fromkeys(rest for pair in pairs for rest in contents.get(pair, ())):
                 inputs = tuple(f"{stack}{layer}.{rest}" for layer in taken)
-                yield Cell(f"{stack}{len(origins)}.{rest}", module, part, inputs, depth)
+                yield OutputTensor(f"{stack}{len(origins)}.{rest}", module, part, inputs, depth)
             origins.append(next((pair for pair in pairs if pair[0] == part.base), pairs[0]))
     in_layers = layers_of(names)
     for name in names:
         if name not in in_layers:
             part = module.slices[0 if comes_before_layers(name) else -1]
-            yield Cell(name, module, part, (name,) * len(part.sources))
+            yield OutputTensor(name, module, part, (name,) * len(part.sources))
 
 
 def _depth(layer: int, count: int) -> float:
     return layer / (count - 1) if count > 1 else 1.0
+
+
+_HEAD = re.compile(r"(lm_head|proj_out)\.|final_logits_bias")
+
+
+def module_of(name: str, modules: Sequence[str | None]) -> int | None:
+    """Which of a recipe's modules holds a tensor. A module is a part of its name, or has one of mergekit's names."""
+    if PROJECTOR.search(name):
+        roles = ["multi_modal_projector"]
+    elif VISION.search(name):
+        roles = ["vision_tower", "vision_model"]
+    else:
+        roles = [] if AUDIO.search(name) else ["decoder"] * bool(_HEAD.match(name))
+    parts = name.split(".")
+    paths = [".".join(parts[start:stop]) for start in range(len(parts)) for stop in range(len(parts), start, -1)]
+    is_text = not any(pattern.search(name) for pattern in (PROJECTOR, VISION, AUDIO))
+    for candidate in (*roles, *paths, *["text_decoder", "language_model"] * is_text, "default", None):
+        if candidate in modules:
+            return modules.index(candidate)
+    return None
+
+
+def module_names(names: Iterable[str]) -> list[str]:
+    """What a recipe could call the modules of this model."""
+    names = list(names)
+    found = ["text_decoder", "vision_tower", "multi_modal_projector"] if any(map(VISION.search, names)) else []
+    return [
+        *found,
+        *(stack.rstrip(".").rpartition(".")[0] or stack.rstrip(".") for stack in depths_of(names)),
+        "default",
+    ]

@@ -8,8 +8,8 @@ from typing import Any
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.formats.jsonfiles import Json
-from regraft.merging.aligning.alignment import Aligned
-from regraft.merging.layout.cells import Origins
+from regraft.merging.alignment.align import Aligned
+from regraft.merging.layout.slices import Origins
 from regraft.merging.workbench import Workbench
 from regraft.models.roles import AUDIO, VISION
 from regraft.tensors.names import depths_of
