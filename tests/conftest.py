@@ -37,7 +37,7 @@ def device(request):
             patch.setattr(devices, "DEVICES", [chosen, *devices.DEVICES])
         patch.setattr(devices, "devices_here", lambda: [chosen, "cpu"])
         if chosen != "cpu":  # Under `auto` a merge would keep to the CPU's kernels.
-            patch.setattr("regraft.merging.workbench.Workbench.fused", property(lambda self: self.device == "cpu"))
+            patch.setattr("regraft.merging.merged.KERNEL_DEVICES", ("cpu",))
         yield chosen
 
 

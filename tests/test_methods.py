@@ -81,7 +81,7 @@ class TestContract:
         given, settings = inputs_for(name, *family((1100, 1000), count=2, dtype=torch.bfloat16))
         first = merged(name, *given, options={"workers": 1, "dtype": "fp32"}, **settings)
         assert torch.equal(first, merged(name, *given, options={"workers": 3, "dtype": "fp32"}, **settings))
-        monkeypatch.setattr("regraft.merging.merged.KERNELS", {})
+        monkeypatch.setattr("regraft.merging.merged.KERNEL_DEVICES", ())
         close(first, merged(name, *given, options={"dtype": "fp32"}, **settings))
 
 
@@ -273,6 +273,6 @@ def test_the_kernels_convert_as_torch_does(dtype):
 def test_a_cut_selects_what_a_stable_sort_does(values, data):
     scores, count = np.array(values, np.float32), data.draw(st.integers(0, len(values)))
     pieces = [range(start, min(start + 7, len(values))) for start in range(0, len(values), 7)]
-    ((cut,),) = top_k.find_cuts(lambda piece: [scores[piece.start : piece.stop]], pieces, [[count]])
+    ((cut,),) = top_k.find_thresholds(lambda piece: [scores[piece.start : piece.stop]], pieces, [[count]])
     chosen = (scores > cut.score) | ((scores == cut.score) & (np.arange(len(values)) < cut.position))
     assert set(np.flatnonzero(chosen)) == set(np.argsort(-scores, kind="stable")[:count])

@@ -17,6 +17,7 @@ _INERT_FIELD = re.compile(
     r"|^(transformers\.js_config|task_specific_params|unsloth_)"
 )
 _DEPTH = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|\w+coder_layers|(\w+_)?depths?")
+_LAYER_COUNT = re.compile(r"(num|n)_((hidden|encoder|decoder)_)?(layers?|blocks)|(en|de)coder_layers|depth")
 _ANY_DEPTH = 1024  # Layers may share their weights, so a shallow model is not held to its number of tensors.
 # How and when a file was saved, rather than what the model is.
 _BOOKKEEPING = {"transformers_version", "_name_or_path", "_from_model_config", "_commit_hash", "dtype", "torch_dtype"}
@@ -57,6 +58,17 @@ def require_plausible_depth(config: Json, tensors: int, label: str) -> None:
                         f"The config of {label} has {field} {depth:,}, and its weights have only "
                         f"{wording.count(tensors, 'tensor')}. Correct the config."
                     )
+
+
+def is_layer_count(field: str) -> bool:
+    """Whether a field gives the number of layers in a main stack, and not that of one kind of layer."""
+    return bool(_LAYER_COUNT.fullmatch(field))
+
+
+def stated_depths(config: Json) -> set[int]:
+    """Return the numbers of layers that a config gives its stacks, in any section."""
+    depths = {value for field, value in config.items() if is_layer_count(field) and type(value) is int}
+    return depths.union(*(stated_depths(value) for value in config.values() if isinstance(value, dict)))
 
 
 def section_for(content: Json, model_type: object) -> str | None:

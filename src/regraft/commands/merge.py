@@ -1,5 +1,6 @@
 """`regraft merge`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -68,39 +69,28 @@ def merge(
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.MergeResult":
     """Merge models: their average, or any mergekit recipe."""
-    from regraft.checkpoint.staging import Target
-    from regraft.engine.devices import parse_device
-    from regraft.engine.runner import Runner
-    from regraft.merging.merge import Merger
-    from regraft.merging.parents import ModelNames, Parents
-    from regraft.merging.recipes.parser import parse_recipe
-    from regraft.merging.recipes.problems import RecipeProblems
+    from regraft.merging.merge import merge_models
+    from regraft.merging.merger import open_merger
     from regraft.merging.recipes.request import MergeOptions, MergeRequest
-    from regraft.merging.workbench import Workbench
+    from regraft.workspace import Workspace
 
     request = MergeRequest.of(models, weights, method, base, parameters)
     earlier = request.options
-    findings = RecipeProblems(f"{request.label} cannot be run", lenient or earlier.lenient)
-    names = ModelNames(findings, request.folders, request.revisions)
-    recipe = parse_recipe(request.data, findings, names.resolve, repeats=request.allows_repeats)
-    files_from = files_from or earlier.files_from
-    options = MergeOptions(
-        recipe=request.text,
-        recipe_folder=next(iter(request.folders), None),
-        files_from=None if files_from is None else names.resolve(files_from),
-        lenient=findings.lenient,
-        dtype=parse_dtype(dtype or earlier.dtype),
-        shard_size=parse_size(earlier.shard_size if shard_size is None else shard_size, "--shard-size"),
-        any_base=any_base or earlier.any_base,
-        seed=earlier.seed if seed is None else seed,
-        device=parse_device(device),
-    )
-    inputs = Parents.open(recipe, options.files_from, findings.summary, any_base=options.any_base, dtype=options.dtype)
-    also = [request.file] if request.file else []
-    target = Target.checked(output, inputs.sources, overwrite=overwrite, resume=resume, also=also)
-    with Runner(workers, memory, ray) as runner:
-        merger = Merger(Workbench(runner, findings, device, trust_remote_code), request, recipe, inputs, options)
-        if dry_run:
-            return merger.preview(target)
-        with runner.staged(target) as stage:
-            return merger.run(stage)
+    any_base, seed = any_base or earlier.any_base, earlier.seed if seed is None else seed
+    with Workspace("merge", locals()) as work:
+        options = MergeOptions(
+            recipe=request.text,
+            recipe_folder=next(iter(request.folders), None),
+            files_from=os.fspath(files_from) if files_from else earlier.files_from,
+            lenient=lenient or earlier.lenient,
+            dtype=parse_dtype(dtype or earlier.dtype),
+            shard_size=parse_size(earlier.shard_size if shard_size is None else shard_size, "--shard-size"),
+            any_base=any_base,
+            seed=seed,
+            device=work.device,
+            counts_components=True,
+        )
+        merger = open_merger(work, request, options)
+        work.add_files("recipe", request.file)
+        work.set_output(output)
+        return merge_models(work, merger)

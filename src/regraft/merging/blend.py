@@ -1,171 +1,247 @@
 """From aligned models and a recipe to the merged model, whose tensors are computed as they are read."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from regraft import wording
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import with_dtype
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job, seed_for
 from regraft.formats.receipt import Entry
+from regraft.merging import merged
 from regraft.merging.alignment.align import Aligned
-from regraft.merging.layout.parameters import Resolved, check_filters, resolve
+from regraft.merging.alignment.side_files import with_component_files
+from regraft.merging.layout.parameters import check_filters, resolve
 from regraft.merging.layout.picks import Pick, Picker, Picks
 from regraft.merging.layout.restack import restacked
-from regraft.merging.layout.slices import OutputTensor, lay_out
-from regraft.merging.merged import mean_of, merged, promoted
-from regraft.merging.recipes.problems import Remarks
+from regraft.merging.layout.slices import MergeLayout, OutputTensor, lay_out
+from regraft.merging.methods.averages import WeightedSum
+from regraft.merging.recipes.problems import RecipeProblems
 from regraft.merging.recipes.recipe import Recipe, RecipeSource
 from regraft.merging.results import TensorPlan, TensorSource
-from regraft.merging.workbench import Workbench
 from regraft.tensors.hashing import is_finite
+from regraft.tensors.names import split_component
 from regraft.tensors.spec import DTYPES, DTypeRule, main_dtype
 from regraft.tensors.value import Stored, Value
+from regraft.workspace import Workspace
 
 
+@dataclass(frozen=True)
 class MergedModel:
-    def __init__(self, bench: Workbench, recipe: Recipe, aligned: Aligned, dtype: str | None, seed: int) -> None:
-        self.bench, self.recipe, self.aligned, self.seed = bench, recipe, aligned, seed
-        self.dtype = dtype or recipe.out_dtype or recipe.dtype
-        self.plans: dict[str, TensorPlan] = {}
-        self.spared: list[str] = []
-        self._tensors: dict[str, Value] = {}
-        self._buffers: dict[str, list[Value]] = {}
-        self._remarks = Remarks()
-        self._dtypes = {name: main_dtype(v.spec for v in own.tensors.values()) for name, own in aligned.models.items()}
-
-        findings, lead, picker = bench.findings, aligned.models[aligned.lead], Picker(aligned, self._remarks)
-        self._layout = layout = lay_out(recipe, aligned, findings)
-        check_filters(recipe, (name for cell in layout.cells for name in (cell.name, *cell.names)), findings)
-        for cell in layout.cells:
-            if picks := picker.picks_for(cell, with_base=recipe.method.base != "none"):
-                self._place(cell, picks)
-        for name in layout.unclaimed:
-            self._remarks.warn(f"In none of the recipe's modules, and so copied from {aligned.lead}", name)
-            pick = Pick(RecipeSource(aligned.lead), aligned.lead, name, lead.tensors[name])
-            self._average(name, [pick], "It is in none of the recipe's modules.")
-        self._compare_buffers()
-        self._remarks.hand_to(findings)
-        findings.stop_at_problems()
-
-        output = replace(
-            lead, tensors={name: self._tensors[name] for name in sorted(self._tensors, key=wording.natural_order)}
-        )
-        self.main_dtype = main_dtype(value.spec for value in output.tensors.values())
-        if self.dtype or self.main_dtype != self._dtypes[aligned.lead]:
-            output = output.with_config(with_dtype(output.config, self.main_dtype))
-        self.checkpoint = restacked(bench, aligned, layout.stacks, output)
-        findings.stop_at_problems()
-        bench.prepare_for(output.tensors.values())
+    recipe: Recipe
+    checkpoint: Checkpoint
+    plans: list[TensorPlan]
+    spared: list[str]
+    """These tensors stayed wider than the dtype that was asked for."""
+    account: list[Entry]
+    named: list[Mapping[str, Value]]
+    """It has the input tensors behind the account's entries, as `Workspace.publish` takes them."""
 
     @property
-    def account(self) -> list[Entry]:
-        plans = (self.plans[name] for name in self.checkpoint.tensors)
-        read = {*(name for cell in self._layout.cells for name in cell.names), *self._layout.unclaimed}
-        held = dict.fromkeys(name for own in self.recipe.merged for name in self.aligned.models[own].tensors)
-        return [
-            *(Entry(tensor=plan.name, action=plan.action, reason=plan.reason) for plan in plans),
-            *self.aligned.dropped,
-            *(
-                Entry(tensor=name, action="dropped", reason="The recipe takes it from no model.")
-                for name in held
-                if name not in read
-            ),
-        ]
+    def dtype(self) -> str:
+        return main_dtype(value.spec for value in self.checkpoint.tensors.values())
 
-    def notes(self) -> Iterator[str]:
-        if not self.dtype and len(dtypes := sorted({self._dtypes[name] for name in self.recipe.merged})) > 1:
-            yield f"The models are in {' and '.join(dtypes)}, so the output is {self.main_dtype}. --dtype sets another."
+
+class _Planned(NamedTuple):
+    value: Value
+    plan: TensorPlan
+
+
+def blend(
+    work: Workspace, recipe: Recipe, aligned: Aligned, dtype: str | None, seed: int, problems: RecipeProblems
+) -> MergedModel:
+    layout, picker = lay_out(recipe, aligned, problems), Picker(aligned)
+    check_filters(recipe, (name for output in layout.outputs for name in (output.name, *output.names)), problems)
+    planner = _TensorPlanner(recipe, picker, dtype or recipe.out_dtype or recipe.dtype, seed, work.device)
+    planned = planner.plan_all(layout)
+    for name in _unequal(work, planner.buffers):
+        picker.refusals.add("The models differ in buffers that cannot be averaged, such as integers", name)
+    problems.refusals += picker.refusals
+    problems.warnings += picker.warnings
+    problems.raise_if_any()
+
+    lead, plans = aligned.models[aligned.lead], [plan for _, plan in planned.values()]
+    output = replace(lead, tensors={name: value for name, (value, _) in planned.items()})
+    output_dtype = main_dtype(value.spec for value in output.tensors.values())
+    if planner.dtype or output_dtype != planner.main_dtypes[aligned.lead]:
+        output = output.with_config(with_dtype(output.config, output_dtype))
+    owners = {split_component(plan.name)[0]: plan.sources[0].model for plan in plans}
+    for component, owner in owners.items():
+        output = with_component_files(output, component, aligned.models[owner]) if component else output
+    output = restacked(aligned, layout.stacks, output, problems)
+    problems.raise_if_any()
+    if work.device in merged.KERNEL_DEVICES:
+        work.use_torch_for(output.tensors.values())
+    else:
+        work.use_torch()
+    notes = (*picker.notes, *planner.notes(output_dtype))
+    output = replace(output, notes=notes, warnings=tuple(problems.warnings))
+    account = _account(recipe, aligned, layout, plans)
+    return MergedModel(recipe, output, plans, list(planner.spared), account, _behind_entries(aligned, layout))
+
+
+@dataclass(frozen=True)
+class _TensorPlanner:
+    recipe: Recipe
+    picker: Picker
+    dtype: str | None
+    seed: int
+    device: str
+    spared: dict[str, None] = field(default_factory=dict)
+    buffers: list[tuple[str, list[Value]]] = field(default_factory=list)
+    """These cannot be averaged, and so must be equal in all the models."""
+
+    @cached_property
+    def main_dtypes(self) -> dict[str, str]:
+        models = self.picker.aligned.models
+        return {name: main_dtype(value.spec for value in model.tensors.values()) for name, model in models.items()}
+
+    def plan_all(self, layout: MergeLayout) -> dict[str, _Planned]:
+        parts: dict[str, list[_Planned]] = {}
+        for output in layout.outputs:
+            picks = self.picker.picks_for(output, with_base=self.recipe.method.base != "none")
+            if picks and (planned := self._plan(output, picks)):
+                parts.setdefault(output.name, []).append(planned)
+        lead = self.picker.aligned.lead
+        for name in layout.unclaimed:
+            self.picker.warnings.add(f"In none of the recipe's modules, and so copied from {lead}", name)
+            pick = Pick(RecipeSource(lead), lead, name, self.picker.aligned.models[lead].tensors[name])
+            parts[name] = [self._average(name, [pick], "It is in none of the recipe's modules.")]
+        axes = {output.name: output.table.axis for output in layout.outputs if output.table}
+        return {
+            name: _joined(parts[name], axes[name]) if name in axes else parts[name][0]
+            for name in sorted(parts, key=wording.natural_order)
+        }
+
+    def notes(self, output_dtype: str) -> Iterator[str]:
+        if not self.dtype and len(dtypes := sorted({self.main_dtypes[name] for name in self.recipe.merged})) > 1:
+            yield f"The models are in {' and '.join(dtypes)}, so the output is {output_dtype}. --dtype sets another."
         if self.spared:
             yield f"Kept what is stored wider than the rest in its own dtype: {wording.listing(self.spared, 3)}."
 
-    def _place(self, cell: OutputTensor, picks: Picks) -> None:
-        method, name = self.recipe.method, cell.name
+    def _plan(self, output: OutputTensor, picks: Picks) -> _Planned | None:
+        method, name = self.recipe.method, output.name
         if name.endswith("num_batches_tracked"):
-            self._average(name, picks.all[:1], "It counts training steps.")
-        elif not all(_is_arithmetic(own.value) for own in picks.all):
-            self._buffers[name] = [own.value for own in picks.all]
-            self._average(name, picks.all[:1], "It is no weight, and is equal in all the models.")
-        elif picks.averaged_because:
-            self._average(name, picks.models, picks.averaged_because)
-        elif not picks.models or (len(picks.all) == 1 and method.base != "none" and method.most):
-            self._average(name, picks.all, "Its slice has one source.")
-        else:
-            resolved = resolve(self.recipe, cell, picks.models)
-            for problem in resolved.problems:
-                self._remarks.refuse(problem, name)
-            if method.name == "passthrough" and resolved.arguments == {"scale": (1.0,)}:
-                self._average(name, picks.models, None)
-            elif not resolved.problems:
-                self._merge(name, picks, resolved)
-
-    def _merge(self, name: str, picks: Picks, resolved: Resolved) -> None:
-        value = self._tensors[name] = merged(
+            return self._average(name, picks.all[:1], "It counts training steps.")
+        if not all(_is_arithmetic(pick.value) for pick in picks.all):
+            self.buffers.append((name, [pick.value for pick in picks.all]))
+            return self._average(name, picks.all[:1], "It is no weight, and is equal in all the models.")
+        if picks.averaged_because:
+            return self._average(name, picks.models, picks.averaged_because)
+        if not picks.models or (len(picks.all) == 1 and method.base != "none" and method.most):
+            return self._average(name, picks.all, "Its slice has one source.")
+        if (parameters := resolve(self.recipe, output, picks.models, self.picker.refusals)) is None:
+            return None
+        if method.most == 1 and parameters.arithmetic == WeightedSum((1.0,)):
+            return self._average(name, picks.models, None)
+        value = merged.merged(
             name,
-            self.recipe.method,
-            [self._input(own) for own in picks.models],
+            parameters.arithmetic,
+            [self._input(pick) for pick in picks.models],
             picks.base and self._input(picks.base),
-            resolved.arguments,
             dtype=self._dtype_for(name, picks.all),
-            seed=seed_for(self.seed, name),
-            fused=self.bench.fused,
+            seed=seed_for(self.seed, f"{name} {output.layers}" if output.table else name),
+            device=self.device,
         )
-        pairs = zip(picks.models, resolved.each, strict=True)
-        self.plans[name] = TensorPlan(
+        pairs = zip(picks.models, parameters.each, strict=True)
+        plan = TensorPlan(
             name=name,
             action="merged",
             dtype=value.spec.dtype,
             shape=value.spec.shape,
-            sources=[TensorSource(model=own.model, tensor=own.tensor, parameters=values) for own, values in pairs],
+            sources=[TensorSource(model=pick.model, tensor=pick.tensor, parameters=values) for pick, values in pairs],
             base=picks.base and TensorSource(model=picks.base.model, tensor=picks.base.tensor),
-            parameters=resolved.shared,
+            parameters=parameters.shared,
         )
+        return _Planned(value, plan)
 
-    def _average(self, name: str, picks: Sequence[Pick], reason: str | None) -> None:
-        """Without the method. Of one tensor, that is a copy."""
+    def _average(self, name: str, picks: Sequence[Pick], reason: str | None) -> _Planned:
+        """Take the plain mean, without the method. Of one tensor, that is a copy."""
         value = picks[0].value
         if _is_arithmetic(value):
-            value = mean_of(name, [self._input(own) for own in picks], self._dtype_for(name, picks))
-        self._tensors[name] = value
-        self.plans[name] = TensorPlan(
+            value = merged.mean_of(name, [self._input(pick) for pick in picks], self._dtype_for(name, picks))
+        plan = TensorPlan(
             name=name,
             action="copied" if len(picks) == 1 else "merged",
             dtype=value.spec.dtype,
             shape=value.spec.shape,
-            sources=[TensorSource(model=own.model, tensor=own.tensor) for own in picks],
+            sources=[TensorSource(model=pick.model, tensor=pick.tensor) for pick in picks],
             reason=reason,
         )
-
-    def _compare_buffers(self) -> None:
-        self.bench.prepare_for(value for values in self._buffers.values() for value in values)
-        jobs = {
-            (name, other): Job(same_values, (first, other), first.spec.nbytes)
-            for name, (first, *rest) in self._buffers.items()
-            for other in rest
-        }
-        for (name, _), is_same in self.bench.runner.run_keyed("Comparing", jobs).items():
-            if not is_same:
-                self._remarks.refuse("The models differ in buffers that cannot be averaged, such as integers", name)
+        return _Planned(value, plan)
 
     def _input(self, pick: Pick) -> Value:
         """A recipe's dtype rounds the inputs too. One that holds them exactly needs no cast."""
         dtype = self.recipe.dtype
         if dtype is None or self._is_spared(pick, dtype) or DTYPES[dtype].bits > DTYPES[pick.value.spec.dtype].bits:
             return pick.value
-        return mean_of(pick.tensor, [pick.value], dtype)
+        return merged.mean_of(pick.tensor, [pick.value], dtype)
 
     def _dtype_for(self, name: str, picks: Sequence[Pick]) -> str:
-        if self.dtype and not any(self._is_spared(own, self.dtype) for own in picks):
-            return self.dtype
-        self.spared += [name] * bool(self.dtype)
-        return promoted(own.value.spec.dtype for own in picks)
+        if self.dtype:
+            if not any(self._is_spared(pick, self.dtype) for pick in picks):
+                return self.dtype
+            self.spared[name] = None
+        return merged.promoted(pick.value.spec.dtype for pick in picks)
 
     def _is_spared(self, pick: Pick, dtype: str) -> bool:
-        return DTypeRule(self._dtypes[pick.model], dtype).spares(pick.value.spec)
+        return DTypeRule(self.main_dtypes[pick.model], dtype).spares(pick.value.spec)
+
+
+def _joined(parts: list[_Planned], axis: int) -> _Planned:
+    """Put a table with a part for each layer together again."""
+    from regraft.tensors.derived import concatenated
+
+    value = concatenated([value for value, _ in parts], axis, merged.promoted(plan.dtype for _, plan in parts))
+    sources = {source.model: source for _, plan in parts for source in plan.sources}
+    plan = TensorPlan(
+        name=parts[0].plan.name,
+        action="merged" if any(plan.action == "merged" for _, plan in parts) else "copied",
+        dtype=value.spec.dtype,
+        shape=value.spec.shape,
+        sources=[TensorSource(model=model, tensor=source.tensor) for model, source in sources.items()],
+        reason="It has a part for each layer, which is made as that layer is.",
+    )
+    return _Planned(value, plan)
+
+
+def _unequal(work: Workspace, buffers: list[tuple[str, list[Value]]]) -> list[str]:
+    work.use_torch_for(value for _, values in buffers for value in values)
+    jobs = {
+        (name, other): Job(same_values, (first, other), first.spec.nbytes)
+        for name, (first, *rest) in buffers
+        for other in rest
+    }
+    return [name for (name, _), is_same in work.runner.run_keyed("Comparing", jobs).items() if not is_same]
+
+
+def _account(recipe: Recipe, aligned: Aligned, layout: MergeLayout, plans: list[TensorPlan]) -> list[Entry]:
+    read = {*(name for output in layout.outputs for name in output.names), *layout.unclaimed}
+    held = dict.fromkeys(name for model in recipe.merged for name in aligned.models[model].tensors)
+    reason = "The recipe takes it from no model."
+    return [
+        *(Entry(tensor=plan.name, action=plan.action, reason=plan.reason) for plan in plans),
+        *aligned.dropped,
+        *(Entry(tensor=name, action="dropped", reason=reason) for name in held if name not in read),
+    ]
+
+
+def _behind_entries(aligned: Aligned, layout: MergeLayout) -> list[Mapping[str, Value]]:
+    """The account goes by names, so an output's entry stands for its sources' names in every model."""
+    moved: dict[tuple[str, int], dict[str, Value]] = {}
+    for output in layout.outputs:
+        for place, name in enumerate(output.names):
+            for label, model in aligned.models.items() if name != output.name else ():
+                if name in model.tensors:
+                    moved.setdefault((label, place), {})[output.name] = model.tensors[name]
+    return [*(model.tensors for model in aligned.models.values()), *moved.values()]
 
 
 def _is_arithmetic(value: Value) -> bool:
-    """Not an integer buffer, an empty tensor, or the lone infinity by which some models say "no limit"."""
+    """It is not an integer buffer, an empty tensor, or the lone infinity by which some models say "no limit"."""
     if value.spec.numel == 1 and isinstance(value, Stored):
         return value.spec.is_float and is_finite(value.read_bytes(range(1)), value.spec.dtype)
     return value.spec.is_float and value.spec.numel > 0

@@ -1,23 +1,30 @@
-"""The model card of a merge."""
+"""The model card of a merge. It gets shared, so it names a model by its Hub id, or else as the user wrote it."""
 
 import re
+from collections.abc import Mapping
 
 import yaml
 
+from regraft.formats.jsonfiles import Json
+from regraft.inputs import Model
 from regraft.merging.parents import Parents
 
 
-def model_card(method: str, inputs: Parents, recipe: str, *, for_transformers: bool) -> bytes:
-    models = [inputs.models[name] for name in inputs.merged]
-    hub_ids = [own.location.hub_id for model in models for own in model.sources if own.location.hub_id]
-    about = {"base_model": list(dict.fromkeys(hub_ids)), "library_name": "transformers" * for_transformers}
-    about = {key: value for key, value in about.items() if value} | {"tags": ["merge", "regraft"]}
+def model_card(method: str, parents: Parents, typed: Mapping[str, str], recipe: str, config: Json) -> bytes:
+    models = {name: parents.models[name] for name in parents.merged}
+    hub_ids = [source.location.hub_id for model in models.values() for source in model.sources]
+    about: Json = {"tags": ["merge", "regraft"]}
+    if any(hub_ids):
+        about["base_model"] = list(dict.fromkeys(filter(None, hub_ids)))
+    if "model_type" in config:
+        about["library_name"] = "transformers"
+    shown = {name: _code(_public_name(model, typed[name])) for name, model in models.items()}
     fence = _fence(recipe, 3)
     lines = [
         f"---\n{yaml.safe_dump(about)}---\n",
         f"# A merge by {_code(method)}\n",
         "regraft made this model from:\n",
-        *(f"- {_code(name)}{' (the base)' * (name == inputs.base)}" for name in inputs.merged),
+        *(f"- {label} (the base)" if name == parents.base else f"- {label}" for name, label in shown.items()),
         f"\n## Recipe\n\n{fence}yaml\n{recipe.rstrip()}\n{fence}\n",
         "`regraft.json` is its receipt: `regraft verify` checks the files against it, and `regraft merge` repeats the "
         "merge from it.\n",
@@ -25,8 +32,18 @@ def model_card(method: str, inputs: Parents, recipe: str, *, for_transformers: b
     return "\n".join(lines).encode(errors="replace")
 
 
+def _public_name(model: Model, typed: str) -> str:
+    """A snapshot's folder stands for its Hub id. An id that was typed is kept, with its revision and sub-folder."""
+    parts = typed.split("+")
+    if len(parts) != len(model.sources):
+        return typed
+    hub_ids = [source.location.hub_id for source in model.sources]
+    pairs = zip(parts, hub_ids, strict=True)
+    return "+".join(hub_id if hub_id and not part.startswith(hub_id) else part for part, hub_id in pairs)
+
+
 def _fence(content: str, least: int) -> str:
-    """More backticks than the content has in a row, so that it stays text."""
+    """Return more backticks than the content has in a row, so that it stays text."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])
 
 

@@ -1,105 +1,105 @@
-"""The planner behind `merge`: a measuring round for the methods that need one, then the writing round."""
+"""The planner behind `merge`."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from regraft import wording
 from regraft.checkpoint import sidefiles
-from regraft.checkpoint.staging import Stage, Target
-from regraft.engine.job import Job
-from regraft.engine.writer import Plan, write
+from regraft.engine.digests import digest_of
+from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
-from regraft.formats.receipt import Input
-from regraft.merging.alignment.align import align
+from regraft.formats.receipt import FileDigest
 from regraft.merging.alignment.side_files import carries_temperatures
 from regraft.merging.blend import MergedModel
 from regraft.merging.card import model_card
-from regraft.merging.merged import Merged
-from regraft.merging.parents import Parents
-from regraft.merging.recipes.recipe import Recipe
-from regraft.merging.recipes.request import MergeOptions, MergeRequest
+from regraft.merging.merged import lost_to_rounding, with_tallies
+from regraft.merging.merger import Merger
 from regraft.merging.results import MergeResult
-from regraft.merging.workbench import Workbench
-from regraft.tensors.reader import Reader
-from regraft.tensors.value import Value
+from regraft.workspace import Workspace
+
+_WORRYING_LOSS = 0.25
 
 
-class Merger:
-    def __init__(
-        self, bench: Workbench, request: MergeRequest, recipe: Recipe, inputs: Parents, options: MergeOptions
-    ) -> None:
-        self.bench, self.runner, self.request, self.inputs, self.options = bench, bench.runner, request, inputs, options
-        aligned = align(bench, inputs, recipe)
-        self.blend = MergedModel(bench, recipe, aligned, options.dtype, options.seed)
-        output = self.blend.checkpoint
-        card = model_card(recipe.method.name, inputs, request.text, for_transformers="model_type" in output.config)
-        self.files = {**output.files, sidefiles.CARD: card}
-        if stale := [name for name in inputs.merged if carries_temperatures(inputs.models[name].base)]:
-            bench.findings.warn(
-                f"The temperatures fitted for {wording.listing(stale)} are stale for the merged weights. "
-                "`regraft soup` averages and refits them in one step."
-            )
-        self.plan = self._plan(output.tensors)
-        self.need = self.plan.need
-        self.runner.require_room("The merge", self.need)
+def merge_models(work: Workspace, merger: Merger) -> MergeResult:
+    if merger.texts:
+        work.warnings.append("The recipe's `text` entries were not used: the merge is the recipe's own.")
+    return publish_merge(work, merger, merger.merge())
 
-    def preview(self, target: Target) -> MergeResult:
-        blend = self.blend
-        return MergeResult(
-            output=target.label,
-            dry_run=True,
-            method=blend.recipe.method.name,
-            models=list(self.inputs.merged),
-            base=self.inputs.base,
-            files_from=blend.aligned.lead,
-            architecture=blend.checkpoint.declared_class,
-            recipe=self.request.text,
-            dtype=blend.main_dtype,
-            size=self.plan.nbytes,
-            shards=self.plan.shards,
-            memory=self.runner.budget.enough_for(self.need),
-            tensors=[blend.plans[name] for name in blend.checkpoint.tensors],
-            dropped=[entry.tensor for entry in blend.account if entry.action == "dropped"],
-            spared=blend.spared,
-            notes=list(dict.fromkeys([*self.bench.notes, *blend.notes()])),
-            warnings=list(dict.fromkeys(self.bench.findings.warnings)),
+
+def publish_merge(work: Workspace, merger: Merger, model: MergedModel) -> MergeResult:
+    """Write a merged model with its card and its receipt. A dry run only checks."""
+    output, parents = model.checkpoint, merger.parents
+    work.notes += output.notes
+    work.warnings += output.warnings
+    if stale := [name for name in parents.merged if carries_temperatures(parents.models[name].base)]:
+        work.warnings.append(
+            f"The temperatures fitted for {wording.listing(stale)} are stale for the merged weights. "
+            "`regraft soup` averages and refits them in one step."
         )
+    card = model_card(model.recipe.method.name, parents, merger.names.typed, merger.request.text, output.config)
+    plan = Plan.for_model(
+        with_tallies(output.tensors), {**output.files, sidefiles.CARD: card}, merger.options.shard_size
+    )
+    need = plan.need
+    work.require_memory("The merge", need)
+    result = MergeResult(
+        output=work.target.label,
+        dry_run=work.dry_run,
+        method=model.recipe.method.name,
+        models=list(parents.merged),
+        base=parents.base,
+        files_from=merger.aligned.lead,
+        architecture=output.declared_class,
+        recipe=merger.request.text,
+        dtype=model.dtype,
+        size=plan.nbytes,
+        shards=plan.shards,
+        memory=work.runner.budget.enough_for(need),
+        tensors=model.plans,
+        dropped=[entry.tensor for entry in model.account if entry.action == "dropped"],
+        spared=model.spared,
+    )
+    options = merger.options.model_dump()
+    if work.dry_run:
+        return work.publish(plan, model.account, result, options, model.named)
+    written = work.write(plan)
+    _require_unchanged(work, merger)
+    if (lost := lost_to_rounding(written.tallies)) is not None and lost > _WORRYING_LOSS:
+        work.warnings.append(
+            f"The change that merging makes is small for {model.dtype}: rounding puts it off by about "
+            f"{wording.percent(lost)}. Use --dtype float32 to keep it."
+        )
+    result = result.model_copy(update={"lost_to_rounding": lost})
+    return work.publish(written, model.account, result, options, model.named)
 
-    def run(self, stage: Stage) -> MergeResult:
-        self.plan.require_space(stage)
-        tensors = self.blend.checkpoint.tensors
-        jobs = {
-            name: Job(_find_facts, (value,), value.spec.nbytes)
-            for name, value in tensors.items()
-            if isinstance(value, Merged) and value.needs_facts
-        }
-        # The largest first, so that no worker is left alone with an embedding at the end.
-        facts = self.runner.run_keyed("Measuring", dict(sorted(jobs.items(), key=lambda own: -own[1].nbytes)))
-        measured = {
-            name: replace(value, facts=facts[name])
-            for name, value in tensors.items()
-            if name in facts and isinstance(value, Merged)
-        }
-        written = write(self.runner, stage, self._plan({**tensors, **measured}))
-        inputs = list(self.inputs.describe(self.runner))
-        self._require_unchanged(inputs)
-        result = self.preview(stage.target).model_copy(update={"dry_run": False})
-        written.publish("merge", self.options.model_dump(), inputs, self.blend.account, result)
-        return result
 
-    def _plan(self, tensors: Mapping[str, Value]) -> Plan:
-        return Plan.for_model(tensors, self.files, self.options.shard_size)
-
-    def _require_unchanged(self, inputs: list[Input]) -> None:
-        for before, now in zip(self.request.earlier.inputs if self.request.earlier else [], inputs, strict=False):
-            if changed := sorted(
-                name for name in before.files | now.files if before.files.get(name) != now.files.get(name)
-            ):
-                raise RegraftError(
-                    f"{now.source} has changed since {self.request.label} was written ({wording.listing(changed, 3)}). "
-                    "To merge the models as they are now, run the recipe in the model card."
-                )
+def _require_unchanged(work: Workspace, merger: Merger) -> None:
+    """Refuse to repeat a merge from its receipt if an input has changed since."""
+    request = merger.request
+    if request.earlier is None:
+        return
+    folders = [source.location.folder for model in merger.parents.models.values() for source in model.sources]
+    for before, now, folder in zip(request.earlier.inputs, work.describe_inputs(), folders, strict=False):
+        if changed := sorted(_changed_files(before.files, now.files, folder, request.options.counts_components)):
+            raise RegraftError(
+                f"{now.source} has changed since {request.label} was written ({wording.listing(changed, 3)}). "
+                "To merge the models as they are now, run the recipe in the model card."
+            )
 
 
-def _find_facts(reader: Reader, value: Merged) -> tuple[Hashable, ...]:
-    return value.find_facts(reader)
+def _changed_files(
+    before: Mapping[str, FileDigest], now: Mapping[str, FileDigest], folder: Path, counts_components: bool
+) -> Iterator[str]:
+    """An older receipt lists a component as a side file or not at all, and lists a parent's reports and data too."""
+    for name, digest in before.items():
+        if digest.tensors is not None or counts_components:
+            is_same = digest == now.get(name)
+        elif name in now:
+            is_same = digest == (now[name] if now[name].tensors is None else digest_of(folder / name))
+        else:
+            is_same = not sidefiles.choose([name], ())
+        if not is_same:
+            yield name
+    for name in now.keys() - before.keys():
+        if counts_components or ("/" not in name and now[name].tensors is None):
+            yield name

@@ -1,298 +1,337 @@
-"""Tensors that are merged as they are read: in fp32, and rounded once."""
+"""Tensors that are merged as they are read: in fp32, and rounded once.
+
+`Merged` computes any `Arithmetic` in torch. Its `Fused` subclasses compute the most used kinds with the CPU's kernels,
+and need no torch.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from regraft.errors import RegraftError
-from regraft.merging.kernels.floats import KINDS, Integers, Singles, inner_products, weighted_sum
-from regraft.merging.methods import spherical
-from regraft.merging.methods.registry import Method, methods
+from regraft.merging.kernels import floats
+from regraft.merging.kernels.floats import KINDS, Integers, Singles
+from regraft.merging.methods.averages import WeightedSum
+from regraft.merging.methods.registry import Arithmetic
+from regraft.merging.methods.spherical import Arc
+from regraft.merging.methods.task_vectors import AtRandom, ByRank, TaskVectorSum, gain
 from regraft.merging.methods.whole import Whole, answers_for
 from regraft.tensors.hashing import is_finite
 from regraft.tensors.reader import Reader
-from regraft.tensors.spec import BLOCK_ELEMENTS
-from regraft.tensors.value import Bytes, Raw, Value
+from regraft.tensors.value import Bytes, Measured, Raw, Tiled, Value
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from regraft.merging.kernels.top_k import Threshold
 
+KERNEL_DEVICES = ("auto", "cpu")
+"""The kernels keep pace with a disk, so `auto` takes them even where there is a GPU."""
 
-_Piece = TypeVar("_Piece")
+_SAMPLE = 4096
+"""So many elements of each block show what rounding does, at no cost that can be measured."""
+_FROM_INPUT, _FROM_OUTPUT, _FROM_ZERO = "merged from input", "merged from output", "merged from zero"
+_FP32_NOISE = 1e-6
 
 
 @dataclass(frozen=True)
-class Merged(Value):
-    """One tensor of a merge, by its method's formula in torch."""
+class Merged(Tiled, Measured):
+    """One tensor of a merge, computed in torch."""
 
     name: str
-    method: Method
+    arithmetic: Arithmetic
     models: tuple[Value, ...]
     base: Value | None
-    settings: tuple[tuple[str, Hashable], ...]
     seed: int = 0
-    facts: tuple[Any, ...] = ()
-    """What the method needs to know of the whole tensor, which a measuring round finds."""
-
-    @cached_property
-    def arguments(self) -> dict[str, Any]:
-        return dict(self.settings)
+    tallied: bool = False
+    """Whether it reports, as it is read, what `lost_to_rounding` needs."""
 
     @property
     def inputs(self) -> tuple[Value, ...]:
         return self.models if self.base is None else (*self.models, self.base)
 
     @property
-    def needs_facts(self) -> bool:
-        return self.method.asks_whole
+    def needs_statistics(self) -> bool:
+        return self.arithmetic.measured_by is not None
 
     @property
-    def grain(self) -> int:
-        if self.method.reach == "elements":
+    def statistics_key(self) -> Hashable:
+        """Values with equal keys have equal statistics."""
+        return type(self), type(self.arithmetic), self.arithmetic.measured_by, self.inputs, self.seed
+
+    @property
+    def tile(self) -> int:
+        if self.arithmetic.reach == "elements":
             return 1
-        by_rows = self.method.reach == "rows" and len(self.spec.shape) > 1
+        by_rows = self.arithmetic.reach == "rows" and len(self.spec.shape) > 1
         return math.prod(self.spec.shape[1:]) if by_rows else self.spec.numel
-
-    @property
-    def piece_size(self) -> int:
-        return min(max(self.spec.block_size // self.grain, 1) * self.grain, self.spec.numel)
 
     @property
     def working_bytes(self) -> int:
         # A formula has several temporaries for each input, and ranking takes two of int64.
-        return self.piece_size * (len(self.inputs) + 1) * (40 if self.method.reach == "rows" else 28)
+        return self._piece_size * (len(self.inputs) + 1) * (40 if self.arithmetic.reach == "rows" else 28)
 
-    def pieces(self) -> list[range]:
-        step, total = self.piece_size, self.spec.numel
-        return [range(start, min(start + step, total)) for start in range(0, total, step)]
+    def measure(self, reader: Reader) -> Hashable:
+        return answers_for(lambda piece, answers: self._apply(self._read(reader, piece), piece, answers), self._pieces)
 
-    def shape_of(self, piece: range) -> tuple[int, ...]:
-        if self.method.reach == "tensor":
-            return self.spec.shape
-        row = self.spec.shape[1:] if self.method.reach == "rows" else ()
-        return (len(piece) // math.prod(row), *row)
-
-    def find_facts(self, reader: Reader) -> tuple[Hashable, ...]:
-        return answers_for(lambda piece, answers: self._formula(reader, piece, answers), self.pieces())
-
-    def read(self, reader: Reader, span: range) -> Tensor:
-        import torch
-
-        parts = [part[inside.start : inside.stop] for part, inside in self.covering(reader, span, self._rounded)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def covering(
-        self, reader: Reader, span: range, compute: Callable[[Reader, range], _Piece]
-    ) -> Iterator[tuple[_Piece, range]]:
-        """The computed pieces that hold a span, each with the span's part of it."""
-        if self.grain <= BLOCK_ELEMENTS:
-            start = span.start // self.grain * self.grain
-            piece = range(start, -(-span.stop // self.grain) * self.grain)
-            yield compute(reader, piece), range(span.start - start, span.stop - start)
-            return
-        # A piece this large serves many blocks in a row, so the job keeps its latest one.
-        latest: dict[tuple[Value, int], _Piece] = reader.once(Merged, dict)
-        for start in range(span.start // self.grain * self.grain, span.stop, self.grain):
-            if (self, start) not in latest:
-                latest.clear()
-                latest[self, start] = compute(reader, range(start, start + self.grain))
-            yield latest[self, start], range(max(span.start - start, 0), min(span.stop - start, self.grain))
-
-    def _rounded(self, reader: Reader, piece: range) -> Tensor:
+    def compute(self, reader: Reader, span: range) -> Tensor | Bytes:
         from regraft.tensors.derived import rounded
 
-        result = self._formula(reader, piece, self.facts)
-        if getattr(result, "shape", None) != self.shape_of(piece):
-            raise RegraftError(
-                f"The method {self.method.name} must return a tensor in its inputs' shape ({self.name})."
-            )
-        return rounded(result.reshape(-1), self.spec.torch_dtype, self.name)
+        answers = self.statistics_for(reader) or ()
+        inputs = self._read(reader, span)
+        exact = self._apply(inputs, span, answers)
+        if getattr(exact, "shape", None) != self._shape_of(span):
+            raise RegraftError(f"A merge method must return a tensor in its inputs' shape ({self.name}).")
+        output = rounded(exact.reshape(-1), self.spec.torch_dtype, self.name)
+        if self.tallied:
+            self._tally_tensors(reader, span, exact, [*inputs, output])
+        return output
 
-    def _formula(self, reader: Reader, piece: range, answers: Sequence[Hashable]) -> Tensor:
+    @property
+    def _piece_size(self) -> int:
+        return min(max(self.spec.block_size // self.tile, 1) * self.tile, self.spec.numel)
+
+    @property
+    def _pieces(self) -> list[range]:
+        step, total = self._piece_size, self.spec.numel
+        return [range(start, min(start + step, total)) for start in range(0, total, step)]
+
+    def _shape_of(self, piece: range) -> tuple[int, ...]:
+        if self.arithmetic.reach == "tensor":
+            return self.spec.shape
+        row = self.spec.shape[1:] if self.arithmetic.reach == "rows" else ()
+        return (len(piece) // math.prod(row), *row)
+
+    def _read(self, reader: Reader, piece: range) -> list[Tensor]:
         import torch
 
         dtype = torch.float64 if any(value.spec.dtype == "float64" for value in self.inputs) else torch.float32
-        tensors = [own.read(reader, piece).to(reader.device, dtype).view(self.shape_of(piece)) for own in self.inputs]
-        supplied: dict[str, Any] = {"models": tensors[: len(self.models)]}
-        if self.method.base != "none":
-            supplied["base"] = torch.zeros_like(tensors[0]) if self.base is None else tensors[-1]
-        if self.method.asks_whole:
-            supplied["whole"] = Whole(self.spec.numel, piece, self.seed, answers)
-        result: Tensor = self.method.formula(**supplied, **self.arguments)
-        return result
+        return [value.read(reader, piece).to(reader.device, dtype).view(self._shape_of(piece)) for value in self.inputs]
+
+    def _apply(self, inputs: list[Tensor], piece: range, answers: Sequence[Hashable]) -> Tensor:
+        base = None if self.base is None else inputs[-1]
+        return self.arithmetic.apply(
+            base, inputs[: len(self.models)], Whole(self.spec.numel, piece, self.seed, answers)
+        )
+
+    def _tally_tensors(self, reader: Reader, span: range, exact: Tensor, others: list[Tensor]) -> None:
+        first, *rest = (tensor.reshape(-1)[:_SAMPLE].cpu().double() for tensor in (exact, *others))
+        self._tally(reader, span, [float((first - other).square().sum()) for other in (*rest, 0)])
+
+    def _tally(self, reader: Reader, span: range, distances: Sequence[float]) -> None:
+        """Record a sample's squared distances from each input, from the rounded output and from zero."""
+        *from_inputs, from_output, from_zero = distances
+        sampled = min(len(span), _SAMPLE) / len(span)
+        # Where there is no base, the change is that from the nearest model.
+        change = min(from_inputs) if self.base is None else from_inputs[-1]
+        for measure, amount in ((_FROM_INPUT, change), (_FROM_OUTPUT, from_output), (_FROM_ZERO, from_zero)):
+            reader.tally(self.name, measure, amount / sampled)
+
+
+class _Loaded(NamedTuple):
+    """A piece of each input, as every kernel takes it."""
+
+    inputs: Bytes
+    """It has a row of stored bytes for each input."""
+    kinds: Integers
+    size: int
+
+
+_Kernel = Callable[[int, Bytes, int], None]
+"""It puts so many merged elements in an output of one of the `KINDS`."""
 
 
 @dataclass(frozen=True)
-class MeanRow(Value):
-    """The mean of a table's rows, as a table of one row."""
-
-    table: Value
-
-    def read(self, reader: Reader, span: range) -> Tensor:
-        return reader.once(self, lambda: self._mean(reader))[span.start : span.stop]
-
-    def _mean(self, reader: Reader) -> Tensor:
-        sums = [
-            self.table.read(reader, block).cpu().view(-1, self.spec.numel).double().sum(0)
-            for block in self.table.spec.blocks()
-        ]
-        return (sum(sums[1:], sums[0]) / self.table.spec.shape[0]).to(self.spec.torch_dtype)
-
-
-_BY_RANK = ("ties", "breadcrumbs", "breadcrumbs_ties")
-_AT_RANDOM = ("dare_linear", "dare_ties", "della_linear", "della")
-_ELECTING = ("ties", "breadcrumbs_ties", "dare_ties", "della")
-
-
-@dataclass(frozen=True)
-class Fused(Raw, Merged):
-    def read_raw(self, reader: Reader, span: range) -> Bytes:
-        parts = [
-            part[inside.start * self.spec.itemsize : inside.stop * self.spec.itemsize]
-            for part, inside in self.covering(reader, span, self._checked)
-        ]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
+class Fused(Merged, Raw):
     @property
     def working_bytes(self) -> int:
-        return self.piece_size * (len(self.inputs) + 1) * (20 if self.method.reach == "rows" else 10)
+        return self._piece_size * (len(self.inputs) + 1) * (20 if self.arithmetic.reach == "rows" else 10)
 
-    @abstractmethod
-    def _merge(self, reader: Reader, piece: range, output: Bytes, kind: int) -> None: ...
-
-    def _checked(self, reader: Reader, piece: range) -> Bytes:
-        output = np.empty(len(piece) * self.spec.itemsize, np.uint8)
-        self._merge(reader, piece, output, KINDS[self.spec.dtype])
+    def compute(self, reader: Reader, span: range) -> Bytes:
+        statistics = self.statistics_for(reader)
+        loaded, kind = self._load(reader, span), KINDS[self.spec.dtype]
+        kernel, output = self._kernel(loaded, span, statistics), np.empty(len(span) * self.spec.itemsize, np.uint8)
+        kernel(len(span), output, kind)
         if not is_finite(output, self.spec.dtype):
             remedy = "Use --dtype bfloat16 or float32." if self.spec.dtype == "float16" else "Check the weights."
             raise RegraftError(f"{self.name} overflows {self.spec.dtype}. {remedy}")
+        if self.tallied:
+            exact, distances = np.empty(min(len(span), _SAMPLE), np.float32), np.empty(len(self.inputs) + 2)
+            kernel(len(exact), exact.view(np.uint8), KINDS["float32"])
+            floats.squared_distances(loaded.inputs, loaded.kinds, exact, output, kind, distances)
+            self._tally(reader, span, distances.tolist())
         return output
 
-    def _load(self, reader: Reader, piece: range) -> tuple[Bytes, Integers, int]:
-        """The inputs' stored bytes, each in a row of one array, and how to read them."""
-        inputs = np.empty((len(self.inputs), len(piece) * max(own.spec.itemsize for own in self.inputs)), np.uint8)
+    @abstractmethod
+    def _kernel(self, loaded: _Loaded, piece: range, statistics: Any) -> _Kernel: ...
+
+    def _load(self, reader: Reader, piece: range) -> _Loaded:
+        widest = max(value.spec.itemsize for value in self.inputs)
+        inputs = np.empty((len(self.inputs), len(piece) * widest), np.uint8)
         for row, value in zip(inputs, self.inputs, strict=True):
             reader.fill(row, value, piece)
-        return inputs, np.array([KINDS[value.spec.dtype] for value in self.inputs]), len(piece)
+        return _Loaded(inputs, np.array([KINDS[value.spec.dtype] for value in self.inputs]), len(piece))
 
 
 @dataclass(frozen=True)
-class WeightedSum(Fused):
-    """linear and passthrough."""
+class FusedSum(Fused):
+    arithmetic: WeightedSum
 
-    def _merge(self, reader: Reader, piece: range, output: Bytes, kind: int) -> None:
-        weights = self.arguments.get("weight") or self.arguments["scale"]
-        divisor = sum(weights) if self.arguments.get("normalize") else 1
-        weighted_sum(*self._load(reader, piece), np.array(weights, np.float32), divisor, output, kind)
+    def _kernel(self, loaded: _Loaded, piece: range, statistics: None) -> _Kernel:
+        return _summing(loaded, self.arithmetic.weights, self.arithmetic.divisor)
 
 
 @dataclass(frozen=True)
-class Slerp(Fused):
-    def find_facts(self, reader: Reader) -> tuple[Hashable, ...]:
-        of_model, mixed, of_base = sum(np.array(inner_products(*self._load(reader, own))) for own in self.pieces())  # type: ignore[misc]
-        weights = spherical.arc_weights(of_base, mixed, of_model, self.arguments["t"], spherical.SLERP_STRAIGHT)
-        return tuple(map(float, reversed(weights)))
+class FusedArc(Fused):
+    """Its statistics are the inner products of the base and the model."""
 
-    def _merge(self, reader: Reader, piece: range, output: Bytes, kind: int) -> None:
-        weighted_sum(*self._load(reader, piece), np.array(self.facts, np.float32), 1, output, kind)
+    arithmetic: Arc
+
+    def measure(self, reader: Reader) -> Hashable:
+        products = [floats.inner_products(*self._load(reader, piece)) for piece in self._pieces]
+        of_model, mixed, of_base = np.cumsum(products, axis=0)[-1].tolist()
+        return of_base, mixed, of_model
+
+    def _kernel(self, loaded: _Loaded, piece: range, statistics: tuple[float, float, float]) -> _Kernel:
+        of_base, of_model = self.arithmetic.weights(*statistics)
+        return _summing(loaded, [float(of_model), float(of_base)], 1.0)
 
 
 @dataclass(frozen=True)
-class TaskVectors(Fused):
-    """Its facts are each model's two cuts, and its gain. The larger kernels are compiled only if it is used."""
+class FusedTaskVectors(Fused):
+    """Its statistics are each model's two thresholds, and its gain. Its kernels are compiled only if it is used."""
 
-    @property
-    def needs_facts(self) -> bool:
-        return min(self._densities) < 1 and (self.method.name in _BY_RANK or self.arguments["rescale"])
+    arithmetic: TaskVectorSum
 
-    def find_facts(self, reader: Reader) -> tuple[Hashable, ...]:
+    def measure(self, reader: Reader) -> Hashable:
         from regraft.merging.kernels import task_vectors, top_k
 
-        cuts, gains = self._plain_facts()
-        if self.method.name in _BY_RANK:
-            if "gamma" in self.arguments:
-                settings = zip(self._densities, self.arguments["gamma"], strict=True)
-                ranks = [task_vectors.middle_ranks(self.spec.numel, *own) for own in settings]
-            else:
-                ranks = [task_vectors.largest_ranks(self.spec.numel, density) for density in self._densities]
-            cuts = top_k.find_cuts(lambda own: list(_magnitudes(self._load(reader, own))), self.pieces(), ranks)
-        if self.arguments["rescale"]:
+        (thresholds, gains), sparsifier = self._keeping_all(), self.arithmetic.sparsifier
+        if isinstance(sparsifier, ByRank):
+            thresholds = top_k.find_thresholds(
+                lambda piece: list(_magnitudes(self._load(reader, piece))),
+                self._pieces,
+                sparsifier.ranks(self.spec.numel),
+            )
+        if self.arithmetic.rescale:
             norms = np.zeros((len(self.models), 2))
-            for piece in self.pieces():
-                task_vectors.add_norms(*self._thinning(reader, piece, cuts), norms)
-            gains = tuple(task_vectors.gain(*own) for own in norms.tolist())
-        return cuts, gains
+            for piece in self._pieces:
+                loaded = self._load(reader, piece)
+                task_vectors.add_norms(*loaded, *self._masks(loaded, piece, thresholds), norms)
+            gains = tuple(gain(before, after) for before, after in norms.tolist())
+        return thresholds, gains
 
-    def _merge(self, reader: Reader, piece: range, output: Bytes, kind: int) -> None:
-        from regraft.merging.kernels import task_vectors
+    def _kernel(self, loaded: _Loaded, piece: range, statistics: Any) -> _Kernel:
+        from regraft.merging.kernels.task_vectors import merge_changes
 
-        cuts, gains = self.facts or self._plain_facts()
-        weights, normalize = self.arguments["weight"], self.arguments["normalize"]
-        task_vectors.merge_changes(
-            *self._thinning(reader, piece, cuts),
-            np.array(gains, np.float32),
-            np.array(weights, np.float32),
-            self.method.name in _ELECTING,
-            normalize,
-            task_vectors.divisor_of(weights, normalize),
-            self.arguments["lambda_"],
-            output,
-            kind,
+        (thresholds, gains), arithmetic = statistics or self._keeping_all(), self.arithmetic
+        masks = self._masks(loaded, piece, thresholds)
+        factors = np.array(gains, np.float32), np.array(arithmetic.weights, np.float32)
+        total = arithmetic.elect_signs, arithmetic.normalize, arithmetic.divisor, arithmetic.scale
+        return lambda size, output, kind: merge_changes(
+            loaded.inputs, loaded.kinds, size, *masks, *factors, *total, output, kind
         )
 
-    @property
-    def _densities(self) -> tuple[float, ...]:
-        return tuple(self.arguments.get("density", [1.0] * len(self.models)))
-
-    def _plain_facts(self) -> tuple[tuple[tuple[Threshold, ...], ...], tuple[float, ...]]:
+    def _keeping_all(self) -> tuple[tuple[tuple[Threshold, ...], ...], tuple[float, ...]]:
         from regraft.merging.kernels.top_k import EVERYTHING, NOTHING
 
         return ((NOTHING, EVERYTHING),) * len(self.models), (1.0,) * len(self.models)
 
-    def _thinning(
-        self, reader: Reader, piece: range, cuts: Any
-    ) -> tuple[Bytes, Integers, int, int, Singles, Integers, Integers, Singles]:
+    def _masks(
+        self, loaded: _Loaded, piece: range, thresholds: Sequence[Sequence[Threshold]]
+    ) -> tuple[int, Singles, Integers, Integers, Singles]:
+        """Return the kernels' arguments that say which elements are kept."""
         from regraft.merging.kernels.masks import stream_of
 
-        loaded = self._load(reader, piece)
-        scores = np.array([[cut.score for cut in own] for own in cuts], np.float32)
-        positions = np.array([[cut.position for cut in own] for own in cuts], np.int64)
+        scores = np.array([[threshold.score for threshold in pair] for pair in thresholds], np.float32)
+        positions = np.array([[threshold.position for threshold in pair] for pair in thresholds], np.int64)
         streams = np.array([stream_of(self.seed, model) for model in range(len(self.models))], np.int64)
-        chances = np.array([[own if self.method.name in _AT_RANDOM else 1] for own in self._densities], np.float32)
-        if "epsilon" in self.arguments:
-            chances = _magnitudes(loaded)
-            for own, density, epsilon in zip(chances, self._densities, self.arguments["epsilon"], strict=True):
-                _to_rising_chances(own.reshape(self.shape_of(piece)), density, epsilon)
-        return *loaded, piece.start, scores, positions, streams, chances
+        match self.arithmetic.sparsifier:
+            case AtRandom(densities, None):
+                chances = np.array(densities, np.float32)[:, None]
+            case AtRandom(densities, epsilons) if epsilons:
+                chances = _magnitudes(loaded)
+                for sizes, density, epsilon in zip(chances, densities, epsilons, strict=True):
+                    _to_rising_chances(sizes.reshape(self._shape_of(piece)), density, epsilon)
+            case _:
+                chances = np.ones((len(self.models), 1), np.float32)
+        return piece.start, scores, positions, streams, chances
 
 
-KERNELS: dict[str, type[Fused]] = {
-    "linear": WeightedSum,
-    "passthrough": WeightedSum,
-    "slerp": Slerp,
-    **dict.fromkeys(("task_arithmetic", *_BY_RANK, *_AT_RANDOM), TaskVectors),
-}
+_FUSED: dict[type[Arithmetic], type[Merged]] = {WeightedSum: FusedSum, Arc: FusedArc, TaskVectorSum: FusedTaskVectors}
 
 
-def _magnitudes(loaded: tuple[Bytes, Integers, int]) -> Singles:
+def merged(
+    name: str,
+    arithmetic: Arithmetic,
+    models: Sequence[Value],
+    base: Value | None,
+    *,
+    dtype: str,
+    seed: int = 0,
+    device: str = "auto",
+) -> Merged:
+    """Make one merged tensor, which a kernel computes if there is one for its arithmetic, its dtypes and the device."""
+    dtypes = {dtype, *(value.spec.dtype for value in (*models, base) if value is not None)}
+    kind = _FUSED.get(type(arithmetic), Merged) if device in KERNEL_DEVICES and dtypes <= KINDS.keys() else Merged
+    return kind(models[0].spec.as_dtype(dtype), name, arithmetic, tuple(models), base, seed)
+
+
+def mean_of(name: str, values: Sequence[Value], dtype: str) -> Value:
+    """Average some tensors. Of one, that is a cast."""
+    if len(values) == 1 and values[0].spec.dtype == dtype:
+        return values[0]
+    return merged(name, WeightedSum((1.0,) * len(values), float(len(values))), values, None, dtype=dtype)
+
+
+def promoted(dtypes: Iterable[str]) -> str:
+    """Return the narrowest float dtype that holds all of these."""
+    distinct = set(dtypes)
+    return distinct.pop() if len(distinct) == 1 else "float64" if "float64" in distinct else "float32"
+
+
+def with_tallies(tensors: Mapping[str, Value]) -> dict[str, Value]:
+    """Have each tensor that is merged and then rounded to 16 bits report what the rounding does."""
+    return {
+        name: replace(value, tallied=True)
+        if isinstance(value, Merged) and len(value.inputs) > 1 and value.spec.itemsize < 4
+        else value
+        for name, value in tensors.items()
+    }
+
+
+def lost_to_rounding(tallies: Mapping[tuple[str, str], float]) -> float | None:
+    """Estimate the rounding error as a share of the change that merging made, if it made one."""
+    change, error, size = (
+        math.sqrt(math.fsum(amount for (_, kind), amount in tallies.items() if kind == measure))
+        for measure in (_FROM_INPUT, _FROM_OUTPUT, _FROM_ZERO)
+    )
+    return error / change if change > _FP32_NOISE * size else None
+
+
+def _summing(loaded: _Loaded, weights: Sequence[float], divisor: float) -> _Kernel:
+    factors = np.array(weights, np.float32)
+    return lambda size, output, kind: floats.weighted_sum(
+        loaded.inputs, loaded.kinds, size, factors, divisor, output, kind
+    )
+
+
+def _magnitudes(loaded: _Loaded) -> Singles:
     from regraft.merging.kernels.task_vectors import magnitudes
 
-    output = np.empty((len(loaded[0]) - 1, loaded[2]), np.float32)
+    output = np.empty((len(loaded.inputs) - 1, loaded.size), np.float32)
     magnitudes(*loaded, output)
     return output
 
 
 def _to_rising_chances(sizes: Singles, density: float, epsilon: float) -> None:
-    """See `taskvectors.rising_chances`. Sizes and places sort far faster as one integer than by a stable sort."""
+    """Replace magnitudes by `AtRandom`'s chances. As one integer, a size and a place sort far faster than stably."""
     rows = np.moveaxis(sizes, min(sizes.ndim - 1, 1), -1)
     length = rows.shape[-1]
     if density >= 1 or length == 1:
@@ -305,34 +344,3 @@ def _to_rising_chances(sizes: Singles, density: float, epsilon: float) -> None:
     keys &= 0xFFFF_FFFF
     rising = np.arange(length, dtype=np.float32) * (2 * epsilon / (length - 1)) + (density - epsilon)
     np.put_along_axis(rows, keys, rising, axis=-1)
-
-
-def merged(
-    name: str,
-    method: Method,
-    models: Sequence[Value],
-    base: Value | None,
-    arguments: Mapping[str, Hashable],
-    *,
-    dtype: str,
-    seed: int = 0,
-    fused: bool = True,
-) -> Merged:
-    dtypes = {dtype, *(value.spec.dtype for value in (*models, base) if value is not None)}
-    kind = KERNELS.get(method.name, Merged) if fused and dtypes <= KINDS.keys() else Merged
-    return kind(models[0].spec.as_dtype(dtype), name, method, tuple(models), base, tuple(arguments.items()), seed)
-
-
-def mean_of(name: str, values: Sequence[Value], dtype: str) -> Value:
-    """With one value, this is a cast."""
-    if len(values) == 1 and values[0].spec.dtype == dtype:
-        return values[0]
-    return merged(
-        name, methods()["linear"], values, None, {"weight": (1.0,) * len(values), "normalize": True}, dtype=dtype
-    )
-
-
-def promoted(dtypes: Iterable[str]) -> str:
-    """The narrowest float dtype that holds all of these."""
-    distinct = set(dtypes)
-    return distinct.pop() if len(distinct) == 1 else "float64" if "float64" in distinct else "float32"

@@ -47,4 +47,6 @@ class MergeResult(Result):
     tensors: list[TensorPlan]
     dropped: list[str]
     spared: list[str]
-    """The tensors that stayed wider than `dtype`."""
+    """These tensors stayed wider than `dtype`."""
+    lost_to_rounding: float | None = None
+    """The rounding error as a share of the change from the base, or from the nearest model. A sample estimates it."""

@@ -51,7 +51,7 @@ BUILT_IN = {
 def choose_template(wanted: str, inputs: Iterable[Checkpoint]) -> str | None:
     """`auto` is the most common among the inputs, and the earliest of those that are equally so."""
     if wanted == "auto":
-        counts = Counter(template for own in inputs if (template := own.chat_templates.get("default")))
+        counts = Counter(template for model in inputs if (template := model.chat_templates.get("default")))
         return max(counts, key=counts.__getitem__, default=None)
     if wanted not in BUILT_IN:
         import jinja2
@@ -68,9 +68,11 @@ def choose_template(wanted: str, inputs: Iterable[Checkpoint]) -> str | None:
 
 
 def with_template(checkpoint: Checkpoint, template: str) -> dict[str, Path | bytes]:
-    """Its files, with no other template left that a loader could take."""
+    """Return its files with this template, and with no other template left that a loader could take."""
     files = {
-        name: own for name, own in checkpoint.files.items() if not sidefiles.matches(name, sidefiles.CHAT_TEMPLATE)
+        name: content
+        for name, content in checkpoint.files.items()
+        if not sidefiles.matches(name, sidefiles.CHAT_TEMPLATE)
     }
     if "chat_template" in (settings := checkpoint.json(sidefiles.TOKENIZER_CONFIG)):
         files[sidefiles.TOKENIZER_CONFIG] = dump_json(settings | {"chat_template": template})

@@ -11,7 +11,7 @@ from typing import Literal
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import TIE_FLAG, is_vocab_size, text_field, text_section, vocab_size
 from regraft.formats.jsonfiles import Json
-from regraft.tensors.names import is_inner, owner_of
+from regraft.tensors.names import depths_of, is_inner, layers_of, owner_of
 
 Role = Literal["embedding", "head", "other"]
 
@@ -112,6 +112,19 @@ _BEFORE_LAYERS = re.compile(r"emb(?!ed_out)|wte|wpe|shared|patch|conv|pre_|cls_t
 PROJECTOR = re.compile(r"(^|\.)(multi_modal_projector|mm_projector|connector|merger|deepstack_merger_list)\.")
 VISION = re.compile(r"(^|\.)(vision_\w+|visual)\.")
 AUDIO = re.compile(r"(^|\.)audio_\w+\.")
+DRAFT = re.compile(r"(^|\.)(mtp|nextn|draft|medusa)(_\w+)?\.")
+_DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
+
+
+def draft_tensors(checkpoint: Checkpoint) -> set[str]:
+    """Find a draft head for speculative decoding: by its name, or as the layers after those that the config counts."""
+    count, depths = text_field(checkpoint.config, "num_hidden_layers"), depths_of(checkpoint.tensors)
+    extra = next(filter(None, (text_field(checkpoint.config, field) for field in _DRAFT_COUNTS)), None)
+    drafts = set(filter(DRAFT.search, checkpoint.root_tensors))
+    if type(count) is int and type(extra) is int:
+        places = layers_of(checkpoint.tensors).items()
+        drafts |= {name for name, place in places if count <= place.layer < depths[place.stack] == count + extra}
+    return drafts
 
 
 def comes_before_layers(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Values that are computed from other values on reading."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from regraft.errors import RegraftError
 from regraft.tensors.reader import Reader
-from regraft.tensors.spec import Spec
-from regraft.tensors.value import File, Ref, Value, as_bytes
+from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
+from regraft.tensors.value import File, Ref, Tiled, Value, as_bytes
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,56 @@ class Joined(Value):
                 found.append((part, inside))
             start += size
         return found
+
+
+@dataclass(frozen=True)
+class Columns(Tiled):
+    """The same run of elements from each row of another value, where a row is all that lies from one axis on."""
+
+    whole: Value
+    axis: int
+    start: int
+
+    @property
+    def tile(self) -> int:
+        return math.prod(self.spec.shape[self.axis :])
+
+    @property
+    def held_bytes(self) -> int:
+        return self.spec.itemsize * min(self.spec.numel, BLOCK_ELEMENTS)
+
+    def compute(self, reader: Reader, span: range) -> Tensor:
+        width = math.prod(self.whole.spec.shape[self.axis :])
+        first, last, step = span.start // self.tile, span.stop // self.tile, max(BLOCK_ELEMENTS // width, 1)
+        # Other columns of the same rows are often read next, so the job keeps the latest rows.
+        latest: dict[range, Tensor] = reader.once((Columns, self.whole), dict)
+        parts = []
+        for row in range(first, last, step):
+            if (rows := range(row * width, min(row + step, last) * width)) not in latest:
+                latest.clear()
+                latest[rows] = self.whole.read(reader, rows).view(-1, width)
+            parts.append(latest[rows][:, self.start : self.start + self.tile].clone())
+        return torch.cat(parts)
+
+
+@dataclass(frozen=True)
+class SideBySide(Tiled):
+    """Other values, joined along an axis other than the first."""
+
+    parts: tuple[Value, ...]
+    axis: int
+
+    @property
+    def tile(self) -> int:
+        return math.prod(self.spec.shape[self.axis :])
+
+    def compute(self, reader: Reader, span: range) -> Tensor:
+        first, last = span.start // self.tile, span.stop // self.tile
+        pieces = []
+        for part in self.parts:
+            width = math.prod(part.spec.shape[self.axis :])
+            pieces.append(part.read(reader, range(first * width, last * width)).cpu().view(-1, width))
+        return torch.cat(pieces, dim=1).to(self.spec.torch_dtype)
 
 
 @dataclass(frozen=True)
@@ -113,6 +164,20 @@ def part_of(whole: Value, start: int, shape: Sequence[int]) -> Value:
         if all(len(inside) == part.spec.numel for part, inside in covering):
             return Joined(spec, tuple(part for part, _ in covering))
     return Slice(spec, whole, start)
+
+
+def narrowed(whole: Value, axis: int, start: int, length: int) -> Value:
+    """Do as `torch.narrow` does."""
+    old = whole.spec.shape
+    shape, first = (*old[:axis], length, *old[axis + 1 :]), start * math.prod(old[axis + 1 :])
+    return Columns(whole.spec.as_shape(*shape), whole, axis, first) if axis else part_of(whole, first, shape)
+
+
+def concatenated(parts: Sequence[Value], axis: int, dtype: str) -> Value:
+    """Do as `torch.cat` does."""
+    shape = parts[0].spec.shape
+    spec = Spec(dtype, (*shape[:axis], sum(part.spec.shape[axis] for part in parts), *shape[axis + 1 :]))
+    return SideBySide(spec, tuple(parts), axis) if axis else Joined(spec, tuple(parts))
 
 
 def axis_moved(value: Value, old: int, new: int) -> Value:

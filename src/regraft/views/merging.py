@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 
 from regraft import wording
 from regraft.merging.results import MergeResult, TensorPlan, TensorSource, Values
@@ -21,15 +21,21 @@ def show_merge(result: MergeResult) -> Iterator[RenderableType]:
         yield ""
         yield facts((plan.name, _recipe_of(plan, marks)) for plan in result.tensors)
     else:
-        command = "compare" if _PREDICTS_FROM_TEXT.search(result.architecture or "") else "diff"
-        yield next_step(command, result.files_from, result.output)
+        yield _next_step(result)
+
+
+def _next_step(result: MergeResult) -> RenderableType:
+    if not _PREDICTS_FROM_TEXT.search(result.architecture or ""):
+        return next_step("diff", result.files_from, result.output)
+    parents = [model for model in result.models if model != result.base or len(result.models) <= 2]
+    return Group(*(next_step("compare", parent, result.output) for parent in parents))
 
 
 def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str | None]]:
-    merged, copied = ([plan.name for plan in result.tensors if plan.action == own] for own in ("merged", "copied"))
-    models = (f"{marks.get(own, '')} {own}{' (the base)' * (own == result.base)}".lstrip() for own in result.models)
+    merged, copied = ([plan.name for plan in result.tensors if plan.action == kind] for kind in ("merged", "copied"))
+    labels = {model: f"{model} (the base)" if model == result.base else model for model in result.models}
     return [
-        ("models", "\n".join(models)),
+        ("models", "\n".join(f"{marks.get(model, '')} {label}".lstrip() for model, label in labels.items())),
         ("merged", f"{wording.count(len(merged), 'tensor')}, by {result.method}" if merged else None),
         ("copied", names(copied)),
         ("dropped", names(result.dropped)),
@@ -40,15 +46,19 @@ def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str 
 
 def _recipe_of(plan: TensorPlan, marks: dict[str, str]) -> str:
     def shown(source: TensorSource) -> str:
-        origin = marks.get(source.model, source.model) + f" {source.tensor}" * (source.tensor != plan.name)
+        origin = marks.get(source.model, source.model)
+        if source.tensor != plan.name:
+            origin = f"{origin} {source.tensor}"
         return f"{origin} ({_listed(source.parameters)})" if source.parameters else origin
 
-    line = "copy of " * (plan.action == "copied") + " + ".join(map(shown, plan.sources))
-    line += f" on {shown(plan.base)}" if plan.base else ""
+    line = " + ".join(map(shown, plan.sources))
+    if plan.action == "copied":
+        line = f"copy of {line}"
+    if plan.base:
+        line = f"{line} on {shown(plan.base)}"
     return f"{line}; {_listed(plan.parameters)}" if plan.parameters else line
 
 
 def _listed(values: Values) -> str:
-    return ", ".join(
-        f"{name} {str(own).lower() if isinstance(own, bool) else f'{own:.4g}'}" for name, own in values.items()
-    )
+    shown = {name: str(value).lower() if isinstance(value, bool) else f"{value:.4g}" for name, value in values.items()}
+    return ", ".join(f"{name} {value}" for name, value in shown.items())

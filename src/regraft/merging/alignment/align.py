@@ -1,66 +1,111 @@
 """Alignment before arithmetic: after it, equal places in the models' tensors mean the same."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import stated_depths
+from regraft.formats.receipt import Entry
+from regraft.inputs import Model
 from regraft.merging.alignment.labels import align_labels
-from regraft.merging.alignment.names import Named, align_names
+from regraft.merging.alignment.names import align_names
 from regraft.merging.alignment.side_files import compare_configs, compare_prompting, left_out_folders
 from regraft.merging.alignment.tokens import align_tokens
 from regraft.merging.parents import Parents
+from regraft.merging.recipes.problems import RecipeProblems
 from regraft.merging.recipes.recipe import Recipe
 from regraft.merging.templates import choose_template, with_template
-from regraft.merging.workbench import Workbench
+from regraft.models.roles import DRAFT, draft_tensors
+from regraft.tensors.names import depths_of, layers_of
+from regraft.workspace import Workspace
 
 # The recipe that made an input would be untrue of the output.
 _OLD_RECIPE = "mergekit_config.yml"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Aligned(Named):
+@dataclass(frozen=True)
+class Aligned:
+    work: Workspace
+    models: dict[str, Checkpoint]
     lead: str
-    """The model whose side files the output has, and which so sets the names, the token ids and the labels' order."""
+    """The output has this model's side files, and so its names, its token ids and its order of labels."""
+    dropped: list[Entry]
+    new_head: frozenset[str]
+    """These are the tensors of a task's head, where the base is of another task."""
+    _unloaded: dict[str, frozenset[str]] = field(default_factory=dict)
+
+    def unloaded(self, name: str) -> frozenset[str]:
+        """Return the tensors of a model's root weights that its class does not load."""
+        if name not in self._unloaded:
+            model = self.models[name]
+            architecture = self.work.classes.own(model)
+            from regraft.models.view import view_of
+
+            if architecture.unchecked:
+                self._unloaded[name] = frozenset(draft_tensors(model))
+            else:
+                unknown = view_of(self.work.runner, model, architecture).unknown
+                self._unloaded[name] = frozenset(unknown.keys() & model.root_tensors.keys())
+        return self._unloaded[name]
+
+    def draft_layers(self, name: str) -> set[str]:
+        """Return the tensors that are numbered as layers, and lie beyond those that the model runs."""
+        model = self.models[name]
+        stated, depths = stated_depths(model.config), depths_of(model.tensors)
+        # Asking the class takes seconds, so that is left to a stack which the config does not explain.
+        suspects = {stack for stack, depth in depths.items() if DRAFT.search(stack) or (stated and depth not in stated)}
+        if not suspects:
+            return set()
+        loaded = depths_of(model.tensors.keys() - self.unloaded(name))
+        places = layers_of(model.tensors).items()
+        return {key for key, place in places if place.stack in suspects and place.layer >= loaded.get(place.stack, 0)}
+
+    def depth(self, name: str, stack: str) -> int:
+        return depths_of(self.models[name].tensors.keys() - self.draft_layers(name)).get(stack, 0)
 
 
-def align(bench: Workbench, inputs: Parents, recipe: Recipe) -> Aligned:
-    given = inputs.checkpoints(bench)
-    for model in given.values():
-        bench.notes.extend(model.notes)
-        bench.findings.warnings.extend(model.warnings)
-    lead, merged = _lead_of(bench, inputs, given), inputs.merged
-    base = inputs.base if recipe.method.base != "none" else None
+def align(work: Workspace, parents: Parents, recipe: Recipe, problems: RecipeProblems) -> Aligned:
+    given = {name: _load(work, model) for name, model in parents.models.items()}
+    lead, merged = _lead_of(work, parents, given), parents.merged
+    base = parents.base if recipe.method.base != "none" else None
     others = {name: given[name] for name in merged if name != lead}
-    compare_configs(bench, given[lead], others, sliced=any(module.is_sliced for module in recipe.modules))
+    compare_configs(work, given[lead], others, problems, sliced=any(module.is_sliced for module in recipe.modules))
     giver = (recipe.tokenizer and recipe.tokenizer.source) or lead
     rest = {name: given[name] for name in merged if name != giver}
-    compare_prompting(bench, given[giver], rest, template=recipe.chat_template is None)
+    work.warnings += compare_prompting(given[giver], rest, template=recipe.chat_template is None)
     if folders := left_out_folders(given[lead]):
-        bench.notes.append(f"Left out {wording.listing(folders)} of {lead}: a sub-folder with weights is not carried.")
+        work.notes.append(f"Left out {wording.listing(folders)} of {lead}: they hold other copies of its weights.")
 
-    named = align_names(bench, given, lead, merged, base)
-    models = named.models | align_labels(bench, {name: named.models[name] for name in (lead, *merged)})
-    bench.findings.stop_at_problems()
-    models = align_tokens(bench, models, lead, merged, inputs.base, recipe.tokenizer)
-    files = models[lead].files
+    named = align_names(work, given, lead, merged, base)
+    models = named.models | align_labels(work, {name: named.models[name] for name in (lead, *merged)}, problems)
+    problems.raise_if_any()
+    models = align_tokens(work, models, lead, merged, parents.base, recipe.tokenizer)
+    files = dict(models[lead].files)
     if recipe.chat_template:
         if template := choose_template(recipe.chat_template, (given[name] for name in merged)):
             files = with_template(models[lead], template)
         else:
-            bench.findings.warn("chat_template is auto, and no model has one.")
-    models[lead] = replace(models[lead], files={name: own for name, own in files.items() if name != _OLD_RECIPE})
-    return Aligned(models, named.dropped, named.new_head, lead=lead)
+            work.warnings.append("chat_template is auto, and no model has one.")
+    files.pop(_OLD_RECIPE, None)
+    models[lead] = replace(models[lead], files=files)
+    return Aligned(work, models, lead, named.dropped, named.new_head)
 
 
-def _lead_of(bench: Workbench, inputs: Parents, models: dict[str, Checkpoint]) -> str:
-    if inputs.files_from or not inputs.base:
-        return inputs.files_from or inputs.merged[0]
-    base, tuned = models[inputs.base], [models[name] for name in inputs.merged if name != inputs.base]
-    classes = {model.declared_class for model in tuned}
-    is_one_family = all(model.config.get("model_type") == base.config.get("model_type") for model in tuned)
+def _load(work: Workspace, model: Model) -> Checkpoint:
+    """Load a model. What is said of applying its adapters gets its name, since there may be several such models."""
+    known = len(work.notes)
+    checkpoint = work.load(model)
+    work.notes[known:] = [note if note in model.base.notes else f"{model.label}: {note}" for note in work.notes[known:]]
+    return checkpoint
+
+
+def _lead_of(work: Workspace, parents: Parents, models: dict[str, Checkpoint]) -> str:
+    if parents.files_from or not parents.base:
+        return parents.files_from or parents.merged[0]
+    base, tuned = models[parents.base], [name for name in parents.merged if name != parents.base]
+    classes = {models[name].declared_class for name in tuned}
+    is_one_family = all(models[name].config.get("model_type") == base.config.get("model_type") for name in tuned)
     if is_one_family and len(classes) == 1 and base.declared_class and not classes & {None, base.declared_class}:
-        bench.notes.append(
-            f"The base is not a {classes.pop()}, so the class and side files come from {tuned[0].label}."
-        )
-        return tuned[0].label
-    return inputs.base
+        work.notes.append(f"The base is not a {classes.pop()}, so the class and side files come from {tuned[0]}.")
+        return tuned[0]
+    return parents.base

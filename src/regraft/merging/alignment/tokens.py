@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,21 +12,29 @@ from numpy.typing import NDArray
 from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.config import text_section, with_field, with_vocab_size
-from regraft.checkpoint.sidefiles import SideFiles
-from regraft.checkpoint.special_tokens import added_tokens
+from regraft.checkpoint.config import text_field, text_section, with_field, with_vocab_size
 from regraft.checkpoint.token_ids import with_token_ids
 from regraft.errors import RegraftError
-from regraft.merging.merged import MeanRow, mean_of
+from regraft.merging.merged import mean_of
 from regraft.merging.recipes.recipe import TokenizerRecipe, TokenRule
-from regraft.merging.workbench import Workbench
 from regraft.models.roles import TokenTable, token_tables
+from regraft.models.vocabulary import Vocabulary
+from regraft.tensors.reader import Reader
 from regraft.tensors.rows import ZERO, gather_rows
 from regraft.tensors.value import Value
+from regraft.workspace import Workspace
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Ids = Mapping[str, int]
+Places = NDArray[np.int64]
+_ABSENT = -1
+_ROLES = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def align_tokens(
-    bench: Workbench,
+    work: Workspace,
     models: Mapping[str, Checkpoint],
     lead: str,
     merged: Collection[str],
@@ -37,37 +43,29 @@ def align_tokens(
 ) -> dict[str, Checkpoint]:
     """The lead comes back with the output's tokenizer and config."""
     wanted = recipe or TokenizerRecipe()
-    own = {name: Vocabulary(bench, model) for name, model in models.items()}
-    have_one = [name for name in (lead, *models) if own[name].stored]
-    source = wanted.source or next(iter(have_one), lead)
-    if not own[source].stored:
+    # A tokenizer is seldom loaded, and only then are the classes imported.
+    vocabularies = {
+        name: Vocabulary(model, lambda files: work.classes.tokenizer(files)) for name, model in models.items()
+    }
+    stored = {name: vocabularies[name] for name in (lead, *models) if vocabularies[name].stored}
+    source = wanted.source or next(iter(stored), lead)
+    if source not in stored:
         if recipe:
             raise RegraftError(f"The recipe has a tokenizer section, and {source} has no tokenizer.")
         return dict(models)
     if not wanted.source and source != lead:
-        bench.notes.append(f"{lead} has no tokenizer, so the output has that of {source}.")
-    tables = {name: token_tables(model) for name, model in models.items()}
-    rows = {name: found[0].rows for name, found in tables.items() if found}
-    is_alike = len(set(rows.values())) == 1 and all(own[name].stored == own[source].stored for name in have_one)
+        work.notes.append(f"{lead} has no tokenizer, so the output has that of {source}.")
+    output, tables = stored[source], {name: token_tables(model) for name, model in models.items()}
+    rows = {name: of_model[0].rows for name, of_model in tables.items() if of_model}
+    is_alike = len(set(rows.values())) == 1 and all(other.stored == output.stored for other in stored.values())
     if lead not in rows or (is_alike and not wanted.tokens and not wanted.pad_to_multiple_of):
-        return dict(models) | ({} if source == lead else {lead: own[source].in_place_of(own[lead])})
+        return dict(models) | ({} if source == lead else {lead: _in_place_of(output, vocabularies[lead])})
 
-    # A fine-tune that was saved without a tokenizer has its base's, as long as it has as many rows.
-    ids = {name: own[name].ids for name in have_one}
-    for name in rows:
-        if name not in ids and (like := next((other for other in have_one if rows.get(other) == rows[name]), None)):
-            ids[name] = ids[like]
-        elif name not in ids:
-            raise RegraftError(
-                f"{name} has {rows[name]:,} token rows, unlike the others, and no tokenizer to say which tokens they "
-                "are. Put its tokenizer in its folder."
-            )
-    others = [name for name in merged if name in rows]
+    ids, others = _ids_of(stored, rows), [name for name in merged if name in rows]
     offered = [token for name in others if wanted.union for token in _in_order(ids[name], rows[name])]
-    output = own[source]
     if new := [token for token in dict.fromkeys([*offered, *wanted.tokens]) if token not in output.ids]:
-        output = output.extended(new, [own[name] for name in others if name in have_one])
-        bench.notes.append(f"Added {_shown(new)} to the tokenizer of {source}.")
+        output = output.extended(new, [stored[name] for name in others if name in stored])
+        work.notes.append(f"Added {_shown(new)} to the tokenizer of {source}.")
     size = rows.get(source, 0)
     if new or not size:
         size = max(size, max(output.ids.values()) + 1)
@@ -76,7 +74,7 @@ def align_tokens(
 
     lookups = {name: Lookup.of(output.ids, ids[name], size) for name in rows}
     for name in others:
-        _report(bench, name, source, ids[name], output.ids, lookups[name], rows[name])
+        _report(work, name, source, ids[name], output.ids, lookups[name], rows[name])
     rules = {output.ids[token]: _resolved(token, rule, ids) for token, rule in wanted.tokens.items()}
     aligned = {name: dict(model.tensors) for name, model in models.items()}
     for table in {table.name: table for name in (*others, lead) for table in tables[name]}.values():
@@ -88,10 +86,23 @@ def align_tokens(
             aligned[name][table.name] = moved.table_of(name)
         if zero := sorted(moved.unowned & set(output.ids.values()) - rules.keys()):
             tokens = {number: token for token, number in output.ids.items()}
-            bench.findings.warn(f"No model has a row for {_shown([tokens[at] for at in zero])}, so they are zero.")
-    first = models[lead] if output is own[lead] else output.in_place_of(own[lead])
+            work.warnings.append(f"No model has a row for {_shown([tokens[at] for at in zero])}, so they are zero.")
+    first = models[lead] if output is vocabularies[lead] else _in_place_of(output, vocabularies[lead])
     first = first.with_config(with_vocab_size(first.config, size)) if size != rows[lead] else first
     return {name: replace(first if name == lead else model, tensors=aligned[name]) for name, model in models.items()}
+
+
+def _ids_of(stored: Mapping[str, Vocabulary], rows: Mapping[str, int]) -> dict[str, Ids]:
+    """A fine-tune that was saved without a tokenizer has its base's, as long as it has as many rows."""
+    ids = {name: vocabulary.ids for name, vocabulary in stored.items()}
+    for name in (name for name in rows if name not in stored):
+        if (like := next((other for other in stored if rows.get(other) == rows[name]), None)) is None:
+            raise RegraftError(
+                f"{name} has {rows[name]:,} token rows, unlike the others, and no tokenizer to say which tokens they "
+                "are. Put its tokenizer in its folder."
+            )
+        ids[name] = ids[like]
+    return ids
 
 
 def _in_order(ids: Ids, rows: int) -> list[str]:
@@ -102,20 +113,20 @@ def _shown(tokens: list[str]) -> str:
     return f"{wording.count(len(tokens), 'token')} ({wording.listing(map(repr, tokens), 3)})"
 
 
-def _report(bench: Workbench, name: str, source: str, own: Ids, output: Ids, lookup: Lookup, rows: int) -> None:
+def _report(work: Workspace, name: str, source: str, theirs: Ids, output: Ids, lookup: Lookup, rows: int) -> None:
     if moved := int(((lookup.rows >= 0) & (lookup.rows != np.arange(len(lookup.rows)))).sum()):
-        bench.notes.append(f"Moved {wording.count(moved, 'token row')} of {name} to the ids that {source} gives them.")
-    if lacking := [token for token in _in_order(output, len(lookup.rows)) if token not in own]:
-        bench.notes.append(f"{name} lacks {_shown(lacking)}, and took their rows from the models that have them.")
-    if lost := [token for token in _in_order(own, rows) if token not in output]:
-        bench.findings.warn(
+        work.notes.append(f"Moved {wording.count(moved, 'token row')} of {name} to the ids that {source} gives them.")
+    if lacking := [token for token in _in_order(output, len(lookup.rows)) if token not in theirs]:
+        work.notes.append(f"{name} lacks {_shown(lacking)}, and took their rows from the models that have them.")
+    if lost := [token for token in _in_order(theirs, rows) if token not in output]:
+        work.warnings.append(
             f"The output has the tokenizer of {source}, which lacks {_shown(lost)} of {name}. "
             "To keep their rows, write `tokenizer: {source: union}` in a recipe, or use --files-from."
         )
 
 
 def _resolved(token: str, rule: TokenRule, ids: Mapping[str, Ids]) -> TokenRule:
-    """The rule with the id that its row has in its model."""
+    """Return the rule with the id that its row has in its model."""
     if rule.model is None or rule.zero:
         return rule
     other = token if rule.token is None else rule.token
@@ -125,29 +136,27 @@ def _resolved(token: str, rule: TokenRule, ids: Mapping[str, Ids]) -> TokenRule:
     return replace(rule, token=number)
 
 
-Places = NDArray[np.int64]
-_ABSENT = -1
-
-
 @dataclass(frozen=True)
 class Lookup:
     rows: Places
-    """For each id of the output, a model's own id for that token."""
+    """It has, for each id of the output, a model's own id for that token."""
     is_padding: NDArray[np.bool_]
-    """Which ids of the output belong to no token."""
+    """It says which ids of the output belong to no token."""
 
     @classmethod
-    def of(cls, output: Ids, own: Ids, size: int) -> Lookup:
+    def of(cls, output: Ids, theirs: Ids, size: int) -> Lookup:
         rows, is_padding = np.arange(size), np.ones(size, np.bool_)
-        rows[[number for number in own.values() if number < size]] = _ABSENT  # Padding pairs only with padding.
+        rows[[number for number in theirs.values() if number < size]] = _ABSENT  # Padding pairs only with padding.
         for token, number in output.items():
             if number < size:
-                rows[number], is_padding[number] = own.get(token, _ABSENT), False
+                rows[number], is_padding[number] = theirs.get(token, _ABSENT), False
         return cls(rows, is_padding)
 
 
 @dataclass(frozen=True)
 class Rearrangement:
+    """One token-indexed tensor of every model, rearranged for the output's ids."""
+
     table: TokenTable
     length: int
     holders: Mapping[str, Value]
@@ -157,12 +166,12 @@ class Rearrangement:
     rules: Mapping[int, TokenRule]
     pads_with_mean: bool
     unowned: set[int] = field(default_factory=set)
-    """The ids whose rows were left at zero."""
+    """The rows of these ids were left at zero."""
 
     def table_of(self, name: str) -> Value:
         """A row that the model lacks is the rule's, else the base's, else the mean of the other models', else zero."""
-        own = self._rows_first(name)
-        sources, rows = [own], self._places(name)
+        table = self._rows_first(name)
+        sources, rows = [table], self._places(name)
         owners = np.where(rows == _ABSENT, ZERO, 0)
         is_open = rows == _ABSENT
 
@@ -173,25 +182,27 @@ class Rearrangement:
 
         for number, rule in self.rules.items():
             if number < self.length and (rule.force or is_open[number]) and (rule.zero or rule.model):
-                take(np.array([number]), None if rule.zero else self._ruled(rule, own), 0)
-        fitting = [other for other in self.holders if self._rows_first(other).spec.shape[1:] == own.spec.shape[1:]]
+                take(np.array([number]), None if rule.zero else self._ruled(rule, table), 0)
+        fitting = [other for other in self.holders if self._rows_first(other).spec.shape[1:] == table.spec.shape[1:]]
         for group in ([self.base], self.merged, fitting):
             places = {other: self._places(other) for other in fitting if other in group}
             if not places or not is_open.any():
                 continue
-            has = np.stack([own_places != _ABSENT for own_places in places.values()], axis=1) & is_open[:, None]
+            has = np.stack([held != _ABSENT for held in places.values()], axis=1) & is_open[:, None]
             for pattern in np.unique(has[has.any(1)], axis=0):
                 ids = np.flatnonzero((has == pattern).all(1))
                 names = [other for other, is_owner in zip(places, pattern, strict=True) if is_owner]
                 parts = [gather_rows([self._rows_first(other)], places[other][ids]) for other in names]
-                take(ids, mean_of(self.table.name, parts, own.spec.dtype), np.arange(len(ids)))
+                take(ids, mean_of(self.table.name, parts, table.spec.dtype), np.arange(len(ids)))
         if self.pads_with_mean:
             is_padding = self.lookups[name].is_padding[: self.length]
             tokens = gather_rows(sources, rows[~is_padding], owners[~is_padding])
-            take(np.flatnonzero(is_open & is_padding), MeanRow(own.spec.as_shape(1, *own.spec.shape[1:]), tokens), 0)
+            take(
+                np.flatnonzero(is_open & is_padding), MeanRow(table.spec.as_shape(1, *table.spec.shape[1:]), tokens), 0
+            )
         self.unowned.update(np.flatnonzero(is_open).tolist())
         moved = gather_rows(sources, rows, owners)
-        return self.holders[name] if moved is own else _with_axis(moved, 0, self.table.axis)
+        return self.holders[name] if moved is table else _with_axis(moved, 0, self.table.axis)
 
     def _rows_first(self, name: str) -> Value:
         return _with_axis(self.holders[name], self.table.axis, 0)
@@ -217,84 +228,35 @@ def _with_axis(value: Value, old: int, new: int) -> Value:
     return axis_moved(value, old, new)
 
 
-Ids = Mapping[str, int]
-_FOLDERS = ("", "tokenizer/")
-_ROLES = ("bos_token_id", "eos_token_id", "pad_token_id")
+def _in_place_of(new: Vocabulary, old: Vocabulary) -> Checkpoint:
+    """Return the model of `old` with the tokenizer, the special ids and the generation config of `new`."""
+    tokens = {number: token for token, number in old.ids.items()} if old.stored else {}
+    model = with_token_ids(
+        old.with_files(new.files).model, lambda place: new.ids.get(tokens[place.id]) if place.id in tokens else place.id
+    )
+    if new.model.label == old.model.label:
+        return model
+    config = model.config
+    for role in _ROLES if config else ():
+        if role in text_section(new.model.config) or role in new.model.config:
+            config = with_field(config, role, text_field(new.model.config, role))
+    files = dict(model.with_config(config).files)
+    files.pop(sidefiles.GENERATION_CONFIG, None)
+    return replace(model, files=files | sidefiles.select(new.model.files, (sidefiles.GENERATION_CONFIG,)))
 
 
-@dataclass(frozen=True, eq=False)
-class Vocabulary:
-    bench: Workbench
-    model: Checkpoint
+@dataclass(frozen=True)
+class MeanRow(Value):
+    """The mean of a table's rows, as a table of one row."""
 
-    @cached_property
-    def folder(self) -> str:
-        return next((own for own in _FOLDERS if sidefiles.select(self._under(own), sidefiles.VOCABULARY)), "")
+    table: Value
 
-    @cached_property
-    def files(self) -> SideFiles:
-        return sidefiles.select(self._under(self.folder), (*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE))
+    def read(self, reader: Reader, span: range) -> Tensor:
+        return reader.once(self, lambda: self._mean(reader))[span.start : span.stop]
 
-    @cached_property
-    def stored(self) -> tuple[dict[str, bytes], Ids] | None:
-        """What decides the ids, as it is on disk. None for a model that was saved without a tokenizer."""
-        found = sidefiles.select(self.files, sidefiles.VOCABULARY)
-        return ({name: sidefiles.read_bytes(own) for name, own in found.items()}, self._added) if found else None
-
-    @cached_property
-    def ids(self) -> Ids:
-        if "tokenizer.json" in self.files:
-            from tokenizers import Tokenizer
-
-            with suppress(Exception):  # It raises nothing more exact. transformers may still find other files to use.
-                backend = Tokenizer.from_buffer(sidefiles.read_bytes(self.files["tokenizer.json"]))
-                return {**self._added, **backend.get_vocab()}
-        return dict(self._loaded().get_vocab())
-
-    def extended(self, tokens: Iterable[str], others: Iterable[Vocabulary]) -> Vocabulary:
-        """With these as added tokens. One that another tokenizer added keeps its properties."""
-        tokenizer = self._loaded()
-        from regraft.models.tokenizers import saved_files
-
-        added = {own.content: own for other in others for own in other._loaded().added_tokens_decoder.values()}
-        tokenizer.add_tokens([added.get(token, token) for token in tokens])
-        return Vocabulary(self.bench, self._with_files(saved_files(tokenizer)))
-
-    def in_place_of(self, old: Vocabulary) -> Checkpoint:
-        """The other's model with this tokenizer, and with this model's special ids and generation settings."""
-        tokens = {number: token for token, number in old.ids.items()} if old.stored else {}
-        model = old._with_files(self.files)
-        model = with_token_ids(model, lambda own: self.ids.get(tokens[own.id]) if own.id in tokens else own.id)
-        if self.model.label == old.model.label:
-            return model
-        config, theirs = model.config, text_section(self.model.config)
-        for role in _ROLES if config else ():
-            if role in theirs or role in self.model.config:
-                config = with_field(config, role, theirs.get(role, self.model.config.get(role)))
-        files = {
-            name: own for name, own in model.with_config(config).files.items() if name != sidefiles.GENERATION_CONFIG
-        }
-        return replace(model, files=files | sidefiles.select(self.model.files, (sidefiles.GENERATION_CONFIG,)))
-
-    @cached_property
-    def _added(self) -> Ids:
-        return added_tokens(self.files, self.model.label)
-
-    def _under(self, folder: str) -> SideFiles:
-        return {name.removeprefix(folder): own for name, own in self.model.files.items() if name.startswith(folder)}
-
-    def _with_files(self, new: SideFiles) -> Checkpoint:
-        outside = {name: own for name, own in self.model.files.items() if not name.startswith(self.folder)}
-        inside = sidefiles.overlay(self._under(self.folder), new, self.model.label)
-        return replace(self.model, files=outside | {self.folder + name: own for name, own in inside.items()})
-
-    def _loaded(self) -> Any:
-        trusted = self.bench.classes.trust_remote_code
-        from regraft.models.tokenizers import load_tokenizer
-
-        if (tokenizer := load_tokenizer(self._under(self.folder), trust_remote_code=trusted)) is None:
-            raise RegraftError(
-                f"The tokenizer of {self.model.label} cannot be loaded, so its tokens cannot be aligned. "
-                "Repair its files, or pass --trust-remote-code if it has code of its own."
-            )
-        return tokenizer
+    def _mean(self, reader: Reader) -> Tensor:
+        sums = [
+            self.table.read(reader, block).cpu().view(-1, self.spec.numel).double().sum(0)
+            for block in self.table.spec.blocks()
+        ]
+        return (sum(sums[1:], sums[0]) / self.table.spec.shape[0]).to(self.spec.torch_dtype)

@@ -81,9 +81,28 @@ def weighted_sum(
         narrow(total, output, kind, start)
 
 
+@kernel("void(u1[:, ::1], i8[::1], f4[::1], u1[::1], i8, f8[::1])")
+def squared_distances(
+    inputs: Bytes, kinds: Integers, exact: Singles, output: Bytes, kind: int, distances: NDArray[np.float64]
+) -> None:
+    """Find how far the first elements of a result are from each input, then from the rounded output, then from zero."""
+    other = np.empty(len(exact), np.float32)
+    for place in range(len(distances)):
+        if place < len(kinds):
+            widen(inputs[place], kinds[place], 0, other)
+        elif place == len(kinds):
+            widen(output, kind, 0, other)
+        else:
+            other[:] = 0
+        total = 0.0
+        for i in range(len(exact)):
+            total += np.float64(exact[i] - other[i]) ** 2
+        distances[place] = total
+
+
 @kernel("UniTuple(f8, 3)(u1[:, ::1], i8[::1], i8)")
 def inner_products(inputs: Bytes, kinds: Integers, size: int) -> tuple[float, float, float]:
-    """a·a, a·b and b·b."""
+    """Return a·a, a·b and b·b."""
     scratch = np.empty((2, CHUNK), np.float32)
     all_aa = all_ab = all_bb = 0.0
     for start in range(0, size, CHUNK):

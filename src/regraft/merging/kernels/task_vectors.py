@@ -1,7 +1,8 @@
-"""One loop for the whole task-vector family. `methods.taskvectors` has the same in torch.
+"""One loop for the whole task-vector family. It does what `TaskVectorSum.apply` does in torch.
 
 `inputs` has a row of stored bytes for each model, and the base's last. `scores` and `positions` hold each model's two
-cuts, `streams` its stream of random numbers, and `chances` its chance to keep an element: one for all, or one for each.
+thresholds, `streams` its stream of random numbers, and `chances` its chance to keep an element: one for all, or one for
+each.
 """
 
 import numpy as np
@@ -46,9 +47,9 @@ def _thin(
             change[i] = change[i] if above_low & ~above_high else _ZERO
     if len(chances) > 1:
         uniform(draws, offset + start, stream)
-        own = chances[start:]
+        rising = chances[start:]
         for i in range(len(change)):
-            change[i] = change[i] if draws[i] < own[i] else _ZERO
+            change[i] = change[i] if draws[i] < rising[i] else _ZERO
     elif chances[0] < 1:
         uniform(draws, offset + start, stream)
         chance = chances[0]

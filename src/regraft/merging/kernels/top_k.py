@@ -20,7 +20,7 @@ _COARSE = -1
 
 
 class Threshold(NamedTuple):
-    """Selects every score above its own, and those equal to it that come before a position.
+    """It selects every score above its own, and those equal to it that come before a position.
 
     The changes of a bf16 model have few distinct sizes, so without the position the count would be off by percents.
     """
@@ -32,24 +32,24 @@ class Threshold(NamedTuple):
 NOTHING, EVERYTHING = Threshold(math.inf, 0), Threshold(-math.inf, 0)
 
 
-def find_cuts(
+def find_thresholds(
     scores_of: Callable[[range], Sequence[Scores]], pieces: list[range], counts: Sequence[Sequence[int]]
 ) -> tuple[tuple[Threshold, ...], ...]:
-    """For each series of scores and each of its counts, the cut that selects exactly that many."""
-    wanted = {(series, count) for series, own in enumerate(counts) for count in own if count > 0}
+    """For each series of scores and each of its counts, find the threshold that selects exactly that many."""
+    wanted = {(series, count) for series, asked in enumerate(counts) for count in asked if count > 0}
 
     def scan(views: set[tuple[int, int]]) -> dict[tuple[int, int], list[_Histogram]]:
-        found: dict[tuple[int, int], list[_Histogram]] = {view: [] for view in views}
+        histograms_of: dict[tuple[int, int], list[_Histogram]] = {view: [] for view in views}
         for piece in pieces if views else ():
             scores = scores_of(piece)
-            for (series, upper), histograms in found.items():
+            for (series, upper), histograms in histograms_of.items():
                 histograms.append(_histogram(scores[series], upper))
-        return found
+        return histograms_of
 
     coarse = scan({(series, _COARSE) for series, _ in wanted})
     located = {(series, count): _locate(coarse[series, _COARSE], count) for series, count in wanted}
     fine = scan({(series, place // 2) for (series, _), (place, _, _) in located.items() if place % 2})
-    cuts = {}
+    thresholds = {}
     for (series, count), (place, piece, ties) in located.items():
         upper, lower = place // 2, 0
         if place % 2:
@@ -57,12 +57,14 @@ def find_cuts(
         key = u32(upper << 16 | lower)
         score = u32(key ^ _SIGN if key & _SIGN else ~key).view(np.float32)
         last = np.flatnonzero(scores_of(pieces[piece])[series] == score)[ties - 1]
-        cuts[series, count] = Threshold(float(score), pieces[piece].start + int(last) + 1)
-    return tuple(tuple(cuts.get((series, count), NOTHING) for count in own) for series, own in enumerate(counts))
+        thresholds[series, count] = Threshold(float(score), pieces[piece].start + int(last) + 1)
+    return tuple(
+        tuple(thresholds.get((series, count), NOTHING) for count in asked) for series, asked in enumerate(counts)
+    )
 
 
 def _locate(histograms: list[_Histogram], count: int) -> tuple[int, int, int]:
-    """The bin of the count-th largest score, its piece, and its place from 1 up among that piece's in the bin."""
+    """Find the bin of the count-th largest score, its piece, and its place from 1 up among that piece's in the bin."""
     totals = np.zeros(_BINS, np.int64)
     for bins, counts in histograms:
         totals[bins] += counts
@@ -91,8 +93,8 @@ def _histogram(scores: Scores, upper: int) -> _Histogram:
 def _count(scores: Scores, upper: int, counts: NDArray[np.int32]) -> None:
     """Count by the upper 16 bits; or, among the scores with the given upper bits, by the lower.
 
-    Scores whose lower bits are all zero get bins of their own. Most changes of a 16-bit model are such, and a cut in
-    one of those bins needs no second pass.
+    Scores whose lower bits are all zero get bins of their own. Most changes of a 16-bit model are such, and a threshold
+    in one of those bins needs no second pass.
     """
     keys = np.empty(1024, np.uint32)
     for start in range(0, len(scores), len(keys)):

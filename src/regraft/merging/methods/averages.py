@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from itertools import combinations
 from operator import add
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from regraft.merging.methods.registry import Arguments, method
+from regraft.merging.methods.registry import Arguments, Arithmetic, described_method, formula_method
 from regraft.merging.methods.whole import Each, Whole
 
 if TYPE_CHECKING:
@@ -30,24 +31,33 @@ def sums_to_zero(weights: Each) -> bool:
     return abs(sum(weights)) <= 1e-8 * sum(map(abs, weights))
 
 
-def _check_sum(arguments: Arguments) -> Iterator[str]:
+@dataclass(frozen=True)
+class WeightedSum(Arithmetic):
+    weights: Each
+    divisor: float = 1.0
+
+    def apply(self, base: Tensor | None, models: list[Tensor], whole: Whole) -> Tensor:
+        return weighted(models, self.weights) / self.divisor
+
+
+def _check_sum(arguments: Arguments) -> Iterator[tuple[str, str]]:
     if arguments["normalize"] and sums_to_zero(arguments["weight"]):
-        yield "The weights sum to 0, so they cannot be normalised. Change them, or set normalize: false."
+        yield "The weights sum to 0, so they cannot be normalised", "Change them, or set normalize: false."
 
 
-@method(reach="elements", check=_check_sum)
-def linear(models: list[Tensor], weight: Each, *, normalize: bool = True) -> Tensor:
+@described_method(base="none", check=_check_sum)
+def linear(weight: Each, *, normalize: bool = True) -> WeightedSum:
     """The weighted mean (Wortsman et al., 2022)."""
-    return weighted(models, weight) / (sum(weight) if normalize else 1)
+    return WeightedSum(weight, divisor=sum(weight) if normalize else 1.0)
 
 
-@method(reach="elements", most=1)
-def passthrough(models: list[Tensor], scale: Each = (1.0,)) -> Tensor:
+@described_method(base="none", most=1)
+def passthrough(scale: Each = (1.0,)) -> WeightedSum:
     """One model's tensor, for stacking layers."""
-    return weighted(models, scale)
+    return WeightedSum(scale)
 
 
-@method(reach="rows", least=2)
+@formula_method(reach="rows", least=2)
 def model_stock(base: Tensor, models: list[Tensor], *, filter_wise: bool = False, whole: Whole) -> Tensor:
     """The models' mean, drawn towards the base as far as their changes disagree (Jang et al., 2024)."""
     changes, count = [model - base for model in models], len(models)

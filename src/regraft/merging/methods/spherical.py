@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from regraft.merging.methods.averages import sums_to_zero, weighted
-from regraft.merging.methods.registry import Arguments, method
+from regraft.merging.methods.registry import Arguments, Arithmetic, described_method, formula_method
 from regraft.merging.methods.whole import Each, Floats, Whole
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-SLERP_STRAIGHT = 0.9995
 _COLLINEAR = 1 - 1e-6
 
 
@@ -27,14 +27,34 @@ def arc_weights(aa: Any, ab: Any, bb: Any, t: float, straight: float) -> tuple[F
     return first, second
 
 
-@method(reach="elements", most=1)
-def slerp(base: Tensor, models: list[Tensor], *, t: float, whole: Whole) -> Tensor:
+@dataclass(frozen=True)
+class Arc(Arithmetic):
+    """The point at `t` between the base and one model, as `arc_weights` places it."""
+
+    t: float
+    straight: float
+
+    def weights(self, aa: float, ab: float, bb: float) -> tuple[Floats, Floats]:
+        """Return the weights of the base (a) and of the model (b)."""
+        return arc_weights(aa, ab, bb, self.t, self.straight)
+
+    def apply(self, base: Tensor | None, models: list[Tensor], whole: Whole) -> Tensor:
+        assert base is not None
+        (aa, ab), (_, bb) = whole.gram([base, *models])
+        return weighted([base, *models], self.weights(aa, ab, bb))
+
+    @property
+    def measured_by(self) -> Hashable:
+        return ()
+
+
+@described_method(base="required", most=1)
+def slerp(*, t: float) -> Arc:
     """The point at t on the arc from the base to the model (Shoemake, 1985)."""
-    (aa, ab), (_, bb) = whole.gram([base, *models])
-    return weighted([base, *models], arc_weights(aa, ab, bb, t, SLERP_STRAIGHT))
+    return Arc(t, straight=0.9995)
 
 
-@method(reach="rows", least=2, most=2, base_optional=True)
+@formula_method(reach="rows", least=2, most=2, base_optional=True)
 def nuslerp(
     base: Tensor,
     models: list[Tensor],
@@ -57,12 +77,12 @@ def nuslerp(
     return base + weighted([a, b], arc_weights(aa, ab, bb, t, _COLLINEAR))
 
 
-def _check_sum(arguments: Arguments) -> Iterator[str]:
+def _check_sum(arguments: Arguments) -> Iterator[tuple[str, str]]:
     if arguments["normalize_weights"] and sums_to_zero(arguments["weight"]):
-        yield "The weights sum to 0, so they cannot be normalised. Change them, or set normalize_weights: false."
+        yield "The weights sum to 0, so they cannot be normalised", "Change them, or set normalize_weights: false."
 
 
-@method(reach="elements", base_optional=True, check=_check_sum)
+@formula_method(reach="elements", base_optional=True, check=_check_sum)
 def multislerp(
     base: Tensor, models: list[Tensor], weight: Each, *, normalize_weights: bool = True, eps: float = 1e-8, whole: Whole
 ) -> Tensor:
@@ -78,7 +98,7 @@ def multislerp(
     return base + weighted(changes, direction / length * (weights @ norms))
 
 
-@method(reach="elements")
+@formula_method(reach="elements")
 def karcher(models: list[Tensor], *, max_iter: int = 10, tol: float = 1e-5, whole: Whole) -> Tensor:
     """The direction with the least squared angle to the models, at their mean length (Karcher, 1977)."""
     gram = whole.gram(models)

@@ -37,7 +37,7 @@ class Whole:
         self._piece, self._seed, self._answers = piece, seed, iter(answers)
 
     def total(self, parts: Callable[[], Sequence[Tensor]]) -> Floats:
-        """Each part summed over the pieces. The parts have one shape."""
+        """Sum each part over the pieces. The parts have one shape."""
 
         def add_up(part_of: Callable[[range], Floats], pieces: list[range]) -> Hashable:
             total = np.asarray(sum(map(part_of, pieces)))
@@ -47,28 +47,28 @@ class Whole:
         return np.frombuffer(data).reshape(shape)
 
     def gram(self, tensors: Sequence[Tensor]) -> Floats:
-        """Every inner product."""
+        """Return every inner product."""
         return self.total(lambda: [(a * b).sum() for a in tensors for b in tensors]).reshape(len(tensors), -1)
 
-    def cuts(self, scores: Sequence[Tensor], counts: Sequence[Sequence[int]]) -> Sequence[Sequence[Threshold]]:
-        """For each tensor of scores and each of its counts, where that many of the largest end."""
-        from regraft.merging.kernels.top_k import find_cuts
+    def thresholds(self, scores: Sequence[Tensor], counts: Sequence[Sequence[int]]) -> Sequence[Sequence[Threshold]]:
+        """For each tensor of scores and each of its counts, find where that many of the largest end."""
+        from regraft.merging.kernels.top_k import find_thresholds
 
-        found: Sequence[Sequence[Threshold]] = self._ask(
-            lambda: [own.float().cpu().reshape(-1).contiguous().numpy() for own in scores],
-            lambda part_of, pieces: find_cuts(part_of, pieces, counts),
+        thresholds: Sequence[Sequence[Threshold]] = self._ask(
+            lambda: [series.float().cpu().reshape(-1).contiguous().numpy() for series in scores],
+            lambda part_of, pieces: find_thresholds(part_of, pieces, counts),
         )
-        return found
+        return thresholds
 
-    def within(self, scores: Tensor, cut: Threshold) -> Tensor:
-        """Which scores are among the largest, down to the cut."""
+    def within(self, scores: Tensor, threshold: Threshold) -> Tensor:
+        """Say which scores are among the largest, down to the threshold."""
         scores = scores.float()
-        tied = (scores == cut.score).reshape(-1)
-        tied[max(cut.position - self._piece.start, 0) :] = False
-        return (scores > cut.score) | tied.view(scores.shape)
+        tied = (scores == threshold.score).reshape(-1)
+        tied[max(threshold.position - self._piece.start, 0) :] = False
+        return (scores > threshold.score) | tied.view(scores.shape)
 
     def uniform(self, model: int, like: Tensor) -> Tensor:
-        """Random numbers from 0 to 1 that depend only on the seed, the tensor, the model and the position."""
+        """Draw numbers from 0 to 1 that depend only on the seed, the tensor, the model and the position."""
         from regraft.merging.kernels.masks import stream_of, uniform
 
         numbers = np.empty(len(self._piece), np.float32)
@@ -82,7 +82,7 @@ class Whole:
 
 
 def answers_for(run: Callable[[range, Sequence[Hashable]], object], pieces: list[range]) -> tuple[Hashable, ...]:
-    """Everything that a formula asks. `run` runs it on a piece, with the answers so far."""
+    """Answer everything that a formula asks. `run` runs it on a piece, with the answers so far."""
     answers: list[Hashable] = []
 
     def question(piece: range) -> tuple[Any, Solver] | None:

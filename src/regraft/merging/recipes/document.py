@@ -17,7 +17,7 @@ class Located(dict[Any, Any]):
     line = 0
     lines: dict[Any, int]
     repeated: list[tuple[Any, int]]
-    """Keys that a later one of the same name overrides, and that one's line."""
+    """It has each key that a later one of the same name overrides, with that one's line."""
 
 
 class _Loader(yaml.SafeLoader):

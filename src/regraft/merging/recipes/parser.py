@@ -7,6 +7,7 @@ from dataclasses import replace
 from os import PathLike, fspath
 from typing import Any
 
+from regraft import wording
 from regraft.errors import RegraftError
 from regraft.merging.methods.registry import Method, find_method, methods
 from regraft.merging.recipes.document import Located
@@ -27,6 +28,7 @@ from regraft.options import parse_dtype
 
 Data = Mapping[Any, Any]
 _LAYOUTS = ("models", "slices", "modules")
+_OF_A_MODEL = ("model", "parameters", "text")
 _TOP = (
     *("merge_method", *_LAYOUTS, "base_model", "parameters", "dtype", "out_dtype"),
     *("tokenizer", "tokenizer_source", "chat_template"),
@@ -34,27 +36,27 @@ _TOP = (
 
 
 def parse_recipe(
-    data: object, findings: RecipeProblems, resolve: Callable[[str], str] = str, *, repeats: bool
+    data: object, problems: RecipeProblems, resolve: Callable[[str], str] = str, *, repeats: bool
 ) -> Recipe:
     """`resolve` gives one name to all the ways of writing a model. `repeats` lets a model be merged with itself."""
     if not isinstance(data, Mapping):
-        raise RegraftError(findings.summary, ["A recipe holds keys and values, such as merge_method: linear."])
+        raise RegraftError(problems.summary, ["A recipe holds keys and values, such as merge_method: linear."])
     name = data.get("merge_method")
     method = find_method(str(name))
-    parser = _Parser(findings, method or methods()["linear"], resolve, repeats)
+    parser = _Parser(problems, method or methods()["linear"], resolve, repeats)
     top = parser.keys(data, _TOP, "a key of a recipe")
     if method is None:
         fault = "merge_method is missing." if name is None else f"{name!r} is not a merge method."
-        findings.refuse(f"{_at(top, 'merge_method')}{fault} {nearest(name or '', methods())}")
-        raise RegraftError(findings.summary, findings.problems)
+        problems.refuse(f"{_at(top, 'merge_method')}{fault} {nearest(name or '', methods())}")
+        raise RegraftError(problems.summary, problems.refusals)
     recipe = parser.recipe(top)
-    findings.stop_at_problems()
+    problems.raise_if_any()
     return recipe
 
 
 class _Parser:
-    def __init__(self, findings: RecipeProblems, method: Method, resolve: Callable[[str], str], repeats: bool) -> None:
-        self.findings, self.method, self.resolve, self.repeats = findings, method, resolve, repeats
+    def __init__(self, problems: RecipeProblems, method: Method, resolve: Callable[[str], str], repeats: bool) -> None:
+        self.problems, self.method, self.resolve, self.repeats = problems, method, resolve, repeats
         self.architectures: dict[str, str] = {}
         self.base: str | None = None
 
@@ -64,11 +66,11 @@ class _Parser:
         if self.one_of(top, _LAYOUTS) == "modules":
             for name, content in self.keys(top["modules"], None, "modules", _at(top, "modules")).items():
                 place = _at(top["modules"], name)
-                own = self.keys(content, ("models", "slices", "parameters"), "a key of a module", place)
-                if self.one_of(own, _LAYOUTS[:2]):
-                    modules.append(RecipeModule(str(name), self.slices(own), self.parameters(own), place))
+                fields = self.keys(content, ("models", "slices", "parameters"), "a key of a module", place)
+                if self.one_of(fields, _LAYOUTS[:2]):
+                    modules.append(RecipeModule(str(name), self.slices(fields), self.parameters(fields), place))
             if not top["modules"]:
-                self.findings.refuse(f"{_at(top, 'modules')}modules is empty.")
+                self.problems.refuse(f"{_at(top, 'modules')}modules is empty.")
         elif any(top.get(key) is not None for key in _LAYOUTS[:2]):
             modules.append(RecipeModule(None, self.slices(top)))
         return Recipe(
@@ -85,65 +87,82 @@ class _Parser:
 
     def slices(self, parent: Data) -> tuple[RecipeSlice, ...]:
         if parent.get("models") is not None:
-            sources = [self.source(own, sliced=False) for own in self.entries(parent, "models")]
+            sources = [self.source(entry, sliced=False) for entry in self.entries(parent, "models")]
             if self.base and self.base not in (source.model for source in sources):
                 sources.append(RecipeSource(self.base))
             return (self.checked(RecipeSlice(tuple(sources), self.base), _at(parent, "models")),)
-        found = []
+        parts = []
         for entry in self.entries(parent, "slices"):
-            own = self.keys(entry, ("sources", "base_model", "parameters", "residual_weight"), "a key of a slice")
-            sources = [self.source(source, sliced=True) for source in self.entries(own, "sources")]
-            part = RecipeSlice(tuple(sources), self.model(own, "base_model") or self.base, self.parameters(own))
-            found.append(self.checked(part, _at(own, "sources")))
-        return tuple(found)
+            fields = self.keys(entry, ("sources", "base_model", "parameters", "residual_weight"), "a key of a slice")
+            if fields.get("residual_weight") is not None:
+                self.problems.warn(f"{_at(fields, 'residual_weight')}residual_weight has no effect, as in mergekit.")
+            sources = [self.source(source, sliced=True) for source in self.entries(fields, "sources")]
+            part = RecipeSlice(tuple(sources), self.model(fields, "base_model") or self.base, self.parameters(fields))
+            parts.append(self.checked(part, _at(fields, "sources")))
+        if parts and not any(source.layers for part in parts for source in part.sources):
+            self.problems.refuse(f"{_at(parent, 'slices')}At least one layer_range must hold a layer, as [0, 8] does.")
+        return tuple(parts)
 
     def checked(self, part: RecipeSlice, place: str) -> RecipeSlice:
-        method, models, refuse = self.method, [source.model for source in part.sources], self.findings.refuse
+        method, models, refuse = self.method, [source.model for source in part.sources], self.problems.refuse
         if not models or "" in models:
             return part  # That has been reported.
-        if not self.repeats and (twice := next((own for own in models if models.count(own) > 1), None)):
+        if not self.repeats and (twice := next((model for model in models if models.count(model) > 1), None)):
             refuse(f"{place}{twice} is listed twice. List it once, with the sum of its weights.")
         if len({len(source.layers or ()) for source in part.sources}) > 1:
             refuse(f"{place}The sources of a slice must have equally many layers.")
         has_base = method.base != "none" and part.base in models
         others = len(models) - has_base
         # With nothing to blend, as in a slice of one source, a method for two models copies.
-        if len(models) == 1 and (has_base or method.most == 1 or (method.most == 2 and part.sources[0].layers)):
+        is_sliced = part.sources[0].layers is not None
+        if len(models) == 1 and (has_base or method.most == 1 or (method.most == 2 and is_sliced)):
             return part
+        if has_base and (unused := part.sources[models.index(str(part.base))].parameters):
+            self.problems.warn(
+                f"{place}{part.base} is the base of {method.name}, so its {' and '.join(unused)} cannot have an effect."
+            )
         if method.base == "required" and part.base is None:
             refuse(f"{place}{method.name} needs a base. Set base_model, or pass --base.")
         elif method.base != "none" and part.base is not None and not has_base:
             refuse(f"{place}The base, {part.base}, must be among the sources of each slice.")
         elif not method.least <= others <= (method.most or others):
-            wanted = f"{'exactly' if method.most else 'at least'} {method.least} model{'s' * (method.least > 1)}"
-            refuse(f"{place}{method.name} takes {wanted}{' besides the base' * has_base}, and is given {others}.")
+            wanted = f"{'exactly' if method.most else 'at least'} {wording.count(method.least, 'model')}"
+            if has_base:
+                refuse(f"{place}{method.name} takes {wanted} besides the base, and is given {others}.")
+            else:
+                refuse(f"{place}{method.name} takes {wanted}, and is given {others}.")
         return part
 
     def source(self, entry: Data, *, sliced: bool) -> RecipeSource:
-        own = self.keys(entry, ("model", "parameters", *["layer_range"] * sliced), "a key of a model's entry")
-        if own.get("model") is None:
-            self.findings.refuse(f"{_at(own)}This entry needs a model.")
+        valid = (*_OF_A_MODEL, "layer_range") if sliced else _OF_A_MODEL
+        fields = self.keys(entry, valid, "a key of a model's entry")
+        if fields.get("model") is None:
+            self.problems.refuse(f"{_at(fields)}This entry needs a model.")
         source = RecipeSource(
-            self.model(own, "model") or "", self.parameters(own, of_model=True), place=_at(own, "model")
+            self.model(fields, "model") or "", self.parameters(fields, of_model=True), place=_at(fields, "model")
         )
+        if isinstance(text := fields.get("text"), str | PathLike) and fspath(text):
+            source = replace(source, text=fspath(text))
+        elif text is not None:
+            self.problems.refuse(f"{_at(fields, 'text')}text must be a file's path or self, not {_shown(text)}.")
         if not sliced:
             return source
-        match own.get("layer_range"):
-            case [int(start), int(stop)] if 0 <= start < stop < 100_000:
-                return replace(source, layers=range(start, stop), place=_at(own, "layer_range"))
-        self.findings.refuse(
-            f"{_at(own, 'layer_range')}layer_range must be [first, last + 1] and hold a layer, such as [0, 8], "
-            f"not {_shown(own.get('layer_range'))}."
+        match fields.get("layer_range"):
+            case [int(start), int(stop)] if 0 <= start <= stop < 100_000:
+                return replace(source, layers=range(start, stop), place=_at(fields, "layer_range"))
+        self.problems.refuse(
+            f"{_at(fields, 'layer_range')}layer_range must be [first, last + 1], such as [0, 8], "
+            f"not {_shown(fields.get('layer_range'))}."
         )
         return replace(source, model="", layers=range(1))
 
     def model(self, parent: Data, key: str) -> str | None:
-        """A model's reference, in any of its forms, as the argument that a command would take."""
+        """Read a model's reference, in any of its forms, as the argument that a command would take."""
         value, architecture = parent.get(key), None
         if isinstance(value, Mapping) and "path" not in value:
-            own = self.keys(value, ("model", "lora", "override_architecture"), "a key of a model")
-            parts = [self.path(own, "model"), *([self.path(own, "lora")] if own.get("lora") else [])]
-            architecture = own.get("override_architecture")
+            fields = self.keys(value, ("model", "lora", "override_architecture"), "a key of a model")
+            parts = [self.path(fields, "model"), *([self.path(fields, "lora")] if fields.get("lora") else [])]
+            architecture = fields.get("override_architecture")
         elif value is not None:
             parts = [self.path(parent, key)]
         else:
@@ -156,72 +175,74 @@ class _Parser:
     def path(self, parent: Data, key: str) -> str:
         value, revision = parent.get(key), None
         if isinstance(value, Mapping):
-            own = self.keys(value, ("path", "revision"), "a key of a path")
-            value, revision = own.get("path"), own.get("revision")
+            fields = self.keys(value, ("path", "revision"), "a key of a path")
+            value, revision = fields.get("path"), fields.get("revision")
         if isinstance(value, str | PathLike) and fspath(value):
             return fspath(value) + (f"@{revision}" if revision else "")
-        self.findings.refuse(f"{_at(parent, key)}{key} must be a path or a Hub id, as text, not {_shown(value)}.")
+        self.problems.refuse(f"{_at(parent, key)}{key} must be a path or a Hub id, as text, not {_shown(value)}.")
         return ""
 
     def parameters(self, parent: Data, *, of_model: bool = False) -> Parameters:
-        method, found = self.method, {}
+        method, rules = self.method, {}
         given = self.keys(parent.get("parameters") or {}, None, "parameters", _at(parent, "parameters"))
         for name, value in given.items():
             place = _at(given, name)
             if name in method.parameters and (method.parameters[name].per_model or not of_model):
-                found[name] = list(self.rules(name, value, place))
+                rules[name] = list(self.rules(name, value, place))
             elif name in method.parameters:
-                self.findings.warn(f"{place}{name} is shared by all models, so under one of them it has no effect.")
+                self.problems.warn(f"{place}{name} is shared by all models, so under one of them it has no effect.")
             elif name in method.unused:
                 continue
             elif any(name in other.parameters or name in other.unused for other in methods().values()):
-                self.findings.warn(f"{place}{name} belongs to other methods, and has no effect on {method.name}.")
+                self.problems.warn(f"{place}{name} belongs to other methods, and has no effect on {method.name}.")
             else:
-                self.findings.doubt(f"{place}{name!r} is not a parameter. {nearest(name, method.parameters)}")
-        return found
+                self.problems.refuse_unless_lenient(
+                    f"{place}{name!r} is not a parameter. {nearest(name, method.parameters)}"
+                )
+        return rules
 
     def rules(self, name: str, value: object, place: str) -> Iterator[Rule]:
         entries = value if isinstance(value, list | tuple) else [value]
         if not any(isinstance(entry, Mapping) for entry in entries):
             entries = [] if value is None else [{"value": value}]
         for entry in entries:
-            own = self.keys(
+            fields = self.keys(
                 entry if isinstance(entry, Mapping) else {"value": entry}, ("filter", "value"), "a key here"
             )
-            given, here = own.get("value"), _at(own, "filter") or place
+            given, here = fields.get("value"), _at(fields, "filter") or place
             points = [_number(point) for point in (given if isinstance(given, list | tuple) else [given])]
             if not points or None in points:
                 hint = " Write decimals with a point." if "," in str(given) and isinstance(given, str) else ""
-                self.findings.refuse(
+                self.problems.refuse(
                     f"{here}{name} must be a number, true, false or a list, not {_shown(given)}.{hint}"
                 )
                 continue
-            pattern = None if own.get("filter") in (None, "*") else str(own["filter"])
+            pattern = None if fields.get("filter") in (None, "*") else str(fields["filter"])
             yield Rule(pattern, tuple(point for point in points if point is not None), here)
 
     def dtype(self, parent: Data, key: str) -> str | None:
         try:
             return parse_dtype({"half": "float16", "float": "float32"}.get(str(parent.get(key)), parent.get(key)))
         except RegraftError as error:
-            self.findings.refuse(_at(parent, key) + error.summary.replace("--dtype", key))
+            self.problems.refuse(_at(parent, key) + error.summary.replace("--dtype", key))
             return None
 
     def tokenizer(self, top: Data) -> TokenizerRecipe | None:
         if top.get("tokenizer_source") is not None:
             if top.get("tokenizer") is not None:
-                self.findings.refuse(f"{_at(top, 'tokenizer_source')}Give tokenizer or tokenizer_source, not both.")
+                self.problems.refuse(f"{_at(top, 'tokenizer_source')}Give tokenizer or tokenizer_source, not both.")
             return self.tokenizer_from(top, "tokenizer_source")
         if top.get("tokenizer") is None:
             return None
         valid = ("source", "tokens", "pad_to_multiple_of")
-        own = self.keys(top["tokenizer"], valid, "a key of tokenizer", _at(top, "tokenizer"))
-        multiple = own.get("pad_to_multiple_of")
+        fields = self.keys(top["tokenizer"], valid, "a key of tokenizer", _at(top, "tokenizer"))
+        multiple = fields.get("pad_to_multiple_of")
         if multiple is not None and not (type(multiple) is int and 0 < multiple <= 1 << 20):
-            place = _at(own, "pad_to_multiple_of")
-            self.findings.refuse(f"{place}pad_to_multiple_of must be a whole number from 1 up, not {_shown(multiple)}.")
-        tokens = self.keys(own.get("tokens") or {}, None, "tokens", _at(own, "tokens"))
+            place = _at(fields, "pad_to_multiple_of")
+            self.problems.refuse(f"{place}pad_to_multiple_of must be a whole number from 1 up, not {_shown(multiple)}.")
+        tokens = self.keys(fields.get("tokens") or {}, None, "tokens", _at(fields, "tokens"))
         rules = {token: self.token_rule(tokens, token) for token in tokens}
-        return replace(self.tokenizer_from(own, "source"), pad_to_multiple_of=multiple, tokens=rules)
+        return replace(self.tokenizer_from(fields, "source"), pad_to_multiple_of=multiple, tokens=rules)
 
     def tokenizer_from(self, parent: Data, key: str) -> TokenizerRecipe:
         source = parent.get(key)
@@ -234,15 +255,15 @@ class _Parser:
     def token_rule(self, tokens: Data, token: object) -> TokenRule:
         place = _at(tokens, token)
         if not isinstance(token, str):
-            self.findings.refuse(f"{place}YAML reads this token as {_shown(token)}. Put it in quotes.")
-        own = self.keys(tokens[token] or {}, ("source", "force"), "a key of a token", place)
-        source, force = own.get("source"), bool(_number(own.get("force")))
+            self.problems.refuse(f"{place}YAML reads this token as {_shown(token)}. Put it in quotes.")
+        fields = self.keys(tokens[token] or {}, ("source", "force"), "a key of a token", place)
+        source, force = fields.get("source"), bool(_number(fields.get("force")))
         if not (isinstance(source, Mapping) and "kind" in source):
-            return TokenRule(self.model(own, "source"), force=force)
+            return TokenRule(self.model(fields, "source"), force=force)
         source = self.keys(source, ("kind", "model", "token", "token_id"), "a key of a token's source")
         other = source.get(self.one_of(source, ("token", "token_id"))) if source["kind"] == "model_token" else None
         if source["kind"] != "zero" and not (isinstance(other, str | int) and source.get("model")):
-            self.findings.refuse(f"{place}kind must be zero, or model_token with a model and a token or token_id.")
+            self.problems.refuse(f"{place}kind must be zero, or model_token with a model and a token or token_id.")
         return TokenRule(self.model(source, "model"), other, source["kind"] == "zero", force)
 
     def chat_template(self, top: Data) -> str | None:
@@ -251,7 +272,7 @@ class _Parser:
             return template
         if str(template).lower() not in names:
             place = _at(top, "chat_template")
-            self.findings.refuse(
+            self.problems.refuse(
                 f"{place}{_shown(template)} is neither Jinja nor a template's name. {nearest(template, names)}"
             )
         return str(template).lower()
@@ -261,25 +282,27 @@ class _Parser:
         if isinstance(value, list | tuple) and value and all(isinstance(entry, Mapping) for entry in value):
             return list(value)
         example = "- sources: ..." if key == "slices" else "- model: PATH"
-        self.findings.refuse(f"{_at(parent, key)}{key} must be a list of entries such as `{example}`.")
+        self.problems.refuse(f"{_at(parent, key)}{key} must be a list of entries such as `{example}`.")
         return []
 
     def one_of(self, parent: Data, keys: tuple[str, ...]) -> str | None:
         given = [key for key in keys if parent.get(key) is not None]
         if len(given) != 1:
-            self.findings.refuse(f"{_at(parent, *given[-1:])}Give exactly one of {', '.join(keys)}.")
+            self.problems.refuse(f"{_at(parent, *given[-1:])}Give exactly one of {', '.join(keys)}.")
         return given[0] if given else None
 
     def keys(self, data: object, valid: tuple[str, ...] | None, what: str, place: str = "") -> Data:
-        """A mapping, whose keys are checked if some are `valid`."""
+        """Require a mapping, and check its keys if some are `valid`."""
         if not isinstance(data, Mapping):
-            self.findings.refuse(f"{place}Keys and values belong here, not {_shown(data)}.")
+            self.problems.refuse(f"{place}Keys and values belong here, not {_shown(data)}.")
             return {}
-        for key in data if valid else ():
+        for key in data:
             if valid and key not in valid:
-                self.findings.doubt(f"{_at(data, key)}{key!r} is not {what}. {nearest(key, valid)}")
+                is_misplaced = "parameters" in valid and key in self.method.parameters
+                hint = "It is a parameter, so move it under `parameters`." if is_misplaced else nearest(key, valid)
+                self.problems.refuse_unless_lenient(f"{_at(data, key)}{key!r} is not {what}. {hint}")
         for key, line in data.repeated if isinstance(data, Located) else ():
-            self.findings.doubt(f"line {line}: {key} is given again, and only this one would count.")
+            self.problems.refuse_unless_lenient(f"line {line}: {key} is given again, and only this one would count.")
         return data
 
 

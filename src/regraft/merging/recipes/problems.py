@@ -1,6 +1,6 @@
 """What is wrong with a recipe, gathered so that one message lists it all."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
@@ -12,47 +12,42 @@ from regraft.errors import refuse_if
 class RecipeProblems:
     summary: str
     lenient: bool = False
-    problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
 
     def refuse(self, problem: str) -> None:
-        self.problems.append(problem)
+        self.refusals.append(problem)
 
-    def doubt(self, problem: str) -> None:
-        """Something that mergekit ignores. It is a mistake as a rule, and `--lenient` lets it pass."""
+    def refuse_unless_lenient(self, problem: str) -> None:
+        """Report something that mergekit ignores, and that is a mistake as a rule."""
         if self.lenient:
             self.warnings.append(problem)
         else:
-            self.problems.append(f"{problem} (--lenient lets this pass.)")
+            self.refusals.append(f"{problem} (--lenient lets this pass.)")
 
     def warn(self, warning: str) -> None:
         self.warnings.append(warning)
 
-    def stop_at_problems(self) -> None:
-        refuse_if(dict.fromkeys(self.problems), self.summary)
+    def raise_if_any(self) -> None:
+        refuse_if(dict.fromkeys(self.refusals), self.summary)
 
 
 @dataclass(frozen=True)
-class Remarks:
+class TensorMessages:
     """What is true of many tensors is said once, with some of their names."""
 
-    _tensors: dict[tuple[bool, str], dict[str, None]] = field(default_factory=dict)
+    _tensors: dict[tuple[str, str], dict[str, None]] = field(default_factory=dict)
 
-    def refuse(self, problem: str, tensor: str) -> None:
-        self._tensors.setdefault((True, problem), {})[tensor] = None
+    def add(self, cause: str, tensor: str, remedy: str = "") -> None:
+        self._tensors.setdefault((cause, remedy), {})[tensor] = None
 
-    def warn(self, warning: str, tensor: str) -> None:
-        self._tensors.setdefault((False, warning), {})[tensor] = None
-
-    def hand_to(self, findings: RecipeProblems) -> None:
-        for (is_problem, sentence), tensors in self._tensors.items():
-            cause, stop, remedy = sentence.rstrip(".").partition(". ")
-            said = f"{cause}: {wording.listing(tensors, 2)}{stop}{remedy}."
-            (findings.problems if is_problem else findings.warnings).append(said)
+    def __iter__(self) -> Iterator[str]:
+        for (cause, remedy), tensors in self._tensors.items():
+            yield f"{cause}: {wording.listing(tensors, 2)}. {remedy}".rstrip()
 
 
 def nearest(typed: object, valid: Iterable[str]) -> str:
-    """A sentence that points to what was probably meant."""
+    """Return a sentence that points to what was probably meant."""
     names = list(valid)
     if close := get_close_matches(str(typed).lower()[:100], names, n=1):
         return f"Did you mean {close[0]}?"

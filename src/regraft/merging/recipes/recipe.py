@@ -14,9 +14,9 @@ class Rule:
 
     filter: str | None
     points: tuple[Number, ...]
-    """Evenly spaced from a slice's first layer to its last."""
+    """They are evenly spaced from a slice's first layer to its last."""
     place: str
-    """Where it stands in the recipe, as the start of a sentence."""
+    """It says where the rule stands in the recipe, as the start of a sentence."""
 
     def at(self, depth: float) -> Number:
         position = depth * (len(self.points) - 1)
@@ -28,7 +28,7 @@ Parameters = Mapping[str, Sequence[Rule]]
 
 
 def look_up(levels: Iterable[Parameters], parameter: str, tensor: str, depth: float) -> Number | None:
-    """The value of the first rule that matches, from the innermost level out."""
+    """Return the value of the first rule that matches, from the innermost level out."""
     rules = (rule for level in levels for rule in level.get(parameter, ()))
     return next((rule.at(depth) for rule in rules if rule.filter is None or rule.filter in tensor), None)
 
@@ -38,8 +38,10 @@ class RecipeSource:
     model: str
     parameters: Parameters = field(default_factory=dict)
     layers: range | None = None
-    """None for all that the model has."""
+    """It is None for all that the model has."""
     place: str = ""
+    text: str | None = None
+    """It names a file of what the model is for, or is `self`."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class TokenRule:
 
     model: str | None = None
     token: str | int | None = None
-    """Another token of that model, or its id."""
+    """It is another token of that model, or its id."""
     zero: bool = False
     force: bool = False
 
@@ -77,7 +79,7 @@ class TokenRule:
 @dataclass(frozen=True)
 class TokenizerRecipe:
     source: str | None = None
-    """The model whose tokenizer it is; by default the one that gives the side files."""
+    """It names the model whose tokenizer it is; by default that is the one that gives the side files."""
     union: bool = False
     pad_to_multiple_of: int | None = None
     tokens: Mapping[str, TokenRule] = field(default_factory=dict)
@@ -94,7 +96,7 @@ class Recipe:
     tokenizer: TokenizerRecipe | None = None
     chat_template: str | None = None
     architectures: Mapping[str, str] = field(default_factory=dict)
-    """The class to take a model for, in place of the one in its config."""
+    """It has the class to take a model for, in place of the one in its config."""
 
     @property
     def slices(self) -> list[RecipeSlice]:
@@ -102,13 +104,13 @@ class Recipe:
 
     @property
     def merged(self) -> list[str]:
-        """The models that give weights."""
+        """These models give weights."""
         sources = {source.model for part in self.slices for source in part.sources}
         return [model for model in self.models if model in sources]
 
     @property
     def models(self) -> list[str]:
-        """Every model that it names: the base, then the others in their order."""
+        """These are all that it names: the base, then the others in their order."""
         named = [self.base, *(part.base for part in self.slices)]
         named += [source.model for part in self.slices for source in part.sources]
         if self.tokenizer:

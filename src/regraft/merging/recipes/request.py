@@ -12,10 +12,11 @@ from regraft.checkpoint import sidefiles
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, parse_versioned, validated
 from regraft.formats.receipt import RECEIPT, Receipt
-from regraft.merging.methods.registry import find_method
+from regraft.merging.methods.registry import Method, find_method
 from regraft.merging.recipes.document import parse_yaml, read_yaml_text
 from regraft.options import DEFAULT_SHARD_SIZE, PathLike, parse_size, parse_weights
 from regraft.results import Record
+from regraft.tensors.value import File
 
 Settings = Mapping[str, Any] | Sequence[str]
 
@@ -32,29 +33,32 @@ class MergeOptions(Record):
     any_base: bool = False
     seed: int = 0
     device: str = "auto"
+    counts_components: bool = False
+    """It is false in the receipts of releases that took a sub-folder's weights for side files, or left them out."""
 
 
 @dataclass(frozen=True)
 class MergeRequest:
     text: str
-    """The recipe as YAML."""
+    """It is the recipe as YAML."""
     data: object
     label: str = "The recipe"
+    refusal: str = "The recipe cannot be run"
     folders: tuple[str, ...] = ()
-    """Where a model is looked for if its path leads nowhere from here: beside the recipe, or beside the merge."""
-    file: Path | None = None
+    """A model whose path leads nowhere from here is looked for in these: beside the recipe, or beside the merge."""
+    file: File | None = None
     allows_repeats: bool = False
     earlier: Receipt | None = None
     options: MergeOptions = field(default_factory=MergeOptions)
-    """Those of the earlier merge."""
+    """They are those of the earlier merge."""
 
     @property
     def revisions(self) -> dict[str, str]:
-        """The commit that each Hub id stood for in the earlier merge."""
+        """It has the commit that each Hub id stood for in the earlier merge."""
         inputs = self.earlier.inputs if self.earlier else []
-        found = {own.source: own.revision for own in inputs if own.revision}
+        commits = {entry.source: entry.revision for entry in inputs if entry.revision}
         # If that merge was a repeat itself, it names a model by its commit where the recipe does not.
-        return {source.replace(f"@{commit}", ""): commit for source, commit in found.items()} | found
+        return {source.replace(f"@{commit}", ""): commit for source, commit in commits.items()} | commits
 
     @classmethod
     def of(
@@ -65,9 +69,11 @@ class MergeRequest:
         base: PathLike | None,
         parameters: Settings | None,
     ) -> "MergeRequest":
-        has_options = any(own is not None for own in (weights, method, base)) or bool(parameters)
+        has_options = any(option is not None for option in (weights, method, base)) or bool(parameters)
         models = [] if isinstance(given, Mapping) else [given] if isinstance(given, str | os.PathLike) else list(given)
-        recipes = [own for own in models if Path(own).suffix.lower() in (".yaml", ".yml") or Path(own).name == RECEIPT]
+        recipes = [
+            path for path in map(Path, models) if path.suffix.lower() in (".yaml", ".yml") or path.name == RECEIPT
+        ]
         if (isinstance(given, Mapping) or recipes) and (has_options or len(models) > 1):
             raise RegraftError("A recipe names its own models, method and parameters. Give it alone, or give models.")
         if isinstance(given, Mapping):
@@ -96,9 +102,14 @@ class MergeRequest:
             options, beside = validated(MergeOptions, receipt.options, label), os.path.normpath(path.parent / "..")
             folder = options.recipe_folder
             folders = (folder, beside, str(Path(beside) / folder)) if folder else (beside,)
-            return cls(options.recipe, parse_yaml(options.recipe, label), label, folders, path, True, receipt, options)
-        text = read_yaml_text(path, label)
-        return cls(text, parse_yaml(text, label), label, tuple(filter(None, [os.path.dirname(label)])), path)  # noqa: PTH120
+            request = cls._of_text(options.recipe, label, folders, path)
+            return replace(request, allows_repeats=True, earlier=receipt, options=options)
+        folders = tuple(filter(None, [os.path.dirname(label)]))  # noqa: PTH120
+        return cls._of_text(read_yaml_text(path, label), label, folders, path)
+
+    @classmethod
+    def _of_text(cls, text: str, label: str, folders: tuple[str, ...], file: Path) -> "MergeRequest":
+        return cls(text, parse_yaml(text, label), label, f"{label} cannot be run", folders, File.at(file, label))
 
     @classmethod
     def of_models(
@@ -111,25 +122,39 @@ class MergeRequest:
     ) -> "MergeRequest":
         names, shared = [os.fspath(model) for model in models], _settings(parameters)
         base_name = None if base is None else os.fspath(base)
-        found = find_method(method or "linear")
-        numbers = parse_weights(weights, len(names))
         entries: list[Json] = [{"model": name} for name in names]
-        if found and "weight" in found.parameters:
-            if found.base == "none" and base is not None and not any(_same(base, name) for name in names):
+        numbers = parse_weights(weights, len(names))
+        if known := find_method(method or "linear"):  # Parsing reports one that is not.
+            is_base = [base is not None and _same(base, name) for name in names]
+            if known.base == "none" and base is not None and not any(is_base):
                 raise RegraftError(
-                    f"{found.name} takes no base. List {base_name} among the models, or choose a --method."
+                    f"{known.name} takes no base. List {base_name} among the models, or choose a --method."
                 )
-            # Where the method does not divide by the weights' sum itself, equal weights still make an average.
-            share = 1 / len(names) if weights is None and found.name != "linear" else 1
-            for entry, number in zip(entries, numbers, strict=True):
-                entry |= {} if "weight" in shared and weights is None else {"parameters": {"weight": number * share}}
-        elif found and found.name == "slerp" and base is None and len(names) == 2 and sum(numbers):
-            base_name, shared = names[0], {"t": numbers[1] / sum(numbers)} | shared
-        elif found and weights is not None:
-            raise RegraftError(f"{found.name} takes no --weights. Give its parameters with --set.")
+            is_arc = known.name == "slerp" and base is None and len(names) == 2
+            if weights is not None:
+                _require_use_for_weights(known, shared, numbers, is_arc)
+            if is_arc:
+                base_name, shared = names[0], {"t": numbers[1] / sum(numbers)} | shared
+            elif "weight" in known.parameters and "weight" not in shared:
+                # Where the method does not divide by the weights' sum itself, equal weights still make an average.
+                share = 1 / len(names) if weights is None and known.name != "linear" else 1
+                for entry, number, is_the_base in zip(entries, numbers, is_base, strict=True):
+                    if weights is not None or known.base == "none" or not is_the_base:
+                        entry["parameters"] = {"weight": number * share}
         data = {"merge_method": method or "linear", "base_model": base_name, "models": entries, "parameters": shared}
         request = cls.of_data({key: value for key, value in data.items() if value})
-        return replace(request, label="This merge", allows_repeats=True)
+        return replace(request, label="This merge", refusal="This merge cannot be run", allows_repeats=True)
+
+
+def _require_use_for_weights(method: Method, shared: Json, weights: Sequence[float], is_arc: bool) -> None:
+    """`is_arc` says that slerp takes its `t` from the weights."""
+    parameter = "t" if is_arc else "weight"
+    if parameter not in method.parameters:
+        raise RegraftError(f"{method.name} takes no --weights. Give its parameters with --set.")
+    if parameter in shared:
+        raise RegraftError(f"--weights and --set both give {method.name} its {parameter}. Use one of them.")
+    if is_arc and not sum(weights):
+        raise RegraftError("The weights sum to 0, so they give slerp no t. Change them, or use --set t=0.5.")
 
 
 def _same(first: PathLike, second: PathLike) -> bool:
@@ -144,15 +169,17 @@ def _settings(parameters: Settings | None) -> Json:
         name, is_assignment, value = setting.partition("=")
         if not is_assignment:
             raise RegraftError(f"--set takes NAME=VALUE, such as density=0.5, not {setting!r}.")
+        if name.strip() in settings:
+            raise RegraftError(f"--set gives {name.strip()} twice. Give it once.")
         settings[name.strip()] = parse_yaml(value, f"--set {name}")
     return settings
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(own) for key, own in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(own) for own in value]
+        return [_plain(item) for item in value]
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if isinstance(value, str | int | float | None) else str(value)

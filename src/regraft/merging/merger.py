@@ -1,0 +1,104 @@
+"""A recipe's models, opened and aligned once, and merged lazily by that recipe or by any other that names them."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from regraft.engine.measuring import measured
+from regraft.merging.alignment.align import Aligned, align
+from regraft.merging.blend import MergedModel, blend
+from regraft.merging.merged import Merged
+from regraft.merging.parents import ModelNames, Parents, open_parents
+from regraft.merging.recipes.parser import parse_recipe
+from regraft.merging.recipes.problems import RecipeProblems
+from regraft.merging.recipes.recipe import Recipe
+from regraft.merging.recipes.request import MergeOptions, MergeRequest
+from regraft.options import SELF, PathLike, parse_dtype
+from regraft.tensors.value import Value
+from regraft.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Merger:
+    work: Workspace
+    request: MergeRequest
+    options: MergeOptions
+    recipe: Recipe
+    parents: Parents
+    names: ModelNames
+    _statistics: dict[Hashable, Hashable] = field(default_factory=dict)
+
+    @cached_property
+    def aligned(self) -> Aligned:
+        """Aligning may import torch, so it waits until the command has checked its output's place."""
+        return align(self.work, self.parents, self.recipe, self._problems(self.work.warnings))
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """It has each model's `text:`, as `self` or as a path from the working folder."""
+        texts = {source.model: source.text for part in self.recipe.slices for source in part.sources if source.text}
+        return {model: text if text == SELF else self.names.existing(text) or text for model, text in texts.items()}
+
+    def parse(self, data: object) -> Recipe:
+        """Read another recipe for some or all of the same models, given as plain data."""
+        return parse_recipe(data, self._problems([]), self.names.resolve, repeats=True)
+
+    def merge(self, recipe: Recipe | None = None) -> MergedModel:
+        """Plan the merge. Its checkpoint is computed as it is read, and holds this recipe's notes and warnings."""
+        options = self.options
+        return blend(self.work, recipe or self.recipe, self.aligned, options.dtype, options.seed, self._problems([]))
+
+    def measured(self, tensors: Mapping[str, Value]) -> dict[str, Value]:
+        """Give merged tensors their statistics, so that reading them is quick.
+
+        Those of earlier calls are used again wherever they still hold, as they do when only the weights have changed.
+        """
+        keys = {name: value.statistics_key for name, value in tensors.items() if isinstance(value, Merged)}
+        known = {
+            name: replace(value, statistics=self._statistics[keys[name]])
+            for name, value in tensors.items()
+            if isinstance(value, Merged) and keys[name] in self._statistics
+        }
+        ready = measured(self.work.runner, {**tensors, **known})
+        for name, value in ready.items():
+            if isinstance(value, Merged) and value.statistics is not None:
+                self._statistics[keys[name]] = value.statistics
+        return ready
+
+    def _problems(self, warnings: list[str]) -> RecipeProblems:
+        return RecipeProblems(self.request.refusal, self.options.lenient, warnings)
+
+
+def open_merger(work: Workspace, request: MergeRequest, options: MergeOptions) -> Merger:
+    """Check a recipe, and open its models as the command's inputs."""
+    names = ModelNames(work.warnings, request.folders, request.revisions)
+    problems = RecipeProblems(request.refusal, options.lenient, work.warnings)
+    recipe = parse_recipe(request.data, problems, names.resolve, repeats=request.allows_repeats)
+    files_from = None if options.files_from is None else names.resolve(options.files_from)
+    parents = open_parents(work, recipe, files_from, options.dtype, request.refusal)
+    parents.add_to(work)
+    return Merger(work, request, options.model_copy(update={"files_from": files_from}), recipe, parents, names)
+
+
+class Averages:
+    """Weighted averages of the same models, for a caller that tries several and writes one."""
+
+    def __init__(
+        self,
+        work: Workspace,
+        models: Sequence[PathLike],
+        *,
+        files_from: PathLike | None = None,
+        dtype: str | None = None,
+    ) -> None:
+        request = replace(MergeRequest.of_models(models), refusal="The models cannot be averaged")
+        options = MergeOptions(files_from=None if files_from is None else str(files_from), dtype=parse_dtype(dtype))
+        self.merger = open_merger(work, request, options)
+        self.models = [self.merger.names.resolve(model) for model in models]
+
+    def at(self, weights: Sequence[float]) -> MergedModel:
+        """Average them with these weights, which are divided by their sum.
+
+        One weight of 1 among zeros gives that parent, in the output's order of tokens and labels.
+        """
+        return self.merger.merge(self.merger.parse(MergeRequest.of_models(self.models, weights).data))
