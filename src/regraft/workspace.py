@@ -160,13 +160,8 @@ class Workspace:
         return self._loaded[id(model)][1]
 
     def require_memory(self, what: str, need: int, *, at_most: int = 0, kept: int = 0) -> None:
-        """Refuse now what `--memory` would not allow later.
-
-        `need` is the largest job's, and `at_most` what a later round may turn out to need. `kept` stays taken until the
-        command ends, as a model that all jobs share does.
-        """
-        self.runner.budget.keep(kept)
-        self.runner.require_room(what, need, at_most)
+        """Refuse now what `--memory` would not allow later. `Runner.require_memory` explains the amounts."""
+        self.runner.require_memory(what, need, at_most=at_most, kept=kept)
 
     def set_output(self, output: PathLike) -> None:
         """Call it once every input is open: a folder that would cost the user a file is refused."""
