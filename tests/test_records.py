@@ -23,6 +23,12 @@ def lora(family="llama", seed=4, **settings):
     return tiny.with_lora(tiny.build(family), seed=seed, **QV | settings)
 
 
+def frozen(model, part):
+    for name, tensor in model.named_parameters():
+        tensor.requires_grad &= part not in name
+    return model
+
+
 def state_of(model):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
@@ -182,7 +188,7 @@ class TestValidation:
             (lambda: lora(use_rslora=True), "scale differs.*2.0 in the record, 4.0 in the model"),
             (lambda: lora(lora_dropout=0.1), "dropout differs"),
             (lambda: lora(use_dora=True), "The record lacks .*magnitude"),
-            (lambda: lora().requires_grad_(False), "trainable differs"),
+            (lambda: frozen(lora(), "q_proj"), "trainable differs"),
             (lambda: lora().requires_grad_(True), "trainable, and no part of the adapter"),
         ],
     )

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 from dataclasses import dataclass
 
 import torch
@@ -220,15 +221,23 @@ def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def bits_in(folder):
+    """Every tensor in and below a folder, by its file and name. The shards of one set count as one file."""
+    bits = {}
+    for file in sorted(folder.rglob("*")):
+        if file.suffix == ".safetensors" or (file.suffix in (".bin", ".pt") and "model" in file.name):
+            tensors = load_file(file) if file.suffix == ".safetensors" else torch.load(file, weights_only=True)
+            stem = re.sub(r"-\d+-of-\d+", "", file.stem).replace("pytorch_model", "model")
+            for name, tensor in tensors.items():
+                content = tensor.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+                bits[f"{file.parent.relative_to(folder) / stem}:{name}"] = tensor.dtype, tensor.shape, content
+    assert bits, f"{folder} holds no weights"
+    return bits
+
+
 def assert_same_bits(first, second):
     """Two folders hold the same tensors: names, dtypes, shapes and every bit, the sign of a zero included."""
-    a, b = (
-        {
-            name: (own.dtype, own.shape, own.reshape(-1).view(torch.uint8).numpy().tobytes())
-            for name, own in side.items()
-        }
-        for side in map(tensors_in, (first, second))
-    )
+    a, b = bits_in(first), bits_in(second)
     assert a.keys() == b.keys()
     assert [name for name in a if a[name] != b[name]] == []
 

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from regraft.commands.transplant import transplant
     from regraft.commands.verify import verify
     from regraft.errors import RegraftError
+    from regraft.lora.live.base import fingerprint
     from regraft.lora.live.callback import BindingCallback
-    from regraft.lora.live.fingerprints import fingerprint
     from regraft.lora.live.record import AdapterRecord
     from regraft.lora.live.training import TrainingState
     from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
@@ -111,7 +111,7 @@ _HOMES = {
     "commands.verify": ["verify"],
     "errors": ["RegraftError"],
     "lora.live.callback": ["BindingCallback"],
-    "lora.live.fingerprints": ["fingerprint"],
+    "lora.live.base": ["fingerprint"],
     "lora.live.record": ["AdapterRecord"],
     "lora.live.training": ["TrainingState"],
     "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ExtractResult", "RewriteResult"],

@@ -128,6 +128,12 @@ def parse_dtype(dtype: object) -> str | None:
     raise RegraftError(f"--dtype must be float32, float16 or bfloat16 (or fp32, fp16, bf16), not {dtype!r}.")
 
 
+def parse_choice(typed: str | None, choices: Sequence[str], option: str) -> str | None:
+    if typed is not None and str(typed).lower() not in choices:
+        raise RegraftError(f"{option} must be {', '.join(choices[:-1])} or {choices[-1]}, not {typed!r}.")
+    return typed and typed.lower()
+
+
 def parse_size(size: int | str, option: str) -> int:
     from pydantic import ByteSize, TypeAdapter, ValidationError
 

@@ -1,8 +1,6 @@
 """Weights with an adapter's change added as they are read: in fp32, and rounded once."""
 
-import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -13,7 +11,7 @@ from regraft.adapters.adapter import Factors
 from regraft.tensors.derived import rounded
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec
-from regraft.tensors.value import Value
+from regraft.tensors.value import Tiled, Value
 
 CHANGE, LOST = "change", "lost"
 """Tallies of squared norms: of the change, and of what rounding the sum did to it."""
@@ -42,6 +40,9 @@ class Form(Enum):
         """The weight as a number of matrices, and their rows and columns."""
         return (shape[0], shape[1], shape[2]) if self.is_stack else (1, shape[0], math.prod(shape[1:]))
 
+    def matrix_size(self, shape: tuple[int, ...]) -> int:
+        return math.prod(self.matrices(shape)[1:])
+
     def factor_shapes(self, shape: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of A and B in PEFT's file."""
         if self is Form.PLAIN:
@@ -66,18 +67,8 @@ class Form(Enum):
         return left[top : top + len(rows)], right
 
 
-def read_by_rows(form: Form, shape: tuple[int, ...], span: range, compute: Callable[[range], Tensor]) -> Tensor:
-    """These elements, from a function that gives whole rows of one matrix at a time."""
-    _, rows, columns = form.matrices(shape)
-    first, last = span.start // columns, -(-span.stop // columns)
-    edges = [first, *range((first // rows + 1) * rows, last, rows), last]
-    pieces = [compute(range(*pair)) for pair in itertools.pairwise(edges)]
-    joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-    return joined.view(-1)[span.start - first * columns : span.stop - first * columns]
-
-
 @dataclass(frozen=True)
-class Adapted(Value):
+class Adapted(Tiled):
     """W + strength · (W' − W), where W' is W + scale · BA, renormalised if the adapter is a DoRA."""
 
     name: str
@@ -89,53 +80,74 @@ class Adapted(Value):
     tallied: bool
 
     @property
+    def tile(self) -> int:
+        return self.form.matrices(self.spec.shape)[2]
+
+    @property
+    def segment(self) -> int:
+        return self.form.matrix_size(self.spec.shape)
+
+    @property
     def held_bytes(self) -> int:
         return self.factors.a.spec.nbytes + self.factors.b.spec.nbytes
 
-    def read(self, reader: Reader, span: range) -> Tensor:
-        return read_by_rows(self.form, self.spec.shape, span, lambda rows: self._merged(reader, rows))
-
-    def _merged(self, reader: Reader, rows: range) -> Tensor:
-        weight, change = self._terms(reader, rows)
+    def compute(self, reader: Reader, span: range) -> Tensor:
+        weight, change = self._terms(reader, span)
         if self.factors.magnitude is not None:
-            magnitude = reader.whole(self.factors.magnitude).flatten().to(weight.dtype)
             direction = weight + change
-            if self.form.is_transposed:
-                gain = magnitude / reader.once((self, "norms"), lambda: self._column_norms(reader))
-            else:
-                gain = (magnitude[rows.start : rows.stop] / direction.norm(dim=1)).unsqueeze(1)
-            change = direction * gain - weight
+            change = direction * self._gain(reader, self.factors.magnitude, span, direction) - weight
         if self.strength != 1:
             change *= self.strength
-        if self.tallied:
-            reader.tally(self.name, CHANGE, squared_norm(change))
-        exact = change.add_(weight)
-        merged = rounded(exact, self.spec.torch_dtype, self.name)
-        if self.tallied and merged is not exact:
-            reader.tally(self.name, LOST, squared_norm(exact.sub_(merged)))
-        return merged
+        return _added(reader, self, weight, change)
 
-    def _terms(self, reader: Reader, rows: range) -> tuple[Tensor, Tensor]:
+    def _terms(self, reader: Reader, span: range) -> tuple[Tensor, Tensor]:
         """W and scale · BA, for rows that lie within one matrix."""
-        columns = self.form.matrices(self.spec.shape)[2]
         dtype = working_dtype(self.base.spec)
-        weight = self.base.read(reader, range(rows.start * columns, rows.stop * columns))
-        left, right = self.form.factors_for(reader, self.factors, self.spec.shape, rows)
-        # Contiguous operands take the same path through BLAS, so tied weights with mirrored factors stay equal.
-        change = left.to(dtype).contiguous() @ right.to(dtype).contiguous()
-        return weight.to(reader.device, dtype).view(-1, columns), change if self.scale == 1 else change.mul_(self.scale)
+        weight = self.base.read(reader, span).to(reader.device, dtype).view(-1, self.tile)
+        if self.factors.product is not None:
+            change = self.factors.product.read(reader, span).to(reader.device, dtype, copy=True).view_as(weight)
+        else:
+            left, right = self.form.factors_for(reader, self.factors, self.spec.shape, rows_in(span, self.tile))
+            # Contiguous operands take the same path through BLAS, so tied weights with mirrored factors stay equal.
+            change = left.to(dtype).contiguous() @ right.to(dtype).contiguous()
+        return weight, change if self.scale == 1 else change.mul_(self.scale)
 
-    def _column_norms(self, reader: Reader) -> Tensor:
-        columns = self.spec.shape[1]
-        total = torch.zeros(columns, dtype=working_dtype(self.base.spec), device=reader.device)
+    def _gain(self, reader: Reader, stored: Value, span: range, direction: Tensor) -> Tensor:
+        """What brings each row, or each column, to the DoRA's magnitude."""
+        magnitude = reader.whole(stored).flatten().to(direction.dtype)
+        if self.form.is_transposed == self.factors.magnitude_by_input:
+            rows = rows_in(span, self.tile)
+            return (magnitude[rows.start : rows.stop] / direction.norm(dim=1)).unsqueeze(1)
+        # A convolution's input has a column for each place in the kernel.
+        squares = reader.once((self, "squares"), lambda: self._column_squares(reader)).view(len(magnitude), -1)
+        return (magnitude / squares.sum(1).sqrt()).unsqueeze(1).expand_as(squares).flatten()
+
+    def _column_squares(self, reader: Reader) -> Tensor:
+        total = torch.zeros(self.tile, dtype=working_dtype(self.base.spec), device=reader.device)
         for block in self.spec.blocks():
-            weight, change = self._terms(reader, range(block.start // columns, block.stop // columns))
+            weight, change = self._terms(reader, block)
             total += (weight + change).square().sum(0)
-        return total.sqrt()
+        return total
 
 
 @dataclass(frozen=True)
-class WithRows(Value):
+class Shifted(Value):
+    """W + scale · D, for a change D that is stored whole."""
+
+    name: str
+    base: Value
+    difference: Value
+    scale: float
+    tallied: bool = False
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        dtype = working_dtype(self.base.spec)
+        weight, change = (part.read(reader, span).to(reader.device, dtype) for part in (self.base, self.difference))
+        return _added(reader, self, weight, self.scale * change)
+
+
+@dataclass(frozen=True)
+class WithRows(Tiled):
     """A table with some of its rows replaced."""
 
     name: str
@@ -143,22 +155,32 @@ class WithRows(Value):
     indices: tuple[int, ...]
     rows: Value
 
-    def read(self, reader: Reader, span: range) -> Tensor:
-        return read_by_rows(Form.PLAIN, self.spec.shape, span, lambda rows: self._rows(reader, rows))
+    @property
+    def tile(self) -> int:
+        return self.spec.shape[1]
 
-    def _rows(self, reader: Reader, rows: range) -> Tensor:
-        width, dtype = self.spec.shape[1], self.spec.torch_dtype
-        table = self.table.read(reader, range(rows.start * width, rows.stop * width))
-        block = rounded(table.to(reader.device), dtype, self.name).view(-1, width).clone()
+    def compute(self, reader: Reader, span: range) -> Tensor:
+        dtype, rows = self.spec.torch_dtype, rows_in(span, self.tile)
+        block = rounded(self.table.read(reader, span).to(reader.device), dtype, self.name).view(-1, self.tile).clone()
         for position, index in enumerate(self.indices):
             if index in rows:
                 block[index - rows.start] = rounded(reader.whole(self.rows)[position], dtype, self.name)
         return block
 
 
-def shifted(inputs: list[Tensor], scale: float, dtype: str, name: str) -> Tensor:
-    bias, shift = inputs
-    return rounded(bias.float() + scale * shift.float(), getattr(torch, dtype), name)
+def _added(reader: Reader, value: Adapted | Shifted, weight: Tensor, change: Tensor) -> Tensor:
+    """The sum, rounded once. It uses up `change`."""
+    if value.tallied:
+        reader.tally(value.name, CHANGE, squared_norm(change))
+    exact = change.add_(weight)
+    merged = rounded(exact, value.spec.torch_dtype, value.name)
+    if value.tallied and merged is not exact:
+        reader.tally(value.name, LOST, squared_norm(exact.sub_(merged)))
+    return merged
+
+
+def rows_in(span: range, width: int) -> range:
+    return range(span.start // width, span.stop // width)
 
 
 def working_dtype(*specs: Spec) -> torch.dtype:

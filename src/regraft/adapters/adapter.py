@@ -1,86 +1,134 @@
-"""A PEFT LoRA folder, read from its headers."""
+"""An adapter, whichever format it came in, and the folder that regraft writes around one."""
 
-import re
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import ADAPTER_CONFIG, read_weights
+from regraft.checkpoint.settings import setting_files
 from regraft.checkpoint.sidefiles import SideFiles
-from regraft.errors import RegraftError, refuse_if
-from regraft.formats.jsonfiles import parse_versioned
-from regraft.formats.peft_config import PeftConfig, read_peft_config
+from regraft.engine.writer import Plan
+from regraft.errors import RegraftError
+from regraft.formats.jsonfiles import Json, dump_json, parse_versioned
+from regraft.formats.safetensors import Safetensors
 from regraft.formats.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Sidecar
+from regraft.tensors.names import is_in_component, split_component
 from regraft.tensors.value import Value
 
-PREFIX = "base_model.model."
-TRAVELLING = (*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.PROCESSOR, sidefiles.GENERATION_CONFIG)
-"""The side files that an adapter may bring to its base."""
-
+_TRAVELLING = (*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.PROCESSOR, sidefiles.GENERATION_CONFIG)
 _WRAPPER_PARTS = ("base_layer", "token_adapter")
-TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
-_ROLES = {
-    ".lora_A.weight": "a",
-    ".lora_B.weight": "b",
-    ".lora_embedding_A": "embedding_a",
-    ".lora_embedding_B": "embedding_b",
-    ".lora_B.bias": "bias",
-    ".lora_magnitude_vector": "magnitude",
-    ".lora_magnitude_vector.weight": "magnitude",
-}
-_LORA_PART = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.|$)")
-_OTHER_FORMATS = {
-    "kohya": re.compile(r"\.lora_(down|up)\.weight$|^lora_(unet|te\d?)_"),
-    "diffusers": re.compile(r"^(unet|transformer|text_encoder(_\d)?|diffusion_model)\..*[._]lora[._]"),
-}
+_NAME_PARTS = ("lora_", ".lora.", ".hada_w", ".lokr_w")
 
 
 @dataclass(frozen=True)
 class Factors:
-    """One module's low-rank change, as PEFT stores it."""
+    """One module's low-rank change B·A. A is [rank, in, *kernel], and B is [out, rank, 1, ...]."""
 
     a: Value
     b: Value
     for_embedding: bool = False
     bias: Value | None = None
     magnitude: Value | None = None
+    """A DoRA's norms."""
+    magnitude_by_input: bool = False
+    """Whether there is a norm for each input, where the usual DoRA has one for each output."""
+    product: Value | None = None
+    """B·A itself, where that is quicker to compute another way."""
 
 
 @dataclass(frozen=True)
-class Adapter:
-    """Its tensors are keyed as in the file, less the prefix and the suffix that names their role."""
+class Term:
+    """A module's change as far as it shows without the base: `scale` · BA, for each of `experts` matrices."""
+
+    factors: Factors
+    scale: float
+    experts: int = 1
+    parameters: tuple[str, ...] = ()
+    """The parameters that it may stand for, where it adapts a parameter and not a layer."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the change, with outputs before inputs."""
+        outputs, inputs = self.factors.b.spec.shape[0], self.factors.a.spec.shape[1:]
+        return (self.experts, outputs, *inputs) if self.experts > 1 else (outputs, *inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter(ABC):
+    """What all formats share. Modules go by their paths in the file, without what names a tensor's role."""
 
     checkpoint: Checkpoint
-    config: PeftConfig
+    dialect: str
     sidecar: Sidecar
     factors: Mapping[str, Factors]
-    token_rows: Mapping[str, Value]
-    whole: Mapping[str, Value]
-    extra: Mapping[str, Value]
-    corrections: Mapping[str, Value]
+    whole: Mapping[str, Value] = field(default_factory=dict)
+    """Tensors that replace the base's."""
+    differences: Mapping[str, Value] = field(default_factory=dict)
+    """Tensors that are added to the base's."""
+    token_rows: Mapping[str, Value] = field(default_factory=dict)
+    extra: Mapping[str, Value] = field(default_factory=dict)
+    """Tensors that the format has no place for, by their names in the base's files."""
+    corrections: Mapping[str, Value] = field(default_factory=dict)
+    """The exact patch's codes."""
 
     @property
     def label(self) -> str:
         return self.checkpoint.label
 
     @property
+    def tensors(self) -> Mapping[str, Value]:
+        """The tensors of its main weights file."""
+        return self.checkpoint.root_tensors
+
+    @property
+    def components(self) -> dict[str, Value]:
+        """The weights that lie beside it, such as a value head."""
+        return {name: value for name, value in self.checkpoint.tensors.items() if is_in_component(name)}
+
+    @property
     def files(self) -> SideFiles:
-        return sidefiles.select(self.checkpoint.files, TRAVELLING)
+        """The side files that it brings to its base."""
+        return sidefiles.select(self.checkpoint.files, _TRAVELLING) | setting_files(self.checkpoint.files)
 
     @property
     def ranks(self) -> list[int]:
-        # A stack of experts has a rank for each, which its shape alone does not show.
-        config = self.config
-        ranks = {own.a.spec.shape[0] for path, own in self.factors.items() if config.targets(path) is not False}
-        return sorted(ranks | {config.rank_of(name) for name in config.target_parameters or []})
+        return sorted({factors.a.spec.shape[0] for factors in self.factors.values()})
 
     @property
     def model_class(self) -> str | None:
-        named = self.sidecar.model_class or (self.config.auto_mapping or {}).get("base_model_class")
-        return named if isinstance(named, str) else None
+        return self.sidecar.model_class
+
+    @property
+    def task(self) -> str | None:
+        return None
+
+    @property
+    def config_file(self) -> Json:
+        """The contents of its config file, in a format that has one."""
+        return {}
+
+    @property
+    def is_dora(self) -> bool:
+        return any(factors.magnitude is not None for factors in self.factors.values())
+
+    def unmergeable(self) -> Iterator[str]:
+        """Why W + BA would not be what this adapter computes."""
+        return iter(())
+
+    @abstractmethod
+    def terms(self) -> tuple[dict[str, Term], list[str]]:
+        """Each module's change, and the problems with those that cannot be read without the base."""
+
+    @abstractmethod
+    def as_saved(self) -> "AdapterFiles":
+        """The same tensors and config, to be written again."""
+
+    def unbound(self) -> Self:
+        """The adapter as another tool sees it: without its binding and its patch."""
+        return replace(self, sidecar=self.sidecar.model_copy(update={"base": None, "patch": None}))
 
 
 def unwrapped(path: str) -> str:
@@ -89,65 +137,68 @@ def unwrapped(path: str) -> str:
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
-    if all(name.startswith("adapter_model.") for source in checkpoint.sources for name in source.weights):
+    files = [file for source in checkpoint.sources for file in source.weights if file not in source.components]
+    if files and all(file.startswith("adapter_model.") for file in files):
         return True
-    return not checkpoint.config and any("lora_" in name or ".lora." in name for name in checkpoint.tensors)
+    return not checkpoint.config and any(part in name for name in checkpoint.root_tensors for part in _NAME_PARTS)
 
 
 def read_adapter(checkpoint: Checkpoint) -> Adapter:
-    """Sort the tensors by role. Whether they fit a base is a question for `placement`."""
-    label = checkpoint.label
-    if ADAPTER_CONFIG not in checkpoint.files:
-        for name, pattern in _OTHER_FORMATS.items():
-            if any(map(pattern.search, checkpoint.tensors)):
-                raise RegraftError(f"{label} is a {name} adapter. regraft reads PEFT adapters only.")
-        raise RegraftError(f"{label} is not a PEFT adapter: it has no {ADAPTER_CONFIG}.")
-    config = read_peft_config(checkpoint.json(ADAPTER_CONFIG), f"{ADAPTER_CONFIG} in {label}")
+    """Sort the tensors by role, from headers alone. Whether they fit a base is a question for `placement`."""
+    from regraft.adapters.peft import read_peft
+
+    return read_peft(checkpoint)
+
+
+def read_sidecar(checkpoint: Checkpoint) -> tuple[Checkpoint, Sidecar, dict[str, Value], dict[str, Value]]:
+    """The checkpoint with regraft's files among its sources, the sidecar, the extra tensors and the corrections."""
     sidecar = Sidecar()
     if SIDECAR in checkpoint.files:
-        sidecar = parse_versioned(Sidecar, checkpoint.files[SIDECAR], f"{SIDECAR} in {label}")
+        sidecar = parse_versioned(Sidecar, checkpoint.files[SIDECAR], f"{SIDECAR} in {checkpoint.label}")
     checkpoint, extra = _with_file(checkpoint, EXTRA_TENSORS, sidecar.extra_tensors or None)
     patched = [name for entry in sidecar.patch.tensors for name in entry.names[:1]] if sidecar.patch else None
     checkpoint, corrections = _with_file(checkpoint, PATCH, patched)
-
-    problems = []
-    if misprefixed := [key for key in checkpoint.tensors if not key.startswith(PREFIX)]:
-        problems.append(f"{wording.listing(misprefixed, 2)}: PEFT would skip a name that does not start with {PREFIX}")
-    roles: defaultdict[str, dict[str, Value]] = defaultdict(dict)
-    token_rows, whole = {}, {}
-    for key, value in checkpoint.tensors.items():
-        name = key.removeprefix(PREFIX)
-        if suffix := next((suffix for suffix in _ROLES if name.endswith(suffix)), None):
-            roles[name.removesuffix(suffix)][_ROLES[suffix]] = value
-            if not (value.spec.is_float and value.spec.numel):
-                problems.append(f"{name} is {'not floating-point' if value.spec.numel else 'empty'}.")
-        elif _LORA_PART.search(name):
-            problems.append(f"{name} is not named as PEFT saves it. Save the adapter with save_pretrained.")
-        elif name.endswith(TOKEN_ROWS):
-            token_rows[name.removesuffix(TOKEN_ROWS)] = value
-        else:
-            whole[name] = value
-    factors = {}
-    for path, parts in roles.items():
-        try:
-            factors[path] = _factors(parts, config)
-        except ValueError as error:
-            problems.append(f"{path} {error}.")
-    refuse_if(problems, f"{label} is not a sound adapter")
-    return Adapter(checkpoint, config, sidecar, factors, token_rows, whole, extra, corrections)
+    return checkpoint, sidecar, extra, corrections
 
 
-def _factors(parts: dict[str, Value], config: PeftConfig) -> Factors:
-    for_embedding = "embedding_a" in parts or "embedding_b" in parts
-    a, b = ("embedding_a", "embedding_b") if for_embedding else ("a", "b")
-    if a not in parts or b not in parts:
-        raise ValueError(f"lacks its {'A' if a not in parts else 'B'} factor")
-    if for_embedding and ("a" in parts or "b" in parts):
-        raise ValueError("has the factors of both an embedding and a linear layer")
-    for role, flag in (("bias", "lora_bias"), ("magnitude", "use_dora")):
-        if (role in parts) != getattr(config, flag):
-            raise ValueError(f"{'has a' if role in parts else 'lacks its'} {role}, but {flag} is {role not in parts}")
-    return Factors(parts[a], parts[b], for_embedding, parts.get("bias"), parts.get("magnitude"))
+@dataclass(frozen=True)
+class AdapterFiles:
+    """An adapter as its format's own tools would save it."""
+
+    file: str
+    tensors: Mapping[str, Value]
+    config: Json = field(default_factory=dict)
+    """The contents of adapter_config.json, in a format that has one."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+def plan_folder(
+    adapter: AdapterFiles,
+    sidecar: Sidecar,
+    *,
+    base_config: Json | None = None,
+    files: SideFiles | None = None,
+    extra: Mapping[str, Value] | None = None,
+    components: Mapping[str, Value] | None = None,
+    corrections: Mapping[str, Value] | None = None,
+) -> Plan:
+    """Every adapter that regraft writes goes through here. `base_config` seals one that was found to fit its base."""
+    sidecar = sidecar.describing(adapter.config, list(extra or {}))
+    if base_config is not None:
+        sidecar = sidecar.sealed(adapter.tensors, adapter.config, base_config)
+    weights: dict[str, Mapping[str, Value]] = {adapter.file: adapter.tensors}
+    if extra:
+        weights[EXTRA_TENSORS] = extra
+    if sidecar.patch:
+        weights[PATCH] = corrections or {}
+    beside: dict[str, dict[str, Value]] = {}
+    for key, value in (components or {}).items():
+        file, name = split_component(key)
+        beside.setdefault(str(file), {})[name] = value
+    side_files = {**(files or {}), SIDECAR: sidecar.as_file()}
+    if adapter.config:
+        side_files[ADAPTER_CONFIG] = dump_json(adapter.config)
+    return Plan({**weights, **beside}, side_files, {adapter.file: Safetensors(adapter.metadata)}, frozenset(beside))
 
 
 def _with_file(checkpoint: Checkpoint, name: str, listed: list[str] | None) -> tuple[Checkpoint, dict[str, Value]]:

@@ -1,47 +1,90 @@
-"""Taking a model's fingerprint, and deciding whether a model is the base that an adapter is bound to."""
+"""Binding an adapter to its base, and deciding whether a model is that base."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from regraft import wording
+from regraft.adapters.adapter import Adapter
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import affects_outputs, changed_fields, section_for
 from regraft.checkpoint.folders import open_checkpoint
+from regraft.checkpoint.settings import settings_to_bind
 from regraft.engine.digests import table_of
 from regraft.engine.runner import Runner
 from regraft.formats.fingerprint import Fingerprint
-from regraft.formats.sidecar import Binding
+from regraft.formats.jsonfiles import Json
+from regraft.formats.sidecar import Binding, scaling_of
 from regraft.models.architecture import Architecture
+from regraft.models.classes import Classes
 from regraft.models.identity import fingerprint
 from regraft.models.view import ModelView, view_of
-from regraft.tensors.names import absent_submodel, ancestors
+from regraft.tensors.names import absent_submodel, ancestors, is_in_component, split_component
+
+# Training scripts set these on a live model's config. They steer training, generation or what a call returns.
+_SET_FOR_TRAINING = re.compile(
+    r"(^|\.)(_|output_(attentions|hidden|router)|return_dict|quantization|pretraining_tp|ctc_|forced_|max_length"
+    r"|(begin_)?suppress_tokens|apply_spec_augment|mask_(time|feature)_)|_loss_"
+)
 
 
 @dataclass(frozen=True)
 class Usage:
-    """What an adapter does to a model, by the names of its parameters."""
+    """What an adapter does to a model, by the names of its parameters and files."""
 
     architecture: Architecture
     replaced: Collection[str]
     adapted: Collection[str]
     moved: Callable[[str], str] = str
-    """From a name in the adapter's own base to the same part of this model."""
+    """From a name in the adapter's base to the same part of this model."""
 
 
 @dataclass(frozen=True)
 class Identity:
     differing: list[str]
+    """The tensors in which a model is not the adapter's base."""
     notes: list[str]
+    settings: list[str] = field(default_factory=list)
+    """The settings in which it is not, each with both values."""
 
     @property
     def matches(self) -> bool:
-        return not self.differing
+        return not (self.differing or self.settings)
 
     def problem(self, binding: Binding) -> str:
         base = binding.label or binding.source
-        count = wording.count(len(self.differing), "tensor")
+        parts = []
+        if self.differing:
+            parts.append(f"{wording.count(len(self.differing), 'tensor')}: {wording.listing(self.differing, 3)}")
+        if self.settings:
+            parts.append(f"its settings: {wording.listing(self.settings, 3)}")
         return (
-            f"It is bound to another base{f' ({base})' if base else ''}. "
-            f"This one differs in {count}: {wording.listing(self.differing, 3)}."
+            f"It is bound to another base{f' ({base})' if base else ''}. This one differs in {'; and in '.join(parts)}."
         )
+
+
+def bind_to(runner: Runner, view: ModelView) -> Binding:
+    checkpoint = view.checkpoint
+    return Binding(
+        fingerprint=fingerprint(runner, view),
+        components=_components(runner, view),
+        settings=settings_to_bind(checkpoint),
+        source=checkpoint.label,
+    )
+
+
+def check_stored(runner: Runner, classes: Classes, adapter: Adapter, view: ModelView, usage: Usage) -> Identity:
+    """Compare a stored model with the base of a bound adapter: its weights, its components and its settings."""
+    binding = adapter.sidecar.base
+    assert binding is not None
+    identity = _check_weights(runner, binding, view, usage)
+    if binding.components:
+        replaced = {*adapter.extra, *adapter.components}
+        beside = _compare_components(binding.components, _components(runner, view), replaced)
+        identity = Identity(identity.differing + beside.differing, identity.notes + beside.notes)
+    settings = list(changed_settings(classes, binding, view.checkpoint, adapter.files))
+    return replace(identity, settings=settings)
 
 
 def check_binding(binding: Binding, actual: Fingerprint, usage: Usage) -> Identity:
@@ -52,18 +95,6 @@ def check_binding(binding: Binding, actual: Fingerprint, usage: Usage) -> Identi
             note = f"The adapter was trained on this checkpoint loaded as {binding.loaded_as}, not on its exact values."
             return Identity([], [note, *origin.notes])
     return identity
-
-
-def check_stored(runner: Runner, binding: Binding, view: ModelView, usage: Usage) -> Identity:
-    """An adapter that was trained on a quantised checkpoint is bound to its codes, and not to what they decode to."""
-    identity, (source, *adapters) = check_binding(binding, fingerprint(runner, view), usage), view.checkpoint.sources
-    if identity.matches or adapters or not source.decoded:
-        return identity
-    coded = view_of(runner, open_checkpoint(source.location), view.architecture)
-    as_codes = compare_fingerprints(
-        binding.fingerprint, table_of(runner, coded.as_saved() | dict(coded.unknown)), usage
-    )
-    return as_codes if as_codes.matches else identity
 
 
 def compare_fingerprints(recorded: Fingerprint, actual: Fingerprint, usage: Usage) -> Identity:
@@ -86,5 +117,84 @@ def compare_fingerprints(recorded: Fingerprint, actual: Fingerprint, usage: Usag
             excused[name] = "it is a copy of the embedding"
         else:
             differing.append(name)
+    return Identity(differing, _excuses(excused))
+
+
+def changed_settings(
+    classes: Classes, binding: Binding, model: Checkpoint, replaced: Collection[str] = ()
+) -> Iterator[str]:
+    """The settings that change what the model computes. `replaced` are the files that the adapter brings itself."""
+    actual = settings_to_bind(model)
+    for file, old in (binding.settings or {}).items():
+        if file in replaced or actual.get(file, old) == old:
+            continue
+        new, place = actual[file], f" in {file}"
+        if file == sidefiles.CONFIG:
+            old, new = (classes.normalised(model.with_config(config)) for config in (old, new))
+            # A text model may be found inside a multimodal wrapper, on either side.
+            old, new, place = _section_like(old, new), _section_like(new, old), ""
+        for name, before, after in changed_fields(_shared(old, new), _shared(new, old)):
+            if affects_outputs(name, before, after) and not _SET_FOR_TRAINING.search(name):
+                yield f"{name}{place} ({after!r:.60}, not {before!r:.60})"
+
+
+def scaling_faults(adapter: Adapter) -> Iterator[str]:
+    """Edits to the adapter's config, since it was bound, that change the size of its effect."""
+    recorded = (adapter.sidecar.base and adapter.sidecar.base.scaling) or {}
+    for name, now in scaling_of(adapter.config_file).items():
+        if recorded.get(name, now) != now:
+            yield (
+                f"Its alpha was edited: {name} is {now!r:.60}, and was {recorded[name]!r:.60} when it was bound. "
+                "Restore it, and use --scale."
+            )
+
+
+def _check_weights(runner: Runner, binding: Binding, view: ModelView, usage: Usage) -> Identity:
+    """An adapter that was trained on a quantised checkpoint is bound to its codes, and not to what they decode to."""
+    identity, (source, *adapters) = check_binding(binding, fingerprint(runner, view), usage), view.checkpoint.sources
+    if identity.matches or adapters or not source.decoded:
+        return identity
+    coded = view_of(runner, open_checkpoint(source.location), view.architecture)
+    unknown = {name: value for name, value in coded.unknown.items() if not is_in_component(name)}
+    as_codes = compare_fingerprints(binding.fingerprint, table_of(runner, coded.as_saved() | unknown), usage)
+    return as_codes if as_codes.matches else identity
+
+
+def _components(runner: Runner, view: ModelView) -> Fingerprint:
+    return table_of(runner, {name: value for name, value in view.unknown.items() if is_in_component(name)})
+
+
+def _compare_components(recorded: Fingerprint, actual: Fingerprint, replaced: Collection[str]) -> Identity:
+    old, new = recorded.tensors, actual.tensors
+    in_both = {split_component(name)[0] for name in old} & {split_component(name)[0] for name in new}
+    differing, excused = [], {}
+    for name in sorted(old.keys() | new.keys(), key=wording.natural_order):
+        if old.get(name) == new.get(name):
+            continue
+        if name in replaced:
+            excused[name] = "the adapter replaces it"
+        elif (file := split_component(name)[0]) not in in_both:
+            excused[str(file)] = "only one of them has it"
+        else:
+            differing.append(name)
+    return Identity(differing, _excuses(excused))
+
+
+def _excuses(excused: Mapping[str, str]) -> list[str]:
     listed = wording.listing(f"{name} ({reason})" for name, reason in excused.items())
-    return Identity(differing, [f"The base differs from the adapter's own only in {listed}."] if excused else [])
+    return [f"The base differs from the adapter's own only in {listed}."] if excused else []
+
+
+def _section_like(config: Json, other: Json) -> Json:
+    key = section_for(config, other.get("model_type"))
+    section: Json = config[key] if key else config
+    return section
+
+
+def _shared(config: Json, other: Json) -> Json:
+    """The fields that both have. A class fills in all that it reads, so the others are remarks or newer defaults."""
+    return {
+        key: _shared(value, other[key]) if isinstance(value, dict) and isinstance(other[key], dict) else value
+        for key, value in config.items()
+        if key in other
+    }

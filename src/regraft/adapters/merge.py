@@ -4,14 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from regraft import wording
-from regraft.adapters.adapted import Adapted, WithRows, shifted
+from regraft.adapters.adapted import Adapted, Shifted, WithRows
 from regraft.adapters.adapter import Adapter
-from regraft.adapters.binding import check_stored
-from regraft.adapters.placement import Change, Placement, place
+from regraft.adapters.binding import check_stored, scaling_faults
+from regraft.adapters.bitsandbytes import TRAINED, as_loaded, recorded_roundings, roundings_for
+from regraft.adapters.peft import PeftAdapter
+from regraft.adapters.placement import Change, Placement, place_peft
 from regraft.adapters.rebuild import patch_faults, rebuilt_parameters, under_tuned_names
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import section_for, unnamed_labels, with_dtype, with_field, with_labels
+from regraft.engine.job import parts_of
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
@@ -20,10 +23,12 @@ from regraft.formats.sidecar import Patch
 from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
 from regraft.models.view import ModelView, holding_ties, view_of
-from regraft.tensors.derived import Computed, cast
-from regraft.tensors.names import owner_of
+from regraft.tensors.derived import cast
+from regraft.tensors.names import is_in_component, owner_of, split_component, without_wrappers
 from regraft.tensors.spec import DTypeRule, Spec, main_dtype
-from regraft.tensors.value import Value
+from regraft.tensors.value import Stored, Value
+
+_NOT_IN_FINE_TUNE = "not in the fine-tune"
 
 
 @dataclass(frozen=True)
@@ -45,48 +50,73 @@ def apply_adapter(
     *,
     strength: float = 1.0,
     dtype: str | None = None,
+    base_as: str | None = None,
     any_base: bool = False,
     tallied: bool = False,
 ) -> Applied:
     """`tallied` has each merged tensor report, as it is read, how much of its change rounding loses."""
     summary = f"{adapter.label} cannot be applied to {base.label}"
-    refuse_if(adapter.config.unmergeable(), summary)
+    refuse_if(adapter.unmergeable(), summary)
     placement = best_placement(runner, classes, base, adapter)
     refuse_if(placement.problems, summary)
-    patch, warnings = adapter.sidecar.patch, []
-    if binding := adapter.sidecar.base:
-        identity = check_stored(runner, binding, placement.view, placement.usage)
-        if identity.matches:
-            placement.notes += identity.notes
-        elif any_base:
-            patch = None
-            warnings.append(f"{adapter.label} was applied all the same. {identity.problem(binding)}")
-        else:
-            raise RegraftError(summary, [f"{identity.problem(binding)} Use its own base, or pass --any-base."])
-    patch = patch if strength == 1 else None
+    warnings = require_own_base(runner, classes, adapter, placement, summary, any_base=any_base)
+    patch = adapter.sidecar.patch if strength == 1 and not (warnings or base_as) else None
     if patch:
         refuse_if(patch_faults(runner, adapter, placement), summary)
     elif adapter.sidecar.patch:
         warnings.append("The patch was not used: it holds only for the adapter's own base, at scale 1.")
+    if not base_as and trained_base_as(base, adapter):
+        warnings.append(
+            f"{adapter.label} was trained on a base that bitsandbytes had rounded, so on {base.label} it gives another "
+            "model than the one that was trained. `regraft apply --base-as trained` rounds the base first."
+        )
     rule = DTypeRule(main_dtype(value.spec for value in base.tensors.values()), dtype)
-    applied = _Application(runner, classes, adapter, placement, rule, strength, tallied).finish(patch, warnings)
+    application = _Application(runner, classes, adapter, placement, rule, strength, tallied)
+    applied = application.finish(patch, base_as, warnings)
     refuse_if(_faults(runner, classes, base, applied.checkpoint, adapter), summary)
     return applied
 
 
 def best_placement(runner: Runner, classes: Classes, base: Checkpoint, adapter: Adapter) -> Placement:
     """An adapter seldom names its class, so try the likely ones until one has all its modules."""
+    assert isinstance(adapter, PeftAdapter)
     first = None
-    for architecture in classes.candidates(base, adapter.model_class, adapter.config.task_type):
-        placement = place(adapter, view_of(runner, base, architecture))
-        if not placement.strangers:
+    for architecture in classes.candidates(base, adapter.model_class, adapter.task):
+        placement = place_peft(adapter, view_of(runner, base, architecture))
+        if not placement.unmatched:
             return placement
         first = first or placement
     assert first is not None
     return first
 
 
+def require_own_base(
+    runner: Runner, classes: Classes, adapter: Adapter, placement: Placement, summary: str, *, any_base: bool
+) -> list[str]:
+    """Refuse what breaks a binding. With `any_base`, return it as warnings."""
+    if (binding := adapter.sidecar.base) is None:
+        return []
+    identity, edits = (
+        check_stored(runner, classes, adapter, placement.view, placement.usage),
+        [*scaling_faults(adapter)],
+    )
+    if identity.matches:
+        placement.notes += identity.notes
+    elif not any_base:
+        raise RegraftError(summary, [f"{identity.problem(binding)} Use its own base, or pass --any-base.", *edits])
+    refuse_if(() if any_base else edits, summary)
+    faults = edits if identity.matches else [identity.problem(binding), *edits]
+    return [f"{adapter.label} was applied all the same. {fault}" for fault in faults]
+
+
+def trained_base_as(base: Checkpoint, adapter: Adapter) -> str | None:
+    """The `base_as` that gives the model that was trained, for a QLoRA on a base that is not quantised itself."""
+    return TRAINED if recorded_roundings(adapter.sidecar.base) and not base.sources[0].decoded else None
+
+
 class _Application:
+    """The output's tensors by their names on disk, and the account of them, as each step changes them."""
+
     def __init__(
         self,
         runner: Runner,
@@ -103,73 +133,128 @@ class _Application:
         self.notes = [*self.base.notes, *adapter.checkpoint.notes, *placement.notes]
         self.tensors = dict(self.base.tensors)
         self.actions = {key: Entry(tensor=key, action="copied") for key in self.tensors}
+        self.rounded: dict[str, Value] = {}
 
-    def finish(self, patch: Patch | None, warnings: list[str]) -> Applied:
-        changed = rebuilt_parameters(self.adapter, patch, self.placement) if patch else self._changed_parameters()
-        config = config_after(self.classes, self.view, self.adapter.sidecar.config, changed)
-        self.notes += ["Restored the fine-tune's config."] * bool(self.adapter.sidecar.config)
+    def finish(self, patch: Patch | None, base_as: str | None, warnings: list[str]) -> Applied:
+        adapter, carried = self.adapter, self.adapter.sidecar.config
+        if base_as:
+            self._round_base(base_as)
+        changed = rebuilt_parameters(adapter, patch, self.placement) if patch else self._changed_parameters()
+        config = config_after(self.classes, self.view, carried, changed)
+        if carried:
+            self.notes.append("Restored the fine-tune's config.")
         if self.base.with_config(config).declared_class != self.base.declared_class:
             self._drop_old_head()
         config = self._store(changed, config)
-        for key, change in self.placement.on_disk.items():
-            weight = self.tensors[key]
-            self._put({key: self._adapted(self._spec_after(weight, weight), key, weight, change)}, "merged")
-        for key, value in {**self.placement.additions, **self.adapter.extra}.items():
-            dtype = value.spec.dtype if patch else self._spec_after(value, self.tensors.get(key)).dtype
-            self._put({key: cast(value, dtype, key)}, "replaced")
+        self._store_by_key(is_exact=patch is not None)
 
         checkpoint = Checkpoint(
-            label=f"{self.base.label}+{self.adapter.label}",
+            label=f"{self.base.label}+{adapter.label}",
             tensors=self.tensors,
-            files=sidefiles.overlay(self.base.files, self.adapter.files, self.adapter.label),
-            sources=self.base.sources + self.adapter.checkpoint.sources,
+            files=sidefiles.overlay(self.base.files, adapter.files, adapter.label),
+            sources=self.base.sources + adapter.checkpoint.sources,
             notes=tuple(self.notes),
-            warnings=(*self.base.warnings, *self.adapter.checkpoint.warnings, *warnings),
+            warnings=(*self.base.warnings, *adapter.checkpoint.warnings, *warnings),
         ).with_config(config)
         rule = self.rule
         if patch:
             checkpoint = self._as_the_fine_tune(patch, checkpoint)
             rule = replace(rule, main=main_dtype(value.spec for value in checkpoint.tensors.values()))
-        if rule.wanted or self.adapter.sidecar.config or rule != self.rule:
+        if rule.wanted or carried or rule != self.rule:
             config = with_dtype(config, rule.wanted or rule.main)
         tensors = {key: cast(value, rule.of(value.spec), key) for key, value in checkpoint.tensors.items()}
-        unused = [Entry(tensor=key, action="dropped", reason="PEFT's spare copy") for key in self.placement.unused]
+        dropped = [entry for entry in self.actions.values() if entry.action == "dropped"]
+        unread = [*self.base.unread, *dropped, *self._unread(tensors, patch)]
         return Applied(
-            checkpoint=replace(checkpoint, tensors=tensors).with_config(config),
+            checkpoint=replace(checkpoint, tensors=tensors, unread=tuple(unread)).with_config(config),
             placement=self.placement,
-            account=[*self.actions.values(), *unused],
+            account=list({entry.tensor: entry for entry in (*unread, *self.actions.values())}.values()),
             spared=[key for key, value in checkpoint.tensors.items() if rule.spares(value.spec)],
             rebuilt=checkpoint if patch else None,
         )
 
+    def _round_base(self, base_as: str) -> None:
+        binding = self.adapter.sidecar.base
+        roundings = roundings_for(self.view, base_as, binding, self.placement.moved)
+        for name, rounding in roundings.items():
+            if name not in self.placement.replacements:
+                self.rounded[name] = as_loaded(self.view, name, rounding, self._spec(name).dtype)
+        kinds = " and ".join(sorted(set(map(str, roundings.values()))))
+        count = wording.count(len(self.rounded), "weight")
+        self.notes.append(f"First rounded {count} of the base to {kinds}, as bitsandbytes does on loading.")
+
+    def _store_by_key(self, *, is_exact: bool) -> None:
+        """What goes by its name on disk, because the class has no such parameter."""
+        placement, components = self.placement, self.adapter.components
+        for key, change in placement.on_disk.items():
+            weight = self.tensors[key]
+            self._put({key: self._adapted(self._spec_after(weight, weight), key, weight, change)}, "merged")
+        files = {split_component(key)[0] for key in components}
+        for key in [key for key in self.tensors if split_component(key)[0] in files and key not in components]:
+            self._drop(key, "the adapter brings its file anew")
+        for key, value in {**placement.additions, **self.adapter.extra}.items():
+            dtype = value.spec.dtype if is_exact else self._spec_after(value, self.tensors.get(key)).dtype
+            self._put({key: cast(value, dtype, key)}, "replaced")
+        self._put(components, "replaced")
+
+    def _unread(self, tensors: Mapping[str, Value], patch: Patch | None) -> Iterator[Entry]:
+        """The input tensors that the output does not read, each for a known reason."""
+        placement, adapter = self.placement, self.adapter
+        read = {part for part in parts_of(tuple(tensors.values())) if isinstance(part, Stored)}
+
+        def entries(values: object, action: str, reason: str) -> Iterator[Entry]:
+            unread = (part for part in parts_of(values) if isinstance(part, Stored) and part not in read)
+            return (Entry(tensor=without_wrappers(part.name), action=action, reason=reason) for part in unread)
+
+        for name, reason in placement.unused.items():
+            yield from entries(adapter.whole.get(name) or adapter.factors[name], "dropped", reason)
+        if patch:
+            yield from entries((*adapter.differences.values(),), "unused", "The patch has the same change, exactly.")
+        else:
+            yield from entries((*adapter.corrections.values(),), "unused", "The patch was not used.")
+        tied = [name for name in self.view.architecture.shapes if len(self.view.architecture.tied_to(name)) > 1]
+        kinds = (placement.replacements, placement.changes, placement.token_rows)
+        copies = (kind.get(name) for name in tied for kind in kinds)
+        yield from entries(tuple(copies), "unused", "The weight that it is tied to has the same values.")
+        replaced = [self.view.tensors.get(name) for name in (*placement.replacements, *tied)]
+        for entry in entries(tuple(replaced), "unused", "The adapter replaces it, or it is tied to a stored weight."):
+            if entry.tensor not in tensors and not is_in_component(entry.tensor):
+                yield entry
+
     def _as_the_fine_tune(self, patch: Patch, checkpoint: Checkpoint) -> Checkpoint:
         architecture = self.classes.own(checkpoint)
         tensors = under_tuned_names(patch, view_of(self.runner, checkpoint, architecture))
-        actions = {architecture.renamed(own.tensor) or own.tensor: own.action for own in self.actions.values()}
-        kept = {architecture.renamed(key) or key: key for key in tensors}
+
+        def parameter(key: str) -> str:
+            return architecture.renamed(key) or key
+
+        actions = {parameter(entry.tensor): entry.action for entry in self.actions.values()}
+        kept = set(map(parameter, tensors))
         dropped = {
-            key: own if own.action == "dropped" else Entry(tensor=key, action="dropped", reason="not in the fine-tune")
-            for key, own in self.actions.items()
-            if (architecture.renamed(own.tensor) or own.tensor) not in kept
+            key: entry if entry.action == "dropped" else Entry(tensor=key, action="dropped", reason=_NOT_IN_FINE_TUNE)
+            for key, entry in self.actions.items()
+            if parameter(entry.tensor) not in kept
         }
-        self.actions = {
-            key: Entry(tensor=key, action=actions.get(architecture.renamed(key) or key, "copied")) for key in tensors
-        } | dropped
+        self.actions = {key: Entry(tensor=key, action=actions.get(parameter(key), "copied")) for key in tensors}
+        self.actions |= dropped
         return replace(checkpoint, tensors=tensors)
 
     def _changed_parameters(self) -> dict[str, Value]:
         """In PEFT's order: replacements first, then token rows, then the low-rank changes on top."""
         placement = self.placement
-        values = {**self.view.tensors, **placement.replacements}
+        values = {**self.view.tensors, **self.rounded, **placement.replacements}
         changed = {name: cast(value, self._spec(name).dtype, name) for name, value in placement.replacements.items()}
+        changed |= self.rounded
+        for name, difference in placement.differences.items():
+            changed[name] = Shifted(self._spec(name), name, values[name], difference, self.strength, self.tallied)
         for name, (indices, rows) in placement.token_rows.items():
             changed[name] = values[name] = WithRows(self._spec(name), name, values[name], indices, rows)
         for name, change in placement.changes.items():
             changed[name] = self._adapted(self._spec(name), name, values[name], change)
             if change.factors.bias is not None:
                 bias = f"{owner_of(name)}.bias"
-                settings = (change.scale * self.strength, self._spec(bias).dtype, bias)
-                changed[bias] = Computed(self._spec(bias), shifted, (values[bias], change.factors.bias), settings)
+                scale = change.scale * self.strength
+                changed[bias] = Shifted(self._spec(bias), bias, values[bias], change.factors.bias, scale)
         return changed
 
     def _adapted(self, spec: Spec, name: str, weight: Value, change: Change) -> Adapted:
@@ -192,8 +277,7 @@ class _Application:
         for group in old.groups:
             if not (trunk and next(iter(group.loaded)).startswith(trunk)):
                 for key in group.stored.keys() & self.view.unknown.keys():
-                    del self.tensors[key]
-                    self.actions[key] = Entry(tensor=key, action="dropped", reason=f"{name} has no use for it")
+                    self._drop(key, f"{name} has no use for it")
 
     def _store(self, changed: Mapping[str, Value], config: Json) -> Json:
         """Put the changed parameters in the base's layout, and untie the config if tied ones have parted."""
@@ -232,17 +316,23 @@ class _Application:
         """A trunk stored without its prefix (GPT-2 as published) gets it, since some loaders would skip a new head."""
         trunk = view.architecture.trunk
         bare = {key for key in self.tensors if trunk and view.architecture.renamed(key) == trunk + key}
-        self.tensors = {trunk * (key in bare) + key: value for key, value in self.tensors.items()}
+        self.tensors = {trunk + key if key in bare else key: value for key, value in self.tensors.items()}
         for key in bare:
             self.actions[key] = self.actions[key].model_copy(update={"tensor": trunk + key})
 
     def _action(self, names: Mapping[str, object]) -> str:
         placement = self.placement
-        if any(name in placement.changes for name in names):
+        if any(name in placement.changes or name in placement.differences for name in names):
             return "merged"
         if any(name in placement.replacements or name in placement.token_rows for name in names):
             return "replaced"
-        return "merged" if any(f"{owner_of(name)}.weight" in placement.changes for name in names) else "copied"
+        if any(f"{owner_of(name)}.weight" in placement.changes for name in names):
+            return "merged"
+        return "rounded" if any(name in self.rounded for name in names) else "copied"
+
+    def _drop(self, key: str, reason: str) -> None:
+        del self.tensors[key]
+        self.actions[key] = Entry(tensor=key, action="dropped", reason=reason)
 
     def _put(self, tensors: Mapping[str, Value], action: str) -> None:
         self.tensors |= tensors
@@ -280,8 +370,8 @@ def config_after(classes: Classes, view: ModelView, carried: Json | None, change
         return carried | {key: part for key, part in config.items() if _is_section(part) and not carried.get(key)}
     if architecture.class_name is None:
         return config
-    own = classes.own(view.checkpoint)
-    if own.class_name != architecture.class_name and any(name not in view.tensors for name in changed):
+    declared = classes.own(view.checkpoint)
+    if declared.class_name != architecture.class_name and any(name not in view.tensors for name in changed):
         config = config | {"architectures": [architecture.class_name]}
     for name, value in changed.items():
         if value.spec.shape[:1] != architecture.shapes[name][:1]:

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.adapters.adapted import Form, read_by_rows
+from regraft.adapters.adapted import Form, rows_in
 from regraft.adapters.adapter import Factors
 from regraft.errors import RegraftError
 from regraft.tensors.reader import Reader
-from regraft.tensors.value import Value, as_bytes, as_tensor
+from regraft.tensors.value import Tiled, Value, as_bytes, as_tensor
 
 _COMPILED_FROM = 1 << 22  # Multiplications. Fewer would not earn back the time to load the compiled loop.
 
 
 @dataclass(frozen=True)
-class Predicted(Value):
+class Predicted(Tiled):
     """The base plus BA, rounded as a merge would. It is always computed on the CPU."""
 
     base: Value
@@ -28,50 +28,55 @@ class Predicted(Value):
     form: Form
     rounds_twice: bool
 
-    def read(self, reader: Reader, span: range) -> Tensor:
-        if self.factors is None:
-            return self._rounded(self.base.read(reader, span).cpu())
-        return read_by_rows(self.form, self.spec.shape, span, lambda rows: self._rows(reader, rows))
+    @property
+    def tile(self) -> int:
+        return self.form.matrices(self.spec.shape)[2] if self.factors else 1
 
-    def _rows(self, reader: Reader, rows: range) -> Tensor:
-        assert self.factors is not None
-        columns = self.form.matrices(self.spec.shape)[2]
-        left, right = self.form.factors_for(reader, self.factors, self.spec.shape, rows)
+    @property
+    def segment(self) -> int:
+        return self.form.matrix_size(self.spec.shape) if self.factors else self.spec.numel
+
+    def compute(self, reader: Reader, span: range) -> Tensor:
+        base = self.base.read(reader, span).cpu()
+        if self.factors is None:
+            return self._rounded(base)
+        left, right = self.form.factors_for(reader, self.factors, self.spec.shape, rows_in(span, self.tile))
         change = ordered_product(left.cpu().double().contiguous(), right.cpu().double().contiguous())
         if self.rounds_twice:
             change = self._rounded(change).double()
-        base = self.base.read(reader, range(rows.start * columns, rows.stop * columns))
-        return self._rounded(change.add_(base.cpu().view(-1, columns)))
+        return self._rounded(change.add_(base.view(-1, self.tile)))
 
     def _rounded(self, values: Tensor) -> Tensor:
         return (values if self.spec.dtype == "float64" else values.float()).to(self.spec.torch_dtype)
 
 
 @dataclass(frozen=True)
-class Patched(Value):
+class Patched(Tiled):
+    """A prediction with its corrections, which are stored block by block."""
+
     name: str
     predicted: Predicted
     corrections: Value
     lengths: tuple[int, ...]
 
-    def read(self, reader: Reader, span: range) -> Tensor:
-        step = self.spec.block_size
-        first, last = span.start // step, -(-span.stop // step)
-        blocks = [self._block(reader, index) for index in range(first, last)]
-        values = blocks[0] if len(blocks) == 1 else torch.cat(blocks)
-        return values[span.start - first * step : span.stop - first * step].to(self.spec.torch_dtype)
+    @property
+    def tile(self) -> int:
+        return self.spec.block_size
 
-    def _block(self, reader: Reader, index: int) -> Tensor:
-        start = index * self.spec.block_size
-        predicted = self.predicted.read(reader, range(start, min(start + self.spec.block_size, self.spec.numel)))
-        if not self.lengths[index]:
-            return predicted
-        offset = sum(self.lengths[:index])
-        code = as_bytes(self.corrections.read(reader, range(offset, offset + self.lengths[index])))
-        try:
-            return as_tensor(decode(code.tobytes(), predicted), self.predicted)
-        except (zlib.error, ValueError):
-            raise RegraftError(f"The patch is damaged at {self.name}. Download the adapter again.") from None
+    @property
+    def segment(self) -> int:
+        return self.tile
+
+    def compute(self, reader: Reader, span: range) -> Tensor:
+        index, values = span.start // self.tile, self.predicted.read(reader, span)
+        if self.lengths[index]:
+            offset = sum(self.lengths[:index])
+            code = as_bytes(self.corrections.read(reader, range(offset, offset + self.lengths[index])))
+            try:
+                values = as_tensor(decode(code.tobytes(), values), self.predicted)
+            except (zlib.error, ValueError):
+                raise RegraftError(f"The patch is damaged at {self.name}. Download the adapter again.") from None
+        return values.to(self.spec.torch_dtype)
 
 
 def ordered_product(left: Tensor, right: Tensor) -> Tensor:

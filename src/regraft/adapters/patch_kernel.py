@@ -8,7 +8,7 @@ from regraft.engine.jit import kernel
 
 @kernel("void(f8[:, ::1], f8[:, ::1], f8[:, ::1])", reorder_sums=False)
 def add_in_order(left: NDArray[np.float64], right: NDArray[np.float64], total: NDArray[np.float64]) -> None:
-    """See `patched.ordered_product`, which has the same in torch."""
+    """See `patch.ordered_product`, which has the same in torch."""
     for row in range(left.shape[0]):
         for term in range(left.shape[1]):
             factor = left[row, term]

@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 
 from regraft import wording
 from regraft.adapters.adapted import Form
-from regraft.adapters.adapter import Adapter, Factors, unwrapped
+from regraft.adapters.adapter import Factors, unwrapped
 from regraft.adapters.binding import Usage
+from regraft.adapters.peft import PeftAdapter
 from regraft.formats.peft_config import has_suffix
-from regraft.models.modules import Layer
+from regraft.models.modules import Layer, Module
 from regraft.models.view import ModelView
 from regraft.tensors.names import is_inner, owner_of
 from regraft.tensors.value import Value
 
 _NESTING = ".base_layer"
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
+_SKIPPED = "the model's class no longer has its layer"
 _FORMS = {
     Layer.LINEAR: Form.PLAIN,
     Layer.CONVOLUTION: Form.PLAIN,
@@ -38,17 +40,19 @@ class Placement:
     """Everything is keyed by the names of the model's parameters, except `on_disk`."""
 
     view: ModelView
-    move: tuple[str, str]
+    move: tuple[str, str] = ("", "")
     """A prefix of the adapter's names, and the one that the model has in its place."""
     changes: dict[str, Change] = field(default_factory=dict)
     on_disk: dict[str, Change] = field(default_factory=dict)
-    """Changes to experts that are separate in the adapter and on disk, though fused in memory."""
+    """Changes to weights that the class does not hold as they are stored: separate experts, or layers that it skips."""
     replacements: dict[str, Value] = field(default_factory=dict)
     additions: dict[str, Value] = field(default_factory=dict)
     """A new head for a model that has no class to say where its heads are."""
     token_rows: dict[str, tuple[tuple[int, ...], Value]] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)
-    strangers: list[str] = field(default_factory=list)
+    differences: dict[str, Value] = field(default_factory=dict)
+    unused: dict[str, str] = field(default_factory=dict)
+    """The adapter's tensors and modules that have no effect, each with the reason."""
+    unmatched: list[str] = field(default_factory=list)
     """The adapter's names that the model does not have."""
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -60,13 +64,13 @@ class Placement:
 
     @property
     def usage(self) -> Usage:
-        adapted = [*self.changes, *self.token_rows, *self.on_disk]
+        adapted = [*self.changes, *self.token_rows, *self.on_disk, *self.differences]
         return Usage(self.view.architecture, self.replacements, adapted, self.moved)
 
 
-def place(adapter: Adapter, view: ModelView) -> Placement:
+def place_peft(adapter: PeftAdapter, view: ModelView) -> Placement:
     placement = _Placer(adapter, view).place()
-    if not placement.strangers:
+    if not placement.unmatched:
         return placement
     # A text model's adapter names `model.layers...` where a multimodal wrapper has `model.language_model.layers...`.
     moved = {move: _Placer(adapter, view, move).place() for move in _moves(adapter, view)}
@@ -80,7 +84,7 @@ def place(adapter: Adapter, view: ModelView) -> Placement:
     return placement
 
 
-def _moves(adapter: Adapter, view: ModelView) -> list[tuple[str, str]]:
+def _moves(adapter: PeftAdapter, view: ModelView) -> list[tuple[str, str]]:
     inner = [path for path in adapter.factors if is_inner(path)]
     root = os.path.commonprefix([path.split(".") for path in inner])[:1]  # noqa: RUF071
     submodels = [name for name, module in view.architecture.modules.items() if module.submodel and name]
@@ -89,12 +93,12 @@ def _moves(adapter: Adapter, view: ModelView) -> list[tuple[str, str]]:
 
 
 class _Placer:
-    def __init__(self, adapter: Adapter, view: ModelView, move: tuple[str, str] = ("", "")) -> None:
+    def __init__(self, adapter: PeftAdapter, view: ModelView, move: tuple[str, str] = ("", "")) -> None:
         self.adapter, self.config = adapter, adapter.config
         self.view, self.architecture = view, view.architecture
         self.placement = Placement(view, move)
         self.problem = self.placement.problems.append
-        self.strangers = self.placement.strangers
+        self.unmatched = self.placement.unmatched
         self.renamed: list[str] = []
 
     def place(self) -> Placement:
@@ -103,12 +107,14 @@ class _Placer:
             self._place_token_rows(path, rows)
         for path, factors in self.adapter.factors.items():
             self._place_factors(path, factors)
-        if self.strangers:
-            self.problem(f"The base has no {wording.listing(self.strangers, 3)}. Is this the adapter's base?")
+        if self.unmatched:
+            self.problem(f"The base has no {wording.listing(self.unmatched, 3)}. Is this the adapter's base?")
         elif not self.placement.problems:
             self._check_complete()
         if self.renamed:
             self.placement.notes.append(f"The adapter uses names as stored on disk, such as {self.renamed[0]}.")
+        if skipped := [name for name, reason in self.placement.unused.items() if reason == _SKIPPED]:
+            self.placement.notes.append(f"Left out {wording.listing(skipped, 2)}: {_SKIPPED}.")
         return self.placement
 
     def _parameter(self, name: str) -> str | None:
@@ -129,33 +135,38 @@ class _Placer:
         adapted = {unwrapped(path) for path in self.adapter.factors}
         in_place = []
         for key, value in self.adapter.whole.items():
-            own = unwrapped(key)
+            plain = unwrapped(key)
             if _SPARE_COPY.search(key) and self.config.saves(key):
-                self.placement.unused.append(key)
-            elif (name := self._parameter(own)) is None:
-                is_listed = self.config.saves(own) or own in self.adapter.sidecar.overwrites
-                if self.architecture.unchecked and is_listed and not is_inner(own):
-                    self.placement.additions[own] = value
+                self.placement.unused[key] = "PEFT's spare copy"
+            elif (name := self._parameter(plain)) is None:
+                is_listed = self.config.saves(plain) or plain in self.adapter.sidecar.overwrites
+                if self.architecture.unchecked and is_listed and not is_inner(plain):
+                    self.placement.additions[plain] = value
+                elif self.architecture.skips(self.placement.moved(plain)):
+                    self.placement.unused[key] = _SKIPPED
                 else:
-                    self.strangers.append(own)
-            elif owner_of(own) in adapted and key == own:
+                    self.unmatched.append(plain)
+            elif owner_of(plain) in adapted and key == plain:
                 self.problem(f"{key} belongs to an adapted module, so PEFT loads it only under base_layer.")
             elif not (
-                self.config.saves(own)
-                or own in self.adapter.sidecar.overwrites
+                self._is_saved(plain)
+                or plain in self.adapter.sidecar.overwrites
                 or owner_of(name) in tables
-                or (own.endswith("bias") and self.config.bias == "all")
-                or (own.endswith("bias") and self.config.bias == "lora_only" and key != own)
+                or (plain.endswith("bias") and self.config.bias == "all")
+                or (plain.endswith("bias") and self.config.bias == "lora_only" and key != plain)
             ):
                 self.problem(f"{key} would overwrite the base, and the config does not list it in modules_to_save.")
             elif self._fits(name, value):
                 self.placement.replacements[name] = value
-                if not self.config.saves(own):
+                if not self._is_saved(plain):
                     in_place.append(name)
         # modules_to_save works on a copy. Any other replacement is written into the parameter, tied or not.
         for name in in_place:
             for other in self.view.tied_to(name):
                 self.placement.replacements.setdefault(other, self.placement.replacements[name])
+
+    def _is_saved(self, name: str) -> bool:
+        return self.config.saves(name) or self.config.saved_by_suffix(name)
 
     def _tied(self, module: str | None) -> list[str]:
         return [owner_of(name) for name in self.architecture.tied_to(f"{module}.weight")] if module else []
@@ -177,7 +188,7 @@ class _Placer:
             listed = next((indices for module, indices in listed.items() if has_suffix(path, [module])), None)
         name = self._parameter(f"{path}.weight")
         if name is None or (table := self._weight(name)) is None:
-            self.strangers.append(path)
+            self.unmatched.append(path)
         elif listed is None or rows.spec.shape != (len(listed), *table.spec.shape[1:]):
             self.problem(f"The token rows of {path} do not match trainable_token_indices or the base's width.")
         elif beyond := [str(index) for index in listed if not 0 <= index < table.spec.shape[0]]:
@@ -191,48 +202,56 @@ class _Placer:
                 self.placement.token_rows.setdefault(other, (tuple(listed), rows))
 
     def _place_factors(self, path: str, factors: Factors) -> None:
-        own = unwrapped(path)
-        module = self.architecture.modules.get(self.placement.moved(f"{own}.")[:-1])
-        if module and (targeted := [p for p in module.parameters if self.config.targets_parameter(f"{own}.{p}")]):
+        plain = unwrapped(path)
+        module = self.architecture.modules.get(self.placement.moved(f"{plain}.")[:-1])
+        if module and (targeted := [p for p in module.parameters if self.config.targets_parameter(f"{plain}.{p}")]):
             # Several targets on one module nest, the first deepest.
             position = len(targeted) - 1 - path.count(_NESTING)
             if position < 0:
                 self.problem(f"{path} has no entry in target_parameters.")
                 return
-            setting = f"{own}.{targeted[position]}"
+            setting = f"{plain}.{targeted[position]}"
             name = self.placement.moved(setting)
-            stack = Form.EXPERTS_TRANSPOSED if module.transposed else Form.EXPERTS
-            self._add(name, setting, factors, stack if len(self.architecture.shapes[name]) == 3 else Form.PLAIN)
-        elif found := self._parameter(f"{own}.weight") or self._parameter(f"{own}.in_proj_weight"):
-            self._place_on_layer(path, found, factors)
-        elif key := self._stored_expert(f"{own}.weight"):
-            self._add(key, own, factors, Form.PLAIN, on_disk=True)
+            self._add(name, setting, factors, self._form_of_parameter(name, module, factors))
+        elif weight := self._parameter(f"{plain}.weight") or self._parameter(f"{plain}.in_proj_weight"):
+            self._place_on_layer(path, weight, factors)
+        elif key := self._stored_apart(f"{plain}.weight"):
+            self._add(key, plain, factors, Form.PLAIN, on_disk=True)
+        elif self.architecture.skips(self.placement.moved(f"{plain}.weight")):
+            self.placement.unused[path] = _SKIPPED
         else:
-            self.strangers.append(own)
+            self.unmatched.append(plain)
+
+    def _form_of_parameter(self, name: str, module: Module, factors: Factors) -> Form:
+        shape = self.architecture.shapes[name]
+        if len(shape) != 3:
+            return Form.PLAIN
+        # A config may lack its version because it was written by hand, so the shapes decide where they can.
+        is_old = self.config.transposes_every_stack and factors.a.spec.shape[1:] == shape[1:2]
+        return Form.EXPERTS_TRANSPOSED if module.transposed or is_old else Form.EXPERTS
 
     def _place_on_layer(self, path: str, name: str, factors: Factors) -> None:
-        own = setting = unwrapped(path)
+        plain = setting = unwrapped(path)
         module = self.architecture.modules[owner_of(name)]
         parent = self.architecture.modules[owner_of(owner_of(name))]
         boost = 1
         if parent.layer is Layer.ATTENTION and _NESTING in path:
-            setting = owner_of(own)
+            setting = owner_of(plain)
             # Before 0.22 PEFT applied this change twice, and it doubles such an adapter on loading.
-            version = tuple(map(int, re.findall(r"\d+", self.config.peft_version or "0")[:2]))
-            boost = 2 if version < (0, 22) else 1
+            boost = 2 if self.config.version < (0, 22) else 1
         if self.architecture.unchecked:
             form = self._form_without_a_class(name, factors)
         else:
             form = _FORMS[module.layer] if module.layer else Form.PLAIN
         mirrored = self.config.ensure_weight_tying and len(self.architecture.tied_to(name)) > 1
         if self.config.targets(setting) is False and not mirrored:
-            self.problem(f"{own} has factors, but the config does not target it, so PEFT would ignore them.")
+            self.problem(f"{plain} has factors, but the config does not target it, so PEFT would ignore them.")
         elif module.grouped:
-            self.problem(f"{own} is a grouped convolution, whose LoRA cannot be merged.")
+            self.problem(f"{plain} is a grouped convolution, whose LoRA cannot be merged.")
         elif not self.architecture.unchecked and factors.for_embedding != (module.layer is Layer.EMBEDDING):
-            self.problem(f"{own} is {'not ' * factors.for_embedding}an embedding, unlike its factors.")
+            self.problem(f"{plain} is {'not an' if factors.for_embedding else 'an'} embedding, unlike its factors.")
         elif factors.bias is not None and self._weight(f"{owner_of(name)}.bias") is None:
-            self.problem(f"{own} has a LoRA bias, and the base's layer has no bias to add it to.")
+            self.problem(f"{plain} has a LoRA bias, and the base's layer has no bias to add it to.")
         else:
             self._add(name, setting, factors, form, boost)
 
@@ -244,9 +263,11 @@ class _Placer:
             return Form.TRANSPOSED if (self.config.model_extra or {}).get("fan_in_fan_out") else Form.PLAIN
         return Form.PLAIN if factors.b.spec.shape[:1] == shape[:1] else Form.TRANSPOSED
 
-    def _stored_expert(self, name: str) -> str | None:
+    def _stored_apart(self, name: str) -> str | None:
+        """The key of an expert that is fused on loading, or of a weight that loading skips."""
         keys = (self.placement.moved(name), name.removeprefix(self.architecture.trunk))
-        return next((key for key in keys if key in self.view.checkpoint.tensors and key not in self.view.unknown), None)
+        stored = (key for key in keys if key in self.view.checkpoint.tensors)
+        return next((key for key in stored if key not in self.view.unknown or self.architecture.skips(key)), None)
 
     def _add(
         self, name: str, setting: str, factors: Factors, form: Form, boost: int = 1, *, on_disk: bool = False
@@ -254,7 +275,7 @@ class _Placer:
         weight = self.view.checkpoint.tensors[name] if on_disk else self._weight(name)
         changes = self.placement.on_disk if on_disk else self.placement.changes
         if weight is None:
-            self.strangers.append(name)
+            self.unmatched.append(name)
             return
         if len(weight.spec.shape) < 2 or not weight.spec.is_float or name in changes:
             self.problem(f"{name} cannot take the factors of {setting}.")
@@ -276,26 +297,28 @@ class _Placer:
         """PEFT only warns of a missing tensor, and leaves its module as it was initialised."""
         placement, config = self.placement, self.config
         old, new = placement.move
-        scope = {
-            name: old + name.removeprefix(new) for name in self.architecture.shapes if name.startswith(new)
-        }.items()
-        self._report_absent(
-            name
-            for name, own in scope
-            if name not in placement.changes
-            and (
-                config.targets_parameter(own)
-                or (name.endswith(".weight") and self._is_layer(owner_of(name)) and config.targets(owner_of(own)))
-            )
-        )
+        scope = {name: old + name.removeprefix(new) for name in self.architecture.shapes if name.startswith(new)}
+        lacking = [name for name, key in scope.items() if name not in placement.changes and self._is_target(name, key)]
+        if lacking and self.renamed:
+            # A pattern that was written for the older names may match more of today's.
+            stored = self._older_names()
+            lacking = [name for name in lacking if self._is_target(name, stored.get(name, name))]
+        self._report_absent(lacking)
         # Older versions of PEFT knew fewer heads, so a head that the config does not list may come from the base.
-        listed = [name for name, own in scope if any(f".{m}." in f".{own}" for m in config.modules_to_save or [])]
+        saved = config.modules_to_save or []
+        listed = [name for name, key in scope.items() if any(f".{module}." in f".{key}" for module in saved)]
         self._report_absent(name for name in listed if name not in placement.replacements)
         if config.trainable_token_indices and not placement.token_rows:
             self._report_absent(["trainable_token_indices"])
 
-    def _is_layer(self, module: str) -> bool:
-        return self.architecture.modules[module].layer is not None
+    def _is_target(self, name: str, key: str) -> bool:
+        """Whether the config calls for factors on this parameter, which it knows as `key`."""
+        is_layer = name.endswith(".weight") and self.architecture.modules[owner_of(name)].layer is not None
+        return self.config.targets_parameter(key) or (is_layer and bool(self.config.targets(owner_of(key))))
+
+    def _older_names(self) -> dict[str, str]:
+        groups = self.architecture.saved_groups({name: value.spec for name, value in self.view.tensors.items()})
+        return {name: next(iter(group.stored)) for group in groups for name in group.loaded}
 
     def _report_absent(self, names: Iterable[str]) -> None:
         if absent := list(names):

@@ -28,10 +28,7 @@ def patch_faults(runner: Runner, adapter: Adapter, placement: Placement) -> Iter
     patch = adapter.sidecar.patch
     if patch is None:
         return
-    if (
-        patch_digest(runner, patch.tensors, adapter.checkpoint.tensors, adapter.extra, adapter.corrections)
-        != patch.digest
-    ):
+    if patch_digest(runner, patch.tensors, adapter.tensors, adapter.extra, adapter.corrections) != patch.digest:
         yield f"{PATCH}, or the factors that it corrects, changed after they were written. Download the adapter again."
     if any(change.scale != 1 for change in placement.changes.values()):
         yield "Its alpha was edited, so the patch no longer fits. Restore it, and use --scale."
@@ -75,5 +72,5 @@ def under_tuned_names(patch: Patch, view: ModelView) -> dict[str, Value]:
 
 def unlike_the_fine_tune(runner: Runner, patch: Patch, view: ModelView) -> list[str]:
     """The fine-tune's tensors that this model does not hold exactly."""
-    found = fingerprint(runner, view).tensors
-    return [name for name, row in patch.fingerprint.tensors.items() if found.get(name) != row]
+    table = fingerprint(runner, view).tensors
+    return [name for name, row in patch.fingerprint.tensors.items() if table.get(name) != row]

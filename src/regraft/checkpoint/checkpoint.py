@@ -71,6 +71,8 @@ class Checkpoint:
     sources: tuple[Source, ...]
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    unread: tuple[Entry, ...] = ()
+    """The tensors of its sources that applying an adapter left behind, such as a head that was replaced."""
 
     @cached_property
     def config(self) -> Json:

@@ -57,6 +57,15 @@ def repeats_root(tensors: Mapping[str, Stored], root: Mapping[str, Stored]) -> b
     return 2 * shared > len(tensors) or abs(size - root_size) <= _CLOSE_IN_SIZE * root_size
 
 
+def is_whole_model(file: Path) -> bool:
+    """Whether weights near an adapter are a model, such as a merge that a training script saved there."""
+    with suppress(OSError, ValueError, TypeError):
+        return file.name.startswith(("model", "pytorch_model")) and "model_type" in json.loads(
+            (file.parent / sidefiles.CONFIG).read_bytes()
+        )
+    return False
+
+
 def _stem(name: str) -> str:
     path = PurePosixPath(name)
     return str(path.with_name(path.name.partition(".")[0] or path.name))

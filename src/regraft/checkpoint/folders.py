@@ -45,11 +45,15 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
     weights, tensors = folder.read(entry)
     root_files, found = {entry, *weights}, {}
     listed = components.listed_folders(location.folder)
-    for component, file in components.candidates(names if entry not in _ADAPTER_ENTRIES else (), root_files).items():
+    for component, file in components.candidates(names, root_files).items():
         is_listed = file.partition("/")[0] in listed
         if is_listed or (path.is_dir() and tensors):
             content, inside = folder.read(file, may_be_other_data=not is_listed)
-            if inside and (is_listed or not components.repeats_root(inside, tensors)):
+            if entry in _ADAPTER_ENTRIES:
+                is_copy = components.is_whole_model(location.folder / file) or inside.keys() & tensors.keys()
+            else:
+                is_copy = components.repeats_root(inside, tensors)
+            if inside and (is_listed or not is_copy):
                 found[component] = file, content, inside
     in_components = {file: component for component, (_, content, _) in found.items() for file in content}
     used = root_files | in_components.keys() | {file for file, _, _ in found.values()}

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.formats.jsonfiles import Json, parse_any_json
 from regraft.tensors.hashing import file_digest
@@ -17,6 +18,8 @@ _OF_OTHER_KINDS = (
     *(sidefiles.CONFIG, sidefiles.GENERATION_CONFIG, *sidefiles.TOKENIZER, *sidefiles.PROCESSOR),
     *("adapter_config.json", "*quant*config.json", "*train*config*.json", "ds_config*.json"),
 )
+# A diffusion pipeline's sampler is the user's choice.
+_UNBOUND_SETTINGS = ("scheduler/*",)
 _VERSIONS = "__version__"
 
 
@@ -28,6 +31,25 @@ def setting_files(files: SideFiles) -> dict[str, Path | bytes]:
 def read_settings(files: SideFiles, label: str) -> dict[str, Json]:
     """Each file's fields, less the versions of the libraries that saved it. A tokenizer's file gives its digest."""
     return {name: _fields(name, content, f"{name} in {label}") for name, content in setting_files(files).items()}
+
+
+def settings_to_bind(checkpoint: Checkpoint) -> dict[str, Json]:
+    """What an adapter records of its base: the config and these settings, by their files."""
+    files = {sidefiles.CONFIG: checkpoint.config} | read_settings(checkpoint.files, checkpoint.label)
+    return {
+        name: _without_private(content)
+        for name, content in files.items()
+        if content and not sidefiles.matches(name, _UNBOUND_SETTINGS)
+    }
+
+
+def _without_private(config: Json) -> Json:
+    """Fields such as `_name_or_path` may hold a local path."""
+    return {
+        key: _without_private(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not key.startswith("_")
+    }
 
 
 def _is_setting(name: str) -> bool:

@@ -63,13 +63,12 @@ def inspect_model(work: Workspace, model: PathLike) -> InspectResult:
 
 def _describe_adapter(checkpoint: Checkpoint) -> AdapterInfo:
     adapter = read_adapter(checkpoint)
-    config = adapter.config
     return AdapterInfo(
-        base=config.base_model_name_or_path,
-        task_type=config.task_type,
+        base=adapter.config_file.get("base_model_name_or_path"),
+        task_type=adapter.task,
         modules=len(adapter.factors),
         ranks=adapter.ranks,
         targets=sorted({unwrapped(path).rpartition(".")[2] for path in adapter.factors}),
-        whole_tensors=[*adapter.whole, *adapter.token_rows, *adapter.extra],
+        whole_tensors=[*adapter.whole, *adapter.token_rows, *adapter.differences, *adapter.extra, *adapter.components],
         settings={key: value for key, value in checkpoint.json(ADAPTER_CONFIG).items() if value},
     )

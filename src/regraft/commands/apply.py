@@ -23,9 +23,12 @@ from regraft.options import (
     TrustRemoteCode,
     Workers,
     command,
+    parse_choice,
     parse_dtype,
     parse_size,
 )
+
+BASE_FORMS = ("trained", "nf4", "nf4-double", "fp4", "fp4-double", "int8")
 
 
 @command("regraft apply base/ adapter/ -o merged/")
@@ -35,6 +38,13 @@ def apply(
     output: Output,
     *,
     scale: Annotated[float, Option("X", "Multiplies the low-rank change, but not whole tensors.")] = 1.0,
+    base_as: Annotated[
+        str | None,
+        Option(
+            "trained|nf4|fp4|int8",
+            "For a QLoRA: first round the base as bitsandbytes did. nf4-double and fp4-double quantise the scales too.",
+        ),
+    ] = None,
     any_base: AnyBase = False,
     dtype: Annotated[str | None, Option("fp32|fp16|bf16", "That of the output; by default the base's.")] = None,
     shard_size: ShardSize = DEFAULT_SHARD_SIZE,
@@ -47,26 +57,26 @@ def apply(
     ray: Ray = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.ApplyResult":
-    """Merge a PEFT LoRA into its base, and write the full model."""
-    from regraft.checkpoint.staging import Target
-    from regraft.engine.digests import hash_jobs
-    from regraft.engine.runner import Runner
+    """Merge an adapter into its base, and write the full model."""
     from regraft.inputs import open_adapter, open_model
+    from regraft.workspace import Workspace
 
     if not math.isfinite(scale):
         raise RegraftError(f"--scale must be a finite number, not {scale}.")
     dtype, shard_size = parse_dtype(dtype), parse_size(shard_size, "--shard-size")
-    model, lora = open_model(base, any_base=any_base), open_adapter(adapter)
-    if dtype == "float32" and model.sources[0].decoded and not lora.sidecar.base:
-        model = open_model(base, any_base=any_base, in_fp32=True)
-    target = Target.checked(output, model.sources + lora.checkpoint.sources, overwrite=overwrite, resume=resume)
-    with Runner(workers, memory, ray) as runner:
-        with runner.ahead(hash_jobs(() if dry_run else model.base.tensors.values())):
-            runner.use_torch(device)
-            from regraft.lora.apply import Application
+    base_as = parse_choice(base_as, BASE_FORMS, "--base-as")
+    with Workspace("apply", locals()) as work:
+        model = open_model(base, any_base=any_base)
+        if dtype == "float32" and model.sources[0].decoded and not open_adapter(adapter).sidecar.base:
+            model = open_model(base, any_base=any_base, in_fp32=True)
+        if base_as and model.sources[0].decoded:
+            raise RegraftError(f"{model.label} is quantised already. Leave out --base-as, or give the 16-bit base.")
+        model, opened = work.add_model("base", model), work.open_adapter("adapter", adapter)
+        work.set_output(output)
+        with work.hashing(model.base.tensors.values()):
+            work.use_torch()
+            from regraft.lora.apply import ApplyOptions, plan_application, publish_application
 
-            application = Application(runner, model, lora, scale, dtype, shard_size, trust_remote_code)
-        if dry_run:
-            return application.preview(target)
-        with runner.staged(target) as stage:
-            return application.run(stage)
+            checkpoint, options = work.load(model), ApplyOptions(scale, dtype, base_as, shard_size)
+            applied, plan = plan_application(work, checkpoint, opened, options)
+        return publish_application(work, checkpoint, opened, options, applied, plan)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import regex
 from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat, PositiveInt
 
-from regraft.errors import RegraftError, refuse_if
+from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, validated
 
 PEFT_VERSION = "0.22.0"
@@ -106,6 +106,16 @@ class PeftConfig(BaseModel):
     lora_bias: bool = False
     ensure_weight_tying: bool = False
 
+    @property
+    def version(self) -> tuple[int, ...]:
+        """The major and minor version of the PEFT that saved it. Those before 0.18 did not say."""
+        return tuple(map(int, re.findall(r"[0-9]{1,6}", self.peft_version or "0")[:2]))
+
+    @property
+    def transposes_every_stack(self) -> bool:
+        """Before 0.19, PEFT read any stack of experts as [experts, in, out], whatever its module said."""
+        return self.version < (0, 19)
+
     def rank_of(self, name: str) -> int:
         return int(_first_match(self.rank_pattern, name, self.r))
 
@@ -128,6 +138,10 @@ class PeftConfig(BaseModel):
     def saves(self, name: str) -> bool:
         """Whether a module or tensor is at or under one that is stored whole."""
         return any(f".{module}." in f".{name}." for module in self.saved_modules)
+
+    def saved_by_suffix(self, name: str) -> bool:
+        """Older versions of PEFT matched modules_to_save inside a word, so that `norm` took in `input_layernorm`."""
+        return any(f"{module}." in f"{name}." for module in self.modules_to_save or [])
 
     def targets(self, module: str) -> bool | None:
         """Whether a module gets a LoRA; None where the config leaves that to PEFT's defaults."""
@@ -160,13 +174,14 @@ class PeftConfig(BaseModel):
         if not chosen:
             return True
         lists = [self.layers_pattern] if isinstance(self.layers_pattern, str) else self.layers_pattern
-        found = (search(rf"(?:^|\.)(?:{name})\.(?P<index>\d+)\.", module) for name in lists or [r"(?<=\.)[^.]*"])
-        return next((int(match["index"]) in chosen for match in found if match), False)
+        matches = (search(rf"(?:^|\.)(?:{name})\.(?P<index>\d+)\.", module) for name in lists or [r"(?<=\.)[^.]*"])
+        return next((int(match["index"]) in chosen for match in matches if match), False)
 
 
 def read_peft_config(content: Json, label: str) -> PeftConfig:
     kind = str(content.get("peft_type") or "LORA")
-    refuse_if([f"its peft_type is {kind}, and regraft reads only LORA."] * (kind != "LORA"), f"{label} is not a LoRA")
+    if kind != "LORA":
+        raise RegraftError(f"{label} is not a LoRA", [f"its peft_type is {kind}, and regraft reads only LORA."])
     return validated(PeftConfig, {key: value for key, value in content.items() if value is not None}, label)
 
 

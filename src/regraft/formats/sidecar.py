@@ -16,6 +16,10 @@ SIDECAR = "regraft_adapter.json"
 EXTRA_TENSORS = "regraft_extra.safetensors"
 PATCH = "regraft_patch.safetensors"
 
+_VERSION = 2
+_SCALING = {"lora_alpha": 8, "alpha_pattern": {}, "use_rslora": False}
+"""With PEFT's defaults."""
+
 FloatName = Literal["bfloat16", "float16", "float32", "float64"]
 
 
@@ -23,14 +27,22 @@ class Binding(Record):
     """The base that an adapter belongs to."""
 
     fingerprint: Fingerprint
+    components: Fingerprint | None = None
+    """The weights beside the base's own. A live model has none to show."""
+    settings: dict[str, dict[str, Any]] | None = None
+    """The base's config and other settings, by their files."""
+    scaling: dict[str, Any] | None = None
+    """The fields of the adapter's own config that scale its change."""
     source: str | None = None
-    """What it was called, for messages."""
+    """What the base was called, for messages."""
     label: str | None = None
     """The caller's own id for it."""
     loaded_as: str | None = None
     """A live base's dtype or quantisation."""
+    dtype: FloatName | None = None
+    """The dtype that a quantised base had before it was quantised."""
     origin: Fingerprint | None = None
-    """That of the checkpoint which a live base was loaded from, where loading changed the values."""
+    """The fingerprint of the checkpoint which a live base was loaded from, where loading changed the values."""
     seal: str | None = None
     """A hash of the names, shapes and configs that were found to fit. While they stand, they need no second look."""
 
@@ -53,9 +65,9 @@ class Patch(Record):
     keys: list[str]
     """The fine-tune's names on disk."""
     fingerprint: Fingerprint
-    """The fine-tune's."""
+    """The fine-tune's fingerprint."""
     digest: str
-    """Of `tensors`, and of every tensor in the adapter's folder."""
+    """The hash of `tensors`, and of every tensor in the adapter's folder."""
 
 
 class AdapterTarget(Record):
@@ -87,7 +99,7 @@ class Schema(Record):
 
 class Sidecar(Record):
     format: Literal["regraft-adapter"] = "regraft-adapter"
-    version: int = 1
+    version: int = _VERSION
     model_class: str | None = None
     """The class whose module names the adapter uses."""
     config: dict[str, Any] | None = None
@@ -100,12 +112,23 @@ class Sidecar(Record):
     patch: Patch | None = None
     live: Schema | None = None
 
+    def describing(self, config: Json, extra_tensors: list[str]) -> "Sidecar":
+        """The sidecar to write beside this adapter config and these extra tensors."""
+        base = self.base and self.base.model_copy(update={"scaling": scaling_of(config) or None, "seal": None})
+        return self.model_copy(update={"version": _VERSION, "base": base, "extra_tensors": extra_tensors})
+
     def sealed(self, tensors: Mapping[str, Value], config: Json, base_config: Json) -> "Sidecar":
         assert self.base is not None
         specs = {name: (value.spec.dtype, value.spec.shape) for name, value in tensors.items()}
-        own = self.model_dump(mode="json", exclude={"base", "live"})
-        seal = file_digest(json.dumps([specs, config, base_config, own], sort_keys=True).encode())
+        fields = self.model_dump(mode="json", exclude={"base", "live"})
+        seal = file_digest(json.dumps([specs, config, base_config, fields], sort_keys=True).encode())
         return self.model_copy(update={"base": self.base.model_copy(update={"seal": seal})})
 
     def as_file(self) -> bytes:
         return dump_json(self.model_dump(mode="json"))
+
+
+def scaling_of(config: Json) -> Json:
+    if not config:
+        return {}
+    return {field: default if config.get(field) is None else config[field] for field, default in _SCALING.items()}

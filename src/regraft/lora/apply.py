@@ -2,131 +2,158 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from regraft import wording
 from regraft.adapters.adapted import CHANGE, LOST
 from regraft.adapters.adapter import Adapter
-from regraft.adapters.merge import apply_adapter
+from regraft.adapters.merge import Applied, apply_adapter
 from regraft.adapters.rebuild import unlike_the_fine_tune
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.staging import Stage, Target
-from regraft.engine.runner import Runner
-from regraft.engine.writer import Plan, Tallies, write
+from regraft.engine.writer import Plan, Tallies, Written
 from regraft.errors import RegraftError
-from regraft.inputs import Model
 from regraft.lora.results import ApplyResult
-from regraft.models.classes import Classes
-from regraft.models.identity import fingerprint, identify
-from regraft.models.view import unchecked_warning, view_of
-from regraft.provenance import describe_inputs
+from regraft.models.identity import fingerprint
+from regraft.models.view import ModelView, unchecked_warning, view_of
 from regraft.tensors.spec import main_dtype
+from regraft.workspace import Workspace
 
 _WORRYING_LOSS = 0.25
 
 
-class Application:
-    def __init__(
-        self,
-        runner: Runner,
-        base: Model,
-        adapter: Adapter,
-        scale: float,
-        dtype: str | None,
-        shard_size: int,
-        trust_remote_code: bool,
-    ) -> None:
-        self.runner, self.classes, self.adapter, self.scale = runner, Classes(trust_remote_code), adapter, scale
-        self.options = {
-            "scale": scale,
-            "dtype": dtype,
-            "shard_size": shard_size,
-            "any_base": base.any_base,
-            "device": runner.device,
-        }
-        self.base = base.checkpoint(runner, self.classes)
-        self.applied = apply_adapter(
-            runner, self.classes, self.base, adapter, strength=scale, dtype=dtype, any_base=base.any_base, tallied=True
+@dataclass(frozen=True)
+class ApplyOptions:
+    scale: float
+    dtype: str | None
+    base_as: str | None
+    shard_size: int
+
+
+def plan_application(
+    work: Workspace, base: Checkpoint, adapter: Adapter, options: ApplyOptions
+) -> tuple[Applied, Plan]:
+    applied = apply_adapter(
+        work.runner,
+        work.classes,
+        base,
+        adapter,
+        strength=options.scale,
+        dtype=options.dtype,
+        base_as=options.base_as,
+        any_base=work.any_base,
+        tallied=True,
+    )
+    plan = Plan.for_model(applied.checkpoint.tensors, applied.checkpoint.files, options.shard_size)
+    work.require_memory(f"Applying {adapter.label}", plan.need)
+    return applied, plan
+
+
+def publish_application(
+    work: Workspace, base: Checkpoint, adapter: Adapter, options: ApplyOptions, applied: Applied, plan: Plan
+) -> ApplyResult:
+    result = _preview(work, base, adapter, options, applied, plan)
+    recorded = vars(options) | {"any_base": work.any_base, "device": work.runner.device}
+    if work.dry_run:
+        return work.publish(plan, applied.account, result, recorded)
+    written = work.write(plan)
+    result = _measured(work, adapter, options, applied, written, result)
+    return work.publish(written, applied.account, result, recorded)
+
+
+def _preview(
+    work: Workspace, base: Checkpoint, adapter: Adapter, options: ApplyOptions, applied: Applied, plan: Plan
+) -> ApplyResult:
+    def named(action: str) -> list[str]:
+        return [entry.tensor for entry in applied.account if entry.action == action]
+
+    output, view = applied.checkpoint, view_of(work.runner, base, work.classes.own(base))
+    kept = _kept(view, adapter, applied, named("copied"))
+    return ApplyResult(
+        base=base.label,
+        adapter=adapter.label,
+        output=work.target.label,
+        dry_run=True,
+        scale=options.scale,
+        dtype=main_dtype(value.spec for value in output.tensors.values()),
+        size=plan.nbytes,
+        shards=plan.shards,
+        merged=named("merged"),
+        replaced=named("replaced"),
+        dropped=named("dropped"),
+        copied=len(named("copied")),
+        kept=kept,
+        rounded=len(named("rounded")),
+        bound=adapter.sidecar.base is not None,
+        spared=applied.spared,
+        notes=[*output.notes, *_notes(adapter, options, applied, kept)],
+        warnings=[*output.warnings, *unchecked_warning(view)],
+    )
+
+
+def _kept(base: ModelView, adapter: Adapter, applied: Applied, copied: list[str]) -> list[str]:
+    """The base's weights that training never saw: those that the class does not load, or that the fine-tune lacks."""
+    patch = adapter.sidecar.patch
+    if patch and applied.rebuilt:
+        in_fine_tune = set(patch.keys)
+        return [key for key in copied if key not in in_fine_tune]
+    return [key for key in copied if key in base.unknown and not base.architecture.is_stale(key)]
+
+
+def _notes(adapter: Adapter, options: ApplyOptions, applied: Applied, kept: list[str]) -> Iterator[str]:
+    placement = applied.placement
+    whole = [*placement.replacements, *placement.token_rows, *adapter.extra, *adapter.components]
+    if options.scale != 1 and whole:
+        yield f"--scale changed only the low-rank part. These were replaced in full: {wording.listing(whole, 3)}."
+    if options.scale != 1 and adapter.is_dora:
+        yield "--scale multiplied the whole DoRA change, of magnitude and of direction alike."
+    if adapter.files:
+        yield f"Took {wording.listing(adapter.files)} from the adapter."
+    if applied.spared:
+        yield f"--dtype spared what is stored wider than the rest: {wording.listing(applied.spared, 3)}."
+    if kept:
+        yield f"Kept the base's {wording.listing(kept, 2)}, which the adapter has no change for."
+    if adapter.sidecar.base is None:
+        yield f"{adapter.label} is not bound, so nothing but its shapes says that this is its base."
+        if not (
+            options.base_as or placement.view.checkpoint.sources[0].decoded or placement.view.architecture.unchecked
+        ):
+            yield "If it was trained in 4 or 8 bits (QLoRA), --base-as gives the model that was trained."
+
+
+def _measured(
+    work: Workspace, adapter: Adapter, options: ApplyOptions, applied: Applied, written: Written, result: ApplyResult
+) -> ApplyResult:
+    """The result with what the saved values show."""
+    saved = replace(applied.checkpoint, tensors=written.tensors)
+    lost, warnings = _lost_share(written.tallies), list(result.warnings)
+    if lost is not None and lost > _WORRYING_LOSS:
+        warnings.append(
+            f"The change is small for {result.dtype}: rounding puts it off by {wording.percent(lost)}. "
+            "Use --dtype float32 to keep it."
         )
-        self.output = self.applied.checkpoint
-        self.plan = Plan.for_model(self.output.tensors, self.output.files, shard_size)
-        runner.require_room(f"Applying {adapter.label}", self.plan.need)
+    identity = fingerprint(work.runner, view_of(work.runner, saved, work.classes.own(saved)))
+    if applied.rebuilt:
+        _require_rebuilt(work, adapter, applied, applied.rebuilt if options.dtype else saved)
+    measured = {
+        "dry_run": False,
+        "lost_to_rounding": lost,
+        "fingerprint": identity.id,
+        "exact": bool(applied.rebuilt) and not options.dtype,
+        "warnings": warnings,
+    }
+    return result.model_copy(update=measured)
 
-    def preview(self, target: Target) -> ApplyResult:
-        named: dict[str, list[str]] = {action: [] for action in ("merged", "replaced", "dropped", "copied")}
-        for entry in self.applied.account:
-            named[entry.action].append(entry.tensor)
-        view = view_of(self.runner, self.base, self.classes.own(self.base))
-        return ApplyResult(
-            base=self.base.label,
-            adapter=self.adapter.label,
-            output=target.label,
-            dry_run=True,
-            scale=self.scale,
-            dtype=main_dtype(value.spec for value in self.output.tensors.values()),
-            size=self.plan.nbytes,
-            shards=self.plan.shards,
-            merged=named["merged"],
-            replaced=named["replaced"],
-            dropped=named["dropped"],
-            copied=len(named["copied"]),
-            spared=self.applied.spared,
-            notes=[*self.output.notes, *self._notes()],
-            warnings=[*self.output.warnings, *unchecked_warning(view)],
+
+def _require_rebuilt(work: Workspace, adapter: Adapter, applied: Applied, model: Checkpoint) -> None:
+    assert adapter.sidecar.patch is not None
+    view = view_of(work.runner, model, work.classes.like(model, applied.placement.view.architecture))
+    if wrong := unlike_the_fine_tune(work.runner, adapter.sidecar.patch, view):
+        raise RegraftError(
+            f"{adapter.label} does not rebuild its fine-tune: {wording.listing(wrong, 3)} came out different. "
+            "Its patch is damaged; download it again."
         )
-
-    def run(self, stage: Stage) -> ApplyResult:
-        written = write(self.runner, stage, self.plan)
-        saved = replace(self.output, tensors=written.tensors)
-        lost = _lost_share(written.tallies)
-        result = self.preview(stage.target)
-        warnings = result.warnings
-        if lost is not None and lost > _WORRYING_LOSS:
-            warnings = [
-                *warnings,
-                f"The change is small for {result.dtype}: rounding puts it off by {wording.percent(lost)}. "
-                "Use --dtype float32 to keep it.",
-            ]
-        identity = fingerprint(self.runner, view_of(self.runner, saved, self.classes.own(saved)))
-        self._check_rebuilt(saved)
-        result = result.model_copy(
-            update={
-                "dry_run": False,
-                "lost_to_rounding": lost,
-                "fingerprint": identity.id,
-                "exact": bool(self.applied.rebuilt) and not self.options["dtype"],
-                "warnings": warnings,
-            }
-        )
-        inputs = describe_inputs(self.runner, "base", self.base, identify(self.runner, self.classes, self.base))
-        inputs += describe_inputs(self.runner, "adapter", self.adapter.checkpoint)
-        written.publish("apply", self.options, inputs, self.applied.account, result)
-        return result
-
-    def _check_rebuilt(self, saved: Checkpoint) -> None:
-        patch, rebuilt = self.adapter.sidecar.patch, self.applied.rebuilt
-        if patch is None or rebuilt is None:
-            return
-        model = rebuilt if self.options["dtype"] else saved
-        view = view_of(self.runner, model, self.classes.like(model, self.applied.placement.view.architecture))
-        if wrong := unlike_the_fine_tune(self.runner, patch, view):
-            raise RegraftError(
-                f"{self.adapter.label} does not rebuild its fine-tune: {wording.listing(wrong, 3)} came out different. "
-                "Its patch is damaged; download it again."
-            )
-
-    def _notes(self) -> Iterator[str]:
-        placement = self.applied.placement
-        if self.scale != 1 and (whole := [*placement.replacements, *placement.token_rows, *self.adapter.extra]):
-            yield f"--scale changed only the low-rank part. These were replaced in full: {wording.listing(whole, 3)}."
-        if self.scale != 1 and self.adapter.config.use_dora:
-            yield "--scale multiplied the whole DoRA change, of magnitude and of direction alike."
-        if self.adapter.files:
-            yield f"Took {wording.listing(self.adapter.files)} from the adapter."
-        if self.applied.spared:
-            yield f"--dtype spared what is stored wider than the rest: {wording.listing(self.applied.spared, 3)}."
 
 
 def _lost_share(tallies: Tallies) -> float | None:
-    change, lost = (sum(amount for (_, kind), amount in tallies.items() if kind == own) for own in (CHANGE, LOST))
+    change, lost = (sum(amount for (_, of), amount in tallies.items() if of == kind) for kind in (CHANGE, LOST))
     return math.sqrt(lost / change) if change else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from regraft.adapters.adapted import Form
+from regraft.adapters.adapter import Factors
 from regraft.tensors.derived import Computed
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import Value
@@ -23,6 +24,9 @@ class LowRank:
     @property
     def rank(self) -> int:
         return max(self.least_rank, *(right.spec.shape[0] for _, right in self.parts.values()))
+
+    def factors(self, *, for_embedding: bool = False) -> Factors:
+        return Factors(*self.packed(), for_embedding)
 
     def packed(self) -> tuple[Value, Value]:
         """A and B: the inverse of `Form.unpack`."""

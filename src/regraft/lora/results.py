@@ -115,6 +115,11 @@ class ApplyResult(Result):
     replaced: list[str]
     dropped: list[str]
     copied: int
+    kept: list[str] = []
+    """Those of the copied tensors that the model's class does not load, such as a draft head."""
+    rounded: int = 0
+    """The tensors that `base_as` rounded and the adapter does not change."""
+    bound: bool = False
     spared: list[str]
     """The tensors that stayed wider than `dtype`."""
     lost_to_rounding: float | None = None

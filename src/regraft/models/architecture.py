@@ -118,9 +118,13 @@ class Architecture:
             return False
         if any(re.search(pattern, key) for pattern in _STALE_BUFFERS):
             return True
-        skipped = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
         in_module = any(prefix + owner_of(key) in self.modules for prefix in ("", self.trunk))
-        return in_module and any(re.search(pattern, key) for pattern in skipped)
+        return in_module and self.skips(key)
+
+    def skips(self, key: str) -> bool:
+        """Whether the class expects this key in a checkpoint, and does not load it."""
+        patterns = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        return any(re.search(pattern, key) for pattern in patterns)
 
     def may_lack(self, name: str) -> bool:
         patterns = getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()

@@ -22,8 +22,8 @@ def show_check(result: CheckResult) -> Iterator[RenderableType]:
     if result.ok:
         relation = "is bound to" if result.bound else "fits"
         yield text(f"{result.adapter} is sound{where}, and {relation} {result.base}", "bold")
-        command, output = (["apply"], "merged") if result.bound else (["adapter", "bind"], "bound")
-        yield next_step(*command, result.base, result.adapter, "-o", output)
+        if result.bound:
+            yield next_step("apply", result.base, result.adapter, "-o", "merged")
         return
     yield text(f"{result.adapter} is not safe to use on {result.base}{where}", "bold red")
     yield from (labelled("  fault", fault, "red") for fault in result.faults)

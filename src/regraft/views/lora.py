@@ -49,6 +49,7 @@ def show_apply(result: ApplyResult) -> Iterator[RenderableType]:
             ("rounding", f"puts the change off by {wording.percent(lost)}" if lost else None),
             ("replaced", names(result.replaced)),
             ("dropped", names(result.dropped)),
+            ("only rounded", wording.count(result.rounded, "tensor") if result.rounded else None),
             ("copied", wording.count(result.copied, "tensor")),
         ]
     )

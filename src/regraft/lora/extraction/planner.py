@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from regraft import wording
 from regraft.adapters.adapter import read_adapter
 from regraft.adapters.merge import apply_adapter
-from regraft.adapters.rebuild import patch_digest
 from regraft.checkpoint.checkpoint import Location
 from regraft.checkpoint.config import affects_outputs
-from regraft.checkpoint.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_checkpoint
+from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.staging import Stage, Target
 from regraft.checks.compare import compare_live
 from regraft.checks.results import Comparison
@@ -22,23 +20,20 @@ from regraft.engine import progress
 from regraft.engine.runner import Runner
 from regraft.engine.writer import Plan, write
 from regraft.errors import RegraftError, refuse_if
-from regraft.formats.jsonfiles import dump_json
-from regraft.formats.sidecar import EXTRA_TENSORS, PATCH, SIDECAR, Binding, Patch, Sidecar
 from regraft.inputs import Model
 from regraft.lora.extraction.needs import needs
 from regraft.lora.extraction.obstacles import obstacles
 from regraft.lora.extraction.options import LEAST_TOKENS, ExtractOptions
-from regraft.lora.extraction.packing import Packer
-from regraft.lora.extraction.patching import Corrections, make_corrections
 from regraft.lora.extraction.rounds import Factoring, Unit
 from regraft.lora.extraction.selection import TensorSelection, factorable
 from regraft.lora.extraction.sizing import room_for_factors
 from regraft.lora.extraction.statistics import GROUP_BYTES
 from regraft.lora.extraction.svd_jobs import FactorRequest
 from regraft.lora.extraction.tailoring import Reading, fit_at_rank, fit_within, tune_together
+from regraft.lora.packing import Corrections, Packing, make_corrections, pack
 from regraft.lora.results import ExtractResult
 from regraft.models.classes import Classes, task_type
-from regraft.models.identity import fingerprint, identify
+from regraft.models.identity import identify
 from regraft.models.running.footprint import require_free, room_for
 from regraft.models.running.live import load_live
 from regraft.models.running.probes import gather
@@ -88,15 +83,15 @@ class Extraction:
 
         rounds_twice = settings.exact and self._refine(factoring)
         changes = factoring.changes()
-        packer = Packer(self.pairing, changes, selection.whole, portable=settings.portable)
+        packer = pack(self.pairing, changes, selection.whole, portable=settings.portable)
         corrections = None
         if settings.exact:
-            corrections = make_corrections(runner, stage.scratch, self.pairing, changes, selection.whole, rounds_twice)
+            corrections = make_corrections(runner, stage.scratch, packer, rounds_twice)
         plan = self._plan(packer, selection, corrections)
         written = write(runner, stage, plan)
 
-        self.notes += selection.notes(packer)
-        self.warnings += selection.warnings()
+        self.notes += [*selection.notes(packer), *packer.notes]
+        self.warnings += [*selection.warnings(), *packer.warnings]
         comparison = None
         if reading and reading.live.predicts and selection.has_every_shape:
             comparison = self._judge(stage, reading, held_out)
@@ -162,37 +157,15 @@ class Extraction:
             progress.display.get().warn(self.warnings[-1])
         return factoring.refine()
 
-    def _plan(self, packer: Packer, selection: TensorSelection, corrections: Corrections | None) -> Plan:
-        runner, pairing, tensors = self.runner, self.pairing, packer.tensors()
-        patch = None
-        if corrections:
-            patch = Patch(
-                tensors=corrections.entries,
-                keys=list(self.tuned.tensors),
-                fingerprint=fingerprint(runner, pairing.tuned),
-                digest=patch_digest(runner, corrections.entries, tensors, selection.extra, corrections.tensors),
-            )
-        sidecar = Sidecar(
-            model_class=pairing.tuned.architecture.class_name,
-            config=self.tuned.config if self.sides.changes.config and selection.has_every_shape else None,
-            overwrites=packer.overwrites,
-            extra_tensors=list(selection.extra),
-            base=Binding(fingerprint=fingerprint(runner, pairing.base), source=self.base.label),
-            patch=patch,
-        )
-        weights = {ADAPTER_WEIGHTS: tensors} | ({EXTRA_TENSORS: selection.extra} if selection.extra else {})
-        weights |= {PATCH: corrections.tensors} if corrections else {}
-        config = packer.config()
-        files = {
-            ADAPTER_CONFIG: dump_json(config),
-            SIDECAR: sidecar.sealed(tensors, config, self.base.config).as_file(),
-        }
-        return Plan(weights, (self.sides.files if selection.has_every_shape else {}) | files)
+    def _plan(self, packer: Packing, selection: TensorSelection, corrections: Corrections | None) -> Plan:
+        config = self.tuned.config if self.sides.changes.config and selection.has_every_shape else None
+        files = self.sides.files if selection.has_every_shape else {}
+        return packer.plan(self.runner, extra=selection.extra, files=files, config=config, corrections=corrections)
 
     def _judge(self, stage: Stage, reading: Reading, held_out: list[Passage]) -> Comparison:
         """The adapter as it was saved and as PEFT will use it, on text that it was not fitted to."""
         saved = read_adapter(open_checkpoint(Location(stage.target.label, stage.output)))
-        plain = replace(saved, sidecar=saved.sidecar.model_copy(update={"patch": None, "base": None}))
+        plain = saved.unbound()
         dtype = str(reading.live.model.dtype).removeprefix("torch.")
         merged = apply_adapter(self.runner, self.classes, self.base, plain, dtype=dtype).checkpoint
         restored = load_live(self.runner, self.classes, merged, self.tuned.files)
@@ -204,7 +177,7 @@ class Extraction:
         verdict: str,
         factoring: Factoring,
         selection: TensorSelection,
-        packer: Packer,
+        packer: Packing,
         plan: Plan,
         corrections: Corrections | None,
         comparison: Comparison | None,
@@ -216,19 +189,18 @@ class Extraction:
         cut = [unit for unit, own in zip(selection.units, modules, strict=True) if not own.within_rounding]
         if error is not None and not corrections:
             self.warnings += self._losses(factoring, [unit for unit in cut if not factoring.covers(unit)], error)
-        config = packer.config()
         measured = {
             "dry_run": False,
             "verdict": verdict,
-            "task_type": config["task_type"],
+            "task_type": packer.task,
             "carried": [*selection.whole, *selection.extra],
             "left_out": list(selection.left_out),
-            "rank": config["r"] if modules else None,
+            "rank": packer.rank if modules else None,
             "error": error,
             "error_by_rank": factoring.error_by_rank(),
             "worst_error": worst and worst.error,
             "worst_module": worst and worst.name,
-            "parameters": sum(value.spec.numel for value in plan.weights[ADAPTER_WEIGHTS].values()),
+            "parameters": sum(value.spec.numel for value in packer.tensors.values()),
             "size": plan.nbytes,
             "modules": modules,
             "patch": corrections.summary() if corrections else None,

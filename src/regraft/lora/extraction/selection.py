@@ -8,8 +8,8 @@ from regraft.delta.pairing import Pairing
 from regraft.delta.survey import Finding, Kind, Subject
 from regraft.formats.receipt import Entry
 from regraft.lora.extraction.options import ExtractOptions
-from regraft.lora.extraction.packing import Packer, can_factor, is_portable
 from regraft.lora.extraction.rounds import Unit
+from regraft.lora.packing import Packing, can_factor, is_portable
 from regraft.tensors.value import Value
 
 _FILTERS, _PORTABLE = "--include and --exclude", "--portable and its limits"
@@ -105,7 +105,7 @@ class TensorSelection:
         yield from (f"{key} is changed or new, and is no part of the class." for key in self.extra)
         yield from (f"{unit.names[0]} changed at more than a low rank." for unit in self.units if not unit.finding.rank)
 
-    def account(self, packer: Packer) -> Iterator[Entry]:
+    def account(self, packer: Packing) -> Iterator[Entry]:
         factored = {name for unit in self.units for name in unit.names}
         companions = set(packer.companions)
         for name in (*self.pairing.tuned.tensors, *self.pairing.tuned.unknown):
@@ -126,7 +126,7 @@ class TensorSelection:
         for name in self.only_in_base:
             yield Entry(tensor=name, action="unchanged", reason="only in the base")
 
-    def notes(self, packer: Packer) -> Iterator[str]:
+    def notes(self, packer: Packing) -> Iterator[str]:
         pairing = self.pairing
         if absent := [name for name in self.only_in_base if not pairing.base.architecture.is_stale(name)]:
             parts = dict.fromkeys(pairing.outermost_absent(name) for name in absent)

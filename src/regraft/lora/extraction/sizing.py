@@ -4,11 +4,11 @@ from regraft import wording
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.lora.extraction.options import ExtractOptions
-from regraft.lora.extraction.packing import Packer
 from regraft.lora.extraction.rounds import form_of
 from regraft.lora.extraction.selection import TensorSelection
 from regraft.lora.extraction.tailoring import costs_of
 from regraft.lora.lowrank import LowRank
+from regraft.lora.packing import pack
 from regraft.tensors.derived import Joined
 from regraft.tensors.spec import Spec
 
@@ -42,6 +42,6 @@ def _overhead(selection: TensorSelection, settings: ExtractOptions) -> int:
         blank = Joined(Spec(settings.dtype, (unit.side, 0)), ())
         for name in unit.names:
             changes[name] = LowRank(form_of(pairing, name), pairing.tuned.tensors[name].spec.shape, {0: (blank, blank)})
-    files = {"adapter": Packer(pairing, changes, selection.whole).tensors()}
+    files = {"adapter": pack(pairing, changes, selection.whole).tensors}
     factors = sum(cost * unit.side for unit, cost in costs_of(selection.units, settings.dtype).items())
     return Plan(files | ({"extra": selection.extra} if selection.extra else {}), {}).nbytes - factors

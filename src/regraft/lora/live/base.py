@@ -1,7 +1,9 @@
 """A live model's base: which model it is, and how it relates to the checkpoint that it was loaded from."""
 
+import json
+import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,39 +13,60 @@ from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.dequantise import quantisation_of
 from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.locations import cached
+from regraft.checkpoint.settings import settings_to_bind
 from regraft.engine.digests import same_values, table_of
 from regraft.engine.job import Job
-from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.formats.fingerprint import Fingerprint
 from regraft.formats.sidecar import Binding
-from regraft.lora.live.inventory import is_quantised
+from regraft.lora.live.inventory import Inventory, base_tensors, is_quantised
+from regraft.models import identity
 from regraft.models.classes import twin_of
-from regraft.models.identity import fingerprint
 from regraft.models.view import ModelView, view_of
+from regraft.options import PathLike
 from regraft.tensors.derived import Resident, cast
 from regraft.tensors.names import owner_of
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import main_dtype
 from regraft.tensors.value import Value
+from regraft.workspace import Workspace
+
+_ON_CPU = {"device": "cpu"}
 
 
 class LiveBase:
-    def __init__(self, runner: Runner, model: Any, tensors: Mapping[str, Tensor]) -> None:
-        self.runner, self.model, self.tensors = runner, model, tensors
+    def __init__(self, work: Workspace, model: Any, tensors: Mapping[str, Tensor]) -> None:
+        work.use_torch()
+        self.work, self.runner, self.model, self.tensors = work, work.runner, model, tensors
         self.source: str = getattr(model, "name_or_path", "")
-        checkpoint = Checkpoint("the model", {name: Resident.of(own) for name, own in tensors.items()}, {}, ())
-        self.view = view_of(runner, checkpoint, twin_of(model, checkpoint))
+        checkpoint = Checkpoint("the model", {name: Resident.of(tensor) for name, tensor in tensors.items()}, {}, ())
+        self.view = view_of(self.runner, checkpoint, twin_of(model, checkpoint))
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
         """In a live model, a tensor that the class does not know still counts: a quantised weight's scales, say."""
         return table_of(self.runner, self.view.as_saved() | dict(self.view.unknown))
 
+    @property
+    def configured(self) -> Checkpoint:
+        """Its tensors with its config as it stands now."""
+        if self.view.architecture.unchecked:
+            return self.view.checkpoint
+        return self.view.checkpoint.with_config(json.loads(self.model.config.to_json_string(use_diff=False)))
+
+    @property
+    def hub_id(self) -> str | None:
+        """Its name on the Hub, even if it was loaded by the path of its folder in the cache."""
+        return self._origin.checkpoint.sources[0].location.hub_id if self._origin else None
+
     def binding(self, label: str | None, replaced: Collection[str]) -> Binding:
+        states = (getattr(self.tensors[name], "quant_state", None) for name in sorted(self._quantised))
+        dtype: Any = next((str(state.dtype).removeprefix("torch.") for state in states if state), None)
         return Binding(
             fingerprint=self.fingerprint,
-            source=self.source or None,
+            settings=settings_to_bind(self.configured),
+            dtype=dtype,
+            source=self.hub_id or self.source or None,
             label=label,
             loaded_as=self.loaded_as,
             origin=self.origin_fingerprint(replaced),
@@ -59,7 +82,7 @@ class LiveBase:
         return " ".join(filter(None, [getattr(method, "value", method), kind]))
 
     def origin_fingerprint(self, replaced: Collection[str]) -> Fingerprint | None:
-        """That of the checkpoint, if loading changed its values and the model really is that checkpoint."""
+        """The checkpoint's fingerprint, if loading changed its values and the model really is that checkpoint."""
         if self._origin is None:
             return None
         stored = self._origin.tensors
@@ -69,8 +92,8 @@ class LiveBase:
         )
         if not (is_narrower or self._quantised) or any(self._unlike_origin(names)):
             return None
-        found = fingerprint(self.runner, self._origin)
-        return None if found == self.fingerprint else found
+        original = identity.fingerprint(self.runner, self._origin)
+        return None if original == self.fingerprint else original
 
     def resized(self) -> list[str]:
         """Tables that have gained or lost rows since loading. Their new rows exist nowhere else."""
@@ -94,7 +117,7 @@ class LiveBase:
 
     @cached_property
     def _quantised(self) -> set[str]:
-        return {name for name, own in self.tensors.items() if isinstance(own, nn.Parameter) and is_quantised(own)}
+        return {name for name, one in self.tensors.items() if isinstance(one, nn.Parameter) and is_quantised(one)}
 
     @cached_property
     def _origin(self) -> ModelView | None:
@@ -119,3 +142,22 @@ def _is_loaded_from(reader: Reader, stored: Value, live: Value) -> bool:
             if same_values(reader, cast(stored, dtype, "") if live.spec.is_float else stored, live):
                 return True
     return False
+
+
+@contextmanager
+def base_of(inventory: Inventory) -> Iterator[LiveBase]:
+    with Workspace("AdapterRecord", _ON_CPU) as work:
+        yield LiveBase(work, inventory.model, inventory.base)
+
+
+def fingerprint(model: PathLike | nn.Module, *, trust_remote_code: bool = False) -> Fingerprint:
+    """Which model this is, for a stored model or a live one. That of a PEFT model is its base's.
+
+    Resharding, saving again, loading and a lossless upcast all leave it the same.
+    """
+    with Workspace("fingerprint", locals() | _ON_CPU) as work:
+        if not isinstance(model, str | os.PathLike):
+            return LiveBase(work, *base_tensors(model)).fingerprint
+        checkpoint = work.load(work.open_model("model", model))
+        architecture = work.classes.own(checkpoint)
+        return identity.fingerprint(work.runner, view_of(work.runner, checkpoint, architecture))

@@ -17,7 +17,7 @@ from regraft import wording
 from regraft.adapters.adapter import unwrapped
 from regraft.errors import RegraftError
 from regraft.formats.sidecar import AdapterTarget, Schema, TensorSchema
-from regraft.tensors.names import WRAPPERS, ancestors
+from regraft.tensors.names import ancestors, layer_of, without_wrappers
 from regraft.tensors.spec import Spec
 
 _SAVED = "modules_to_save"
@@ -49,12 +49,12 @@ class Inventory:
                 self.overwrites.append(name)
 
     def other_trainables(self) -> list[str]:
-        own = set(map(id, self.adapter.values()))
+        recorded = set(map(id, self.adapter.values()))
         names = {id(tensor): name for name, tensor in reversed(self.base.items())}
         return [
             names.get(id(tensor), name)
             for name, tensor in self.model.named_parameters()
-            if tensor.requires_grad and id(tensor) not in own
+            if tensor.requires_grad and id(tensor) not in recorded
         ]
 
     def schema(self) -> Schema:
@@ -74,27 +74,28 @@ def take_inventory(wrapper: nn.Module, adapter_name: str | None) -> Inventory:
         raise RegraftError(f"The model has no adapter called {name!r}; it has {wording.listing(configs)}.")
     if configs[name].peft_type != "LORA":
         raise RegraftError(f"The adapter is a {configs[name].peft_type.value}, and regraft records only LoRA.")
-    found = Inventory(model, name, configs[name], targets=list(_targets(model, name)))
+    inventory = Inventory(model, name, configs[name], targets=list(_targets(model, name)))
     containers = _containers(model)
-    adapted = {target.name for target in found.targets}
+    adapted = {target.name for target in inventory.targets}
     for key, tensor in _state(model).items():
         if container := next((module for module in ancestors(key) if module in containers), None):
             path, _, attribute = container.rpartition(".")
             owner, _, rest = key.removeprefix(f"{container}.").partition(".")
             if owner == name and containers[container]:
-                found.adapter[_file_key(path, attribute, rest)] = tensor
-                found.replaced += [f"{path}.{rest}"] * (attribute == _SAVED)
+                inventory.adapter[_file_key(path, attribute, rest)] = tensor
+                if attribute == _SAVED:
+                    inventory.replaced.append(f"{path}.{rest}")
             continue
         plain = unwrapped(key.replace(".original_module.", "."))
-        found.base[plain], found._keys[plain] = tensor, key
+        inventory.base[plain], inventory._keys[plain] = tensor, key
         is_own_bias = key.endswith(".base_layer.bias") and plain.removesuffix(".bias") in adapted
         is_any_bias = key.endswith("bias") and isinstance(tensor, nn.Parameter) and ".original_module." not in key
-        if {"lora_only": is_own_bias, "all": is_any_bias}.get(found.config.bias):
-            found.adapter[key] = tensor
-            found.replaced.append(plain)
-    if not found.adapter:
+        if {"lora_only": is_own_bias, "all": is_any_bias}.get(inventory.config.bias):
+            inventory.adapter[key] = tensor
+            inventory.replaced.append(plain)
+    if not inventory.adapter:
         raise RegraftError(f"The adapter {name!r} has no tensors in this model.")
-    return found
+    return inventory
 
 
 def base_tensors(wrapper: nn.Module) -> tuple[Any, dict[str, Tensor]]:
@@ -114,20 +115,19 @@ def unwrap(model: Any) -> tuple[Any, dict[str, Any]]:
 
 def layer_count(names: Collection[str]) -> int:
     """The numbered blocks at the top of the model, in its encoder and decoder together."""
-    firsts = (next((own for own in ancestors(name) if own.rpartition(".")[2].isdecimal()), None) for name in names)
-    return len(set(firsts) - {None})
+    return len({place.module for place in map(layer_of, names) if place and place.rest})
 
 
 def is_quantised(weight: Tensor) -> bool:
     return hasattr(weight, "quant_state") or not Spec.of(weight).is_float
 
 
-def _clean(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
-
-
 def _state(model: nn.Module) -> dict[str, Tensor]:
-    state = {_clean(key): own for key, own in model.state_dict(keep_vars=True).items() if isinstance(own, Tensor)}
+    state = {
+        without_wrappers(key): value
+        for key, value in model.state_dict(keep_vars=True).items()
+        if isinstance(value, Tensor)
+    }
     if absent := [key for key, tensor in state.items() if tensor.is_meta]:
         raise RegraftError(f"The model's values are not all in memory: {wording.listing(absent, 2)} is offloaded.")
     return state
@@ -145,7 +145,7 @@ def _containers(model: nn.Module) -> dict[str, bool]:
     """The places where PEFT keeps tensors by adapter name, and whether those belong in the adapter's file."""
     containers: dict[str, bool] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        path = _clean(name)
+        path = without_wrappers(name)
         if isinstance(module, LoraLayer):
             containers |= {f"{path}.{child}": True for child in module._modules if child != "base_layer"}
         elif isinstance(module, ModulesToSaveWrapper):
@@ -171,13 +171,12 @@ def _targets(model: nn.Module, adapter: str) -> Iterator[AdapterTarget]:
         if adapter in module.r:
             parameter = getattr(module, "parameter_name", None)
             layer = module.get_base_layer()
-            weight = getattr(
-                layer, parameter or "in_proj_weight" * isinstance(layer, nn.MultiheadAttention) or "weight"
-            )
+            usual = "in_proj_weight" if isinstance(layer, nn.MultiheadAttention) else "weight"
+            weight = getattr(layer, parameter or usual)
             quantised = is_quantised(weight)
             dropout = dict(module.lora_dropout.items()).get(adapter)
             yield AdapterTarget(
-                name=".".join(filter(None, [unwrapped(_clean(name)), parameter])),
+                name=".".join(filter(None, [unwrapped(without_wrappers(name)), parameter])),
                 rank=module.r[adapter],
                 scale=float(module.scaling[adapter]),
                 dropout=dropout.p if isinstance(dropout, torch.nn.Dropout) else 0.0,

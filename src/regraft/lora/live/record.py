@@ -1,29 +1,32 @@
 """`AdapterRecord`: a live model's adapter, with everything needed to know where it may go back."""
 
+import dataclasses
+import json
+import math
 import os
+import re
 from collections.abc import Collection, Mapping
-from typing import Self
+from enum import Enum
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from regraft import wording
-from regraft.adapters.adapter import PREFIX, Adapter, unwrapped
-from regraft.checkpoint.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from regraft.adapters.adapter import Adapter, plan_folder, unwrapped
+from regraft.adapters.binding import scaling_faults
+from regraft.adapters.peft import PREFIX, PeftAdapter, peft_files
 from regraft.checkpoint.sidefiles import SideFiles
-from regraft.checkpoint.staging import Target, staged
 from regraft.engine.digests import digest_files
-from regraft.engine.runner import Runner
-from regraft.engine.writer import Plan, write
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.fingerprint import Fingerprint
-from regraft.formats.jsonfiles import Json, dump_json, parse_versioned
+from regraft.formats.jsonfiles import Json, parse_versioned
+from regraft.formats.peft_config import read_peft_config
 from regraft.formats.receipt import RECEIPT, Entry, Receipt
 from regraft.formats.sidecar import SIDECAR, AdapterTarget, Binding, Schema, Sidecar, TensorSchema
 from regraft.inputs import open_adapter
-from regraft.lora.editing.terms import targets_of
 from regraft.lora.live import validation
-from regraft.lora.live.describing import base_of, compare, config_of, describe
+from regraft.lora.live.base import base_of
 from regraft.lora.live.inventory import Inventory, take_inventory
 from regraft.options import PathLike, parse_dtype
 from regraft.results import Result
@@ -31,6 +34,7 @@ from regraft.tensors.derived import Resident, cast
 from regraft.tensors.names import owner_of
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import DTYPES
+from regraft.workspace import Workspace
 
 
 class AdapterRecord:
@@ -62,27 +66,34 @@ class AdapterRecord:
             adapter_name: Which adapter, if not the active one.
         """
         with base_of(inventory := take_inventory(model, adapter_name)) as base:
-            sidecar = describe(inventory, base, base_id, include)
+            sidecar, hub_id = validation.describe(inventory, base, base_id, include), base.hub_id
         tensors = {key: tensor.detach().clone() for key, tensor in inventory.adapter.items()}
         assert sidecar.live is not None
         refuse_if(validation.tensor_problems(sidecar.live, tensors), "The adapter cannot be captured")
-        return cls(tensors, config_of(inventory), sidecar)
+        return cls(tensors, _config_of(inventory, hub_id), sidecar)
 
     @classmethod
     def load(cls, folder: PathLike, device: str | torch.device = "cpu") -> Self:
         """Read a record, or any adapter that regraft extracted or bound. Tensors get their recorded dtypes back."""
         adapter = open_adapter(folder)
+        if not isinstance(adapter, PeftAdapter):
+            raise RegraftError(
+                f"{adapter.label} is a {adapter.dialect} adapter. `regraft adapter convert` makes it PEFT's."
+            )
         if adapter.sidecar.base is None:
-            raise RegraftError(f"{adapter.label} is not bound to a base. `regraft adapter bind` binds it.")
+            raise RegraftError(
+                f"{adapter.label} is not bound to a base. Bind it to its own with `regraft adapter bind`."
+            )
         require_as_written(adapter)
-        tensors = {key.removeprefix(PREFIX): Reader().whole(own) for key, own in adapter.checkpoint.tensors.items()}
+        refuse_if(scaling_faults(adapter), f"{adapter.label} is not as it was saved")
+        tensors = {key.removeprefix(PREFIX): Reader().whole(value) for key, value in adapter.tensors.items()}
         schema = adapter.sidecar.live or _schema_from_files(adapter)
         refuse_if(validation.tensor_problems(schema, tensors), f"{adapter.label} is damaged")
-        if unknown := sorted({own.dtype for own in schema.tensors.values()} - DTYPES.keys()):
+        if unknown := sorted({entry.dtype for entry in schema.tensors.values()} - DTYPES.keys()):
             raise RegraftError(f"{SIDECAR} in {adapter.label} names the unknown dtype {unknown[0]!r}.")
-        tensors = {key: own.to(device, getattr(torch, schema.tensors[key].dtype)) for key, own in tensors.items()}
+        tensors = {key: tensors[key].to(device, getattr(torch, schema.tensors[key].dtype)) for key in tensors}
         kept: Json = {"live": schema, "patch": None, "extra_tensors": []}
-        return cls(tensors, adapter.checkpoint.json(ADAPTER_CONFIG), adapter.sidecar.model_copy(update=kept))
+        return cls(tensors, adapter.config_file, adapter.sidecar.model_copy(update=kept))
 
     @property
     def base_id(self) -> str | None:
@@ -90,7 +101,7 @@ class AdapterRecord:
 
     @property
     def fingerprint(self) -> Fingerprint:
-        """The base's."""
+        """The base's fingerprint."""
         return self._binding.fingerprint
 
     def targets(self) -> list[AdapterTarget]:
@@ -136,15 +147,15 @@ class AdapterRecord:
             architecture = base.view.architecture
             tables = (architecture.embedding, architecture.head)
             inventory.take_over([name for name in map(unwrapped, self.tensors) if owner_of(name) in tables])
-            problems, notes = compare(self._sidecar, inventory, base, base_id)
+            problems, notes = validation.compare(self._sidecar, inventory, base, base_id)
         return inventory, [*validation.tensor_problems(self._schema, self.tensors), *problems], notes
 
     def _assign(self, inventory: Inventory) -> None:
         live = inventory.adapter
         # Only a captured record knows the dtypes that it was trained in; one read from a plain file takes the model's.
         dtypes = {
-            key: getattr(torch, own.dtype) if own.trainable is not None else live[key].dtype
-            for key, own in self._schema.tensors.items()
+            key: getattr(torch, entry.dtype) if entry.trainable is not None else live[key].dtype
+            for key, entry in self._schema.tensors.items()
         }
         new = {key: self.tensors[key].to(live[key].device, dtype) for key, dtype in dtypes.items()}
         if overflowing := [key for key, tensor in new.items() if not tensor.isfinite().all()]:
@@ -158,15 +169,13 @@ class AdapterRecord:
 
     def _write(self, folder: PathLike, dtype: str | None, overwrite: bool, files: SideFiles) -> None:
         refuse_if(validation.tensor_problems(self._schema, self.tensors), "The adapter record cannot be saved")
-        target = Target.checked(folder, [], overwrite=overwrite)
-        values = {PREFIX + key: Resident.of(tensor) for key, tensor in self.tensors.items()}
+        values = {key: Resident.of(tensor) for key, tensor in self.tensors.items()}
         tensors = {key: cast(value, dtype or value.spec.dtype, key) for key, value in values.items()}
-        own = {ADAPTER_CONFIG: dump_json(self._config), SIDECAR: self._sidecar.as_file()}
-        with staged(target) as stage, Runner() as runner:
-            runner.use_torch("cpu")
-            written = write(runner, stage, Plan({ADAPTER_WEIGHTS: tensors}, {**files, **own}))
-            account = [Entry(tensor=key, action="copied") for key in self.tensors]
-            written.publish("AdapterRecord.save", {"dtype": dtype}, [], account, Result())
+        plan = plan_folder(peft_files(tensors, self._config), self._sidecar, files=files)
+        with Workspace("AdapterRecord.save", {"overwrite": overwrite, "device": "cpu"}) as work:
+            work.set_output(folder)
+            work.use_torch()
+            work.publish(plan, [Entry(tensor=key, action="copied") for key in tensors], Result(), {"dtype": dtype})
 
 
 def require_as_written(adapter: Adapter, *others: str) -> None:
@@ -176,10 +185,10 @@ def require_as_written(adapter: Adapter, *others: str) -> None:
     if not (folder / RECEIPT).is_file():
         return
     receipt = parse_versioned(Receipt, folder / RECEIPT, os.fspath(folder / RECEIPT))
-    with Runner() as runner:
-        found = digest_files(runner, source.weights, {name: folder / name for name in others})
+    with Workspace("AdapterRecord.load", {}) as work:
+        digests = digest_files(work.runner, source.weights, {name: folder / name for name in others})
     changed = [
-        f"{name} is not as it was written." for name, digest in found.items() if receipt.files.get(name) != digest
+        f"{name} is not as it was written." for name, digest in digests.items() if receipt.files.get(name) != digest
     ]
     refuse_if(changed, f"{adapter.label} is damaged")
 
@@ -193,9 +202,31 @@ def _set_values(live: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Non
                 live[key].data, live[key].grad = value.clone(), None
 
 
-def _schema_from_files(adapter: Adapter) -> Schema:
+def _schema_from_files(adapter: PeftAdapter) -> Schema:
     tensors = {
         key.removeprefix(PREFIX): TensorSchema(shape=value.spec.shape, dtype=value.spec.dtype)
-        for key, value in adapter.checkpoint.tensors.items()
+        for key, value in adapter.tensors.items()
     }
-    return Schema(layers=None, targets=list(targets_of(adapter)), tensors=tensors)
+    return Schema(layers=None, targets=list(adapter.targets()), tensors=tensors)
+
+
+def _config_of(inventory: Inventory, hub_id: str | None) -> Json:
+    """The contents of adapter_config.json."""
+
+    def plain(value: Any) -> Any:
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return dataclasses.asdict(value)
+        return value.value if isinstance(value, Enum) else sorted(value) if isinstance(value, set) else str(value)
+
+    config: Json = json.loads(json.dumps(inventory.config.to_dict(), default=plain)) | {"inference_mode": True}
+    config.pop("runtime_config", None)
+    if hub_id:
+        config["base_model_name_or_path"] = hub_id
+    # A scale that was set on the live layer is not in the config, and stock PEFT would not know of it.
+    stated = read_peft_config(config, "The adapter's config")
+    rescaled = {
+        f"^{re.escape(target.name)}": target.scale * (math.sqrt(target.rank) if stated.use_rslora else target.rank)
+        for target in inventory.targets
+        if not math.isclose(target.scale, stated.scale_of(target.name))
+    }
+    return config | {"alpha_pattern": rescaled | (config.get("alpha_pattern") or {})}

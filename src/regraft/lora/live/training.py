@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from regraft.options import PathLike
 
 STATE_FILE = "regraft_training.pt"
 _VERSION = 1
+_UNREADABLE = (pickle.PickleError, AttributeError, TypeError)
 _PARTS = {"version", "optimizer", "scheduler", "gradients", "random", "state"}
 
 
@@ -58,21 +60,21 @@ class TrainingState:
         names, saved = _names_in(optimizer, inventory), optimizer.state_dict()
         by_index = {
             index: name
-            for group, own in zip(saved["param_groups"], names, strict=True)
-            for index, name in zip(group["params"], own, strict=True)
+            for group, members in zip(saved["param_groups"], names, strict=True)
+            for index, name in zip(group["params"], members, strict=True)
         }
         content = {
             "version": _VERSION,
             "optimizer": {
                 "class": type(optimizer).__name__,
                 "groups": [
-                    {**group, "params": [name for name in own if name in record.tensors], "param_names": None}
-                    for group, own in zip(saved["param_groups"], names, strict=True)
+                    {**group, "params": [name for name in members if name in record.tensors], "param_names": None}
+                    for group, members in zip(saved["param_groups"], names, strict=True)
                 ],
-                "state": {by_index[i]: own for i, own in saved["state"].items() if by_index[i] in record.tensors},
+                "state": {by_index[i]: slots for i, slots in saved["state"].items() if by_index[i] in record.tensors},
             },
             "scheduler": scheduler and {"class": type(scheduler).__name__, "state": scheduler.state_dict()},
-            "gradients": {key: own.grad for key, own in inventory.adapter.items() if own.grad is not None},
+            "gradients": {key: live.grad for key, live in inventory.adapter.items() if live.grad is not None},
             "random": _random_state(),
             "state": state,
         }
@@ -118,7 +120,7 @@ class TrainingState:
         problems += self._problems(inventory, optimizer, scheduler, names)
         refuse_if(problems, "The training state does not fit")
         live, content = inventory.adapter, self._content
-        gradients = {key: own.to(live[key].device, copy=True) for key, own in content["gradients"].items()}
+        gradients = {key: grad.to(live[key].device, copy=True) for key, grad in content["gradients"].items()}
         before = optimizer.state_dict(), copy.deepcopy(scheduler.state_dict()) if scheduler else {}, _random_state()
         try:
             optimizer.load_state_dict(self._optimizer_state(names))
@@ -145,9 +147,11 @@ class TrainingState:
             if saved != now:
                 yield f"The {part} was {saved or 'none'}, and is now {now or 'none'}."
         groups = [set(group["params"]) for group in content["optimizer"]["groups"]]
-        if groups != [live.keys() & own for own in names]:
+        if groups != [live.keys() & members for members in names]:
             yield "The optimizer's parameter groups hold other parameters than they did."
-        if recast := [key for key, own in self.record.tensors.items() if key in live and own.dtype != live[key].dtype]:
+        if not any(tensor.requires_grad for tensor in live.values()):
+            yield "The adapter is frozen, as for inference. Load it with is_trainable=True."
+        if recast := [key for key, old in self.record.tensors.items() if key in live and old.dtype != live[key].dtype]:
             yield f"{wording.listing(recast, 2)} had another dtype when the state was captured."
         for key, gradient in content["gradients"].items():
             if key not in live or not live[key].requires_grad:
@@ -158,12 +162,13 @@ class TrainingState:
     def _optimizer_state(self, names: list[list[str]]) -> dict[str, Any]:
         """In the live optimiser's own order, whatever the order was."""
         saved = copy.deepcopy(self._content["optimizer"])
-        index = {name: at for at, name in enumerate(name for own in names for name in own)}
+        index = {name: at for at, name in enumerate(name for members in names for name in members)}
         groups = [
-            {key: value for key, value in group.items() if key != "param_names"} | {"params": [index[n] for n in own]}
-            for group, own in zip(saved["groups"], names, strict=True)
+            {key: value for key, value in group.items() if key != "param_names"}
+            | {"params": [index[n] for n in members]}
+            for group, members in zip(saved["groups"], names, strict=True)
         ]
-        return {"state": {index[name]: own for name, own in saved["state"].items()}, "param_groups": groups}
+        return {"state": {index[name]: slots for name, slots in saved["state"].items()}, "param_groups": groups}
 
 
 def _names_in(optimizer: Optimizer, inventory: Inventory) -> list[list[str]]:
@@ -182,13 +187,39 @@ def _serialised(content: object) -> bytes:
 
 
 def _copied(part: str, value: object) -> Any:
+    """A copy as `load` will return it. NumPy's scalars, which schedulers often produce, become Python's."""
+    plain = _without_numpy(value)
     try:
-        return torch.load(io.BytesIO(_serialised(value)), map_location="cpu", weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError) as error:
+        return _round_trip(plain)
+    except _UNREADABLE as error:
+        place, culprit = _culprit(part, plain)
         raise RegraftError(
-            f"The {part} holds an object that could be read back only by running pickled code. "
+            f"{place} is a {type(culprit).__name__}, which could be read back only by running pickled code. "
             "Use tensors, numbers, strings, lists and dicts."
         ) from error
+
+
+def _round_trip(value: object) -> Any:
+    return torch.load(io.BytesIO(_serialised(value)), map_location="cpu", weights_only=True)
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (dict, OrderedDict, Counter):
+        return type(value)({_without_numpy(key): _without_numpy(item) for key, item in value.items()})
+    return type(value)(map(_without_numpy, value)) if type(value) in (list, tuple, set) else value
+
+
+def _culprit(place: str, value: Any) -> tuple[str, object]:
+    """The innermost part of a value that cannot be read back, and the keys that lead to it."""
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
+    for key, item in items:
+        try:
+            _round_trip(item)
+        except _UNREADABLE:
+            return _culprit(f"{place}[{key!r}]", item)
+    return place, value
 
 
 def _random_state() -> dict[str, Any]:
@@ -206,7 +237,7 @@ def _set_random_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(tuple(state["numpy"]))
     torch.set_rng_state(state["torch"])
-    for device, own in enumerate(state["cuda"][: torch.cuda.device_count()]):
-        torch.cuda.set_rng_state(own, device)
+    for device, generator in enumerate(state["cuda"][: torch.cuda.device_count()]):
+        torch.cuda.set_rng_state(generator, device)
     if state["mps"] is not None and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])

@@ -1,0 +1,168 @@
+"""A base's weights as bitsandbytes rounds them on loading, which is what a QLoRA was trained on."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from regraft.errors import RegraftError
+from regraft.formats.sidecar import Binding
+from regraft.models.modules import Layer
+from regraft.models.view import ModelView
+from regraft.tensors.derived import axis_moved, rounded
+from regraft.tensors.names import owner_of
+from regraft.tensors.reader import Reader
+from regraft.tensors.value import Measured, Tiled, Value
+
+TRAINED = "trained"
+_DOUBLE = "-double"
+_BLOCK, _SCALES_IN_BLOCK = 64, 256
+# The 16 levels of the QLoRA paper's NormalFloat, and those of bitsandbytes' 4-bit float.
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_FP4 = tuple(sorted({sign * size / 12 for size in (0, 0.0625, 2, 3, 4, 6, 8, 12) for sign in (1, -1)}))
+_STATE = re.compile(r"(?P<module>.+)\.(?:weight\.quant_state\.bitsandbytes__(?P<kind>nf4|fp4)|SCB)")
+
+
+@dataclass(frozen=True)
+class Rounding:
+    kind: str
+    """nf4, fp4 or int8."""
+    is_double: bool = False
+    """Whether the blocks' scales are quantised too."""
+    block: int = _BLOCK
+    dtype: str | None = None
+    """The dtype that the model was loaded in, if that is known."""
+
+    def __str__(self) -> str:
+        return self.kind + _DOUBLE if self.is_double else self.kind
+
+
+def recorded_roundings(binding: Binding | None) -> dict[str, Rounding]:
+    """How each weight of the live base was quantised. Its fingerprint lists bitsandbytes' tensors with their shapes."""
+    if binding is None:
+        return {}
+    table, roundings = binding.fingerprint.tensors, {}
+    for state in filter(None, map(_STATE.fullmatch, table)):
+        name = f"{state['module']}.weight"
+        block = _BLOCK
+        if (codes := table.get(name)) and (scales := table.get(f"{name}.absmax")):
+            # Codes take half a byte each, unless they are stored in a wider dtype for sharded training.
+            block = max(_BLOCK, 1 << round(math.log2(max(2 * math.prod(codes.shape), 1) / max(*scales.shape, 1))))
+        roundings[name] = Rounding(state["kind"] or "int8", f"{name}.nested_absmax" in table, block, binding.dtype)
+    return roundings
+
+
+def roundings_for(
+    view: ModelView, base_as: str, binding: Binding | None, moved: Callable[[str], str]
+) -> dict[str, Rounding]:
+    """By the names of the model's parameters. `moved` leads there from the names in the adapter's base."""
+    if base_as != TRAINED:
+        rounding = Rounding(base_as.removesuffix(_DOUBLE), base_as.endswith(_DOUBLE))
+        return dict.fromkeys(_quantised_by_default(view), rounding)
+    if not (recorded := recorded_roundings(binding)):
+        raise RegraftError(
+            "--base-as trained needs an adapter that was recorded on a base in bitsandbytes' 4 or 8 bits, and this "
+            "is not one. Name the rounding instead: nf4, nf4-double, fp4, fp4-double or int8."
+        )
+    return {moved(name): rounding for name, rounding in recorded.items() if moved(name) in view.tensors}
+
+
+def as_loaded(view: ModelView, name: str, rounding: Rounding, dtype: str) -> Value:
+    """A weight after quantising and dequantising. bitsandbytes holds a Conv1D's as [out, in], like any other."""
+    weight = view.tensors[name]
+    is_transposed = view.architecture.modules[owner_of(name)].layer is Layer.CONV1D
+    source = axis_moved(weight, 0, 1) if is_transposed else weight
+    rounding = replace(rounding, dtype=rounding.dtype or dtype)
+    value = Requantised(source.spec.as_dtype(dtype), name, source, rounding)
+    return axis_moved(value, 0, 1) if is_transposed else value
+
+
+@dataclass(frozen=True)
+class Requantised(Tiled, Measured):
+    """Its one statistic is the mean of the blocks' scales, on which double quantisation centres them."""
+
+    name: str
+    weight: Value
+    rounding: Rounding
+
+    @property
+    def tile(self) -> int:
+        if self.rounding.kind == "int8":
+            return self.spec.shape[-1]
+        return self.rounding.block * (_SCALES_IN_BLOCK if self.rounding.is_double else 1)
+
+    @property
+    def needs_statistics(self) -> bool:
+        return self.rounding.is_double
+
+    def measure(self, reader: Reader) -> float:
+        step, size = 64 * self.tile, self.spec.numel
+        spans = (range(start, min(start + step, size)) for start in range(0, size, step))
+        scales = [_in_rows(self._loaded(reader, span), self.rounding.block).abs().amax(1) for span in spans]
+        return float(torch.cat(scales).mean())
+
+    def compute(self, reader: Reader, span: range) -> Tensor:
+        values, rounding = self._loaded(reader, span), self.rounding
+        if rounding.kind == "int8":
+            rows = values.half().float().view(-1, self.tile)
+            largest = rows.abs().amax(1, keepdim=True)
+            decoded = (rows * (127 / largest.clamp(min=1e-30))).round() * largest * (1 / 127)
+        else:
+            levels, scales = _nearest(values, rounding.block, _NF4 if rounding.kind == "nf4" else _FP4)
+            if rounding.is_double:
+                mean = self.statistics_for(reader)
+                inner, outer = _nearest(scales.flatten() - mean, _SCALES_IN_BLOCK, _dynamic_levels())
+                scales = (inner * outer + mean).flatten()[: len(scales)].unsqueeze(1)
+            decoded = (levels * scales).to(getattr(torch, str(rounding.dtype)))
+        return rounded(decoded.flatten()[: len(span)], self.spec.torch_dtype, self.name)
+
+    def _loaded(self, reader: Reader, span: range) -> Tensor:
+        values = self.weight.read(reader, span).to(reader.device)
+        return rounded(values, getattr(torch, str(self.rounding.dtype)), self.name).float()
+
+
+def _quantised_by_default(view: ModelView) -> list[str]:
+    """transformers quantises every plain linear layer but the head, tied weights and the model's last parameter."""
+    architecture = view.architecture
+    if architecture.model is None:
+        raise RegraftError(
+            f"--base-as needs the class of {view.checkpoint.label} to tell which layers bitsandbytes rounds, and "
+            f"there is none: {architecture.unchecked}."
+        )
+    last = [name for name, _ in architecture.model.named_parameters()][-1]
+    spared = {last, f"{architecture.head}.weight", *architecture.ties, *architecture.ties.values()}
+    linear = (
+        f"{name}.weight"
+        for name, module in architecture.model.named_modules()
+        if type(module) is torch.nn.Linear or architecture.modules[name].layer is Layer.CONV1D
+    )
+    return [name for name in linear if name in view.tensors and name not in spared]
+
+
+def _in_rows(values: Tensor, width: int) -> Tensor:
+    return torch.nn.functional.pad(values, (0, -len(values) % width)).view(-1, width)
+
+
+def _nearest(values: Tensor, block: int, levels: tuple[float, ...]) -> tuple[Tensor, Tensor]:
+    """Each value's nearest level once its block is scaled to [-1, 1], and each block's scale."""
+    rows, book = _in_rows(values, block), values.new_tensor(levels)
+    scales = rows.abs().amax(1, keepdim=True)
+    return book[torch.bucketize(rows * (1 / scales.clamp(min=1e-38)), (book[:-1] + book[1:]) / 2)], scales
+
+
+@cache
+def _dynamic_levels() -> tuple[float, ...]:
+    """The 8-bit dynamic type of Dettmers (2016): seven decades, each cut into twice as many steps as the one below."""
+    sizes = []
+    for decade in range(7):
+        edges = torch.linspace(0.1, 1, 2**decade + 1, dtype=torch.float32)
+        sizes += (10.0 ** (decade - 6) * ((edges[:-1] + edges[1:]) / 2)).tolist()
+    return tuple(sorted([*sizes, *(-size for size in sizes), 0.0, 1.0]))

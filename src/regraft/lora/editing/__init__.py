@@ -1,1 +1,0 @@
-"""The `adapter` commands. They work on files, and never build a model's weights."""
