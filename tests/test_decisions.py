@@ -16,6 +16,8 @@ from deciding import (
     laya_answers,
     raw_logits,
 )
+from laya import train
+from safetensors.torch import save_file
 from test_fitting import GRID, loss, optimum
 
 import regraft
@@ -90,6 +92,50 @@ def test_questions_are_put_as_laya_puts_them(layout, tmp_path, out):
     assert (result.before.log_loss.value, result.truncated) == (pytest.approx(expected, rel=1e-4), 1)
 
 
+LAYAS_ANSWERS = [
+    {"gold": {"holds": {"probabilities": {"true": 1.0, "false": 0.0}, "label": "true"}}},
+    {"gold": {"topic": {"probabilities": {"w11": 3, "w13": 1}}, "level": {"probabilities": {"0": 0.2, "2": 0.8}}}},
+    {"gold": {"holds": {"probabilities": {"true": 0.9}}, "level": {"probabilities": {"1": 0}}}},
+    {"expected": {"topic": "w12", "level": 1.25, "holds": "yes"}},
+    {"expected": {"topic": " ", "level": "2", "holds": 0}},
+    {"gold": {"holds": {"probabilities": {"true": 0.3, "false": 0.7}}}, "expected": {"holds": True, "level": 0}},
+]
+
+
+def loss_in_layas_trainer(model, rows):
+    losses = []
+    for row in rows:
+        for name, question in row["questions"].items():
+            asked = row | {"questions": {name: question}}
+            for item in train.items_from_rows(tiny.tokenizer(mask_token="w4"), [asked], 128, 48)[0]:
+                (logits,) = raw_logits(model, [row["state"]], asked["questions"])[name]
+                losses.append(loss([{"logits": logits, "label": item["target"]}], 1))
+    return len(losses), pytest.approx(np.mean(losses), rel=1e-4)
+
+
+def test_the_rows_of_layas_trainer_are_read_as_it_reads_them(tmp_path, out):
+    model = decision_model(tmp_path / "model", temperature=[1, 1, 1], temperature_by_options={})
+    rows = [{"state": STATES[at], "questions": QUESTIONS, **answers} for at, answers in enumerate(LAYAS_ANSWERS)]
+    result = regraft.calibrate(model, out, data=tiny.write_rows(tmp_path / "data.jsonl", rows))
+    assert (result.questions, result.before.log_loss.value) == loss_in_layas_trainer(model, rows)
+
+    table = tmp_path / "data.csv"
+    table.write_text("text,label\nw5 w6,w12\nw7,w10\nw8,\nw9 w5,w12\n")
+    result = regraft.calibrate(model, out, data=table, overwrite=True)
+    assert (result.questions, result.before.log_loss.value) == loss_in_layas_trainer(model, train.read_data(str(table)))
+
+
+def test_components_and_sub_folders_come_along(data, tmp_path, out):
+    model = decision_model(tmp_path / "model")
+    (model / "router").mkdir()
+    (model / "router/config.json").write_text("{}")
+    save_file({"weight": tiny.noise(2, 32)}, model / "router/model.safetensors")
+    regraft.calibrate(model, out, data=data, shard_size="1KB")
+    assert {str(name) for name in tiny.snapshot(out).keys() ^ tiny.snapshot(model).keys()} == {"regraft.json"}
+    for part in (".", "router"):
+        tiny.assert_same_bits(out / part, model / part)
+
+
 def test_what_described_the_old_temperatures_is_gone(data, tmp_path, out):
     training = {"laya_train": {"epochs": 3}, "laya_train_calibration": {}, "abstention_thresholds": {"noul:2": 0.9}}
     folder = decision_model(tmp_path / "model", training=training)
@@ -133,6 +179,9 @@ def test_questions_that_do_not_fit_are_counted(model, truth, tmp_path, out):
         ({"gold": {"level": 3}}, {}, "unknown label 3; it must be an index from 0 to 2"),
         ({"gold": {"holds": "maybe"}}, {}, "unknown label 'maybe'"),
         ({"gold": {"other": 1}}, {}, "not among its questions"),
+        ({"gold": {"holds": {"probabilities": {"true": -1}}}}, {}, "not all numbers from 0 up"),
+        ({"gold": {"topic": {"probabilities": {"w99": 1}}}}, {}, "unknown label 'w99'"),
+        ({"gold": None, "expected": {"level": 2.5}}, {}, "unknown label 2.5"),
         ({"gold": {}}, {}, "No row has a question"),
         ({"gold": "w10"}, {}, "needs `gold` as an object"),
         ({"questions": QUESTIONS | {"holds": {"type": "bool", "instructions": "w9"}}}, {}, "the types are"),

@@ -112,6 +112,40 @@ class TestTheFit:
         assert Calibration.load(out).probabilities(logits) == pytest.approx(expit(logits / result.temperature))
 
 
+class TestProbabilities:
+    @pytest.mark.parametrize(
+        ("values", "options"),
+        [([0.018, 0.982], {}), ([1.8, 98.2], {}), ([0.0162, 0.8838], {}), ([0.982], {"link": "sigmoid"})],
+        ids=["shares", "percent", "the likeliest few", "sigmoid"],
+    )
+    def test_they_are_refused_or_converted(self, fit, values, options):
+        rows = [{"logits": values, "label": int(at >= 10)} for at in range(100)]
+        with pytest.raises(RegraftError, match=r"look like probabilities: .* --logits-are probabilities"):
+            fit(rows, **options)
+        converted = fit(rows, **options, logits_are="probabilities")
+        assert converted.temperature == pytest.approx(math.log(0.982 / 0.018) / math.log(9))
+        assert fit(rows, **options, logits_are="logits").temperature != pytest.approx(converted.temperature, rel=0.1)
+
+    def test_padded_arrays_give_the_fit_of_their_logits(self, fit, tmp_path, out):
+        rows, table = drawn(200, 2), np.full((200, 7), -np.inf)
+        for place, row in zip(table, rows, strict=True):
+            place[: len(row["logits"])] = softmax(row["logits"])
+        np.savez(file := tmp_path / "shares.npz", logits=table, label=[row["label"] for row in rows])
+        with pytest.raises(RegraftError, match="sum to 1"):
+            regraft.calibrate(logits=file, output=out)
+        converted = regraft.calibrate(logits=file, output=out, logits_are="probabilities")
+        assert converted.calibration.buckets == pytest.approx(fit(rows).calibration.buckets)
+
+    def test_a_rounded_zero_is_small_and_a_negative_number_is_refused(self, fit):
+        rows = [{"logits": [0.9998, 0.0002], "label": 0}] * 90 + [{"logits": [1, 0], "label": 1}] * 10
+        result = fit(rows, logits_are="probabilities")
+        floored = [row | {"logits": np.log(np.maximum(row["logits"], 1e-4))} for row in rows]
+        assert result.temperature == pytest.approx(optimum(lambda t: loss(floored, t)), rel=1e-5)
+        assert "10 times in all, as 0.0001" in result.warnings[0]
+        with pytest.raises(RegraftError, match=r"Row 101 of .* has -2, which is no probability"):
+            fit([*rows, {"logits": [-2, 0], "label": 0}], logits_are="probabilities")
+
+
 class TestBuckets:
     def test_a_small_one_falls_back_to_its_type_and_then_to_all(self, fit, out):
         large, small = drawn(40, 3, options=[4], type="choice"), drawn(39, 0.5, options=[12], type="choice")

@@ -1,6 +1,7 @@
 """`soup`, judged by averages taken by hand and run in stock transformers and laya."""
 
 import gc
+import shutil
 import weakref
 
 import deciding
@@ -9,6 +10,7 @@ import pytest
 import tiny
 import torch
 from deciding import CONFIG, decision_model
+from safetensors.torch import load_file, save_file
 from test_calibrate import LABELS, best, classifier, labelled, sampled, stock_logits
 from test_cli import run
 from test_fitting import GRID, loss, optimum
@@ -16,7 +18,7 @@ from test_fitting import GRID, loss, optimum
 import regraft
 from regraft import Calibration, RegraftError
 from regraft.calibration.classifiers import Classifier
-from regraft.calibration.log_loss import dealt
+from regraft.calibration.log_loss import random_parts
 from regraft.calibration.soup import greedy, sweep
 from regraft.engine.job import seed_for
 from regraft.formats.container import Container
@@ -86,7 +88,7 @@ def test_a_sweep_finds_the_truth_and_writes_only_that(truth, parents, data, out,
 
 
 def test_the_search_and_the_verdict_see_different_rows(parents, shares, data, tmp_path):
-    searched = dealt(np.arange(120), 2, seed_for(0, "search")) == 0
+    searched = random_parts(np.arange(120), 2, seed_for(0, "search")) == 0
     changed = [own if is_searched else own[::-1] for own, is_searched in zip(shares, searched, strict=True)]
     first = regraft.soup(parents, tmp_path / "a", data=data)
     second = regraft.soup(parents, tmp_path / "b", data=labelled(tmp_path / "changed.jsonl", changed, TEXTS))
@@ -131,6 +133,24 @@ def test_labels_in_another_order(parents, data, tmp_path):
     assert other.parents[1].figures == plain.parents[1].figures
     regraft.soup([flipped, parents[0]], tmp_path / "c", data=data, weights=[1, 1], files_from=parents[0])
     tiny.assert_same_bits(tmp_path / "a", tmp_path / "c")
+
+
+def test_components_come_along_and_a_parents_reports_and_data_do_not(parents, data, tmp_path, out):
+    parents = [shutil.copytree(parent, tmp_path / f"parent{at}") for at, parent in enumerate(parents)]
+    kept = {"2_Dense/config.json", "2_Dense/model.safetensors", "value_head.safetensors", "LICENSE"}
+    left = {"train_report.json", "data/rows.jsonl", "data/card.json", "train/run.py", "dev.csv", "eval_results.json"}
+    left |= {"model.safetensors.part", "config.json.bak", "export.nemo"}
+    for size, parent in zip((1.0, 5.0), parents, strict=True):
+        for file in (parent / name for name in kept | left):
+            file.parent.mkdir(exist_ok=True)
+            save_file({"w": torch.full((3,), size)}, file) if file.suffix == ".safetensors" else file.write_text("{}")
+    regraft.soup(parents, out, data=data, weights="3,1")
+    regraft.calibrate(parents[0], tmp_path / "alone", data=data)
+    for folder, size in ((out, 2.0), (tmp_path / "alone", 1.0)):
+        assert {name.as_posix() for name in tiny.snapshot(folder)} & (kept | left) == kept
+        for name in ("2_Dense/model.safetensors", "value_head.safetensors"):
+            assert load_file(folder / name)["w"].tolist() == [size] * 3
+    assert regraft.verify(out, [*parents, data]).faults == []
 
 
 def test_one_model_is_in_memory_at_a_time(parents, data, out, monkeypatch):

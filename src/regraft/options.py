@@ -94,6 +94,7 @@ Resume = Annotated[bool, Switch("Continue an interrupted run from its finished j
 AnyBase = Annotated[bool, Switch("Apply a bound adapter to a base other than its own.")]
 Portable = Annotated[bool, Switch("Write only what every runtime reads the same way: linear layers, at one rank.")]
 TrustRemoteCode = Annotated[bool, Switch("Run code that comes with a model.")]
+OutputDType = Annotated[str | None, Option("fp32|fp16|bf16", "That of the output; by default the weights keep theirs.")]
 FactorDType = Annotated[str | None, Option("fp32|fp16|bf16", "That of the factors; fp32 by default.")]
 Workers = Annotated[int | None, Option("N", "Threads; by default one for each core, up to 8.")]
 Memory = Annotated[

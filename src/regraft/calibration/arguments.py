@@ -1,4 +1,4 @@
-"""The options of a fit, checked."""
+"""The options of a fit and its files of labelled rows, checked and read without torch."""
 
 import math
 import os
@@ -16,49 +16,53 @@ from regraft.options import PathLike, parse_weights
 
 LOADER_BOUNDS = (0.5, 5.0)
 """laya and thx01 clamp each temperature to these. They are also the ends of thx01's grid."""
+ANSWER_COLUMNS = ("gold", "expected")
+"""Where the rows for a decision model have their answers. The first that answers a question counts."""
 _NAMES = ("link", "rule", "by", "text_column", "text_pair_column", "label_column", "prompt_column", "choices_column")
 
 
 @dataclass(frozen=True)
 class FitOptions:
-    by: str | None = None
-    min_count: int = 40
-    min_temperature: float = 0.05
-    max_temperature: float = 20.0
-    link: Link | None = None
-    rule: str = "exact"
-    shuffle_options: tuple[int, int] | None = None
-    folds: int = 5
-    bins: int = 10
-    seed: int = 0
-    text_column: str = "text"
-    text_pair_column: str | None = None
-    label_column: str = "label"
-    prompt_column: str = "prompt"
-    choices_column: str = "choices"
+    """Their defaults and help are those of the `calibrate` command."""
+
+    by: str | None
+    min_count: int
+    min_temperature: float
+    max_temperature: float
+    link: Link | None
+    rule: str
+    shuffle_options: tuple[int, int] | None
+    folds: int
+    bins: int
+    seed: int
+    text_column: str
+    text_pair_column: str | None
+    label_column: str
+    prompt_column: str
+    choices_column: str
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "FitOptions":
-        """The settings among a function's arguments, which have the same names."""
+        """The options among a function's arguments, which have the same names."""
         given = {field.name: arguments[field.name] for field in fields(cls)}
         given |= {name: column_name(given[name]) for name in _NAMES if given[name] is not None}
         given["shuffle_options"] = _sizes(given["shuffle_options"])
-        own = cls(**given)
-        low, high = own.min_temperature, own.max_temperature
+        options = cls(**given)
+        low, high = options.min_temperature, options.max_temperature
         rules = {
-            f"--link must be softmax or sigmoid, not {own.link!r}.": own.link in (None, "softmax", "sigmoid"),
-            f"--rule must be exact or thx01, not {own.rule!r}.": own.rule in ("exact", "thx01"),
-            f"--min-count must be at least 1, not {own.min_count}.": own.min_count >= 1,
-            f"--folds must be from 2 to 100, not {own.folds}.": 2 <= own.folds <= 100,
-            f"--bins must be from 1 to 1000, not {own.bins}.": 1 <= own.bins <= 1000,
+            f"--link must be softmax or sigmoid, not {options.link!r}.": options.link in (None, "softmax", "sigmoid"),
+            f"--rule must be exact or thx01, not {options.rule!r}.": options.rule in ("exact", "thx01"),
+            f"--min-count must be at least 1, not {options.min_count}.": options.min_count >= 1,
+            f"--folds must be from 2 to 100, not {options.folds}.": 2 <= options.folds <= 100,
+            f"--bins must be from 1 to 1000, not {options.bins}.": 1 <= options.bins <= 1000,
             f"--min-temperature ({low:g}) must be above 0 and below --max-temperature ({high:g}), which must be "
             "finite.": 0 < low < high < math.inf,
             "--rule thx01 has its own grid, from 0.5 to 5. Leave out --min-temperature and --max-temperature.": (
-                own.rule != "thx01" or (low <= LOADER_BOUNDS[0] and high >= LOADER_BOUNDS[1])
+                options.rule != "thx01" or (low <= LOADER_BOUNDS[0] and high >= LOADER_BOUNDS[1])
             ),
         }
         refuse_if([problem for problem, holds in rules.items() if not holds], "The options cannot be used")
-        return own
+        return options
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -72,10 +76,10 @@ class FitOptions:
 def _sizes(typed: str | None) -> tuple[int, int] | None:
     if typed is None:
         return None
-    found = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", str(typed).strip())
-    if not found or not 2 <= int(found[1]) <= int(found[2] or found[1]):
+    sizes = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", str(typed).strip())
+    if not sizes or not 2 <= int(sizes[1]) <= int(sizes[2] or sizes[1]):
         raise RegraftError(f"--shuffle-options takes the fewest and most options, from 2 up, as 5:24; not {typed!r}.")
-    return int(found[1]), int(found[2] or found[1])
+    return int(sizes[1]), int(sizes[2] or sizes[1])
 
 
 def parse_shares(typed: str | Sequence[float], count: int) -> tuple[float, ...]:
@@ -95,6 +99,6 @@ def data_files(data: PathLike | Sequence[PathLike]) -> list[DataFile]:
     return files
 
 
-def rows_for(checkpoint: Checkpoint, files: Sequence[DataFile], settings: FitOptions) -> list[Row]:
-    anchor = "gold" if is_decision_model(checkpoint) else settings.label_column
-    return [row for file in files for row in read_rows(file, anchor)]
+def rows_for(checkpoint: Checkpoint, files: Sequence[DataFile], options: FitOptions) -> list[Row]:
+    anchors = (*ANSWER_COLUMNS, options.label_column) if is_decision_model(checkpoint) else (options.label_column,)
+    return [row for file in files for row in read_rows(file, *anchors)]

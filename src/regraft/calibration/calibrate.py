@@ -1,6 +1,6 @@
-"""The planner behind `calibrate MODEL`, which `soup` ends with too."""
+"""`calibrate MODEL`: score the rows, fit, and store the temperatures in the model. `soup` ends in the same way."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from regraft.calibration.arguments import FitOptions
@@ -8,14 +8,17 @@ from regraft.calibration.choices import MultipleChoice
 from regraft.calibration.classifiers import Classifier
 from regraft.calibration.cross_validation import ValidatedFit
 from regraft.calibration.decisions import Decisions
-from regraft.calibration.results import Fitted
+from regraft.calibration.results import CalibrateResult, Fitted
 from regraft.calibration.task import Task
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.decision import is_decision_model
+from regraft.checkpoint.decision import is_decision_model, shard_size_for
 from regraft.data.tables import Row
-from regraft.engine.runner import Runner
+from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
-from regraft.models.classes import Classes, task_type
+from regraft.formats.receipt import Entry
+from regraft.inputs import Model
+from regraft.models.classes import task_type
+from regraft.workspace import Workspace
 
 FOLDED = "divided by the temperature"
 
@@ -23,33 +26,60 @@ FOLDED = "divided by the temperature"
 @dataclass(frozen=True)
 class Calibrated:
     checkpoint: Checkpoint
-    """With its new temperatures."""
+    """The model with its new temperatures."""
     fit: ValidatedFit
     fitted: Fitted
-    notes: list[str]
-    warnings: list[str]
 
 
-def task_for(
-    runner: Runner, classes: Classes, checkpoint: Checkpoint, rows: list[Row], settings: FitOptions
-) -> Task[Any]:
+def calibrate_model(
+    work: Workspace, model: Model, rows: list[Row], options: FitOptions, shard_size: int
+) -> CalibrateResult:
+    checkpoint = work.load(model)
+    task = task_for(work, checkpoint, rows, options)
+    output, fitted = checkpoint, task.counts
+    if not work.dry_run:
+        plan_for(checkpoint, shard_size).require_space(work.stage)
+        done = calibrated(task, checkpoint)
+        output, fitted = done.checkpoint, done.fitted
+    account = [
+        Entry(tensor=name, action=FOLDED)
+        if name in fitted.head
+        else Entry(tensor=name, action="copied" if value == model.base.tensors.get(name) else "merged")
+        for name, value in checkpoint.tensors.items()
+    ]
+    result = CalibrateResult(**dict(fitted), source=checkpoint.label, output=work.target.label, dry_run=work.dry_run)
+    return work.publish(plan_for(output, shard_size), account, result, options_used(task, shard_size))
+
+
+def task_for(work: Workspace, checkpoint: Checkpoint, rows: list[Row], options: FitOptions) -> Task[Any]:
     if is_decision_model(checkpoint):
-        return Decisions(runner, classes, checkpoint, rows, settings)
-    architecture = classes.own(checkpoint)
+        return Decisions(work, checkpoint, rows, options)
+    architecture = work.classes.own(checkpoint)
     if architecture.unchecked:
         cause = f"cannot be run: transformers has no class for it ({architecture.unchecked})"
     elif task_type(architecture) == "SEQ_CLS":
-        return Classifier(runner, classes, checkpoint, rows, settings)
+        return Classifier(work, checkpoint, rows, options)
     elif architecture.model.can_generate() and not architecture.model.config.is_encoder_decoder:
-        return MultipleChoice(runner, classes, checkpoint, rows, settings)
+        return MultipleChoice(work, checkpoint, rows, options)
     else:
         cause = f"is a {architecture.class_name}: not a text classifier, a causal language model or a decision model"
     raise RegraftError(f"{checkpoint.label} {cause}. Save its logits, and use calibrate --logits.")
 
 
 def calibrated(task: Task[Any], checkpoint: Checkpoint) -> Calibrated:
-    fit = ValidatedFit(task.score(checkpoint), task.settings)
+    fit = ValidatedFit(task.score(checkpoint), task.options)
     fitted, warnings = fit.report(task.counts, task.earlier)
     saved = task.save(checkpoint, fit.calibration)
+    task.work.warnings += warnings
     update = {"calibration": saved.calibration, "head": saved.head, "head_error": saved.head_error}
-    return Calibrated(saved.checkpoint, fit, fitted.model_copy(update=update), task.notes, task.warnings + warnings)
+    return Calibrated(saved.checkpoint, fit, fitted.model_copy(update=update))
+
+
+def plan_for(checkpoint: Checkpoint, shard_size: int) -> Plan:
+    return Plan.for_model(checkpoint.tensors, checkpoint.files, shard_size_for(checkpoint, shard_size))
+
+
+def options_used(task: Task[Any], shard_size: int) -> dict[str, Any]:
+    """The options as the receipt lists them."""
+    work = task.work
+    return asdict(task.options) | {"shard_size": shard_size, "any_base": work.any_base, "device": work.runner.device}

@@ -35,19 +35,22 @@ class MultipleChoice(TextTask):
     kind = "multiple choice"
 
     def read(self, checkpoint: Checkpoint) -> list[Question]:
-        self.settings.refuse_shuffling()
-        if self.settings.link == "sigmoid":
+        self.options.refuse_shuffling()
+        if self.options.link == "sigmoid":
             raise RegraftError("--link sigmoid does not suit a language model, whose options compete.")
         contents = list(converted(self.rows, self._content))
         targets = self.targets([choices for _, choices in contents])
         types = [group_name(row.fields.get(TYPE)) for row in self.rows]
-        return [Question(at, *own) for at, own in enumerate(zip(contents, targets, types, strict=True))]
+        return [Question(at, *parts) for at, parts in enumerate(zip(contents, targets, types, strict=True))]
 
     def encode(self, content: tuple[str, list[str]]) -> tuple[list[_Option], bool]:
         prompt, choices = content
         require_unicode(prompt, *choices)
         model, tokenizer = self.live.model, self.live.tokenizer
-        joined = [prompt + " " * bool(prompt[-1:].strip() and choice[:1].strip()) + choice for choice in choices]
+        joined = [
+            f"{prompt} {choice}" if prompt[-1:].strip() and choice[:1].strip() else prompt + choice
+            for choice in choices
+        ]
         alone, *wholes = tokenizer([prompt, *joined], add_special_tokens=False).input_ids
         # A token may span the prompt's end, so scoring starts where the spellings part.
         shared = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, zip(alone, *wholes, strict=False)))
@@ -76,17 +79,17 @@ class MultipleChoice(TextTask):
             kept = max(len(scored) for read in batch for scored in wanted[read])
             ids = torch.tensor(batch, device=model.device)
             logits = model(input_ids=ids, use_cache=False, **{"logits_to_keep": kept} if can_skip else {}).logits
-            tables = (own[-kept:].float().log_softmax(-1) for own in logits)
+            tables = (row[-kept:].float().log_softmax(-1) for row in logits)
             return [
                 {scored: float(table[list(range(-len(scored), 0)), list(scored)].sum()) for scored in wanted[read]}
                 for read, table in zip(batch, tables, strict=True)
             ]
 
-        found = dict(zip(wanted, self.in_batches(list(wanted), len, run), strict=True))
-        return [[found[option.read][option.scored] for option in options] for options in inputs]
+        likelihoods = dict(zip(wanted, self.in_batches(list(wanted), len, run), strict=True))
+        return [[likelihoods[option.read][option.scored] for option in options] for options in inputs]
 
     def _content(self, row: Row) -> tuple[str, list[str]]:
-        prompt, column = text_in(row, self.settings.prompt_column), self.settings.choices_column
+        prompt, column = text_in(row, self.options.prompt_column), self.options.choices_column
         choices = unpacked(row.listed(column))
         if not isinstance(choices, list) or len(choices) < 2:
             raise BadRow(f'needs two or more `{column}`, in a list such as ["yes", "no"]')

@@ -35,23 +35,23 @@ class Classifier(TextTask):
     kind = "classifier"
 
     def read(self, checkpoint: Checkpoint) -> list[Question]:
-        settings, config = self.settings, self.classes.own(checkpoint).model.config
-        settings.refuse_shuffling()
-        if config.problem_type == "regression" and settings.link is None:
+        options, config = self.options, self.work.classes.own(checkpoint).model.config
+        options.refuse_shuffling()
+        if config.problem_type == "regression" and options.link is None:
             raise RegraftError(
                 f"{checkpoint.label} is a regression model, whose outputs are not probabilities. If they are logits "
                 "all the same, pass --link sigmoid."
             )
         names = [str(name) for _, name in sorted(config.id2label.items())]
         is_sigmoid = len(names) == 1 or config.problem_type == "multi_label_classification"
-        self.link = settings.link or ("sigmoid" if is_sigmoid else "softmax")
+        self.link = options.link or ("sigmoid" if is_sigmoid else "softmax")
         if self.link == "softmax" and len(names) == 1:
             raise RegraftError(f"{checkpoint.label} has one logit, and --link softmax needs two or more.")
 
         def texts(row: Row) -> tuple[str, str]:
-            pair = settings.text_pair_column or "text_pair"
-            has_pair = settings.text_pair_column or pair in row.fields
-            return text_in(row, settings.text_column), text_in(row, pair) if has_pair else ""
+            pair = options.text_pair_column or "text_pair"
+            has_pair = options.text_pair_column or pair in row.fields
+            return text_in(row, options.text_column), text_in(row, pair) if has_pair else ""
 
         contents, targets = list(converted(self.rows, texts)), self.targets([names] * len(self.rows))
         return [Question(at, *pair) for at, pair in enumerate(zip(contents, targets, strict=True))]
@@ -77,7 +77,10 @@ class Classifier(TextTask):
         )
 
     def save(self, checkpoint: Checkpoint, calibration: Calibration) -> Saved:
-        temperature, view = calibration.temperature, view_of(self.runner, checkpoint, self.classes.own(checkpoint))
+        temperature, view = (
+            calibration.temperature,
+            view_of(self.work.runner, checkpoint, self.work.classes.own(checkpoint)),
+        )
         with torch.no_grad(), quietly():
             original, head = self._find_head()
             if not head or any(len(view.tied_to(name)) > 1 or len(view.group_of[name].loaded) > 1 for name in head):
@@ -86,15 +89,15 @@ class Classifier(TextTask):
                 name: Computed(view.tensors[name].spec, _divided, (view.tensors[name],), (temperature, name))
                 for name in head
             }
-            reader, live = Reader(self.runner.device), self.live.model
+            reader, live = Reader(self.work.runner.device), self.live.model
             as_saved = {name: reader.whole(value).to(live.get_parameter(name).dtype) for name, value in values.items()}
-            found = torch.cat([self._run([one], as_saved) for one in self._sample])
-        error = float((found * temperature - original).abs().max() / original.abs().max().clamp(min=1e-30))
+            rerun = torch.cat([self._run([one], as_saved) for one in self._sample])
+        error = float((rerun * temperature - original).abs().max() / original.abs().max().clamp(min=1e-30))
         if not error <= _WORST_ROUNDING:
             raise _unfoldable(checkpoint)
         stored = {key: value for name in head for key, value in view.group_of[name].store(values).items()}
         if calibration.buckets:
-            self.notes.append(
+            self.work.notes.append(
                 f"The head holds the global temperature. Those of {wording.listing(calibration.buckets)} need "
                 "regraft.Calibration at run time."
             )

@@ -1,4 +1,4 @@
-"""A fit on all the rows, judged by fits that each leave some of them out."""
+"""A fit on all the rows, and its figures under fits that each leave some of them out, with intervals."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from regraft import wording
 from regraft.calibration.arguments import FitOptions
-from regraft.calibration.log_loss import Block, Integers, Scored, dealt, fit
+from regraft.calibration.log_loss import Block, Integers, Scored, fit, random_parts
 from regraft.calibration.results import Bin, Figures, Fitted, TemperatureGroup
 from regraft.calibration.temperatures import Calibration, Floats
 from regraft.checks.results import Estimate
@@ -39,10 +39,10 @@ class Outcomes(NamedTuple):
 
 
 class Bootstrap:
-    """Resamples whole rows. Many rows are first dealt into lots, whose sums vary just as the rows' would."""
+    """Resamples whole rows. Many rows are first grouped into lots, whose sums vary just as the rows' would."""
 
     def __init__(self, rows: Integers, seed: int) -> None:
-        self.lot_of = dealt(rows, _MOST_LOTS, seed + 1)
+        self.lot_of = random_parts(rows, _MOST_LOTS, seed + 1)
         sizes = np.bincount(self.lot_of)
         self.lots = len(sizes)
         draws = np.random.default_rng(abs(seed)).multinomial(self.lots, [1 / self.lots] * self.lots, _RESAMPLES)
@@ -98,19 +98,19 @@ def _outcomes(block: Block, calibration: Calibration) -> Outcomes:
 
 
 class ValidatedFit:
-    def __init__(self, scored: Scored, settings: FitOptions) -> None:
-        self.scored, self.settings = scored, settings
+    def __init__(self, scored: Scored, options: FitOptions) -> None:
+        self.scored, self.options = scored, options
         self.rows = int(np.count_nonzero(np.bincount(scored.rows)))
         if self.rows < 2:
             raise RegraftError("One row cannot be both fitted and checked. Give more: some hundreds, if you can.")
-        self.folds = min(settings.folds, self.rows)
-        self.blocks = scored.blocks(self.folds, settings.seed)
-        self.calibration = fit(scored, self.blocks, settings)
+        self.folds = min(options.folds, self.rows)
+        self.blocks = scored.blocks(self.folds, options.seed)
+        self.calibration = fit(scored, self.blocks, options)
 
     @cached_property
     def held_out(self) -> Outcomes:
         fits = [
-            fit(self.scored, [block for block in self.blocks if block.fold != fold], self.settings, self.calibration)
+            fit(self.scored, [block for block in self.blocks if block.fold != fold], self.options, self.calibration)
             for fold in range(self.folds)
         ]
         return Outcomes.of(self.blocks, lambda block: fits[block.fold])
@@ -119,11 +119,11 @@ class ValidatedFit:
         """The counts with the figures filled in, and warnings. `earlier` holds the temperatures in use until now."""
         earlier = earlier or Calibration(link=self.scored.link, temperature=1.0)
         before, after = Outcomes.of(self.blocks, lambda _: earlier), self.held_out
-        bootstrap, groups = Bootstrap(after.rows, self.settings.seed), list(self._groups())
+        bootstrap, groups = Bootstrap(after.rows, self.options.seed), list(self._groups())
         change = bootstrap.mean(after.loss - before.loss)
         bounded = list(self._bound_warnings(groups))
         warnings = bounded.copy()
-        if self.rows < self.settings.min_count:
+        if self.rows < self.options.min_count:
             warnings.append(f"The fit rests on only {self.rows} rows. Some hundreds give a steadier temperature.")
         if change.low > 0:
             warnings.append(
@@ -136,8 +136,8 @@ class ValidatedFit:
             "groups": groups,
             "calibration": self.calibration,
             "folds": self.folds,
-            "before": bootstrap.figures(before, self.settings.bins),
-            "after": bootstrap.figures(after, self.settings.bins),
+            "before": bootstrap.figures(before, self.options.bins),
+            "after": bootstrap.figures(after, self.options.bins),
             "log_loss_change": change,
         }
         return counts.model_copy(update=figures), warnings
@@ -151,7 +151,7 @@ class ValidatedFit:
                     level="bucket" if is_bucket else "type",
                     questions=sizes[name],
                     temperature=values.get(name),
-                    at_bound=values.get(name) in self.settings.bounds,
+                    at_bound=values.get(name) in self.options.bounds,
                 )
 
     def _bound_warnings(self, groups: list[TemperatureGroup]) -> Iterator[str]:
@@ -159,7 +159,7 @@ class ValidatedFit:
             ("lower", "The logits are small, or almost no answer is wrong; harder rows would tell."),
             ("upper", "The logits are large, or say little about the labels; check that the labels mean the same."),
         )
-        for bound, (side, cause) in zip(self.settings.bounds, causes, strict=True):
-            names = ["all rows"] * (self.calibration.temperature == bound)
+        for bound, (side, cause) in zip(self.options.bounds, causes, strict=True):
+            names = ["all rows"] if self.calibration.temperature == bound else []
             if names := names + [group.name for group in groups if group.temperature == bound]:
                 yield f"The temperature hit its {side} bound, {bound:g}, for {wording.listing(names)}. {cause}"

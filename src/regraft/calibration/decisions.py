@@ -1,29 +1,41 @@
-"""A laya or thx01 decision model. Its temperatures are in its config."""
+"""A laya or thx01 decision model, whose temperatures are in its config, and the rows that laya's trainer reads."""
 
 import json
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from regraft import wording
 from regraft.calibration import temperatures
-from regraft.calibration.arguments import LOADER_BOUNDS
-from regraft.calibration.labels import LabelForm, target_of
-from regraft.calibration.task import Question, Saved, Task, Unencodable, require_known, require_unicode
+from regraft.calibration.arguments import ANSWER_COLUMNS, LOADER_BOUNDS
+from regraft.calibration.labels import LabelForm, shares_by_name, target_of
+from regraft.calibration.task import Question, Saved, Task, Unencodable, require_known, require_unicode, text_in
 from regraft.calibration.temperatures import SIZES, Calibration
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.decision import CONFIG, TYPES, with_settled_tokenizer
-from regraft.data.tables import BadRow, Row, as_number, as_text, converted, folded, lowered, unpacked
+from regraft.data.tables import (
+    BadRow,
+    Row,
+    as_number,
+    as_numbers,
+    as_text,
+    converted,
+    folded,
+    is_blank,
+    lowered,
+    unpacked,
+)
 from regraft.engine.job import seed_for
-from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, dump_json
 from regraft.models.running.decision import DecisionModel, import_laya, load_decision
 
 _THX01_KEYS = {"auto_head_budget", "tournament_above"}
 _OF_THE_OLD_FIT = {"abstention_thresholds", "laya_train_calibration"}
+_PLAIN_INSTRUCTIONS = "Classify the input into the correct category."
+"""What laya's trainer asks by default about a table of texts and labels."""
 _Answered = tuple[Json, list[float]]
 
 
@@ -32,31 +44,31 @@ class Decisions(Task[DecisionModel]):
 
     def read(self, checkpoint: Checkpoint) -> list[Question]:
         import_laya(checkpoint.label)
-        self._narrow_settings()
+        self._narrow_options()
         config = checkpoint.json(CONFIG)
         self.earlier = _shipped(config)
-        self._as_thx01 = self.settings.rule == "thx01" or not _THX01_KEYS.isdisjoint(config)
-        self._unanswered = 0
+        self._as_thx01 = self.options.rule == "thx01" or not _THX01_KEYS.isdisjoint(config)
+        self._unanswered, self.rows = 0, self._as_questions(self.rows)
         questions = [
             Question(at, (self.rows[at].fields["state"], asked, len(target)), target, asked["type"])
             for at, answered in enumerate(converted(self.rows, self._answered))
-            for name, own in answered.items()
-            for asked, target in self._drawn(own, f"{at}:{name}")
+            for name, one in answered.items()
+            for asked, target in self._drawn(one, f"{at}:{name}")
         ]
         if not questions:
-            raise RegraftError("No row has a question with a `gold` answer.")
+            raise RegraftError("No row has a question with a `gold` or `expected` answer.")
         if self._unanswered:
-            self.notes.append(f"Left out {wording.count(self._unanswered, 'question')} with no gold answer.")
+            self.work.notes.append(f"Left out {wording.count(self._unanswered, 'question')} with no gold answer.")
         most = config.get("tournament_above", 24)
         if self._as_thx01 and most and any(one.type == "choice" and len(one.target) > most for one in questions):
-            self.warnings.append(
+            self.work.warnings.append(
                 f"thx01 answers a choice of more than {most} options in two smaller rounds, but these were scored in "
                 f"one. Pass --shuffle-options 5:{most} to fit the sizes that it uses."
             )
         return questions
 
     def load(self, checkpoint: Checkpoint) -> DecisionModel:
-        return load_decision(self.runner, checkpoint)
+        return load_decision(self.work.runner, replace(checkpoint, tensors=checkpoint.root_tensors))
 
     def encode(self, content: tuple[Any, Json, int]) -> tuple[Json, bool]:
         state, question, options = content
@@ -76,47 +88,76 @@ class Decisions(Task[DecisionModel]):
         return self.in_batches(inputs, lambda item: len(item["ids"]), self.live.logits)
 
     def save(self, checkpoint: Checkpoint, calibration: Calibration) -> Saved:
-        is_thx01 = self.settings.rule == "thx01"
+        is_thx01 = self.options.rule == "thx01"
         fallback = 1.0 if is_thx01 else calibration.temperature
         types = {name: calibration.types.get(name, fallback) for name in TYPES}
         asked = {question.type for question in self.questions}
         if absent := [name for name in TYPES if name not in asked]:
-            self.warnings.append(f"The data has no {' or '.join(absent)} questions, so they get T = {fallback:.3g}.")
+            self.work.warnings.append(
+                f"The data has no {' or '.join(absent)} questions, so they get T = {fallback:.3g}."
+            )
         # Both are replaced whole, because an old bucket would override a new value for its type.
         fitted = {"temperature": list(types.values()), "temperature_by_options": calibration.buckets}
         files = dict(checkpoint.files) if is_thx01 else with_settled_tokenizer(checkpoint)
         if files != checkpoint.files:
-            self.notes.append("Saved the tokenizer's config as laya rewrites it, so that loading leaves it unchanged.")
+            self.work.notes.append(
+                "Saved the tokenizer's config as laya rewrites it, so that loading leaves it unchanged."
+            )
         if files.pop(temperatures.FILE, None):
-            self.notes.append(f"Left out {temperatures.FILE}, which holds the old temperatures.")
+            self.work.notes.append(f"Left out {temperatures.FILE}, which holds the old temperatures.")
         config = checkpoint.json(CONFIG) | fitted
         training = config.get("training")
         if isinstance(training, dict) and (stale := sorted(_OF_THE_OLD_FIT & training.keys())):
             config["training"] = {key: value for key, value in training.items() if key not in stale}
-            self.notes.append(f"Left {wording.listing(stale)} out of the config, as true only of the old temperatures.")
+            self.work.notes.append(
+                f"Left {wording.listing(stale)} out of the config, as true only of the old temperatures."
+            )
         files[CONFIG] = dump_json(config)
         return Saved(replace(checkpoint, files=files), calibration.model_copy(update={"types": types}))
 
-    def plan(self, checkpoint: Checkpoint, shard_size: int) -> Plan:
-        """Neither package reads shards."""
-        return Plan({"model.safetensors": checkpoint.tensors}, checkpoint.files)
-
-    def _narrow_settings(self) -> None:
-        settings = self.settings
-        if settings.by or settings.link == "sigmoid":
+    def _narrow_options(self) -> None:
+        fit_options = self.options
+        if fit_options.by or fit_options.link == "sigmoid":
             raise RegraftError(
                 "A decision model's loader takes a softmax for each question type and option count, so "
-                f"{'--by' if settings.by else '--link sigmoid'} cannot be used."
+                f"{'--by' if fit_options.by else '--link sigmoid'} cannot be used."
             )
-        low, high = max(settings.min_temperature, LOADER_BOUNDS[0]), min(settings.max_temperature, LOADER_BOUNDS[1])
+        low, high = (
+            max(fit_options.min_temperature, LOADER_BOUNDS[0]),
+            min(fit_options.max_temperature, LOADER_BOUNDS[1]),
+        )
         if low >= high:
             raise RegraftError("A decision model's loader takes temperatures from 0.5 to 5. Give bounds within those.")
-        self.settings = replace(settings, min_temperature=low, max_temperature=high)
+        self.options = replace(fit_options, min_temperature=low, max_temperature=high)
+
+    def _as_questions(self, rows: list[Row]) -> list[Row]:
+        """A row with only a text and a label asks one choice among all the labels, as in laya's trainer."""
+        text, label = self.options.text_column, self.options.label_column
+        plain = [at for at, row in enumerate(rows) if "questions" not in row.fields and label in row.fields]
+        if not plain:
+            return rows
+        rows, states = list(rows), converted([rows[at] for at in plain], lambda row: text_in(row, text))
+        answers = [None if is_blank(cell := rows[at].fields[label]) else as_text(cell) for at in plain]
+        labels = [answer for answer in dict.fromkeys(answers) if answer]
+        question = {"type": "choice", "instructions": _PLAIN_INSTRUCTIONS, "criteria": labels}
+        for at, state, answer in zip(plain, list(states), answers, strict=True):
+            rows[at] = rows[at]._replace(
+                fields={"state": state, "questions": {label: question}, "gold": {label: answer}}
+            )
+        self.work.notes.append(
+            f"Asked {_PLAIN_INSTRUCTIONS!r} with the options {wording.listing(labels)}, as laya's trainer does by "
+            "default. If the model is asked otherwise, give rows with `state`, `questions` and `gold`."
+        )
+        return rows
 
     def _answered(self, row: Row) -> dict[str, _Answered]:
         if row.need("state") is None:
             raise BadRow("has no state")
-        questions, gold = (_by_id(row, column) for column in ("questions", "gold"))
+        questions = _by_id(row, "questions")
+        gold: Json = {}
+        for column in [column for column in ANSWER_COLUMNS if column in row.fields] or ANSWER_COLUMNS[:1]:
+            if not is_blank(row.need(column)):
+                gold = _by_id(row, column) | gold
         if stray := [name for name in gold if name not in questions]:
             raise BadRow(f"has a gold answer for {stray[0]!r}, which is not among its questions")
         self._unanswered += len(questions) - len(gold)
@@ -139,12 +180,12 @@ class Decisions(Task[DecisionModel]):
                 criteria = {str(name): description for name, description in pairs}
                 if len(criteria) < len(pairs):
                     raise BadRow("offers an option twice")
-                target = target_of(label, len(criteria), "softmax", list(criteria), LabelForm.NAME)
+                target = _target(kind, label, len(criteria), list(criteria))
             case "score", [_, *_]:
-                target = target_of(label, len(criteria), "softmax")
+                target = _target(kind, label, len(criteria))
             case "noul", None | dict():
                 criteria = {str(key).lower(): description for key, description in (criteria or {}).items()}
-                target = target_of(label, 2, "softmax", ("false", "true"))
+                target = _target(kind, label, 2, ("false", "true"))
             case "choice" | "score" | "noul", _:
                 raise BadRow(f"lacks the `criteria` of a {kind} question, or has them in another form")
             case _:
@@ -159,14 +200,14 @@ class Decisions(Task[DecisionModel]):
     def _drawn(self, answered: _Answered, name: str) -> Iterator[_Answered]:
         """The question, or under --shuffle-options one subset of a choice for each bucket that it can fill."""
         question, target = answered
-        if not self.settings.shuffle_options or question["type"] != "choice":
+        if not self.options.shuffle_options or question["type"] != "choice":
             yield answered
             return
-        chooser, offered = random.Random(seed_for(self.settings.seed, name)), list(question["criteria"].items())
+        chooser, offered = random.Random(seed_for(self.options.seed, name)), list(question["criteria"].items())
         options = [offered[at] for at in question["option_order"] or range(len(offered))]
         answers = [at for at, share in enumerate(target) if share > 0]
         others = [at for at, share in enumerate(target) if share == 0]
-        fewest, most = (min(max(size, len(answers)), len(options)) for size in self.settings.shuffle_options)
+        fewest, most = (min(max(size, len(answers)), len(options)) for size in self.options.shuffle_options)
         for largest in SIZES.values():
             if fewest <= (top := int(min(most, largest))):
                 kept = answers + chooser.sample(others, chooser.randint(fewest, top) - len(answers))
@@ -176,11 +217,24 @@ class Decisions(Task[DecisionModel]):
                 fewest = top + 1
 
 
+def _target(kind: str, label: Any, options: int, names: Sequence[str] = ()) -> list[float]:
+    """Any label that a classifier takes, and the two further forms of laya's trainer."""
+    if isinstance(label, dict) and isinstance(probabilities := lowered(label).get("probabilities"), dict):
+        weights = as_numbers(shares_by_name(probabilities, options, names, absent=0.5 if kind == "noul" else 0.0))
+        if weights is None or not all(0 <= weight < math.inf for weight in weights):
+            raise BadRow("has `probabilities` that are not all numbers from 0 up")
+        return [weight / total for weight in weights] if (total := sum(weights)) else [1 / options] * options
+    level = as_number(label) if kind == "score" and not isinstance(label, bool) else None
+    if level is not None and 0 < level < options - 1:  # A score between two levels is shared between them.
+        return [max(1 - abs(level - at), 0.0) for at in range(options)]
+    return target_of(label, options, "softmax", names, LabelForm.NAME if kind == "choice" else LabelForm.EITHER)
+
+
 def _by_id(row: Row, column: str) -> Json:
     content = unpacked(row.need(column))
     if not isinstance(content, dict):
         raise BadRow(f"needs `{column}` as an object whose keys are the questions' ids")
-    return {str(name): value for name, value in content.items() if value is not None}
+    return {str(name): value for name, value in content.items() if not is_blank(value)}
 
 
 def _shipped(config: Json) -> Calibration:

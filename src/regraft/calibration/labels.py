@@ -20,14 +20,14 @@ class LabelForm(Enum):
 
 
 def target_of(
-    label: Any, options: int, link: Link, names: Sequence[str] = (), reading: LabelForm = LabelForm.EITHER
+    label: Any, options: int, link: Link, names: Sequence[str] = (), form: LabelForm = LabelForm.EITHER
 ) -> list[float]:
     if is_blank(label):
         raise BadRow("has no label")
     if link == "sigmoid" and options == 1 and (share := _number(label)) is not None:
         return _checked([share], options, link)
-    index = _named(label, names) if reading is not LabelForm.INDEX else None
-    if index is None and reading is not LabelForm.NAME:
+    index = _named(label, names) if form is not LabelForm.INDEX else None
+    if index is None and form is not LabelForm.NAME:
         index = _numbered(label, options)
     if index is not None:
         target = [0.0] * options
@@ -38,22 +38,24 @@ def target_of(
     if link == "sigmoid" and isinstance(content, list) and all(isinstance(item, str) for item in content):
         content = dict.fromkeys(content, 1.0) if names or not content else content
     if isinstance(content, Mapping):
-        content = _by_name(content, options, names)
+        content = shares_by_name(content, options, names)
     is_list = isinstance(content, list) or as_text(content).startswith("[")
     if is_list and (shares := as_numbers(content)) is not None:
         return _checked(shares, options, link)
-    raise _unknown(label, options, names, reading)
+    raise _unknown(label, options, names, form)
 
 
-def reading_of(rows: Sequence[Row], column: str, names: Sequence[Sequence[str]]) -> LabelForm:
+def label_form(rows: Sequence[Row], column: str, names: Sequence[Sequence[str]]) -> LabelForm:
     """How one file's labels are meant. It matters where the options are numbers: is `2` the name, or the third?"""
     labels = [row.need(column) for row in rows]
-    found = [(_named(label, own), _numbered(label, len(own))) for label, own in zip(labels, names, strict=True)]
-    clash = next((at for at, pair in enumerate(found) if None not in pair and pair[0] != pair[1]), None)
+    pairs = [
+        (_named(label, offered), _numbered(label, len(offered))) for label, offered in zip(labels, names, strict=True)
+    ]
+    clash = next((at for at, pair in enumerate(pairs) if None not in pair and pair[0] != pair[1]), None)
     if clash is None:
         return LabelForm.EITHER
-    only_names = any(index is None and name is not None for name, index in found)
-    only_indexes = any(name is None and index is not None for name, index in found)
+    only_names = any(index is None and name is not None for name, index in pairs)
+    only_indexes = any(name is None and index is not None for name, index in pairs)
     if only_names != only_indexes:
         return LabelForm.NAME if only_names else LabelForm.INDEX
     if rows[clash].file.is_typed:
@@ -83,8 +85,8 @@ def _named(label: Any, names: Sequence[str]) -> int | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def _by_name(shares: Mapping[Any, Any], options: int, names: Sequence[str]) -> list[Any]:
-    target: list[Any] = [0.0] * options
+def shares_by_name(shares: Mapping[Any, Any], options: int, names: Sequence[str], absent: float = 0.0) -> list[Any]:
+    target: list[Any] = [absent] * options
     for name, share in shares.items():
         if share is not None:  # Parquet gives every row every key.
             if (index := _named(name, names) if names else _numbered(name, options)) is None:
@@ -105,8 +107,8 @@ def _checked(shares: list[float], options: int, link: Link) -> list[float]:
     return [share / total for share in shares]
 
 
-def _unknown(label: Any, options: int, names: Sequence[str], reading: LabelForm) -> BadRow:
-    forms = [f"one of {wording.listing(map(repr, names), 8)}"] if names and reading is not LabelForm.INDEX else []
-    forms += [f"an index from 0 to {options - 1}"] if reading is not LabelForm.NAME else []
+def _unknown(label: Any, options: int, names: Sequence[str], form: LabelForm) -> BadRow:
+    forms = [f"one of {wording.listing(map(repr, names), 8)}"] if names and form is not LabelForm.INDEX else []
+    forms += [f"an index from 0 to {options - 1}"] if form is not LabelForm.NAME else []
     known = " or ".join(forms) if options > 1 else "a number from 0 to 1"
     return BadRow(f"has the unknown label {repr(label)[:80]}; it must be {known}")

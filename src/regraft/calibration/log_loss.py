@@ -1,4 +1,4 @@
-"""Questions with their logits and answers, laid out for arithmetic."""
+"""Questions' logits and answers, laid out for arithmetic, and the temperatures that minimise their log loss."""
 
 import math
 import statistics
@@ -19,7 +19,7 @@ from regraft.errors import RegraftError
 Integers = NDArray[np.int64]
 _BLOCK_ELEMENTS = 1 << 15  # A block and its temporaries stay in the processor's cache.
 _MOST_BUCKETS = 1000
-_MASKED = -1e30  # Stands for minus infinity, whose product with a zero would be NaN.
+_MASKED = -1e30  # It stands for minus infinity, whose product with a zero would be NaN.
 
 
 class TypeAndBucket(NamedTuple):
@@ -37,7 +37,7 @@ class Block:
     fold: int
     rows: Integers
     logits: Floats
-    """Less each prediction's largest."""
+    """Each prediction's largest logit has been taken off."""
     targets: Floats
 
     @cached_property
@@ -50,7 +50,7 @@ class Block:
 class Scored:
     link: Link
     logits: Floats
-    """Every question's, end to end. The targets are laid out alike."""
+    """Every question's logits, end to end. The targets are laid out alike."""
     targets: Floats
     widths: Integers
     rows: Integers
@@ -100,30 +100,30 @@ class Scored:
         return replace(self, logits=self.logits[places], targets=self.targets[places], **questions)
 
     def blocks(self, folds: int, seed: int) -> list[Block]:
-        fold_of, starts = dealt(self.rows, folds, seed), np.cumsum(self.widths) - self.widths
+        fold_of, starts = random_parts(self.rows, folds, seed), np.cumsum(self.widths) - self.widths
         key = (self.cell_of * folds + fold_of) * (self.widths.max() + 1) + self.widths
         order = np.argsort(key, kind="stable")
         alike = np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
-        return [block for own in alike for block in self._blocks(own, int(fold_of[own[0]]), starts)]
+        return [block for questions in alike for block in self._blocks(questions, int(fold_of[questions[0]]), starts)]
 
     def _blocks(self, questions: Integers, fold: int, starts: Integers) -> Iterator[Block]:
         cell, width = self.cells[self.cell_of[questions[0]]], self.widths[questions[0]]
         step = max(_BLOCK_ELEMENTS // width, 1)
-        for own in (questions[first : first + step] for first in range(0, len(questions), step)):
-            places = starts[own] + np.arange(width)[:, None]
-            logits, targets, rows = self.logits[places].clip(_MASKED, -_MASKED), self.targets[places], self.rows[own]
+        for part in (questions[first : first + step] for first in range(0, len(questions), step)):
+            places = starts[part] + np.arange(width)[:, None]
+            logits, targets, rows = self.logits[places].clip(_MASKED, -_MASKED), self.targets[places], self.rows[part]
             if self.link == "sigmoid":
                 logits = np.stack([np.zeros(logits.size), logits.ravel()])
                 targets, rows = np.stack([1 - targets.ravel(), targets.ravel()]), np.tile(rows, width)
             yield Block(cell, fold, rows, logits - logits.max(0), targets)
 
 
-def dealt(rows: Integers, hands: int, seed: int) -> Integers:
-    """Shuffle the distinct rows and deal them out evenly. This gives the hand of each entry."""
+def random_parts(rows: Integers, parts: int, seed: int) -> Integers:
+    """Shuffle the distinct rows and split them evenly into parts. This gives the part of each entry."""
     present = np.flatnonzero(np.bincount(rows))
-    hand_of = np.zeros(present[-1] + 1, np.int64)
-    hand_of[present] = np.random.default_rng(abs(seed)).permutation(len(present)) % hands
-    return hand_of[rows]
+    part_of = np.zeros(present[-1] + 1, np.int64)
+    part_of[present] = np.random.default_rng(abs(seed)).permutation(len(present)) % parts
+    return part_of[rows]
 
 
 def _coded(names: Sequence[str | None] | None, count: int) -> tuple[list[str | None], Integers]:
@@ -146,27 +146,31 @@ _SETTLED = 1e-7  # Newton's method squares the error, so a step this small leave
 _MOST_STEPS = 200
 
 
-def fit(scored: Scored, blocks: Sequence[Block], settings: FitOptions, near: Calibration | None = None) -> Calibration:
+def fit(scored: Scored, blocks: Sequence[Block], options: FitOptions, near: Calibration | None = None) -> Calibration:
     """Fit on these blocks, starting from `near`.
 
     All the questions decide which groups are large enough, so that a fold is fitted in the form that will be saved.
     """
     near = near or Calibration(temperature=1.0)
-    solve = _best_on_grid if settings.rule == "thx01" else best_temperature
+    solve = _best_on_grid if options.rule == "thx01" else best_temperature
     of_type: dict[str, list[Block]] = defaultdict(list)
     in_bucket: dict[str, list[Block]] = defaultdict(list)
     for block in blocks:
         for name, sizes, groups in zip(block.cell, scored.sizes, (of_type, in_bucket), strict=True):
-            if name and sizes[name] >= settings.min_count:
+            if name and sizes[name] >= options.min_count:
                 groups[name].append(block)
 
-    overall = solve(blocks, settings.bounds, near.temperature)
-    buckets = {name: solve(own, settings.bounds, near.buckets.get(name, overall)) for name, own in in_bucket.items()}
-    if settings.rule == "thx01":
+    overall = solve(blocks, options.bounds, near.temperature)
+    buckets = {
+        name: solve(members, options.bounds, near.buckets.get(name, overall)) for name, members in in_bucket.items()
+    }
+    if options.rule == "thx01":
         types = {name: _median(name, blocks, buckets) for name in scored.sizes[0]}
     else:
-        types = {name: solve(own, settings.bounds, near.types.get(name, overall)) for name, own in of_type.items()}
-    return Calibration(link=scored.link, temperature=overall, types=types, buckets=buckets, by=settings.by)
+        types = {
+            name: solve(members, options.bounds, near.types.get(name, overall)) for name, members in of_type.items()
+        }
+    return Calibration(link=scored.link, temperature=overall, types=types, buckets=buckets, by=options.by)
 
 
 def best_temperature(blocks: Sequence[Block], bounds: tuple[float, float], start: float = 1.0) -> float:
@@ -217,5 +221,5 @@ def _best_on_grid(blocks: Sequence[Block], bounds: tuple[float, float], start: f
 
 
 def _median(kind: str, blocks: Sequence[Block], buckets: dict[str, float]) -> float:
-    own = {block.cell.bucket for block in blocks if block.cell.type == kind}
-    return round(statistics.median([value for name, value in buckets.items() if name in own] or [1.0]), 3)
+    names = {block.cell.bucket for block in blocks if block.cell.type == kind}
+    return round(statistics.median([value for name, value in buckets.items() if name in names] or [1.0]), 3)

@@ -1,4 +1,4 @@
-"""What `calibrate` returns."""
+"""What `calibrate` and `soup` return."""
 
 from collections.abc import Iterable
 from typing import Literal

@@ -1,30 +1,27 @@
-"""The planner behind `soup`."""
+"""`soup`: choose the weights of an average, calibrate it, and compare it with each parent."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from regraft.calibration.arguments import FitOptions
-from regraft.calibration.calibrate import FOLDED, calibrated, task_for
+from regraft.calibration.calibrate import FOLDED, calibrated, options_used, plan_for, task_for
 from regraft.calibration.cross_validation import Bootstrap, ValidatedFit
-from regraft.calibration.log_loss import Scored, dealt
+from regraft.calibration.log_loss import Scored, random_parts
 from regraft.calibration.results import Figures, Parent, SoupResult, Trial, as_typed
 from regraft.calibration.task import Task
 from regraft.checkpoint import decision, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.staging import Stage, Target
-from regraft.data.tables import DataFile, Row
+from regraft.data.tables import Row
 from regraft.engine.job import seed_for
-from regraft.engine.runner import Runner
-from regraft.engine.writer import write
 from regraft.errors import RegraftError
-from regraft.merging.averaging import Averages
-from regraft.models.classes import Classes
-from regraft.provenance import describe_files
+from regraft.merging.merger import Averages
 from regraft.tensors.derived import cast
+from regraft.workspace import Workspace
 
 Weights = tuple[float, ...]
 Loss = Callable[[Weights], float]
@@ -84,31 +81,31 @@ class WeightSearch:
                 "There are too few rows to choose the weights on some and judge them on the others. Give more (some "
                 "hundreds, if you can), or pass --weights."
             )
-        self._searched[self._rows] = dealt(self._rows, 2, seed_for(self.task.settings.seed, "search")) == 0
+        self._searched[self._rows] = random_parts(self._rows, 2, seed_for(self.task.options.seed, "search")) == 0
         return sweep(self._loss) if len(self.labels) == 2 else greedy(self._loss, len(self.labels))
 
     def judge(self, soup: ValidatedFit) -> tuple[Figures, list[Parent]]:
         """The soup's figures and its parents', on the rows that the search did not see."""
-        settings, own = self.task.settings, soup.held_out.among(~self._searched)
-        bootstrap, parents = Bootstrap(own.rows, settings.seed), []
+        options, of_soup = self.task.options, soup.held_out.among(~self._searched)
+        bootstrap, parents = Bootstrap(of_soup.rows, options.seed), []
         for label, scored in zip(self.labels, self._parents.values(), strict=True):
-            fit = ValidatedFit(scored, settings)
+            fit = ValidatedFit(scored, options)
             outcomes = fit.held_out.among(~self._searched)
             parents.append(
                 Parent(
                     model=label,
                     temperature=fit.calibration.temperature,
-                    figures=bootstrap.figures(outcomes, settings.bins),
-                    log_loss_over_soup=bootstrap.mean(outcomes.loss - own.loss),
+                    figures=bootstrap.figures(outcomes, options.bins),
+                    log_loss_over_soup=bootstrap.mean(outcomes.loss - of_soup.loss),
                 )
             )
-        return bootstrap.figures(own, settings.bins), parents
+        return bootstrap.figures(of_soup, options.bins), parents
 
     def _loss(self, weights: Weights) -> float:
         if weights not in self._trials:
             parent = self._parents.get(weights)
             scored = parent.among(self._searched) if parent else self._score(weights, self._searched)
-            fit = ValidatedFit(scored, self.task.settings)
+            fit = ValidatedFit(scored, self.task.options)
             self._trials[weights] = Trial(
                 weights=list(weights),
                 temperature=fit.calibration.temperature,
@@ -124,98 +121,91 @@ class WeightSearch:
 _NO_GAP = 1e-6  # A log loss moves by this much with the order of a sum.
 
 
-class Souping:
-    def __init__(
-        self,
-        runner: Runner,
-        classes: Classes,
-        averages: Averages,
-        rows: list[Row],
-        settings: FitOptions,
-        weights: Weights | None,
-        options: dict[str, Any],
-    ) -> None:
-        self.runner, self.averages, self.weights, self.options = runner, averages, weights, options
-        self.models, self.is_thx01 = averages.models, settings.rule == "thx01"
-        self._first = self.average(evenly([0], len(self.models)))
-        self.task = task_for(runner, classes, self._first, rows, settings)
+def make_soup(
+    work: Workspace,
+    averages: Averages,
+    rows: list[Row],
+    options: FitOptions,
+    weights: Weights | None,
+    dtype: str | None,
+    shard_size: int,
+) -> SoupResult:
+    """Without `weights`, they are searched for."""
+    models, average = averages.models, partial(_average, averages, as_thx01=options.rule == "thx01")
+    # What aligning the models has to report is the same at any weights.
+    even = averages.at(evenly(range(len(models)), len(models)))
+    work.notes += even.checkpoint.notes
+    work.warnings += even.checkpoint.warnings
+    first = average(evenly([0], len(models)))
+    task = task_for(work, first, rows, options)
+    result = SoupResult(
+        **dict(task.counts),
+        models=models,
+        output=work.target.label,
+        dry_run=work.dry_run,
+        search=None if weights else "sweep" if len(models) == 2 else "greedy",
+        weights=list(weights) if weights else None,
+    )
+    if work.dry_run:
+        return work.publish(plan_for(even.checkpoint, shard_size), even.account, result, {}, even.named)
 
-    def average(self, weights: Weights) -> Checkpoint:
-        """As it would be saved, so that each candidate is scored with its rounding."""
-        label = self._sole_parent(weights) or f"the average {as_typed(weights)}"
-        checkpoint = replace(self.averages.at(weights).checkpoint, label=label)
-        if not self.is_thx01:
-            return checkpoint
-        first, second = (self.averages.inputs.models[model].base for model in self.models[:2])
-        # Averaging in fp32 has put that dtype in any config.json.
-        restored = sidefiles.select(first.files, (sidefiles.CONFIG,))
-        return replace(
-            checkpoint,
-            tensors={name: cast(value, "float16", name) for name, value in checkpoint.tensors.items()},
-            files={**checkpoint.files, **restored, decision.CONFIG: second.files[decision.CONFIG]},
+    plan_for(first, shard_size).require_space(work.stage)
+    search = WeightSearch(task, average, models)
+    chosen = weights or search.search()
+    done = calibrated(task, average(chosen))
+    figures, parents = search.judge(done.fit)
+    best = min(parents, key=lambda parent: parent.log_loss_over_soup.value)
+    better = best if best.log_loss_over_soup.value < -_NO_GAP else None
+    if not weights and (sole := _sole_parent(models, chosen)):
+        work.warnings.append(
+            f"No average beat {sole} in the search, so the output has its weights alone, recalibrated."
         )
+    if better:
+        work.warnings.append(_parent_is_better(better, figures, search.judged_rows))
+    outcome = {
+        "weights": list(chosen),
+        "trials": search.trials,
+        "search_rows": search.search_rows,
+        "judged_rows": search.judged_rows,
+        "soup": figures,
+        "parents": parents,
+        "better_parent": better and better.model,
+    }
+    result = result.model_copy(update=dict(done.fitted) | outcome)
+    merged = averages.at(chosen)
+    account = [
+        entry.model_copy(update={"action": f"{entry.action} and {FOLDED}"}) if entry.tensor in result.head else entry
+        for entry in merged.account
+    ]
+    used = options_used(task, shard_size)
+    used |= {"dtype": dtype, "weights": weights, "files_from": averages.merger.aligned.lead}
+    return work.publish(plan_for(done.checkpoint, shard_size), account, result, used, merged.named)
 
-    def preview(self, target: Target) -> SoupResult:
-        return SoupResult(
-            **dict(self.task.counts),
-            models=self.models,
-            output=target.label,
-            dry_run=True,
-            search=None if self.weights else "sweep" if len(self.models) == 2 else "greedy",
-            weights=list(self.weights) if self.weights else None,
-            notes=[*self.averages.notes, *self.task.notes],
-            warnings=[*self.averages.warnings, *self.task.warnings],
-        )
 
-    def run(self, stage: Stage, files: list[DataFile]) -> SoupResult:
-        task, shard_size = self.task, self.options["shard_size"]
-        task.plan(self._first, shard_size).require_space(stage)
-        tasting = WeightSearch(task, self.average, self.models)
-        weights = self.weights or tasting.search()
-        done = calibrated(task, self.average(weights))
-        figures, parents = tasting.judge(done.fit)
-        best = min(parents, key=lambda parent: parent.log_loss_over_soup.value)
-        better = best if best.log_loss_over_soup.value < -_NO_GAP else None
-        verdict = self._verdict(weights, figures, better, tasting.judged_rows)
-        result = self.preview(stage.target).model_copy(
-            update={
-                **dict(done.fitted),
-                "dry_run": False,
-                "weights": list(weights),
-                "trials": tasting.trials,
-                "search_rows": tasting.search_rows,
-                "judged_rows": tasting.judged_rows,
-                "soup": figures,
-                "parents": parents,
-                "better_parent": better and better.model,
-                "warnings": [*self.averages.warnings, *done.warnings, *verdict],
-            }
-        )
-        written = write(self.runner, stage, task.plan(done.checkpoint, shard_size))
-        account = [
-            entry.model_copy(update={"action": f"{entry.action} and {FOLDED}"})
-            if entry.tensor in result.head
-            else entry
-            for entry in self.averages.at(weights).account
-        ]
-        inputs = [*self.averages.inputs.describe(self.runner), *describe_files("data", *files)]
-        options = asdict(task.settings) | self.options | {"weights": self.weights, "device": self.runner.device}
-        options["files_from"] = self.averages.aligned.lead
-        written.publish("soup", options, inputs, account, result)
-        return result
+def _average(averages: Averages, weights: Weights, *, as_thx01: bool) -> Checkpoint:
+    """The average as it would be saved, so that each candidate is scored with its rounding."""
+    label = _sole_parent(averages.models, weights) or f"the average {as_typed(weights)}"
+    checkpoint = replace(averages.at(weights).checkpoint, label=label)
+    if not as_thx01:
+        return checkpoint
+    first, second = (averages.merger.parents.models[model].base for model in averages.models[:2])
+    # Averaging in fp32 has put that dtype in any config.json.
+    restored = sidefiles.select(first.files, (sidefiles.CONFIG,))
+    return replace(
+        checkpoint,
+        tensors={name: cast(value, "float16", name) for name, value in checkpoint.tensors.items()},
+        files={**checkpoint.files, **restored, decision.CONFIG: second.files[decision.CONFIG]},
+    )
 
-    def _sole_parent(self, weights: Weights) -> str | None:
-        taken = [model for model, weight in zip(self.models, weights, strict=True) if weight]
-        return taken[0] if len(taken) == 1 else None
 
-    def _verdict(self, weights: Weights, soup: Figures, better: Parent | None, rows: int) -> Iterator[str]:
-        if not self.weights and (sole := self._sole_parent(weights)):
-            yield f"No average beat {sole} in the search, so the output has its weights alone, recalibrated."
-        if better:
-            losses = f"{better.figures.log_loss.value:.3f} against {soup.log_loss.value:.3f}"
-            advice = (
-                "Use `regraft calibrate` on that model instead."
-                if better.log_loss_over_soup.high < 0
-                else "The gap is within the noise; more rows would tell."
-            )
-            yield f"{better.model} is better than the soup on {rows:,} rows: a log loss of {losses}. {advice}"
+def _sole_parent(models: list[str], weights: Weights) -> str | None:
+    taken = [model for model, weight in zip(models, weights, strict=True) if weight]
+    return taken[0] if len(taken) == 1 else None
+
+
+def _parent_is_better(parent: Parent, soup: Figures, rows: int) -> str:
+    losses = f"{parent.figures.log_loss.value:.3f} against {soup.log_loss.value:.3f}"
+    verdict = f"{parent.model} is better than the soup on {rows:,} rows: a log loss of {losses}."
+    if parent.log_loss_over_soup.high < 0:
+        return f"{verdict} Use `regraft calibrate` on that model instead."
+    return f"{verdict} The gap is within the noise; more rows would tell."

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from regraft import wording
 from regraft.calibration import temperatures
 from regraft.calibration.arguments import FitOptions
-from regraft.calibration.labels import reading_of, target_of
+from regraft.calibration.labels import label_form, target_of
 from regraft.calibration.log_loss import Scored
 from regraft.calibration.logits import group_name
 from regraft.calibration.results import Fitted, Kind
@@ -22,14 +22,12 @@ from regraft.calibration.temperatures import Calibration, Link
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.data.tables import BadRow, Row, as_text, converted
 from regraft.engine import progress
-from regraft.engine.runner import Runner
-from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import dump_json
-from regraft.models.classes import Classes
 from regraft.models.configs import quietly
 from regraft.models.running.footprint import require_room
 from regraft.models.running.live import LiveModel, load_live
+from regraft.workspace import Workspace
 
 _BATCH_TOKENS = 2048
 _Live = TypeVar("_Live")
@@ -68,20 +66,16 @@ class Task(ABC, Generic[_Live]):
     """The temperatures that the model came with."""
     live: _Live
 
-    def __init__(
-        self, runner: Runner, classes: Classes, checkpoint: Checkpoint, rows: list[Row], settings: FitOptions
-    ) -> None:
-        self.runner, self.classes, self.rows, self.settings = runner, classes, rows, settings
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
+    def __init__(self, work: Workspace, checkpoint: Checkpoint, rows: list[Row], options: FitOptions) -> None:
+        self.work, self.rows, self.options = work, rows, options
         self.questions = self.read(checkpoint)
-        self._values = [group_name(row.need(settings.by)) for row in rows] if settings.by else None
+        self._values = [group_name(row.need(options.by)) for row in rows] if options.by else None
         self._encoded: list[tuple[Question, Any]] = []
         self._skipped = self._truncated = 0
 
     @abstractmethod
     def read(self, checkpoint: Checkpoint) -> list[Question]:
-        """Check the settings and the rows. No weight has been read yet."""
+        """Check the options and the rows. No weight has been read yet."""
 
     @abstractmethod
     def load(self, checkpoint: Checkpoint) -> _Live: ...
@@ -97,9 +91,6 @@ class Task(ABC, Generic[_Live]):
         """`checkpoint` is the one that was scored last."""
         files = {**checkpoint.files, temperatures.FILE: dump_json(calibration.model_dump())}
         return Saved(replace(checkpoint, files=files), calibration)
-
-    def plan(self, checkpoint: Checkpoint, shard_size: int) -> Plan:
-        return Plan.for_model(checkpoint.tensors, checkpoint.files, shard_size)
 
     @property
     def counts(self) -> Fitted:
@@ -117,8 +108,8 @@ class Task(ABC, Generic[_Live]):
             self._encoded = self._encoded or self._encode_all(checkpoint.label)
             asked = [pair for pair in self._encoded if chosen_rows is None or chosen_rows[pair[0].row]]
             questions, logits = [question for question, _ in asked], self.logits([inputs for _, inputs in asked])
-        for question, own in zip(questions, logits, strict=True):
-            if not np.isfinite(own).all():
+        for question, values in zip(questions, logits, strict=True):
+            if not np.isfinite(values).all():
                 raise RegraftError(
                     f"{self.rows[question.row].place} gets NaN or infinite logits from {checkpoint.label}."
                 )
@@ -126,7 +117,7 @@ class Task(ABC, Generic[_Live]):
             self.link,
             np.concatenate(logits),
             np.concatenate([question.target for question in questions]),
-            np.array([len(own) for own in logits]),
+            np.array([len(values) for values in logits]),
             np.array([question.row for question in questions]),
             [question.type for question in questions],
             self._values and [self._values[question.row] for question in questions],
@@ -134,15 +125,15 @@ class Task(ABC, Generic[_Live]):
 
     def targets(self, names: Sequence[Sequence[str]]) -> list[list[float]]:
         """Each row's target, given the names of its options."""
-        column, readings = self.settings.label_column, {}
+        column, forms = self.options.label_column, {}
         for file, pairs in groupby(zip(self.rows, names, strict=True), lambda pair: pair[0].file):
-            rows, own = zip(*pairs, strict=True)
-            readings[file] = reading_of(rows, column, own)
+            rows, offered = zip(*pairs, strict=True)
+            forms[file] = label_form(rows, column, offered)
         remaining = iter(names)
 
         def target(row: Row) -> list[float]:
-            own = next(remaining)
-            return target_of(row.need(column), len(own), self.link, own, readings[row.file])
+            offered = next(remaining)
+            return target_of(row.need(column), len(offered), self.link, offered, forms[row.file])
 
         return list(converted(self.rows, target))
 
@@ -158,8 +149,8 @@ class Task(ABC, Generic[_Live]):
         def batches() -> Iterator[list[int]]:
             lengths = [length(one) for one in inputs]
             # Longest first, so that a lack of memory shows at once.
-            for size, found in groupby(sorted(range(len(inputs)), key=lambda at: -lengths[at]), lengths.__getitem__):
-                alike, step = list(found), max(tokens // size, 1)
+            for size, group in groupby(sorted(range(len(inputs)), key=lambda at: -lengths[at]), lengths.__getitem__):
+                alike, step = list(group), max(tokens // size, 1)
                 yield from (alike[first : first + step] for first in range(0, len(alike), step))
 
         outputs: dict[int, _Output] = {}
@@ -187,18 +178,20 @@ class Task(ABC, Generic[_Live]):
         ]
         if not encoded:
             raise RegraftError(f"No row can be encoded for {label}", causes)
-        self.warnings += causes
+        self.work.warnings += causes
         if self._truncated:
-            self.notes.append(f"Cut {wording.count(self._truncated, 'question')} to the length that the model reads.")
+            self.work.notes.append(
+                f"Cut {wording.count(self._truncated, 'question')} to the length that the model reads."
+            )
         return encoded
 
 
 class TextTask(Task[LiveModel]):
-    """One for a transformers model."""
+    """A task for a transformers model."""
 
     def load(self, checkpoint: Checkpoint) -> LiveModel:
-        require_room(self.runner, checkpoint)
-        return load_live(self.runner, self.classes, checkpoint, {})
+        require_room(self.work.runner, checkpoint)
+        return load_live(self.work.runner, self.work.classes, checkpoint, {})
 
 
 def text_in(row: Row, column: str) -> str:

@@ -1,7 +1,6 @@
 """`regraft calibrate`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Annotated
 
 import regraft
@@ -28,6 +27,10 @@ from regraft.options import (
     parse_size,
 )
 
+Data = Annotated[
+    PathLike | Sequence[PathLike],
+    Option("FILE", "Labelled rows: JSON Lines, CSV or Parquet. May repeat.", repeats=True),
+]
 By = Annotated[str | None, Option("COLUMN", "Fit a temperature for each value of this column.")]
 MinCount = Annotated[int, Option("N", "A smaller bucket falls back to its type, then to all rows.")]
 MIN_COUNT = 40
@@ -36,7 +39,7 @@ MIN_TEMPERATURE = 0.05
 MaxTemperature = Annotated[float, Option("T", "The upper bound of the fit.")]
 MAX_TEMPERATURE = 20.0
 Link = Annotated[str | None, Option("softmax|sigmoid", "sigmoid takes each logit as a yes or no.")]
-Rule = Annotated[str, Option("exact|thx01", "thx01 follows that project's own recipe.")]
+Rule = Annotated[str, Option("exact|thx01", "thx01 fits on a grid, as the makers of that decision model do.")]
 RULE = "exact"
 ShuffleOptions = Annotated[
     str | None, Option("MIN:MAX", "Ask a decision model's choices with subsets of this many options.")
@@ -63,12 +66,12 @@ def calibrate(
     ] = None,
     output: Annotated[PathLike | None, OUTPUT] = None,
     *,
-    data: Annotated[
-        PathLike | Sequence[PathLike],
-        Option("FILE", "Labelled rows: JSON Lines, CSV or Parquet. May repeat.", repeats=True),
-    ] = (),
+    data: Data = (),
     logits: Annotated[
         PathLike | None, Option("FILE", "Fit on saved logits and labels, with no model. May be an .npz.")
+    ] = None,
+    logits_are: Annotated[
+        str | None, Option("logits|probabilities", "Probabilities are converted. Unless named here, they are refused.")
     ] = None,
     by: By = None,
     min_count: MinCount = MIN_COUNT,
@@ -94,69 +97,37 @@ def calibrate(
     seed: Seed = DEFAULT_SEED,
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.CalibrateResult":
-    """Fit temperatures, so that a model's probabilities can be trusted."""
-    from regraft.calibration.arguments import FitOptions, data_files, rows_for
-    from regraft.calibration.logits import calibrate_logits
-    from regraft.calibration.results import CalibrateResult, Fitted
-    from regraft.checkpoint.staging import Target, staged
-    from regraft.data.tables import DataFile
-    from regraft.engine.digests import hash_jobs
-    from regraft.engine.runner import Runner
-    from regraft.engine.writer import write
-    from regraft.formats.receipt import Entry
-    from regraft.inputs import open_model
-    from regraft.provenance import describe_files, describe_inputs
+    """Fit temperatures, so that a model's probabilities can be trusted.
 
-    settings = FitOptions.among(locals())
-    shard_size = parse_size(shard_size, "--shard-size")
-    if output is None:
-        raise RegraftError("calibrate needs an output folder.")
-    if logits is not None and model is None and not data:
-        file = DataFile.at(logits)
-        return calibrate_logits(
-            file, Target.checked(output, (), overwrite=overwrite, also=[file.path]), settings, dry_run
-        )
-    if model is None or logits is not None:
-        raise RegraftError("Give either MODEL with --data FILE, or --logits FILE alone.")
+    A decision model answers typed questions about a text in one pass of an encoder. Its folder is that of laya
+    (https://huggingface.co/convaiinnovations/laya) or thx01 (https://huggingface.co/doofz/THX-01).
+    """
+    from regraft.workspace import Workspace
 
-    files, opened = data_files(data), open_model(model, any_base=any_base)
-    target = Target.checked(output, opened.sources, overwrite=overwrite, also=[file.path for file in files])
-    rows = rows_for(opened.base, files, settings)
-    with Runner(workers, memory) as runner:
-        with runner.ahead(hash_jobs(() if dry_run else opened.base.tensors.values())):
-            runner.use_torch(device)
-            from regraft.calibration.calibrate import FOLDED, calibrated, task_for
-            from regraft.models.classes import Classes
-            from regraft.models.identity import identify
+    with Workspace("calibrate", arguments := locals()) as work:
+        from regraft.calibration.arguments import FitOptions, data_files, rows_for
+        from regraft.calibration.logits import LOGITS, PROBABILITIES, calibrate_logits
+        from regraft.data.tables import DataFile
 
-            classes = Classes(trust_remote_code)
-            checkpoint = opened.checkpoint(runner, classes)
-            task = task_for(runner, classes, checkpoint, rows, settings)
+        options, shard_size = FitOptions.among(arguments), parse_size(shard_size, "--shard-size")
+        if output is None:
+            raise RegraftError("calibrate needs an output folder.")
+        if logits_are not in (None, LOGITS, PROBABILITIES):
+            raise RegraftError(f"--logits-are must be logits or probabilities, not {logits_are!r}.")
+        if logits is not None and model is None and not data:
+            work.add_files("logits", file := DataFile.at(logits))
+            work.set_output(output)
+            return calibrate_logits(work, file, options, logits_are)
+        if model is None or logits is not None:
+            raise RegraftError("Give either MODEL with --data FILE, or --logits FILE alone.")
+        if logits_are:
+            raise RegraftError("--logits-are describes a --logits FILE. Leave it out with a MODEL.")
 
-        def result(fitted: Fitted, notes: list[str], warnings: list[str]) -> CalibrateResult:
-            return CalibrateResult(
-                **dict(fitted),
-                source=checkpoint.label,
-                output=target.label,
-                dry_run=dry_run,
-                notes=[*checkpoint.notes, *notes],
-                warnings=[*checkpoint.warnings, *warnings],
-            )
-
-        if dry_run:
-            return result(task.counts, task.notes, task.warnings)
-        with staged(target) as stage:
-            task.plan(checkpoint, shard_size).require_space(stage)
-            done = calibrated(task, checkpoint)
-            written = write(runner, stage, task.plan(done.checkpoint, shard_size))
-            inputs = describe_inputs(runner, "model", checkpoint, identify(runner, classes, checkpoint))
-            account = [
-                Entry(tensor=name, action=FOLDED)
-                if name in done.fitted.head
-                else Entry(tensor=name, action="copied" if value == opened.base.tensors.get(name) else "merged")
-                for name, value in checkpoint.tensors.items()
-            ]
-            options = asdict(task.settings) | {"shard_size": shard_size, "any_base": any_base, "device": runner.device}
-            outcome = result(done.fitted, done.notes, done.warnings)
-            written.publish("calibrate", options, inputs + describe_files("data", *files), account, outcome)
-            return outcome
+        files, opened = data_files(data), work.open_model("model", model)
+        work.add_files("data", *files)
+        work.set_output(output)
+        rows = rows_for(opened.base, files, options)
+        with work.hashing(opened.base.tensors.values()):
+            work.use_torch()
+            from regraft.calibration.calibrate import calibrate_model
+        return calibrate_model(work, opened, rows, options, shard_size)

@@ -19,6 +19,7 @@ from regraft.commands.calibrate import (
     Bins,
     By,
     ChoicesColumn,
+    Data,
     Folds,
     LabelColumn,
     Link,
@@ -44,6 +45,7 @@ from regraft.options import (
     Memory,
     Option,
     Output,
+    OutputDType,
     Overwrite,
     PathLike,
     Seed,
@@ -61,10 +63,7 @@ def soup(
     models: Annotated[Sequence[PathLike], Argument("MODEL MODEL...", f"What to average. {MODEL_FORMS}", repeats=True)],
     output: Output,
     *,
-    data: Annotated[
-        PathLike | Sequence[PathLike],
-        Option("FILE", "Labelled rows: JSON Lines, CSV or Parquet. May repeat.", repeats=True),
-    ],
+    data: Data,
     weights: Annotated[
         str | Sequence[float] | None, Option("W,W...", "One for each model. By default they are searched for.")
     ] = None,
@@ -85,7 +84,7 @@ def soup(
     files_from: Annotated[
         PathLike | None, Option("MODEL", "Gives the config and tokenizer; by default the first model.")
     ] = None,
-    dtype: Annotated[str | None, Option("fp32|fp16|bf16", "That of the output.")] = None,
+    dtype: OutputDType = None,
     shard_size: ShardSize = DEFAULT_SHARD_SIZE,
     any_base: AnyBase = False,
     dry_run: DryRun = False,
@@ -96,46 +95,34 @@ def soup(
     seed: Seed = DEFAULT_SEED,
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.SoupResult":
-    """Average models, refit their temperatures, and compare the result with each of them."""
-    from regraft.calibration.arguments import FitOptions, data_files, parse_shares, rows_for
-    from regraft.checkpoint.decision import is_decision_model
-    from regraft.checkpoint.staging import Target, staged
-    from regraft.engine.digests import hash_jobs
-    from regraft.engine.runner import Runner
-    from regraft.merging.averaging import Averages
+    """Average models, refit their temperatures, and compare the result with each of them.
 
-    settings = FitOptions.among(locals())
-    if isinstance(models, str | os.PathLike) or len(models) < 2:
-        raise RegraftError("soup needs two or more models. For one, use calibrate.")
-    shares = None if weights is None else parse_shares(weights, len(models))
-    dtype, shard_size = parse_dtype(dtype), parse_size(shard_size, "--shard-size")
-    files, is_thx01 = data_files(data), settings.rule == "thx01"
-    if is_thx01 and (files_from or dtype not in (None, "float16")):
-        raise RegraftError("--rule thx01 sets the dtype and the side files. Leave out --dtype and --files-from.")
-    with Runner(workers, memory) as runner:
-        averages = Averages(
-            runner,
-            models,
-            files_from=files_from,
-            dtype="float32" if is_thx01 else dtype,  # That rule rounds to fp16 even what --dtype would spare.
-            any_base=any_base,
-            device=device,
-            trust_remote_code=trust_remote_code,
-        )
-        parents, sources = [own.base for own in averages.inputs.models.values()], averages.inputs.sources
+    It takes the models that `calibrate` does. `regraft calibrate --help` says what laya and thx01 are.
+    """
+    from regraft.workspace import Workspace
+
+    with Workspace("soup", arguments := locals()) as work:
+        from regraft.calibration.arguments import FitOptions, data_files, parse_shares, rows_for
+        from regraft.checkpoint.decision import is_decision_model
+        from regraft.merging.merger import Averages
+
+        options = FitOptions.among(arguments)
+        if isinstance(models, str | os.PathLike) or len(models) < 2:
+            raise RegraftError("soup needs two or more models. For one, use calibrate.")
+        shares = None if weights is None else parse_shares(weights, len(models))
+        dtype, shard_size = parse_dtype(dtype), parse_size(shard_size, "--shard-size")
+        files, is_thx01 = data_files(data), options.rule == "thx01"
+        if is_thx01 and (files_from or dtype not in (None, "float16")):
+            raise RegraftError("--rule thx01 sets the dtype and the side files. Leave out --dtype and --files-from.")
+        # That rule averages in fp32, and then rounds to fp16 even what --dtype would spare.
+        averages = Averages(work, models, files_from=files_from, dtype="float32" if is_thx01 else dtype)
+        parents = [model.base for model in averages.merger.parents.models.values()]
         if is_thx01 and not all(map(is_decision_model, parents)):
             raise RegraftError("--rule thx01 makes a soup of decision models. For any others, leave it out.")
-        target = Target.checked(output, sources, overwrite=overwrite, also=[file.path for file in files])
-        rows = rows_for(parents[0], files, settings)
-        stored = (value for source in sources for value in source.stored if not dry_run)
-        with runner.ahead(hash_jobs(stored)):
-            runner.use_torch(device)
-            from regraft.calibration.soup import Souping
-            from regraft.models.classes import Classes
-
-            options = {"dtype": "float16" if is_thx01 else dtype, "shard_size": shard_size, "any_base": any_base}
-            souping = Souping(runner, Classes(trust_remote_code), averages, rows, settings, shares, options)
-        if dry_run:
-            return souping.preview(target)
-        with staged(target) as stage:
-            return souping.run(stage, files)
+        work.add_files("data", *files)
+        work.set_output(output)
+        rows = rows_for(parents[0], files, options)
+        with work.hashing(value for parent in parents for source in parent.sources for value in source.stored):
+            work.use_torch()
+            from regraft.calibration.soup import make_soup
+        return make_soup(work, averages, rows, options, shares, "float16" if is_thx01 else dtype, shard_size)

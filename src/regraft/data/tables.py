@@ -51,7 +51,7 @@ class Row(NamedTuple):
     file: DataFile
     number: int
     fields: dict[str, Any]
-    """By `column_name`."""
+    """The cells, by `column_name`."""
 
     @property
     def place(self) -> str:
@@ -75,12 +75,12 @@ class Row(NamedTuple):
         return cells
 
 
-def read_rows(file: DataFile, anchor: str) -> Iterator[Row]:
-    """The rows that are not empty. A table's header is the first line that names the column `anchor`."""
+def read_rows(file: DataFile, *anchors: str) -> Iterator[Row]:
+    """The rows that are not empty. A table's header is the first line that names one of the columns `anchors`."""
     suffix = file.path.suffix.lower()
     if suffix in _WORKBOOK_SUFFIXES:
         raise RegraftError(f"{file.label} is a workbook. Save the sheet as CSV UTF-8.")
-    rows = _parquet_rows(file) if suffix in (".parquet", ".pq") else _text_rows(file, anchor)
+    rows = _parquet_rows(file) if suffix in (".parquet", ".pq") else _text_rows(file, anchors)
     if (first := next(rows, None)) is None:
         raise RegraftError(f"{file.label} holds no rows.")
     return chain([first], rows)
@@ -175,7 +175,7 @@ def unpacked(cell: Any) -> Any:
     return cell
 
 
-def _text_rows(file: DataFile, anchor: str) -> Iterator[Row]:
+def _text_rows(file: DataFile, anchors: tuple[str, ...]) -> Iterator[Row]:
     with opened_text(file.path, file.label, "In a spreadsheet, choose CSV UTF-8.") as text:
         head = list(islice(rest := lines_of(text, file.label), _MOST_TITLE_LINES))
         start, lines = "".join(head).lstrip(), chain(head, rest)
@@ -186,7 +186,7 @@ def _text_rows(file: DataFile, anchor: str) -> Iterator[Row]:
         elif start.startswith("{") or file.path.suffix.lower() in JSON_SUFFIXES:
             yield from json_lines(file, lines)
         elif start:
-            yield from _table_rows(DataFile(file.label, file.path, is_typed=False), head, lines, anchor)
+            yield from _table_rows(DataFile(file.label, file.path, is_typed=False), head, lines, anchors)
 
 
 def _parsed(text: str, file: DataFile, first_line: int) -> Any:
@@ -204,9 +204,10 @@ def _object_row(file: DataFile, number: int, content: Any, form: str = _ANY_OBJE
     return row
 
 
-def _table_rows(file: DataFile, head: list[str], lines: Iterator[str], anchor: str) -> Iterator[Row]:
+def _table_rows(file: DataFile, head: list[str], lines: Iterator[str], anchors: tuple[str, ...]) -> Iterator[Row]:
     csv.field_size_limit(LONGEST_LINE)
-    above, separator, header = _header(file, head, anchor)
+    above, separator, header = _header(file, head, anchors)
+    anchor = next(name for name in anchors if name in header)
     width = max(place for place, name in enumerate(header, 1) if name)
     # Strict, because an unclosed quote would otherwise swallow the rows that follow it.
     reader = csv.reader(islice(lines, above + 1, None), delimiter=separator, skipinitialspace=True, strict=True)
@@ -225,7 +226,7 @@ def _table_rows(file: DataFile, head: list[str], lines: Iterator[str], anchor: s
         raise RegraftError(f"Line {number} of {file.label} is not CSV ({error}). Check its quotes.") from None
 
 
-def _header(file: DataFile, head: list[str], anchor: str) -> tuple[int, str, list[str]]:
+def _header(file: DataFile, head: list[str], anchors: tuple[str, ...]) -> tuple[int, str, list[str]]:
     """The number of lines above the header, its separator, and its names."""
     for above, line in enumerate(head):
         for separator in _SEPARATORS:
@@ -233,12 +234,13 @@ def _header(file: DataFile, head: list[str], anchor: str) -> tuple[int, str, lis
                 column_name(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             ]
             names = [name for name in header if name]
-            if anchor in names and len(names) > 1:
+            if set(anchors).intersection(names) and len(names) > 1:
                 if twice := [name for name in names if names.count(name) > 1]:
                     raise RegraftError(f"Line {above + 1} of {file.label} names the column `{twice[0]}` twice.")
                 return above, separator, header
     first = next(line.strip() for line in head if line.strip())
-    raise RegraftError(f"{file.label} has no header with `{anchor}` and other columns. It starts with {first[:80]!r}.")
+    wanted = " or ".join(f"`{name}`" for name in anchors)
+    raise RegraftError(f"{file.label} has no header with {wanted} and other columns. It starts with {first[:80]!r}.")
 
 
 def _repeats(header: list[str], cells: list[str], anchor: str) -> bool:

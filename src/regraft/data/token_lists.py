@@ -30,13 +30,13 @@ def read_map(argument: PathLike) -> Listed[dict[str, str]]:
     pairs = _from_json(text, label, _MAP_FORM) if path.suffix.lower() == ".json" else _from_yaml(text, label)
     if not (isinstance(pairs, tuple) and pairs):
         raise RegraftError(f"{label} maps no tokens. {_MAP_FORM}")
-    found: dict[str, str] = {}
+    texts: dict[str, str] = {}
     for token, source in pairs:
         if not (_is_text(token) and _is_text(source)):
             raise RegraftError(f"{label} gives {token!r} no text. Put the token and its text in quotes. {_MAP_FORM}")
-        if found.setdefault(token, source) != source:
-            raise RegraftError(f"{label} gives {token!r} two texts, {found[token]!r} and {source!r}. Keep one.")
-    return Listed(label, path, found)
+        if texts.setdefault(token, source) != source:
+            raise RegraftError(f"{label} gives {token!r} two texts, {texts[token]!r} and {source!r}. Keep one.")
+    return Listed(label, path, texts)
 
 
 def read_tokens(argument: PathLike) -> Listed[list[str]]:

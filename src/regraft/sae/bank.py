@@ -82,7 +82,7 @@ class Selection:
     @property
     def features(self) -> Array:
         """Each row's feature."""
-        return self.slots // self.peaks.shape[1]
+        return self.slots // len(self.peaks[0])
 
 
 def build_bank(

@@ -52,7 +52,7 @@ def show_soup(result: SoupResult) -> Iterator[RenderableType]:
 
 
 def _trial(trial: Trial, result: SoupResult) -> list[str]:
-    mark = "chosen" * (trial.weights == result.weights)
+    mark = "chosen" if trial.weights == result.weights else ""
     return [as_typed(trial.weights), f"{trial.log_loss:.4f}", f"{trial.accuracy:.1%}", mark]
 
 
@@ -85,7 +85,7 @@ def _fit(fitted: Fitted) -> Iterator[RenderableType]:
         more = len(fitted.groups) - len(rows)
         yield text("")
         yield table(
-            ["type or bucket", "questions", "temperature"], rows + [(f"and {more:,} more", "", "")] * bool(more)
+            ["type or bucket", "questions", "temperature"], [*rows, (f"and {more:,} more", "", "")] if more else rows
         )
     yield text("")
     headings = ["95% intervals", "before", f"after, {fitted.folds}-fold cross-validated"]
@@ -95,7 +95,7 @@ def _fit(fitted: Fitted) -> Iterator[RenderableType]:
 def _temperature(group: TemperatureGroup) -> str:
     if group.temperature is None:
         return "too few; falls back"
-    return f"{'at its bound, ' * group.at_bound}{group.temperature:.4g}"
+    return f"at its bound, {group.temperature:.4g}" if group.at_bound else f"{group.temperature:.4g}"
 
 
 def _cells(figures: Figures) -> list[str]:

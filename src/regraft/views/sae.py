@@ -81,7 +81,7 @@ def show_score(result: ScoreResult) -> Iterator[RenderableType]:
             for name, (meaning, form) in _METRICS.items()
         ),
     )
-    worst = min(result.features, key=lambda own: own.activation / own.corpus_peak)
+    worst = min(result.features, key=lambda score: score.activation / score.corpus_peak)
     yield facts(
         [
             ("control", "the same texts, scored for other features" if result.control else None),
@@ -94,14 +94,14 @@ def show_score(result: ScoreResult) -> Iterator[RenderableType]:
 
 
 def show_features(result: ShowResult) -> Iterator[RenderableType]:
-    for own in result.features:
-        if not own.windows:
-            yield text(f"Feature {own.feature} never fired.", "bold")
+    for shown in result.features:
+        if not shown.windows:
+            yield text(f"Feature {shown.feature} never fired.", "bold")
             continue
-        rate = "" if own.firing_rate is None else f", active on {wording.percent(own.firing_rate)} of tokens"
-        yield text(f"Feature {own.feature}: peak {own.peak:.4g}{rate}", "bold")
-        for window in own.windows:
-            yield Text.assemble((f"  {window.peak:>8.4g}  ", "dim"), *_highlighted(window, own.peak))
+        rate = "" if shown.firing_rate is None else f", active on {wording.percent(shown.firing_rate)} of tokens"
+        yield text(f"Feature {shown.feature}: peak {shown.peak:.4g}{rate}", "bold")
+        for window in shown.windows:
+            yield Text.assemble((f"  {window.peak:>8.4g}  ", "dim"), *_highlighted(window, shown.peak))
     yield next_step("sae", "bank", result.sae, result.max_acts, "--tokenizer", "MODEL", "-o", "bank")
 
 
