@@ -256,12 +256,3 @@ class TestOtherFormats:
         for argument in (tmp_path, tmp_path / "model-q4.gguf"):
             with pytest.raises(RegraftError, match="is a GGUF file"):
                 regraft.inspect(argument)
-
-    @pytest.mark.parametrize(
-        ("kind", "key"),
-        [("kohya", "lora_unet_mid_block.lora_down.weight"), ("diffusers", "unet.mid_block.to_q.lora_A.weight")],
-    )
-    def test_image_model_adapters(self, kind, key, base, out, tmp_path):
-        save_file({key: torch.ones(2, 2)}, tmp_path / "style.safetensors")
-        with pytest.raises(RegraftError, match=f"is a {kind} adapter"):
-            regraft.apply(base, tmp_path / "style.safetensors", out)

@@ -61,7 +61,7 @@ class TestRefusals:
         assert (len(optimizer.state), scheduler.last_epoch) == (0, 0)
 
     def test_state_that_needs_pickled_code(self):
-        with pytest.raises(RegraftError, match="The state holds an object"):
+        with pytest.raises(RegraftError, match="state\\['where'\\] is a CompletedProcess"):
             TrainingState.capture(*resumable.setup(seed=4), {"where": subprocess.CompletedProcess([], 0)})
 
     @pytest.mark.parametrize("has_receipt", [True, False])

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from regraft.calibration.results import CalibrateResult, SoupResult
     from regraft.calibration.temperatures import Calibration
     from regraft.checks.results import CompareResult, DiffResult, InspectResult, VerifyResult
-    from regraft.commands.adapter import adapter_bind, adapter_check, adapter_combine, adapter_resize
+    from regraft.commands.adapter import adapter_bind, adapter_check, adapter_combine, adapter_convert, adapter_resize
     from regraft.commands.apply import apply
     from regraft.commands.audit import audit
     from regraft.commands.calibrate import calibrate
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from regraft.lora.live.callback import BindingCallback
     from regraft.lora.live.record import AdapterRecord
     from regraft.lora.live.training import TrainingState
-    from regraft.lora.results import ApplyResult, BindResult, CheckResult, ExtractResult, RewriteResult
+    from regraft.lora.results import ApplyResult, BindResult, CheckResult, ConvertResult, ExtractResult, RewriteResult
     from regraft.merging.methods.registry import merge_method
     from regraft.merging.results import MergeResult
     from regraft.sae.dataset import Bank
@@ -52,6 +52,7 @@ __all__ = [
     "Calibration",
     "CheckResult",
     "CompareResult",
+    "ConvertResult",
     "DiffResult",
     "ExtractResult",
     "InspectResult",
@@ -70,6 +71,7 @@ __all__ = [
     "adapter_bind",
     "adapter_check",
     "adapter_combine",
+    "adapter_convert",
     "adapter_resize",
     "apply",
     "audit",
@@ -95,7 +97,7 @@ _HOMES = {
     "calibration.results": ["CalibrateResult", "SoupResult"],
     "calibration.temperatures": ["Calibration"],
     "checks.results": ["CompareResult", "DiffResult", "InspectResult", "VerifyResult"],
-    "commands.adapter": ["adapter_bind", "adapter_check", "adapter_combine", "adapter_resize"],
+    "commands.adapter": ["adapter_bind", "adapter_check", "adapter_combine", "adapter_convert", "adapter_resize"],
     "commands.apply": ["apply"],
     "commands.audit": ["audit"],
     "commands.calibrate": ["calibrate"],
@@ -114,7 +116,7 @@ _HOMES = {
     "lora.live.base": ["fingerprint"],
     "lora.live.record": ["AdapterRecord"],
     "lora.live.training": ["TrainingState"],
-    "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ExtractResult", "RewriteResult"],
+    "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ConvertResult", "ExtractResult", "RewriteResult"],
     "merging.methods.registry": ["merge_method"],
     "merging.results": ["MergeResult"],
     "sae.dataset": ["Bank"],

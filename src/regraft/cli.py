@@ -21,11 +21,11 @@ FAULT_FOUND, REFUSED, INTERRUPTED = 1, 2, 130
 _ORDER = (
     *("extract", "apply", "merge", "calibrate", "soup", "transplant", "audit"),
     *("inspect", "diff", "compare", "verify", "report"),
-    *("adapter bind", "adapter check", "adapter combine", "adapter resize"),
+    *("adapter bind", "adapter check", "adapter combine", "adapter resize", "adapter convert"),
     *("sae scan", "sae bank", "sae score", "sae show"),
 )
 _GROUPS = {
-    "adapter": "Bind, check, combine and resize PEFT LoRAs.",
+    "adapter": "Bind, check, combine, resize and convert adapters.",
     "sae": "From a sparse autoencoder and some text to a vec bank and a score.",
 }
 _AS_JSON = Switch("Print the result as JSON.", flag="--json")

@@ -84,7 +84,7 @@ SELF = "self"
 
 Base = Annotated[PathLike, Argument("BASE", f"The base model. {MODEL_FORMS}")]
 Tuned = Annotated[PathLike, Argument("TUNED", "The fine-tune, in any of the same forms.")]
-Adapter = Annotated[PathLike, Argument("ADAPTER", "A PEFT LoRA: a folder, or org/name on the Hub.")]
+Adapter = Annotated[PathLike, Argument("ADAPTER", "A PEFT folder or a diffusion adapter's file, here or on the Hub.")]
 OUTPUT = Option("DIR", "The folder to write.", flag="--output -o", required=True)
 Output = Annotated[PathLike, OUTPUT]
 

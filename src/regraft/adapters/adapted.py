@@ -117,7 +117,7 @@ class Adapted(Tiled):
         magnitude = reader.whole(stored).flatten().to(direction.dtype)
         if self.form.is_transposed == self.factors.magnitude_by_input:
             rows = rows_in(span, self.tile)
-            return (magnitude[rows.start : rows.stop] / direction.norm(dim=1)).unsqueeze(1)
+            return magnitude[rows.start : rows.stop].div(direction.norm(dim=1)).unsqueeze(1)
         # A convolution's input has a column for each place in the kernel.
         squares = reader.once((self, "squares"), lambda: self._column_squares(reader)).view(len(magnitude), -1)
         return (magnitude / squares.sum(1).sqrt()).unsqueeze(1).expand_as(squares).flatten()

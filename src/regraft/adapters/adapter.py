@@ -1,5 +1,7 @@
 """An adapter, whichever format it came in, and the folder that regraft writes around one."""
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +9,7 @@ from typing import Self
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.folders import ADAPTER_CONFIG, read_weights
+from regraft.checkpoint.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_weights
 from regraft.checkpoint.settings import setting_files
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.engine.writer import Plan
@@ -20,7 +22,7 @@ from regraft.tensors.value import Value
 
 _TRAVELLING = (*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.PROCESSOR, sidefiles.GENERATION_CONFIG)
 _WRAPPER_PARTS = ("base_layer", "token_adapter")
-_NAME_PARTS = ("lora_", ".lora.", ".hada_w", ".lokr_w")
+_ADAPTER_KEY = re.compile(r"(^|\.)lora_|[._]lora\.|\.(hada|lokr)_w|\.(diff|diff_b|w_norm|set_weight)$")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Term:
     experts: int = 1
     parameters: tuple[str, ...] = ()
     """The parameters that it may stand for, where it adapts a parameter and not a layer."""
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        return self.factors.b.spec.shape[0], math.prod(self.factors.a.spec.shape[1:])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -140,14 +146,17 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
     files = [file for source in checkpoint.sources for file in source.weights if file not in source.components]
     if files and all(file.startswith("adapter_model.") for file in files):
         return True
-    return not checkpoint.config and any(part in name for name in checkpoint.root_tensors for part in _NAME_PARTS)
+    return not checkpoint.config and any(map(_ADAPTER_KEY.search, checkpoint.root_tensors))
 
 
 def read_adapter(checkpoint: Checkpoint) -> Adapter:
     """Sort the tensors by role, from headers alone. Whether they fit a base is a question for `placement`."""
+    # Each format's module builds on this one.
+    from regraft.adapters.diffusion import is_for_diffusion, read_diffusion
     from regraft.adapters.peft import read_peft
 
-    return read_peft(checkpoint)
+    is_peft = ADAPTER_WEIGHTS in checkpoint.sources[0].weights and ADAPTER_CONFIG in checkpoint.files
+    return read_diffusion(checkpoint) if not is_peft and is_for_diffusion(checkpoint) else read_peft(checkpoint)
 
 
 def read_sidecar(checkpoint: Checkpoint) -> tuple[Checkpoint, Sidecar, dict[str, Value], dict[str, Value]]:
@@ -198,7 +207,12 @@ def plan_folder(
     side_files = {**(files or {}), SIDECAR: sidecar.as_file()}
     if adapter.config:
         side_files[ADAPTER_CONFIG] = dump_json(adapter.config)
-    return Plan({**weights, **beside}, side_files, {adapter.file: Safetensors(adapter.metadata)}, frozenset(beside))
+    return Plan(
+        {**weights, **beside},
+        side_files,
+        {adapter.file: Safetensors(adapter.metadata)},
+        {file: file for file in beside},
+    )
 
 
 def _with_file(checkpoint: Checkpoint, name: str, listed: list[str] | None) -> tuple[Checkpoint, dict[str, Value]]:

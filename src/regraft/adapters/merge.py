@@ -8,6 +8,8 @@ from regraft.adapters.adapted import Adapted, Shifted, WithRows
 from regraft.adapters.adapter import Adapter
 from regraft.adapters.binding import check_stored, scaling_faults
 from regraft.adapters.bitsandbytes import TRAINED, as_loaded, recorded_roundings, roundings_for
+from regraft.adapters.diffusion import DiffusionAdapter
+from regraft.adapters.layouts import place_diffusion
 from regraft.adapters.peft import PeftAdapter
 from regraft.adapters.placement import Change, Placement, place_peft
 from regraft.adapters.rebuild import patch_faults, rebuilt_parameters, under_tuned_names
@@ -79,6 +81,8 @@ def apply_adapter(
 
 def best_placement(runner: Runner, classes: Classes, base: Checkpoint, adapter: Adapter) -> Placement:
     """An adapter seldom names its class, so try the likely ones until one has all its modules."""
+    if isinstance(adapter, DiffusionAdapter):
+        return place_diffusion(adapter, view_of(runner, base, classes.own(base)))
     assert isinstance(adapter, PeftAdapter)
     first = None
     for architecture in classes.candidates(base, adapter.model_class, adapter.task):
@@ -246,7 +250,9 @@ class _Application:
         changed = {name: cast(value, self._spec(name).dtype, name) for name, value in placement.replacements.items()}
         changed |= self.rounded
         for name, difference in placement.differences.items():
-            changed[name] = Shifted(self._spec(name), name, values[name], difference, self.strength, self.tallied)
+            # A weight that gets factors too is rounded only after both.
+            spec = self._spec(name).as_dtype("float32") if name in placement.changes else self._spec(name)
+            changed[name] = values[name] = Shifted(spec, name, values[name], difference, self.strength, self.tallied)
         for name, (indices, rows) in placement.token_rows.items():
             changed[name] = values[name] = WithRows(self._spec(name), name, values[name], indices, rows)
         for name, change in placement.changes.items():

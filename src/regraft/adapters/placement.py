@@ -89,7 +89,9 @@ def _moves(adapter: PeftAdapter, view: ModelView) -> list[tuple[str, str]]:
     root = os.path.commonprefix([path.split(".") for path in inner])[:1]  # noqa: RUF071
     submodels = [name for name, module in view.architecture.modules.items() if module.submodel and name]
     trunks = {"", *(f"{part}." for part in root if part in ("model", "transformer", view.architecture.trunk[:-1]))}
-    return [(old, f"{new}.") for old in sorted(trunks) for new in submodels if old != f"{new}."]
+    networks = [("", network.prefix) for network in view.architecture.networks if network.prefix]
+    networks += [("", f"{prefix}text_model.") for _, prefix in networks]
+    return networks + [(old, f"{new}.") for old in sorted(trunks) for new in submodels if old != f"{new}."]
 
 
 class _Placer:

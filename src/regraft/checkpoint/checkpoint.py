@@ -50,9 +50,11 @@ class Source:
     def named(self) -> Iterator[tuple[str, Stored]]:
         """Each stored tensor, with its component in its name."""
         for file, weights in self.weights.items():
-            component = self.components.get(file)
-            for name, value in weights.tensors.items():
-                yield in_component(component, name) if component else name, value
+            yield from zip(self.names_in(file), weights.tensors.values(), strict=True)
+
+    def names_in(self, file: str) -> list[str]:
+        component = self.components.get(file)
+        return [in_component(component, name) if component else name for name in self.weights[file].tensors]
 
     @property
     def stored(self) -> list[Stored]:

@@ -27,6 +27,15 @@ def listed_folders(folder: Path) -> set[str]:
     return set()
 
 
+def is_index(name: str) -> bool:
+    """A variant's index is `model.safetensors.index.fp16.json`."""
+    return bool(re.search(r"\.index(\.\w+)?\.json$", name))
+
+
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.fullmatch(name))
+
+
 def is_weights(name: str) -> bool:
     file = PurePosixPath(name).name
     return sidefiles.matches(file, sidefiles.WEIGHTS) and not sidefiles.matches(file, _TRAINING_STATE + _OWN_FILES)

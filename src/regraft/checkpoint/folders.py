@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from regraft import wording
-from regraft.checkpoint import components, sidefiles
+from regraft.checkpoint import components, diffusion, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
 from regraft.checkpoint.components import INDEX_SUFFIX
 from regraft.checkpoint.config import require_plausible_depth
@@ -17,6 +17,7 @@ from regraft.formats.container import Container, WeightsFile
 from regraft.formats.jsonfiles import parse_json
 from regraft.formats.receipt import Entry
 from regraft.formats.safetensors import Safetensors
+from regraft.formats.sidecar import SIDECAR
 from regraft.tensors.names import WRAPPERS, in_component, without_wrappers
 from regraft.tensors.value import File, Stored
 
@@ -28,7 +29,8 @@ _MODEL_ENTRIES = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
-_ADAPTER_ENTRIES = (ADAPTER_WEIGHTS, "adapter_model.bin")
+DIFFUSERS_ADAPTER = "pytorch_lora_weights.safetensors"
+_ADAPTER_ENTRIES = (ADAPTER_WEIGHTS, "adapter_model.bin", DIFFUSERS_ADAPTER)
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -37,6 +39,8 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
     path, label = location.path, location.label
     if path.is_dir():
         names = [*sidefiles.list_folder(path), *location.headers]
+        if is_pipeline(names, prefer_adapter=prefer_adapter):
+            return _open_pipeline(location, names)
         entry = choose_entry(names, label, prefer_adapter=prefer_adapter)
     else:
         names, entry = _files_beside(location), path.name
@@ -50,7 +54,7 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
         if is_listed or (path.is_dir() and tensors):
             content, inside = folder.read(file, may_be_other_data=not is_listed)
             if entry in _ADAPTER_ENTRIES:
-                is_copy = components.is_whole_model(location.folder / file) or inside.keys() & tensors.keys()
+                is_copy = components.is_whole_model(location.folder / file) or not inside.keys().isdisjoint(tensors)
             else:
                 is_copy = components.repeats_root(inside, tensors)
             if inside and (is_listed or not is_copy):
@@ -84,6 +88,40 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
     return checkpoint
 
 
+def is_pipeline(names: Collection[str], *, prefer_adapter: bool = False) -> bool:
+    """A trainer may have saved its adapter in the pipeline's folder."""
+    return diffusion.MODEL_INDEX in names and not (prefer_adapter and any(name in names for name in _ADAPTER_ENTRIES))
+
+
+def _open_pipeline(location: Location, names: list[str]) -> Checkpoint:
+    """A diffusers pipeline has only components. Weights at its root are the same model as a single file."""
+    folder, label = _Folder(location), location.label
+    listed = parse_json(location.folder / diffusion.MODEL_INDEX, f"{diffusion.MODEL_INDEX} in {label}")
+    entries = diffusion.pipeline_entries(names, listed)
+    weights: dict[str, WeightsFile] = {}
+    tensors: dict[str, Stored] = {}
+    in_components: dict[str, str] = {}
+    for component, entry in entries.items():
+        content, inside = folder.read(entry)
+        weights |= content
+        in_components |= dict.fromkeys(content, component)
+        tensors |= {in_component(component, name): value for name, value in inside.items()}
+    for part in sorted(listed.keys() - _folders_of(entries)):
+        if f"{part}/{sidefiles.CONFIG}" in names:
+            folder.problems.append(f"{part} has a config and no weights, or shards and no index. Download it again.")
+    files = {name: location.folder / name for name in sidefiles.choose(names, _folders_of(entries))}
+    files.pop(sidefiles.CONFIG, None)  # No loader reads one at a pipeline's root.
+    folder.check_side_files(files)
+    refuse_if(folder.problems, f"{label} cannot be read")
+    if not tensors:
+        raise RegraftError(f"{label} is a diffusers pipeline, and none of its components has weights.")
+    others = [name for name in names if components.is_weights(name) and name not in weights]
+    left_out = folder.account_for(others, {value.name: value for value in tensors.values()})
+    return Checkpoint(
+        label, tensors, files, (Source(location, weights, files, components=in_components, left_out=left_out),)
+    )
+
+
 @dataclass(frozen=True)
 class _Folder:
     """Gathers all that is wrong with a folder's files, so that one message lists it."""
@@ -96,7 +134,7 @@ class _Folder:
     def read(self, entry: str, *, may_be_other_data: bool = False) -> tuple[dict[str, WeightsFile], dict[str, Stored]]:
         """The files and the tensors of one set of weights."""
         index = {}
-        if entry.endswith(INDEX_SUFFIX):
+        if components.is_index(entry):
             places = read_index(self.location.folder / entry, self._typed(entry))
             index = {name: str(PurePosixPath(entry).parent / shard) for name, shard in places.items()}
         weights = {}
@@ -128,7 +166,7 @@ class _Folder:
     def account_for(self, others: list[str], root: Mapping[str, Stored]) -> tuple[Entry, ...]:
         """Each file, and those of its tensors that the root's do not stand for, where its header is quick to read."""
         entries, reason = [], "Its file is another copy of the model, or cannot be read as weights."
-        for file in (file for file in others if not file.endswith(INDEX_SUFFIX)):
+        for file in (file for file in others if not components.is_index(file)):
             names: list[str] = []
             with suppress(RegraftError):
                 names += self._read(file).tensors if file.endswith(".safetensors") else ()
@@ -157,8 +195,10 @@ def choose_entry(names: Collection[str], label: str, *, prefer_adapter: bool = F
     known = _ADAPTER_ENTRIES + _MODEL_ENTRIES if prefer_adapter else _MODEL_ENTRIES + _ADAPTER_ENTRIES
     if entry := next((name for name in known if name in names), None):
         return entry
+    if entry := diffusion.best_variant([name for name in names if name.startswith(diffusion.COMPONENT_WEIGHTS)]):
+        return entry
     for pattern in ("*.safetensors.index.json", "*.safetensors", "*.gguf"):
-        found = [name for name in names if sidefiles.matches(name, (pattern,))]
+        found = [name for name in names if sidefiles.matches(name, (pattern,)) and components.is_weights(name)]
         if shards := [name for name in found if sidefiles.matches(name, ("*-[0-9]*-of-[0-9]*.safetensors",))]:
             raise RegraftError(f"{label} has shards ({wording.listing(shards)}) but no index. Download the index too.")
         if len(found) == 1 or (found and pattern == "*.gguf"):
@@ -219,11 +259,11 @@ def _is_beside(index: str, name: str) -> bool:
 def _files_beside(location: Location) -> list[str]:
     """A lone weights file has side files only if a config shows that its folder is a model's."""
     folder = location.path.parent
-    for index in folder.glob(f"*{INDEX_SUFFIX}"):
+    for index in (file for file in folder.glob("*.index*.json") if components.is_index(file.name)):
         shards = set(read_index(index, index.name).values())
         if location.path.name in shards and len(shards) > 1:
             raise RegraftError(f"{location.label} is one shard of {len(shards)}. Give its folder.")
-    has_config = (folder / sidefiles.CONFIG).exists() or (folder / ADAPTER_CONFIG).exists()
+    has_config = any((folder / name).exists() for name in (sidefiles.CONFIG, ADAPTER_CONFIG, SIDECAR))
     return sidefiles.list_folder(folder) if has_config else []
 
 

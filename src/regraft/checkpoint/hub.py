@@ -8,11 +8,12 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from regraft.checkpoint import components, folders, sidefiles
+from regraft.checkpoint import components, diffusion, folders, sidefiles
 from regraft.checkpoint.checkpoint import Location
 from regraft.checkpoint.locations import Wanted, Weights, cache_folder, cached
 from regraft.errors import RegraftError
 from regraft.formats.container import WeightsFile
+from regraft.formats.jsonfiles import parse_json
 from regraft.formats.safetensors import of_listing
 from regraft.formats.sidecar import EXTRA_TENSORS, PATCH
 
@@ -101,21 +102,30 @@ def _download_model(
     needs_none = wanted == "none" or (
         callable(wanted) and not any(sidefiles.matches(own, sidefiles.WEIGHTS) for own in names)
     )
-    entry = named or ("" if needs_none else folders.choose_entry(names, label, prefer_adapter=prefer_adapter))
+    is_pipeline = not named and folders.is_pipeline(names, prefer_adapter=prefer_adapter)
+    entry = named or (
+        "" if needs_none or is_pipeline else folders.choose_entry(names, label, prefer_adapter=prefer_adapter)
+    )
     if entry.endswith(".gguf"):
         raise RegraftError(f"{label} holds GGUF files, which regraft does not read. Use the safetensors release.")
     if sidefiles.MODULES in names:
         folder.get(sidefiles.MODULES)
     parts = {} if needs_none else components.candidates(list(filter(sidefiles.is_in_model_folder, names)), [entry])
+    if is_pipeline and not needs_none:
+        parts = diffusion.pipeline_entries(names, parse_json(folder.get(diffusion.MODEL_INDEX), label))
+    elif named:  # The other files of a repository of single files are other models.
+        parts = {
+            part: file for part, file in parts.items() if file.partition("/")[0] in components.listed_folders(here)
+        }
     for name in sidefiles.choose(names, components.listed_folders(here) | {own.split("/")[0] for own in parts}):
         folder.get(name)
     here.mkdir(parents=True, exist_ok=True)
-    shards = [entry] * (not needs_none)
-    if shards and entry.endswith(components.INDEX_SUFFIX):
+    shards = [entry] if entry and not needs_none else []
+    if shards and components.is_index(entry):
         places = folders.read_index(folder.get(entry), label)
         shards = [own for own in folders.shards_holding(places, wanted if callable(wanted) else None) if own in names]
     for file in () if callable(wanted) else parts.values():
-        places = folders.read_index(folder.get(file), label) if file.endswith(components.INDEX_SUFFIX) else {}
+        places = folders.read_index(folder.get(file), label) if components.is_index(file) else {}
         shards[:0] = sorted({str(PurePosixPath(file).parent / shard) for shard in places.values()}) or [file]
     if (
         wanted == "headers"

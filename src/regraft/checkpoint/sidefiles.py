@@ -24,7 +24,7 @@ CALIBRATION = "calibration.json"
 MODULES = "modules.json"
 
 WEIGHTS = (
-    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.index.json"),
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.index.json", "*.index.*.json"),
     *("*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel"),
 )
 # These describe one particular set of weights or its training, so they would be untrue of an output.

@@ -9,6 +9,7 @@ from regraft.errors import RegraftError
 from regraft.options import (
     AUTO,
     Adapter,
+    AnyBase,
     Argument,
     Base,
     Device,
@@ -30,7 +31,8 @@ from regraft.options import (
     parse_weights,
 )
 
-RUNTIMES = ("vllm", "llama.cpp")
+RUNTIMES = ("vllm", "llama.cpp", "diffusers", "comfyui")
+FORMATS = ("peft", "diffusers", "kohya", "comfyui")
 
 
 @command("regraft adapter combine style/ toxic/ --weights 1,-0.5 -o combined/")
@@ -96,6 +98,36 @@ def adapter_resize(
         return combine_adapters(work, "adapter resize", [opened], [1.0], Cut(rank, energy, dtype), portable=portable)
 
 
+@command("regraft adapter convert pipeline/ style.safetensors --to diffusers -o converted/")
+def adapter_convert(
+    base: Base,
+    adapter: Adapter,
+    output: Output,
+    *,
+    to: Annotated[str, Option("|".join(FORMATS), "The format to write.", required=True)],
+    dtype: Annotated[str | None, Option("fp32|fp16|bf16", "That of the factors; by default none loses bits.")] = None,
+    any_base: AnyBase = False,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    workers: Workers = None,
+    memory: Memory = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.ConvertResult":
+    """Write an adapter in another format. The base says what its modules are called."""
+    from regraft.inputs import open_model
+    from regraft.workspace import Workspace
+
+    chosen, dtype = str(parse_choice(str(to), FORMATS, "--to")), parse_dtype(dtype)
+    with Workspace("adapter convert", locals() | {"device": "cpu"}) as work:
+        model = work.add_model("base", open_model(base, any_base=any_base), is_accounted=False)
+        opened = work.open_adapter("adapter", adapter)
+        work.set_output(output)
+        work.use_torch()
+        from regraft.lora.convert import convert_adapter
+
+        return convert_adapter(work, work.load(model), opened, chosen, dtype)
+
+
 @command("regraft adapter bind base/ adapter/ -o bound/")
 def adapter_bind(
     base: Base,
@@ -126,7 +158,7 @@ def adapter_check(
     adapter: Adapter,
     *,
     runtime: Annotated[
-        str | None, Option("vllm|llama.cpp", "Also say what this would refuse or ignore.", flag="--for")
+        str | None, Option("|".join(RUNTIMES), "Also say what this would refuse or ignore.", flag="--for")
     ] = None,
     workers: Workers = None,
     trust_remote_code: TrustRemoteCode = False,

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from regraft.checkpoint import sidefiles
+from regraft.checkpoint import diffusion, sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint, Source
 from regraft.checkpoint.folders import container_for, require_inside
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.checkpoint.staging import Stage
@@ -19,6 +20,7 @@ from regraft.formats import shards
 from regraft.formats.container import Container, Slot, WeightsFile
 from regraft.formats.jsonfiles import dump_json
 from regraft.formats.receipt import RECEIPT, Entry, FileDigest, Input, Receipt
+from regraft.formats.safetensors import Safetensors
 from regraft.results import Result
 from regraft.tensors.hashing import BlockHash, hash_block
 from regraft.tensors.names import in_component, split_component
@@ -39,12 +41,16 @@ class Plan:
     files: SideFiles
     containers: Mapping[str, Container] = field(default_factory=dict)
     """Where a file's name does not say all about it."""
-    components: frozenset[str] = frozenset()
-    """The files that hold a model's components."""
+    components: Mapping[str, str] = field(default_factory=dict)
+    """For each file that holds a model's component or a shard of one, that component."""
 
     @classmethod
-    def for_model(cls, tensors: Mapping[str, Value], files: SideFiles, shard_size: int) -> "Plan":
-        """The root weights in shards, and each component in its own file."""
+    def for_model(
+        cls, tensors: Mapping[str, Value], files: SideFiles, shard_size: int, like: Checkpoint | None = None
+    ) -> "Plan":
+        """The root weights in shards, and each component in its own file. `like` is the model that it was made from."""
+        if like is not None and diffusion.is_diffusion(like):
+            return cls._in_files_of(like.sources[0], tensors, files)
         weights: dict[str | None, dict[str, Value]] = {None: {}}
         for key, value in tensors.items():
             component, name = split_component(key)
@@ -56,14 +62,39 @@ class Plan:
         components = {file: content for file, content in weights.items() if file}
         for file in components:  # An adapter's files may have named it.
             require_inside(file, "A tensor's name")
-        return cls(sharded | components, {**files, **shards.index_of(split, specs)}, components=frozenset(components))
+        return cls(
+            sharded | components,
+            {**files, **shards.index_of(split, specs)},
+            components={file: file for file in components},
+        )
+
+    @classmethod
+    def _in_files_of(cls, source: Source, tensors: Mapping[str, Value], files: SideFiles) -> "Plan":
+        """A diffusion model's loaders go by its form, so it keeps its files' names, shards and header metadata."""
+        homes = {name: file for file in source.weights for name in source.names_in(file)}
+        last = {source.components.get(file): file for file in source.weights}
+        weights: dict[str, dict[str, Value]] = {}
+        containers: dict[str, Container] = {}
+        components = {}
+        for key, value in tensors.items():
+            component, name = split_component(key)
+            home = homes.get(key) or last.get(component) or component or "model.safetensors"
+            require_inside(home, "A tensor's name")
+            file = diffusion.as_safetensors(home)
+            weights.setdefault(file, {})[name] = value
+            if home in source.weights and file not in containers:
+                containers[file] = Safetensors(diffusion.still_true(source.weights[home].metadata))
+            if component:
+                components[file] = component
+        indexes = diffusion.indexes_of({file: _specs(content) for file, content in weights.items()})
+        return cls(weights, {**files, **indexes}, containers, components)
 
     def container_of(self, file: str) -> Container:
         return self.containers.get(file) or container_for(file)
 
     def name_of(self, file: str, tensor: str) -> str:
         """As a checkpoint has it."""
-        return in_component(file, tensor) if file in self.components else tensor
+        return in_component(self.components[file], tensor) if file in self.components else tensor
 
     @property
     def by_name(self) -> list[dict[str, Value]]:
@@ -73,8 +104,8 @@ class Plan:
 
     @property
     def shards(self) -> int:
-        """The number of files that hold a model's root weights."""
-        return len(self.weights) - len(self.components)
+        """The number of files that hold a model's root weights, or all of a pipeline's."""
+        return len(self.weights) - len(self.components) or len(self.weights)
 
     @property
     def nbytes(self) -> int:

@@ -43,7 +43,7 @@ def plan_application(
         any_base=work.any_base,
         tallied=True,
     )
-    plan = Plan.for_model(applied.checkpoint.tensors, applied.checkpoint.files, options.shard_size)
+    plan = Plan.for_model(applied.checkpoint.tensors, applied.checkpoint.files, options.shard_size, like=base)
     work.require_memory(f"Applying {adapter.label}", plan.need)
     return applied, plan
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from regraft import wording
-from regraft.adapters.adapter import Adapter, plan_folder, read_adapter
+from regraft.adapters.adapter import Adapter, is_adapter, plan_folder, read_adapter
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import ADAPTER_CONFIG, open_checkpoint
@@ -55,7 +55,7 @@ def check_adapter(work: Workspace, model: Model, argument: PathLike, runtime: st
     try:
         adapter = read_adapter(open_checkpoint(location, prefer_adapter=True))
     except RegraftError as error:
-        if not (location.folder / ADAPTER_CONFIG).exists():
+        if not ((location.folder / ADAPTER_CONFIG).exists() or is_adapter(open_checkpoint(location))):
             raise
         return blank.model_copy(update={"ok": False, "faults": list(error.problems or [error.summary])})
 

@@ -14,6 +14,7 @@ from regraft import wording
 from regraft.adapters.adapted import Form
 from regraft.adapters.adapter import Adapter, AdapterFiles, Factors, Term, plan_folder, unwrapped
 from regraft.adapters.binding import scaling_faults
+from regraft.adapters.diffusion import write_diffusion
 from regraft.adapters.peft import PeftAdapter, config_at_scale_one, write_peft
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job, parts_of
@@ -77,7 +78,7 @@ def combine_adapters(
 ) -> RewriteResult:
     work.describe_inputs()  # A value that is not finite is named before it breaks a decomposition.
     summands = gather(work.runner, adapters, weights, f"{command} cannot go ahead", cut.dtype)
-    summands, left_out = portable_part(summands) if portable else (summands, [])
+    summands, left_out = portable_part(summands, has_heads=bool(_configs(adapters))) if portable else (summands, [])
     if not (summands.terms or summands.whole or summands.token_rows or summands.differences):
         refuse_if(["It has no linear layers, so --portable leaves nothing."], f"{command} cannot go ahead")
     sums = _add(work, summands.terms, cut)
@@ -141,14 +142,14 @@ def gather(runner: Runner, adapters: Sequence[Adapter], weights: Sequence[float]
     return summands
 
 
-def portable_part(summands: Summands) -> tuple[Summands, list[str]]:
+def portable_part(summands: Summands, *, has_heads: bool) -> tuple[Summands, list[str]]:
     """The linear layers, and the names of the rest. Without the base, a head is known only by its name."""
     kept = {
         path: terms
         for path, terms in summands.terms.items()
         if len(terms[0].shape) == 2
         and not (terms[0].factors.for_embedding or terms[0].parameters)
-        and not (is_named_as_token_head(path) or has_suffix(path, ("lm_head", "classifier", "score")))
+        and not (has_heads and (is_named_as_token_head(path) or has_suffix(path, ("lm_head", "classifier", "score"))))
     }
     left_out = [*(path for path in summands.terms if path not in kept), *summands.carried]
     left_out += [f"{path}.lora_B.bias" for path, terms in kept.items() if terms[0].factors.bias]
@@ -169,6 +170,8 @@ def add_terms(reader: Reader, name: str, terms: tuple[Term, ...], cut: Cut, scra
         exact = left, torch.cat([a.double() for _, a in pairs])
         energies = decompose(*exact)[1].square()
         rank = cut.rank or (_rank_keeping(energies, cut.energy) if cut.energy else None)
+        if any(term.factors.product for term in terms):  # The factors of a LoHa or LoKr may be wider than the matrix.
+            rank = min(rank or len(energies), len(energies))
         kept = exact if rank is None or rank >= left.shape[1] else balanced(*exact, rank)
         b, a = (rounded(factor, getattr(torch, cut.dtype), name) for factor in kept)
         parts[expert] = spill(scratch, b), spill(scratch, a)
@@ -204,10 +207,10 @@ def _add(work: Workspace, terms: Mapping[str, list[Term]], cut: Cut) -> dict[str
 def _changes(
     terms: Mapping[str, list[Term]], sums: Mapping[str, SummedFactors], *, at_one_rank: bool
 ) -> dict[str, LowRank]:
-    changes = {
-        path: LowRank(Form.EXPERTS if first.experts > 1 else Form.PLAIN, first.shape, sums[path].parts)
-        for path, (first, *_) in terms.items()
-    }
+    changes = {}
+    for path, module in terms.items():
+        shape = max((term.shape for term in module), key=len)  # Some formats flatten a convolution's kernel.
+        changes[path] = LowRank(Form.EXPERTS if module[0].experts > 1 else Form.PLAIN, shape, sums[path].parts)
     # PEFT's keys cannot tell one module's parameters apart, so those share a rank.
     groups = {path: "" if at_one_rank else unwrapped(path) for path in changes}
     shared: Counter[str] = Counter()
@@ -254,7 +257,7 @@ def _configs(adapters: Sequence[Adapter]) -> list[PeftConfig]:
 def _clashes(adapters: Sequence[Adapter], terms: Mapping[str, list[Term]]) -> Iterator[str]:
     configs = _configs(adapters)
     for path, module in terms.items():
-        if len({(term.shape, term.factors.for_embedding) for term in module}) > 1:
+        if len({(term.experts, term.matrix, term.factors.for_embedding) for term in module}) > 1:
             yield f"{path} has another shape in each adapter, so they are for different bases."
         elif len({term.parameters for term in module}) > 1:
             yield f"The adapters target different parameters of {unwrapped(path)}."
@@ -330,12 +333,14 @@ def _saved(
     adapters: Sequence[Adapter], summands: Summands, changes: Mapping[str, LowRank], cut: Cut, portable: bool
 ) -> AdapterFiles:
     configs, terms = _configs(adapters), summands.terms
-    has_bias = not portable and any(config.lora_bias for config in configs)
+    has_bias = not portable and any(term.factors.bias for module in terms.values() for term in module)
     factors: dict[str, Factors] = {}
     for path, change in changes.items():
         factors[path] = change.factors(for_embedding=terms[path][0].factors.for_embedding)
         if has_bias:
             factors[path] = replace(factors[path], bias=_bias(path, terms[path]))
+    if not configs:
+        return write_diffusion(adapters[0].dialect, factors, summands.differences, summands.whole, like=adapters[0])
     config = _config(configs, terms, changes, portable)
     if not portable:
         config |= _whole_settings(configs, has_bias=has_bias, was_cut=bool(cut.rank or cut.energy))

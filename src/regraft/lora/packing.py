@@ -10,27 +10,34 @@ from pathlib import Path
 
 import torch
 
-from regraft.adapters.adapted import Form
+from regraft import wording
+from regraft.adapters.adapted import Form, Shifted
 from regraft.adapters.adapter import AdapterFiles, Factors, plan_folder
 from regraft.adapters.binding import bind_to
+from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, KOHYA, write_diffusion
+from regraft.adapters.layouts import require_nameable, under_stems
 from regraft.adapters.patch import Predicted, encode
-from regraft.adapters.peft import config_at_scale_one, naming_base, write_peft
+from regraft.adapters.peft import PEFT, config_at_scale_one, naming_base, write_peft
 from regraft.adapters.rebuild import patch_digest
+from regraft.checkpoint.diffusion import network_config
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.delta.pairing import Pairing
 from regraft.engine.digests import block_hashes
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.engine.writer import Plan
+from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json
 from regraft.formats.peft_config import NO_TARGETS, TASK_HEADS, has_suffix
-from regraft.formats.sidecar import PATCH, Patch, PatchedTensor, Sidecar
+from regraft.formats.sidecar import EXTRA_TENSORS, PATCH, Patch, PatchedTensor, Sidecar
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import PatchSummary
 from regraft.models.architecture import Architecture
 from regraft.models.classes import task_type
 from regraft.models.identity import fingerprint
 from regraft.models.modules import Layer
+from regraft.models.view import ModelView
+from regraft.options import parse_choice
 from regraft.tensors.derived import Joined, spill
 from regraft.tensors.names import ancestors, owner_of
 from regraft.tensors.reader import Reader
@@ -39,8 +46,11 @@ from regraft.tensors.value import Ref, Value
 
 
 def can_factor(architecture: Architecture, name: str) -> bool:
-    """Whether a LoRA on this parameter takes effect in stock PEFT."""
+    """Whether a LoRA on this parameter takes effect in stock PEFT, or in the loaders of a diffusion model."""
     module = architecture.modules[owner_of(name)]
+    if architecture.networks:
+        is_adapted = any(network.holds(name) and network.duty != "other" for network in architecture.networks)
+        return is_adapted and module.layer not in (None, Layer.EMBEDDING)
     if not module.called or any(has_suffix(above, _task_heads(architecture)) for above in ancestors(name)):
         return False
     if module.layer in (None, Layer.LINEAR):
@@ -66,9 +76,24 @@ def pack(
     if portable:
         highest = max((change.rank for change in changes.values()), default=0)
         changes = {name: replace(change, least_rank=highest) for name, change in changes.items()}
+    if (dialect := dialect_for(pairing.base, dialect)) != PEFT:
+        return _DiffusionPacking(pairing, changes, list(whole), dialect=dialect)
     task = task_type(pairing.tuned.architecture)
     # With such a task PEFT would insist on the head.
     return _PeftPacking(pairing, changes, list(whole), None if portable and task in TASK_HEADS else task)
+
+
+def dialect_for(base: ModelView, wanted: str | None) -> str:
+    """The dialect that was asked for, if it can name the base's layers, or else the one that suits the base's form."""
+    networks = base.architecture.networks
+    denoiser = next((network for network in networks if network.duty == "denoiser"), None)
+    usual = PEFT if denoiser is None else DIFFUSERS if network_config(base.checkpoint, denoiser) else COMFYUI
+    dialect = parse_choice(wanted, (PEFT, DIFFUSERS, KOHYA, COMFYUI), "--format") or usual
+    if dialect != PEFT:
+        require_nameable(base, dialect)
+    elif any(network.prefix for network in networks):
+        raise RegraftError(f"PEFT wraps one network, and {base.checkpoint.label} has several. Give one's folder.")
+    return dialect
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +102,7 @@ class Packing(ABC):
     factors: Mapping[str, LowRank]
     whole: list[str]
     task: str | None = None
+    dialect: str = PEFT
 
     @property
     @abstractmethod
@@ -149,6 +175,57 @@ class Packing(ABC):
         return plan_folder(
             self.saved, sidecar, base_config=base.checkpoint.config, files=files, extra=extra, corrections=codes
         )
+
+
+class _DiffusionPacking(Packing):
+    """What is not factored is stored as its difference from the base, where the dialect has those."""
+
+    @cached_property
+    def saved(self) -> AdapterFiles:
+        factors, differences, _ = self._named
+        if not (factors or differences):
+            raise RegraftError(
+                f"A {self.dialect} adapter has no place for any of the changes, which are to "
+                f"{wording.listing(self.replaced, 3)}. kohya's dialect holds a denoiser's biases and norms."
+            )
+        return write_diffusion(self.dialect, factors, differences, {})
+
+    @cached_property
+    def replaced(self) -> list[str]:
+        nameless = self._named[2]
+        return [name for name in self.whole if name not in self._differences] + nameless
+
+    @property
+    def extra(self) -> dict[str, Value]:
+        return {name: self.pairing.tuned.tensors[name] for name in self.replaced}
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings, networks = [], self.pairing.base.architecture.networks
+        if self.replaced:
+            warnings.append(
+                f"A {self.dialect} adapter has no place for the change to {wording.listing(self.replaced, 2)}, so it "
+                f"is in {EXTRA_TENSORS}. `regraft apply` restores it, and other loaders ignore it."
+            )
+        on_t5 = [name for name in self.factors if any(one.duty == "t5" and one.holds(name) for one in networks)]
+        if on_t5 and self.dialect == DIFFUSERS:
+            warnings.append("diffusers loads no LoRA into a T5 encoder. `regraft apply` merges that part too.")
+        return warnings
+
+    @cached_property
+    def _differences(self) -> dict[str, Value]:
+        base, tuned = self.pairing.base.tensors, self.pairing.tuned.tensors
+        shared = set(self.pairing.shared) if self.dialect != DIFFUSERS else set()
+        return {
+            name: Shifted(tuned[name].spec.as_dtype("float32"), name, tuned[name], base[name], -1.0)
+            for name in self.whole
+            if name in shared and base[name].spec.is_float and tuned[name].spec.is_float
+        }
+
+    @cached_property
+    def _named(self) -> tuple[dict[str, Factors], dict[str, Value], list[str]]:
+        factors = {name: change.factors() for name, change in self.factors.items()}
+        return under_stems(self.pairing.base, self.dialect, factors, self._differences)
 
 
 class _PeftPacking(Packing):

@@ -79,6 +79,20 @@ class CheckResult(Result):
     """The tensors in which this base is not the adapter's own."""
 
 
+class ConvertResult(Result):
+    command: Literal["adapter convert"] = "adapter convert"
+    base: str
+    adapter: str
+    output: str
+    dry_run: bool
+    source_format: str
+    format: str
+    files: list[str]
+    """The weights files in the output."""
+    modules: int
+    size: int
+
+
 class ModuleRank(Record):
     name: str
     rank: int

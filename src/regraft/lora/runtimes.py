@@ -1,18 +1,24 @@
-"""What vLLM and llama.cpp would refuse or silently ignore. docs/adapters.md says which versions this describes."""
+"""What each runtime would refuse or silently ignore. The docs say which versions this describes."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from regraft import wording
 from regraft.adapters.adapter import Adapter, unwrapped
+from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, KOHYA, DiffusionAdapter, address_of, is_unet_attention
 from regraft.adapters.peft import PeftAdapter
-from regraft.adapters.placement import Placement
+from regraft.adapters.placement import Change, Placement
+from regraft.checkpoint.diffusion import network_config
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.formats.peft_config import has_suffix
+from regraft.models.diffusers_names import lora_targets
 from regraft.models.roles import AUDIO, PROJECTOR, VISION
+from regraft.tensors.derived import Slice
 from regraft.tensors.names import ancestors, owner_of
 
 
@@ -22,6 +28,8 @@ class Objection(NamedTuple):
     """Otherwise it is a warning."""
 
 
+_NAMES = {"vllm": "vLLM", COMFYUI: "ComfyUI"}
+_KINDS = ("LoHa", "LoKr", "Tucker LoCon")
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _VLLM_INITS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
 _VLLM_SAVED = ("classifier", "score")
@@ -29,8 +37,20 @@ _VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_bdlora", "use_
 
 
 def objections(runner: Runner, runtime: str, adapter: Adapter, placement: Placement) -> Iterator[Objection]:
-    assert isinstance(adapter, PeftAdapter)
-    name = "vLLM" if runtime == "vllm" else runtime
+    name, is_for_diffusion = _NAMES.get(runtime, runtime), runtime in (DIFFUSERS, COMFYUI)
+    if ignored := [*adapter.extra, *adapter.components]:
+        yield Objection(f"{name} silently ignores {wording.listing(ignored, 2)}.")
+    if isinstance(adapter, DiffusionAdapter) and is_for_diffusion:
+        yield from (_diffusers if runtime == DIFFUSERS else _comfyui)(adapter, placement)
+    elif isinstance(adapter, PeftAdapter) and not is_for_diffusion:
+        yield from _language_runtime(runner, runtime, adapter, placement)
+    else:
+        remedy = " `regraft adapter convert` writes one that it does." if is_for_diffusion else ""
+        yield Objection(f"{name} does not load a {adapter.dialect} adapter into this model.{remedy}")
+
+
+def _language_runtime(runner: Runner, runtime: str, adapter: PeftAdapter, placement: Placement) -> Iterator[Objection]:
+    name = _NAMES.get(runtime, runtime)
     copies = [key for key in adapter.whole if key.endswith(".base_layer.weight")]
     pairs = {key: (adapter.whole[key], old) for key in copies if (old := placement.view.tensors.get(unwrapped(key)))}
     same = runner.run_keyed(
@@ -38,8 +58,6 @@ def objections(runner: Runner, runtime: str, adapter: Adapter, placement: Placem
     )
     if changed := [unwrapped(key) for key in copies if not same.get(key)]:
         yield Objection(f"{name} silently skips the adapter's own {wording.listing(changed)}, which is not the base's.")
-    if ignored := [*adapter.extra, *adapter.components]:
-        yield Objection(f"{name} silently ignores {wording.listing(ignored, 2)}.")
     if adapter.checkpoint.chat_templates not in ({}, placement.view.checkpoint.chat_templates):
         option = "--chat-template" if runtime == "vllm" else "--chat-template-file"
         yield Objection(f"{name} uses the base's chat template, and the adapter brings another. Give it with {option}.")
@@ -113,3 +131,85 @@ def _llama_cpp(adapter: PeftAdapter, placement: Placement, whole: list[str]) -> 
         yield Objection(f"llama.cpp has no LoRA outside the language model: {wording.listing(towers, 2)}.")
     if any(config.unmergeable()):
         yield Objection("llama.cpp would take this for a plain LoRA, which it is not.")
+
+
+def _diffusers(adapter: DiffusionAdapter, placement: Placement) -> Iterator[Objection]:
+    kinds = {kind: [stem for stem, module in adapter.modules.items() if module.kind == kind] for kind in _KINDS}
+    magnitudes = [stem for stem, factors in adapter.factors.items() if factors.magnitude]
+    networks = placement.view.architecture.networks
+    dropped = {
+        "has no loader for a LoHa": kinds["LoHa"],
+        "has no loader for a Tucker core": kinds["Tucker LoCon"],
+        "discards a DoRA's dora_scale": magnitudes if adapter.dialect != DIFFUSERS else [],
+        "drops or refuses whole changes, as to norms and biases": [*adapter.differences, *adapter.whole],
+        "loads no LoRA into a T5 encoder": [
+            name for name in placement.changes if any(one.duty == "t5" and one.holds(name) for one in networks)
+        ],
+        "needs a convolution's factors in the shape of its kernel, which `adapter convert` gives them": [
+            name for name, change in placement.changes.items() if _was_flattened(change)
+        ],
+        "takes the UNet's most common alpha for every attention layer, which `adapter convert` avoids": (
+            _with_other_alphas(adapter)
+        ),
+        "skips a kohya text encoder's attention layers unless out_proj is among them": _without_out_proj(adapter),
+        "cannot map these names to the model": [] if kinds["LoKr"] else _unmapped(adapter, placement),
+    }
+    for reason, names in dropped.items():
+        if names:
+            yield Objection(f"diffusers {reason}: {wording.listing(names, 2)}.")
+    if kinds["LoKr"]:
+        yield Objection("diffusers loads a LoKr only for some families of models.", is_fault=False)
+
+
+def _with_other_alphas(adapter: DiffusionAdapter) -> list[str]:
+    alphas = {
+        stem: round(adapter.scale_of(stem) * (module.rank or 0), 4)
+        for stem, module in adapter.modules.items()
+        if module.alpha and module.kind == "LoRA" and stem.startswith("lora_unet_")
+    }
+    usual = max(alphas.values(), key=Counter(alphas.values()).__getitem__, default=0)
+    return [stem for stem, alpha in alphas.items() if alpha != usual and is_unet_attention(stem)]
+
+
+def _without_out_proj(adapter: DiffusionAdapter) -> list[str]:
+    attention = {stem: address_of(stem).network for stem in adapter.factors if re.match(r"lora_te.*_self_attn_", stem)}
+    complete = {encoder for stem, encoder in attention.items() if stem.endswith("_out_proj")}
+    return [stem for stem, encoder in attention.items() if encoder not in complete]
+
+
+def _was_flattened(change: Change) -> bool:
+    a = change.factors.a
+    return isinstance(a, Slice) and a.whole.spec.shape != a.spec.shape and change.factors.product is None
+
+
+def _unmapped(adapter: DiffusionAdapter, placement: Placement) -> list[str]:
+    """The kohya stems that diffusers' own converter, when it is asked, puts nowhere in the denoiser."""
+    view = placement.view
+    denoiser = next((network for network in view.architecture.networks if network.duty == "denoiser"), None)
+    if denoiser is None or not (config := network_config(view.checkpoint, denoiser)):
+        return []
+    unmapped = []
+    for stem, factors in adapter.factors.items():
+        if address_of(stem)[:2] == (KOHYA, "denoiser"):
+            targets = lora_targets(stem, factors.b.spec.shape[0], config)
+            if not (targets and all(f"{denoiser.prefix}{module}.weight" in placement.changes for module in targets)):
+                unmapped.append(stem)
+    return unmapped
+
+
+def _comfyui(adapter: DiffusionAdapter, placement: Placement) -> Iterator[Objection]:
+    modules, factors = adapter.modules, adapter.factors
+    if misread := [stem for stem in modules if modules[stem].alpha is None and adapter.scale_of(stem) != 1]:
+        yield Objection(
+            f"ComfyUI does not read the alphas in the header, so {wording.listing(misread, 2)} get the wrong scale. "
+            "`adapter convert` folds them in."
+        )
+    if by_output := [stem for stem in factors if factors[stem].magnitude and not factors[stem].magnitude_by_input]:
+        yield Objection(
+            f"ComfyUI divides a DoRA by the norm of the base's weight alone, and training by that of the adapted one: "
+            f"{wording.listing(by_output, 2)}."
+        )
+    if biases := [stem for stem in factors if factors[stem].bias]:
+        yield Objection(f"ComfyUI silently ignores the LoRA bias of {wording.listing(biases, 2)}.")
+    if adapter.dialect == DIFFUSERS or any(stem.startswith(("lora_transformer_", "lycoris_")) for stem in factors):
+        yield Objection("ComfyUI knows these names only for some families, and skips the rest.", is_fault=False)

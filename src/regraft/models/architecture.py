@@ -8,6 +8,7 @@ from typing import Any
 
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import TIE_FLAG
+from regraft.checkpoint.diffusion import Network, networks_of
 from regraft.models.configs import NoClass
 from regraft.models.conversions import Group, Renamed, Rules
 from regraft.models.modules import Layer, Module, describe_modules
@@ -32,6 +33,8 @@ class Architecture:
     """The model on the meta device, where transformers has a class for it."""
     unchecked: str | None = None
     """Otherwise, why it has none."""
+    networks: tuple[Network, ...] = ()
+    """Those of a diffusion model, which goes by its names on disk, in every component."""
 
     @classmethod
     def of_model(cls, model: Any) -> "Architecture":
@@ -52,7 +55,10 @@ class Architecture:
 
     @classmethod
     def from_names(cls, checkpoint: Checkpoint, reason: NoClass) -> "Architecture":
-        shapes = {name: value.spec.shape for name, value in checkpoint.root_tensors.items()}
+        networks = networks_of(checkpoint)
+        tensors = checkpoint.tensors if networks else checkpoint.root_tensors
+        shapes = {name: value.spec.shape for name, value in tensors.items()}
+        guess = _diffusion_layer if networks else _guess_layer
         table = embedding_of(checkpoint) if "vocab_size" in checkpoint.config else None
         embedding = table.removesuffix(".weight") if table and table.endswith(".weight") and table in shapes else None
         ties = {}
@@ -66,11 +72,17 @@ class Architecture:
                 owned.setdefault(".".join(path[:depth]), [])
             owned[".".join(path)].append(parameter)
         modules = {
-            name: Module(_guess_layer(name, shapes.get(f"{name}.weight", ())), tuple(parameters), called=bool(name))
+            name: Module(guess(name, shapes), tuple(parameters), called=bool(name))
             for name, parameters in owned.items()
         }
         return cls(
-            shapes, modules, ties, embedding, USUAL_HEAD if USUAL_HEAD in modules else None, unchecked=str(reason)
+            shapes,
+            modules,
+            ties,
+            embedding,
+            USUAL_HEAD if USUAL_HEAD in modules else None,
+            unchecked=str(reason),
+            networks=networks,
         )
 
     @property
@@ -142,7 +154,18 @@ def _name_of(model: Any, getter: str) -> str | None:
     return next((name for name, module in model.named_modules() if module is wanted), None)
 
 
-def _guess_layer(module: str, weight: tuple[int, ...]) -> Layer | None:
-    if len(weight) != 2:
+def _diffusion_layer(module: str, shapes: Mapping[str, tuple[int, ...]]) -> Layer | None:
+    """A denoiser's "embedders" are linear layers, and its convolutions are plain ones."""
+    if f"{module}.in_proj_weight" in shapes:
+        return Layer.ATTENTION
+    dimensions = len(shapes.get(f"{module}.weight", ()))
+    if dimensions != 2:
+        return Layer.CONVOLUTION if dimensions > 2 else None
+    is_table = is_named_as_embedding(module.rpartition(":")[2]) or module.endswith("relative_attention_bias")
+    return Layer.EMBEDDING if is_table and f"{module}.bias" not in shapes else Layer.LINEAR
+
+
+def _guess_layer(module: str, shapes: Mapping[str, tuple[int, ...]]) -> Layer | None:
+    if len(shapes.get(f"{module}.weight", ())) != 2:
         return None  # A convolution cannot be told from a transposed or grouped one.
     return Layer.EMBEDDING if is_named_as_embedding(module) else Layer.LINEAR

@@ -97,6 +97,8 @@ def _same_layout(first: Group, second: Group) -> bool:
 
 
 def unchecked_warning(view: ModelView) -> Iterator[str]:
+    if view.architecture.networks:
+        return
     if reason := view.architecture.unchecked:
         yield (
             f"transformers has no class for {view.checkpoint.label} ({reason}). "

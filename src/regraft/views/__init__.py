@@ -18,6 +18,7 @@ VIEWS = {
     "apply": "lora.show_apply",
     "adapter bind": "adapters.show_bind",
     "adapter check": "adapters.show_check",
+    "adapter convert": "adapters.show_convert",
     "adapter combine": "adapters.show_rewrite",
     "adapter resize": "adapters.show_rewrite",
     "merge": "merging.show_merge",

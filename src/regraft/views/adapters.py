@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.lora.results import BindResult, CheckResult, RewriteResult
+from regraft.lora.results import BindResult, CheckResult, ConvertResult, RewriteResult
 from regraft.views.text import facts, labelled, names, next_step, span, text
 
 
@@ -27,8 +27,17 @@ def show_check(result: CheckResult) -> Iterator[RenderableType]:
         return
     yield text(f"{result.adapter} is not safe to use on {result.base}{where}", "bold red")
     yield from (labelled("  fault", fault, "red") for fault in result.faults)
-    if result.runtime and not result.differing:
+    if result.runtime in ("vllm", "llama.cpp") and not result.differing:
         yield next_step("adapter", "resize", result.adapter, "--portable", "-o", "portable")
+
+
+def show_convert(result: ConvertResult) -> Iterator[RenderableType]:
+    done = "Dry run: would write" if result.dry_run else "Wrote"
+    yield text(f"{done} {result.output}: {result.adapter}, from {result.source_format} to {result.format}", "bold")
+    contents = f"{wording.count(result.modules, 'module')}, {wording.size(result.size)}"
+    yield facts([("files", wording.listing(result.files)), ("holds", contents)])
+    if not result.dry_run:
+        yield next_step("verify", result.output)
 
 
 def show_rewrite(result: RewriteResult) -> Iterator[RenderableType]:

@@ -1,0 +1,343 @@
+"""Adapters for diffusion models, read and written: kohya's names, ComfyUI's generic ones, and diffusers'.
+
+A module goes by its stem: its key without the suffix that names a tensor's role.
+"""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from regraft import wording
+from regraft.adapters.adapter import Adapter, AdapterFiles, Factors, Term, read_sidecar
+from regraft.adapters.peft import config_at_scale_one
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.diffusion import Duty, Network, as_safetensors, still_true
+from regraft.checkpoint.folders import DIFFUSERS_ADAPTER
+from regraft.checkpoint.sidefiles import SideFiles
+from regraft.errors import RegraftError, refuse_if
+from regraft.formats.container import WeightsFile
+from regraft.formats.jsonfiles import parse_json
+from regraft.formats.peft_config import PeftConfig, read_peft_config
+from regraft.formats.sidecar import SIDECAR
+from regraft.tensors.reader import Reader
+from regraft.tensors.spec import Spec
+from regraft.tensors.value import Bytes, Raw, Stored, Value
+
+KOHYA, COMFYUI, DIFFUSERS = "kohya", "comfyui", "diffusers"
+_CONFIGS = "lora_adapter_metadata"
+_USUAL_FILE = "lora.safetensors"
+_TEXT_MODEL = "text_model."
+
+_KOHYA_STEMS: dict[str, Duty] = {
+    "lora_unet_": "denoiser",
+    "lora_transformer_": "denoiser",
+    "lycoris_": "denoiser",
+    "lora_te_": "clip",
+    "lora_te1_": "clip",
+    "lora_te2_": "second clip",
+    "lora_te3_": "t5",
+}
+_COMFYUI_STEMS: dict[str, Duty] = {
+    "diffusion_model.": "denoiser",
+    "text_encoders.clip_l.transformer.": "clip",
+    "text_encoders.clip_h.transformer.": "clip",
+    "text_encoders.clip_g.transformer.": "second clip",
+    "text_encoders.t5xxl.transformer.": "t5",
+}
+_FOLDER = re.compile(r"(unet|transformer(_\d)?|text_encoder(_\d)?)\.")
+_LOHA = ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2")
+_LOKR = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2")
+_ROLES = {
+    **dict.fromkeys(("lora_down.weight", "lora_A.weight", "lora.down.weight", "lora_linear_layer.down.weight"), "a"),
+    **dict.fromkeys(("lora_up.weight", "lora_B.weight", "lora.up.weight", "lora_linear_layer.up.weight"), "b"),
+    **dict.fromkeys(("dora_scale", "lora_magnitude_vector", "lora_magnitude_vector.weight"), "magnitude"),
+    "lora_mid.weight": "core",
+    "lora_B.bias": "bias",
+    "alpha": "alpha",
+    "set_weight": "whole",
+    "diff": "weight change",
+    "w_norm": "weight change",
+    "diff_b": "bias change",
+    "b_norm": "bias change",
+    **{name: name for name in (*_LOHA, *_LOKR)},
+}
+_KEY = re.compile(rf"(?P<stem>.+?)\.(?P<suffix>{'|'.join(map(re.escape, _ROLES))})")
+_ANY_SHAPE = ("magnitude", "bias", "alpha", "whole", "weight change", "bias change")
+
+
+class Address(NamedTuple):
+    """What a stem says: its dialect, which network it means, and the module there."""
+
+    dialect: str
+    network: str
+    """A duty, or in diffusers' dialect a folder."""
+    module: str
+
+
+class StoredModule(NamedTuple):
+    kind: str
+    alpha: Value | None
+    rank: int | None
+    """The rank that divides alpha; None where alpha is not used."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffusionAdapter(Adapter):
+    modules: Mapping[str, StoredModule]
+    configs: Mapping[str, PeftConfig]
+    """What diffusers keeps in the header, for each network."""
+
+    @property
+    def files(self) -> SideFiles:
+        """A trainer's folder may hold anything, so files travel only with an adapter that regraft wrote."""
+        return super().files if SIDECAR in self.checkpoint.files else {}
+
+    @property
+    def stems(self) -> list[str]:
+        return list(
+            dict.fromkeys([*self.factors, *(key.rpartition(".")[0] for key in (*self.differences, *self.whole))])
+        )
+
+    def scale_of(self, stem: str) -> float:
+        module, address = self.modules[stem], address_of(stem)
+        if module.rank is None:
+            return 1.0
+        if module.alpha is not None:
+            alpha = float(Reader().whole(module.alpha))
+            if not math.isfinite(alpha):
+                raise RegraftError(f"{stem}.alpha in {self.label} is {alpha}.")
+            return (alpha or module.rank) / module.rank  # kohya's trainer reads 0 as the rank.
+        if config := self.configs.get(address.network):
+            return config.alpha_of(address.module) / (math.sqrt(module.rank) if config.use_rslora else module.rank)
+        return 1.0
+
+    def unmergeable(self) -> Iterator[str]:
+        return iter(dict.fromkeys(reason for config in self.configs.values() for reason in config.unmergeable()))
+
+    def terms(self) -> tuple[dict[str, Term], list[str]]:
+        return {stem: Term(factors, self.scale_of(stem)) for stem, factors in self.factors.items()}, []
+
+    def as_saved(self) -> AdapterFiles:
+        name, weights = _main_file(self.checkpoint)
+        return AdapterFiles(as_safetensors(name), self.tensors, metadata=still_true(weights.metadata))
+
+
+@dataclass(frozen=True)
+class _Alpha(Raw):
+    number: int
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
+        return np.array([self.number], "<f4").view(np.uint8)
+
+
+def address_of(stem: str) -> Address:
+    for dialect, starts in ((KOHYA, _KOHYA_STEMS), (COMFYUI, _COMFYUI_STEMS)):
+        for start, duty in starts.items():
+            if stem.startswith(start):
+                return Address(dialect, duty, stem.removeprefix(start))
+    if folder := _FOLDER.match(stem):
+        return Address(DIFFUSERS, folder[1], stem[folder.end() :])
+    return Address(DIFFUSERS, "denoiser", stem)  # As a model's own `save_lora_adapter` writes it.
+
+
+def stem_of(dialect: str, network: Network, module: str, *, has_one_encoder: bool) -> str | None:
+    """The inverse of `address_of`; None for a network that the dialect cannot name."""
+    if network.duty in ("clip", "second clip") and module.startswith(("encoder.", "embeddings.", "final_layer_norm")):
+        module = _TEXT_MODEL + module  # transformers has dropped this prefix, and every loader of adapters expects it.
+    if dialect == DIFFUSERS:
+        return f"{network.name}.{module}" if _FOLDER.fullmatch(f"{network.name}.") else None
+    if network.duty == "other":
+        return None
+    if dialect == COMFYUI:
+        start = next(start for start, duty in _COMFYUI_STEMS.items() if duty == network.duty)
+        return (start.replace("clip_l", "clip_h") if network.is_original else start) + module
+    starts = {
+        "denoiser": "lora_unet_" if network.name == "unet" or network.is_original else "lora_transformer_",
+        "clip": "lora_te_" if has_one_encoder else "lora_te1_",
+        "second clip": "lora_te2_",
+        "t5": "lora_te3_",
+    }
+    return starts[network.duty] + flat(module)
+
+
+def is_unet_attention(stem: str) -> bool:
+    """diffusers gives these kohya modules the UNet's most common alpha, whatever their own."""
+    return bool(re.match(r"lora_unet_.*_transformer_blocks_\d+_attn[12]_to_", stem))
+
+
+def flat(module: str) -> str:
+    return module.replace(".", "_")
+
+
+def is_for_diffusion(checkpoint: Checkpoint) -> bool:
+    name, weights = _main_file(checkpoint)
+    stems = [key["stem"] for key in map(_KEY.fullmatch, checkpoint.root_tensors) if key]
+    is_named = any(address_of(stem).module != stem for stem in stems)
+    return is_named or (bool(stems) and (name == DIFFUSERS_ADAPTER or _CONFIGS in weights.metadata))
+
+
+def read_diffusion(checkpoint: Checkpoint) -> DiffusionAdapter:
+    checkpoint, sidecar, extra, corrections = read_sidecar(checkpoint)
+    roles, problems = _by_stem(checkpoint.root_tensors)
+    factors, modules, whole, differences = {}, {}, {}, {}
+    for stem, parts in roles.items():
+        if "whole" in parts:
+            whole[f"{stem}.weight"] = parts.pop("whole")
+        for parameter in ("weight", "bias"):
+            if f"{parameter} change" in parts:
+                differences[f"{stem}.{parameter}"] = parts.pop(f"{parameter} change")
+        try:
+            if parts.keys() - {"alpha"} or (parts and f"{stem}.weight" not in differences):
+                factors[stem], modules[stem] = _module(parts)
+        except ValueError as error:
+            problems.append(f"{stem} {error}.")
+    refuse_if(problems, f"{checkpoint.label} is not a sound adapter")
+    (source,) = checkpoint.sources
+    alphas = frozenset(f"{stem}.alpha" for stem, parts in roles.items() if "alpha" in parts)
+    return DiffusionAdapter(
+        checkpoint=replace(checkpoint, sources=(replace(source, decoded=alphas),)),
+        dialect=address_of(next(iter(roles))).dialect,
+        sidecar=sidecar,
+        factors=factors,
+        whole=whole,
+        differences=differences,
+        extra=extra,
+        corrections=corrections,
+        modules=modules,
+        configs=_configs(checkpoint),
+    )
+
+
+def write_diffusion(
+    dialect: str,
+    factors: Mapping[str, Factors],
+    differences: Mapping[str, Value],
+    whole: Mapping[str, Value],
+    like: Adapter | None = None,
+) -> AdapterFiles:
+    """Factors by their stems, at scale 1, which every loader reads alike. `like` gives its file's name and header."""
+    tensors: dict[str, Value] = {}
+    # diffusers would misread alphas that differ there. With none at all, every loader takes the scale to be 1.
+    has_alphas = len({module.a.spec.shape[0] for module in factors.values()}) < 2 or not any(
+        map(is_unet_attention, factors)
+    )
+    for stem, module in factors.items():
+        if dialect == DIFFUSERS:
+            parts = {"lora_A.weight": module.a, "lora_B.weight": module.b, "lora_magnitude_vector": module.magnitude}
+        else:
+            alpha = _Alpha(Spec("float32", ()), module.a.spec.shape[0]) if has_alphas else None
+            parts = {"lora_down.weight": module.a, "lora_up.weight": module.b, "alpha": alpha}
+            parts["dora_scale"] = module.magnitude
+        parts["lora_B.bias"] = module.bias
+        tensors |= {f"{stem}.{suffix}": value for suffix, value in parts.items() if value is not None}
+    for key, value in differences.items():
+        stem, _, parameter = key.rpartition(".")
+        tensors[f"{stem}.{'diff_b' if parameter == 'bias' else 'diff'}"] = value
+    tensors |= {f"{key.rpartition('.')[0]}.set_weight": value for key, value in whole.items()}
+
+    file, metadata = DIFFUSERS_ADAPTER if dialect == DIFFUSERS else _USUAL_FILE, {}
+    if isinstance(like, DiffusionAdapter):
+        saved = like.as_saved()
+        file = saved.file if like.dialect == dialect else file
+        metadata = {key: text for key, text in saved.metadata.items() if not key.startswith((_CONFIGS, "ss_network_"))}
+    return AdapterFiles(file, tensors, metadata=metadata | _header(dialect, factors))
+
+
+def _main_file(checkpoint: Checkpoint) -> tuple[str, WeightsFile]:
+    return next(iter(checkpoint.sources[0].weights.items()))
+
+
+def _by_stem(tensors: Mapping[str, Value]) -> tuple[dict[str, dict[str, Value]], list[str]]:
+    roles: defaultdict[str, dict[str, Value]] = defaultdict(dict)
+    problems, unknown = [], []
+    for name, value in tensors.items():
+        if (key := _KEY.fullmatch(name)) is None:
+            unknown.append(name)
+            continue
+        role, spec = _ROLES[key["suffix"]], value.spec
+        if roles[key["stem"]].setdefault(role, value) is not value:
+            problems.append(f"{name} is stored under two names.")
+        elif role == "alpha":
+            problems += [] if spec.numel == 1 else [f"{name} is not one number."]
+        elif not (spec.is_float and spec.numel):
+            problems.append(f"{name} is {spec.dtype if spec.numel else 'empty'}, and must hold 16- or 32-bit floats.")
+        elif len(spec.shape) < 2 and role not in _ANY_SHAPE:
+            problems.append(f"{name} is not a matrix.")
+    if unknown:
+        problems.append(f"regraft does not know what {wording.listing(unknown, 3)} would do to a model.")
+    return dict(roles), problems
+
+
+def _module(parts: Mapping[str, Value]) -> tuple[Factors, StoredModule]:
+    kinds = {
+        "LoHa" if role in _LOHA else "LoKr" if role in _LOKR else "LoRA" for role in parts if role not in _ANY_SHAPE
+    }
+    if len(kinds) > 1:
+        raise ValueError(f"has the tensors of both a {' and a '.join(sorted(kinds))}")
+    kind = kinds.pop() if kinds else "LoRA"
+    rank: int | None
+    if kind == "LoRA":
+        if lacking := [factor for factor in "ab" if factor not in parts]:
+            raise ValueError(f"lacks its {lacking[0].upper()} factor")
+        factors, rank = Factors(parts["a"], parts["b"]), parts["a"].spec.shape[0]
+        if "core" not in parts and math.prod(factors.b.spec.shape[1:]) != rank:
+            raise ValueError(f"has A {list(factors.a.spec.shape)} and B {list(factors.b.spec.shape)}, of other ranks")
+    if kind != "LoRA" or "core" in parts:
+        from regraft.adapters import lycoris  # It imports torch, which the usual LoRA is opened without.
+
+        if kind == "LoRA":
+            factors, kind = lycoris.with_core(parts["a"], parts["core"], parts["b"]), "Tucker LoCon"
+        else:
+            factors, rank = lycoris.loha(parts) if kind == "LoHa" else lycoris.lokr(parts)
+    magnitude = parts.get("magnitude")
+    # LyCORIS stores one norm for each input as [1, in, ...], and PEFT a convolution's for each output as [1, out, ...].
+    is_by_input = (
+        isinstance(magnitude, Stored) and magnitude.name.endswith("dora_scale") and magnitude.spec.shape[:1] == (1,)
+    )
+    factors = replace(factors, bias=parts.get("bias"), magnitude=magnitude, magnitude_by_input=is_by_input)
+    return factors, StoredModule(kind, parts.get("alpha"), rank)
+
+
+def _configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:
+    """diffusers keeps PEFT's configs in the header, as one object whose keys start with their networks."""
+    label, text = f"{_CONFIGS} in {checkpoint.label}", _main_file(checkpoint)[1].metadata.get(_CONFIGS)
+    fields: defaultdict[str, dict[str, object]] = defaultdict(dict)
+    for key, value in parse_json(text.encode(), label).items() if text else ():
+        address = address_of(key)
+        fields[address.network][address.module] = value
+    return {network: read_peft_config(content, label) for network, content in fields.items()}
+
+
+def _header(dialect: str, factors: Mapping[str, Factors]) -> dict[str, str]:
+    """Without its config diffusers guesses the targets by their suffixes, which goes wrong with mixed ranks."""
+    ranks = {stem: module.a.spec.shape[0] for stem, module in factors.items()}
+    if dialect != DIFFUSERS:
+        rank = str(max(ranks.values())) if len(set(ranks.values())) == 1 else "Dynamic"
+        return {"ss_network_module": "networks.lora", "ss_network_dim": rank, "ss_network_alpha": rank}
+    networks: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for stem in factors:
+        address = address_of(stem)
+        networks[stem.removesuffix(address.module)][address.module.removeprefix(_TEXT_MODEL)] = stem
+    fields: dict[str, object] = {}
+    for start, stems in networks.items():
+        usual = config_at_scale_one({module: ranks[stem] for module, stem in stems.items()})["r"]
+        # Some text encoders have the prefix in memory and others do not.
+        exactly = {rf"^(?:text_model\.)?{re.escape(module)}": ranks[stem] for module, stem in stems.items()}
+        pattern = {key: rank for key, rank in exactly.items() if rank != usual}
+        config = {
+            "r": usual,
+            "lora_alpha": usual,
+            "rank_pattern": pattern,
+            "alpha_pattern": pattern,
+            "target_modules": list(stems),
+            "use_dora": any(factors[stem].magnitude for stem in stems.values()),
+            "lora_bias": any(factors[stem].bias for stem in stems.values()),
+        }
+        fields |= {start + key: value for key, value in config.items()}
+    return {_CONFIGS: json.dumps(fields)}

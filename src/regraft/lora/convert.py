@@ -1,0 +1,187 @@
+"""`adapter convert`: an adapter is placed on its base, and written from there in another format."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from regraft import wording
+from regraft.adapters.adapter import Adapter, AdapterFiles, Factors, plan_folder
+from regraft.adapters.binding import bind_to
+from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, KOHYA, write_diffusion
+from regraft.adapters.layouts import require_nameable, under_stems
+from regraft.adapters.merge import best_placement, require_own_base
+from regraft.adapters.peft import PEFT, config_at_scale_one, write_peft
+from regraft.adapters.placement import Change, Placement
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.folders import ADAPTER_CONFIG
+from regraft.engine.job import parts_of
+from regraft.engine.writer import Plan
+from regraft.errors import RegraftError, refuse_if
+from regraft.formats.jsonfiles import dump_json
+from regraft.formats.receipt import Entry
+from regraft.formats.sidecar import Sidecar
+from regraft.lora.combine import weighted_sum
+from regraft.lora.results import ConvertResult
+from regraft.tensors.derived import Computed, cast, part_of
+from regraft.tensors.names import owner_of
+from regraft.tensors.value import Stored, Value
+from regraft.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What a writer is given. It adds its messages to the workspace, and refuses what its format cannot hold."""
+
+    work: Workspace
+    adapter: Adapter
+    placement: Placement
+    dtype: str | None
+    summary: str
+    """The first line of a refusal."""
+
+
+def convert_adapter(work: Workspace, base: Checkpoint, adapter: Adapter, to: str, dtype: str | None) -> ConvertResult:
+    summary = f"{adapter.label} cannot be converted to {to}"
+    refuse_if(adapter.unmergeable(), summary)
+    placement = best_placement(work.runner, work.classes, base, adapter)
+    refuse_if(placement.problems, summary)
+    work.warnings += require_own_base(work.runner, work.classes, adapter, placement, summary, any_base=work.any_base)
+    if adapter.sidecar.patch:
+        work.warnings.append("The exact patch holds only for the original files, so the output has none.")
+    plan = WRITERS[to](Conversion(work, adapter, placement, dtype, summary))
+    work.require_memory(f"Converting {adapter.label}", plan.need)
+    result = ConvertResult(
+        base=base.label,
+        adapter=adapter.label,
+        output=work.target.label,
+        dry_run=work.dry_run,
+        source_format=adapter.dialect,
+        format=to,
+        files=list(plan.weights),
+        modules=len(placement.changes) + len(placement.on_disk),
+        size=plan.nbytes,
+        notes=placement.notes,
+    )
+    return work.publish(plan, list(_account(adapter, placement, plan)), result, {"to": to, "dtype": dtype})
+
+
+def at_scale_one(change: Change, name: str, dtype: str | None) -> Factors:
+    """The factors with their scale folded into B. Without `dtype`, what needs no arithmetic keeps its own."""
+    factors = change.factors
+
+    def scaled(value: Value) -> Value:
+        if change.scale == 1:
+            return cast(value, dtype or value.spec.dtype, name)
+        wide = dtype or "float32"
+        return Computed(value.spec.as_dtype(wide), weighted_sum, (value,), ((change.scale,), wide, name))
+
+    a = cast(factors.a, dtype or factors.a.spec.dtype, name)
+    return replace(factors, a=a, b=scaled(factors.b), bias=factors.bias and scaled(factors.bias), product=None)
+
+
+def _to_dialect(dialect: str, conversion: Conversion) -> Plan:
+    adapter, placement, view = conversion.adapter, conversion.placement, conversion.placement.view
+    require_nameable(view, dialect)
+    factors, differences = _factors(conversion, dialect), dict(placement.differences)
+    if dialect != DIFFUSERS:  # Only PEFT's formats have a LoRA bias. It is a plain change to the layer's bias.
+        differences |= {f"{owner_of(name)}.bias": module.bias for name, module in factors.items() if module.bias}
+        factors = {name: replace(module, bias=None) for name, module in factors.items()}
+    named, named_differences, nameless = under_stems(view, dialect, factors, differences)
+    _, whole, nameless_whole = under_stems(view, dialect, {}, placement.replacements)
+    left_over = [*nameless, *nameless_whole, *(key for key in whole if key.endswith(".bias"))]
+    if dialect == DIFFUSERS:
+        left_over += [*differences, *placement.replacements]
+    _refuse_left_over(conversion, left_over)
+    return _bound(conversion, write_diffusion(dialect, named, named_differences, whole, like=adapter))
+
+
+def _to_peft(conversion: Conversion) -> Plan:
+    """PEFT wraps one network. An adapter for several becomes a folder for each."""
+    placement = conversion.placement
+    if not (networks := placement.view.architecture.networks) or conversion.adapter.dialect == PEFT:
+        raise RegraftError(f"{conversion.adapter.label} is a PEFT adapter already. `adapter resize` rewrites one.")
+    require_nameable(placement.view, DIFFUSERS)
+    _refuse_left_over(conversion, [*placement.differences, *placement.replacements])
+    factors, saved = _factors(conversion, PEFT), {}
+    for network in networks:
+        # transformers has dropped CLIP's `text_model.` from its modules, though files still have it.
+        modules = {
+            owner_of(name.removeprefix(network.prefix)).removeprefix("text_model."): module
+            for name, module in factors.items()
+            if network.holds(name)
+        }
+        if modules:
+            saved[network.name] = write_peft(modules, {}, {}, _peft_config(modules))
+    if len(saved) == 1:
+        return _bound(conversion, *saved.values())
+    _refuse_left_over(conversion, [*conversion.adapter.extra, *conversion.adapter.components])
+    conversion.work.notes.append(f"PEFT wraps one network, so there is an adapter for each: {wording.listing(saved)}.")
+    weights = {f"{folder}/{files.file}": files.tensors for folder, files in saved.items()}
+    return Plan(weights, {f"{folder}/{ADAPTER_CONFIG}": dump_json(files.config) for folder, files in saved.items()})
+
+
+def _peft_config(modules: Mapping[str, Factors]) -> dict[str, object]:
+    ranks = {name: module.a.spec.shape[0] for name, module in modules.items()}
+    return config_at_scale_one(ranks) | {
+        "target_modules": "|".join(map(re.escape, modules)),
+        "use_dora": any(module.magnitude for module in modules.values()),
+        "lora_bias": any(module.bias for module in modules.values()),
+    }
+
+
+def _factors(conversion: Conversion, dialect: str) -> dict[str, Factors]:
+    changes = conversion.placement.changes
+    factors = {name: at_scale_one(change, name, conversion.dtype) for name, change in changes.items()}
+    problems = [f"{name} is a LoRA on an embedding." for name, module in factors.items() if module.for_embedding]
+    if dialect in (PEFT, DIFFUSERS):
+        if by_input := [name for name, module in factors.items() if module.magnitude_by_input]:
+            problems.append(f"{wording.listing(by_input, 2)} have a DoRA's norms by input, and PEFT's are by output.")
+        if len({(module.magnitude is None, module.bias is None) for module in factors.values()}) > 1:
+            problems.append("Only some modules have a magnitude or a bias, and PEFT wants one on all or on none.")
+    refuse_if(problems, conversion.summary)
+    return {name: _with_magnitude_for(dialect, module) for name, module in factors.items()}
+
+
+def _with_magnitude_for(dialect: str, factors: Factors) -> Factors:
+    if factors.magnitude is None or factors.magnitude_by_input:
+        return factors
+    count, kernel = factors.magnitude.spec.numel, factors.b.spec.shape[2:]
+    in_peft = (1, count, *kernel) if kernel else (count,)
+    shape = in_peft if dialect in (PEFT, DIFFUSERS) else (count, 1, *kernel)
+    return replace(factors, magnitude=part_of(factors.magnitude, 0, shape))
+
+
+def _refuse_left_over(conversion: Conversion, names: list[str]) -> None:
+    if names := list(dict.fromkeys([*names, *conversion.placement.token_rows, *conversion.placement.additions])):
+        problem = (
+            f"That format has no place for its change to {wording.listing(names, 3)}. `regraft apply` merges all of "
+            "it, and `adapter resize --portable` keeps only the linear layers."
+        )
+        refuse_if([problem], conversion.summary)
+
+
+def _bound(conversion: Conversion, saved: AdapterFiles) -> Plan:
+    """A bound adapter stays bound. One that was not has only been seen to fit, which proves nothing."""
+    adapter, view = conversion.adapter, conversion.placement.view
+    binding = bind_to(conversion.work.runner, view) if adapter.sidecar.base else None
+    sidecar = Sidecar(base=binding, config=adapter.sidecar.config)
+    return plan_folder(saved, sidecar, files=adapter.files, extra=adapter.extra, components=adapter.components)
+
+
+def _account(adapter: Adapter, placement: Placement, plan: Plan) -> Iterator[Entry]:
+    """An entry for each tensor of the output. The workspace checks that those read all of the adapter's."""
+    yield from (Entry(tensor=name, action="converted") for tensors in plan.by_name for name in tensors)
+    for name, reason in placement.unused.items():
+        stored = (
+            part for part in parts_of(adapter.whole.get(name) or adapter.factors[name]) if isinstance(part, Stored)
+        )
+        yield from (Entry(tensor=part.name, action="dropped", reason=reason) for part in stored)
+    for name in adapter.corrections:
+        yield Entry(tensor=name, action="dropped", reason="the patch holds only for the original files")
+
+
+WRITERS: dict[str, Callable[[Conversion], Plan]] = {
+    PEFT: _to_peft,
+    **{dialect: partial(_to_dialect, dialect) for dialect in (DIFFUSERS, KOHYA, COMFYUI)},
+}
