@@ -1,4 +1,4 @@
-"""The one error that regraft raises for input it refuses."""
+"""The errors that regraft raises for input it refuses."""
 
 from collections.abc import Iterable
 
@@ -25,7 +25,15 @@ class RegraftError(Exception):
         return "\n  ".join(lines)
 
 
+class DamagedFileError(RegraftError):
+    """A file is cut short or garbled. `cause` says so without the remedy, which suits only an input."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} Download it again.")
+        self.cause, self.args = cause, (cause,)
+
+
 def refuse_if(problems: Iterable[str], summary: str) -> None:
     """Raise all the problems as one error, if there are any."""
-    if found := tuple(problems):
-        raise RegraftError(summary, found)
+    if listed := tuple(problems):
+        raise RegraftError(summary, listed)

@@ -25,7 +25,7 @@ from regraft.errors import RegraftError
 _Ids = tuple[int, ...]
 
 
-class _Option(NamedTuple):
+class _Choice(NamedTuple):
     read: _Ids
     scored: _Ids
     """The tokens that follow the last positions of `read`."""
@@ -43,7 +43,7 @@ class MultipleChoice(TextTask):
         types = [group_name(row.fields.get(TYPE)) for row in self.rows]
         return [Question(at, *parts) for at, parts in enumerate(zip(contents, targets, types, strict=True))]
 
-    def encode(self, content: tuple[str, list[str]]) -> tuple[list[_Option], bool]:
+    def encode(self, content: tuple[str, list[str]]) -> tuple[list[_Choice], bool]:
         prompt, choices = content
         require_unicode(prompt, *choices)
         model, tokenizer = self.live.model, self.live.tokenizer
@@ -65,9 +65,9 @@ class MultipleChoice(TextTask):
         for whole in wholes:
             require_known(whole[shared:], model.get_input_embeddings())
             require_known(whole, model.get_input_embeddings())
-        return [_Option((*start, *whole[excess:])[:-1], tuple(whole[shared:])) for whole in wholes], excess > 0
+        return [_Choice((*start, *whole[excess:])[:-1], tuple(whole[shared:])) for whole in wholes], excess > 0
 
-    def logits(self, inputs: list[list[_Option]]) -> list[list[float]]:
+    def logits(self, inputs: list[list[_Choice]]) -> list[list[float]]:
         # Options of one token, such as letters, all follow the same input and share its pass.
         wanted: dict[_Ids, list[_Ids]] = defaultdict(list)
         for option in dict.fromkeys(option for options in inputs for option in options):

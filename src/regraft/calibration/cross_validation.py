@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from regraft import wording
 from regraft.calibration.arguments import FitOptions
-from regraft.calibration.log_loss import Block, Integers, Scored, fit, random_parts
+from regraft.calibration.log_loss import Integers, PredictionBlock, Scored, fit, random_parts
 from regraft.calibration.results import Bin, Figures, Fitted, TemperatureGroup
 from regraft.calibration.temperatures import Calibration, Floats
 from regraft.checks.results import Estimate
@@ -30,7 +30,9 @@ class Outcomes(NamedTuple):
     """The label's share for the likeliest option."""
 
     @classmethod
-    def of(cls, blocks: Sequence[Block], calibration_for: Callable[[Block], Calibration]) -> "Outcomes":
+    def of(
+        cls, blocks: Sequence[PredictionBlock], calibration_for: Callable[[PredictionBlock], Calibration]
+    ) -> "Outcomes":
         parts = [_outcomes(block, calibration_for(block)) for block in blocks]
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -83,7 +85,7 @@ class Bootstrap:
         )
 
 
-def _outcomes(block: Block, calibration: Calibration) -> Outcomes:
+def _outcomes(block: PredictionBlock, calibration: Calibration) -> Outcomes:
     scaled = block.logits / calibration.temperature_for(type=block.cell.type, bucket=block.cell.bucket)
     weights = np.exp(scaled)
     total = weights.sum(0)

@@ -30,7 +30,7 @@ class TypeAndBucket(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class PredictionBlock:
     """Predictions of one cell, fold and option count, as columns. A sigmoid's logit z is the two options 0 and z."""
 
     cell: TypeAndBucket
@@ -99,14 +99,14 @@ class Scored:
         questions = {name: getattr(self, name)[kept] for name in ("widths", "rows", "cell_of")}
         return replace(self, logits=self.logits[places], targets=self.targets[places], **questions)
 
-    def blocks(self, folds: int, seed: int) -> list[Block]:
+    def blocks(self, folds: int, seed: int) -> list[PredictionBlock]:
         fold_of, starts = random_parts(self.rows, folds, seed), np.cumsum(self.widths) - self.widths
         key = (self.cell_of * folds + fold_of) * (self.widths.max() + 1) + self.widths
         order = np.argsort(key, kind="stable")
         alike = np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
         return [block for questions in alike for block in self._blocks(questions, int(fold_of[questions[0]]), starts)]
 
-    def _blocks(self, questions: Integers, fold: int, starts: Integers) -> Iterator[Block]:
+    def _blocks(self, questions: Integers, fold: int, starts: Integers) -> Iterator[PredictionBlock]:
         cell, width = self.cells[self.cell_of[questions[0]]], self.widths[questions[0]]
         step = max(_BLOCK_ELEMENTS // width, 1)
         for part in (questions[first : first + step] for first in range(0, len(questions), step)):
@@ -115,7 +115,7 @@ class Scored:
             if self.link == "sigmoid":
                 logits = np.stack([np.zeros(logits.size), logits.ravel()])
                 targets, rows = np.stack([1 - targets.ravel(), targets.ravel()]), np.tile(rows, width)
-            yield Block(cell, fold, rows, logits - logits.max(0), targets)
+            yield PredictionBlock(cell, fold, rows, logits - logits.max(0), targets)
 
 
 def random_parts(rows: Integers, parts: int, seed: int) -> Integers:
@@ -146,15 +146,17 @@ _SETTLED = 1e-7  # Newton's method squares the error, so a step this small leave
 _MOST_STEPS = 200
 
 
-def fit(scored: Scored, blocks: Sequence[Block], options: FitOptions, near: Calibration | None = None) -> Calibration:
+def fit(
+    scored: Scored, blocks: Sequence[PredictionBlock], options: FitOptions, near: Calibration | None = None
+) -> Calibration:
     """Fit on these blocks, starting from `near`.
 
     All the questions decide which groups are large enough, so that a fold is fitted in the form that will be saved.
     """
     near = near or Calibration(temperature=1.0)
     solve = _best_on_grid if options.rule == "thx01" else best_temperature
-    of_type: dict[str, list[Block]] = defaultdict(list)
-    in_bucket: dict[str, list[Block]] = defaultdict(list)
+    of_type: dict[str, list[PredictionBlock]] = defaultdict(list)
+    in_bucket: dict[str, list[PredictionBlock]] = defaultdict(list)
     for block in blocks:
         for name, sizes, groups in zip(block.cell, scored.sizes, (of_type, in_bucket), strict=True):
             if name and sizes[name] >= options.min_count:
@@ -173,7 +175,7 @@ def fit(scored: Scored, blocks: Sequence[Block], options: FitOptions, near: Cali
     return Calibration(link=scored.link, temperature=overall, types=types, buckets=buckets, by=options.by)
 
 
-def best_temperature(blocks: Sequence[Block], bounds: tuple[float, float], start: float = 1.0) -> float:
+def best_temperature(blocks: Sequence[PredictionBlock], bounds: tuple[float, float], start: float = 1.0) -> float:
     """The loss is convex in β = 1/T, so Newton's method finds its minimum, with bisection where a step overshoots."""
     coldest, hottest = bounds
     observed = sum(block.observed for block in blocks)
@@ -195,7 +197,7 @@ def best_temperature(blocks: Sequence[Block], bounds: tuple[float, float], start
     return {least: hottest, most: coldest}.get(beta, 1 / beta)
 
 
-def _moments(blocks: Sequence[Block], beta: float) -> tuple[float, float]:
+def _moments(blocks: Sequence[PredictionBlock], beta: float) -> tuple[float, float]:
     """The sums of each prediction's mean logit and of its variance, under its own probabilities."""
     means = variances = 0.0
     for block in blocks:
@@ -209,7 +211,7 @@ def _moments(blocks: Sequence[Block], beta: float) -> tuple[float, float]:
     return means, variances
 
 
-def _best_on_grid(blocks: Sequence[Block], bounds: tuple[float, float], start: float) -> float:
+def _best_on_grid(blocks: Sequence[PredictionBlock], bounds: tuple[float, float], start: float) -> float:
     """The loss has one minimum, so the best point of the grid is one of the two around it."""
 
     def loss(temperature: float) -> float:
@@ -220,6 +222,6 @@ def _best_on_grid(blocks: Sequence[Block], bounds: tuple[float, float], start: f
     return min((round(whole * _GRID_STEP, 3) for whole in (math.floor(steps), math.ceil(steps))), key=loss)
 
 
-def _median(kind: str, blocks: Sequence[Block], buckets: dict[str, float]) -> float:
+def _median(kind: str, blocks: Sequence[PredictionBlock], buckets: dict[str, float]) -> float:
     names = {block.cell.bucket for block in blocks if block.cell.type == kind}
     return round(statistics.median([value for name, value in buckets.items() if name in names] or [1.0]), 3)

@@ -46,7 +46,7 @@ def candidates(names: Collection[str], root_files: Collection[str]) -> dict[str,
 
     The name is that of the file which an output holds it in.
     """
-    found: dict[str, str] = {}
+    components: dict[str, str] = {}
     for name in sorted((name for name in names if is_weights(name) and name not in root_files), key=_preference):
         path = PurePosixPath(name.removesuffix(INDEX_SUFFIX))
         is_export = any(sidefiles.matches(part, _EXPORT_FOLDERS) for part in path.parts[:-1])
@@ -54,9 +54,9 @@ def candidates(names: Collection[str], root_files: Collection[str]) -> dict[str,
         if sidefiles.matches(path.name, _READABLE) and not (is_export or is_copy or _SHARD.fullmatch(path.name)):
             file = re.sub(r"^pytorch_model(\.\w+)?\.bin$", r"model\1.safetensors", path.name)
             component = str(path.with_name(file))
-            if all(_stem(other) != _stem(component) for other in found):
-                found[component] = name
-    return found
+            if all(_stem(other) != _stem(component) for other in components):
+                components[component] = name
+    return components
 
 
 def repeats_root(tensors: Mapping[str, Stored], root: Mapping[str, Stored]) -> bool:

@@ -11,7 +11,7 @@ from regraft.checkpoint import components, diffusion, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
 from regraft.checkpoint.components import INDEX_SUFFIX
 from regraft.checkpoint.config import require_plausible_depth
-from regraft.errors import RegraftError, refuse_if
+from regraft.errors import DamagedFileError, RegraftError, refuse_if
 from regraft.formats import banks
 from regraft.formats.container import Container, WeightsFile
 from regraft.formats.jsonfiles import parse_json
@@ -45,9 +45,9 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
     else:
         names, entry = _files_beside(location), path.name
 
-    folder = _Folder(location)
+    folder = _FolderReader(location)
     weights, tensors = folder.read(entry)
-    root_files, found = {entry, *weights}, {}
+    root_files, parts = {entry, *weights}, {}
     listed = components.listed_folders(location.folder)
     for component, file in components.candidates(names, root_files).items():
         is_listed = file.partition("/")[0] in listed
@@ -58,9 +58,9 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
             else:
                 is_copy = components.repeats_root(inside, tensors)
             if inside and (is_listed or not is_copy):
-                found[component] = file, content, inside
-    in_components = {file: component for component, (_, content, _) in found.items() for file in content}
-    used = root_files | in_components.keys() | {file for file, _, _ in found.values()}
+                parts[component] = file, content, inside
+    in_components = {file: component for component, (_, content, _) in parts.items() for file in content}
+    used = root_files | in_components.keys() | {file for file, _, _ in parts.values()}
     others = [name for name in names if components.is_weights(name) and name not in used]
     files = {name: location.folder / name for name in sidefiles.choose(names, listed | _folders_of(in_components))}
     folder.check_side_files(files)
@@ -69,7 +69,7 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
         raise RegraftError(f"{label} holds no tensors.")
 
     left_out = folder.account_for(others if path.is_dir() else [], tensors)
-    for component, (_, content, inside) in found.items():
+    for component, (_, content, inside) in parts.items():
         weights |= content
         tensors |= {in_component(component, name): value for name, value in inside.items()}
     notes, warnings = [], []
@@ -95,7 +95,7 @@ def is_pipeline(names: Collection[str], *, prefer_adapter: bool = False) -> bool
 
 def _open_pipeline(location: Location, names: list[str]) -> Checkpoint:
     """A diffusers pipeline has only components. Weights at its root are the same model as a single file."""
-    folder, label = _Folder(location), location.label
+    folder, label = _FolderReader(location), location.label
     listed = parse_json(location.folder / diffusion.MODEL_INDEX, f"{diffusion.MODEL_INDEX} in {label}")
     entries = diffusion.pipeline_entries(names, listed)
     weights: dict[str, WeightsFile] = {}
@@ -123,7 +123,7 @@ def _open_pipeline(location: Location, names: list[str]) -> Checkpoint:
 
 
 @dataclass(frozen=True)
-class _Folder:
+class _FolderReader:
     """Gathers all that is wrong with a folder's files, so that one message lists it."""
 
     location: Location
@@ -214,7 +214,7 @@ def read_index(path: Path, label: str) -> dict[str, str]:
     """Each tensor's shard."""
     places = parse_json(path, label).get("weight_map")
     if not (isinstance(places, dict) and places and all(isinstance(shard, str) for shard in places.values())):
-        raise RegraftError(f"{label} has no weight_map from tensor names to files. Download it again.")
+        raise DamagedFileError(f"{label} has no weight_map from tensor names to files.")
     for shard in set(places.values()):
         require_inside(shard, label)
     return places
@@ -234,7 +234,7 @@ def require_inside(name: str, label: str) -> None:
 
 def read_weights(path: Path, label: str) -> WeightsFile:
     if not path.is_file():
-        raise RegraftError(f"{label} is missing. Download it again.")
+        raise DamagedFileError(f"{label} is missing.")
     return container_for(path.name).read(File.at(path, label))
 
 
@@ -268,14 +268,14 @@ def _files_beside(location: Location) -> list[str]:
 
 
 def _gather(weights: dict[str, WeightsFile], index: dict[str, str], problems: list[str]) -> dict[str, Stored]:
-    found: Iterable[Stored] = (
+    placed: Iterable[Stored] = (
         value
         for shard, content in weights.items()
         for name, value in content.tensors.items()
         if index.get(name, shard) == shard
     )
     tensors: dict[str, Stored] = {}
-    for value in sorted(found, key=lambda value: wording.natural_order(value.name)):
+    for value in sorted(placed, key=lambda value: wording.natural_order(value.name)):
         name = without_wrappers(value.name)
         if (other := tensors.setdefault(name, value)) is not value:
             problems.append(

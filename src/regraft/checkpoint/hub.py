@@ -19,7 +19,7 @@ from regraft.formats.sidecar import EXTRA_TENSORS, PATCH
 
 
 @dataclass(frozen=True)
-class _Folder:
+class _RepoFolder:
     """A folder of a repository, at one commit."""
 
     repo: str
@@ -38,7 +38,9 @@ class _Folder:
     def header(self, name: str, label: str) -> WeightsFile:
         listed = hub.parse_safetensors_file_metadata(self.repo, str(self.inside / name), revision=self.commit).tensors
         return of_listing(
-            self.snapshot / self.inside / name, label, {key: (own.dtype, own.shape) for key, own in listed.items()}
+            self.snapshot / self.inside / name,
+            label,
+            {key: (tensor.dtype, tensor.shape) for key, tensor in listed.items()},
         )
 
 
@@ -55,9 +57,9 @@ def fetch(
     except RegraftError:
         raise
     except Exception as error:  # Offline mode, and whatever the HTTP client of the day raises.
-        for found in (cached(repo, revision, kind) for kind in kinds):
-            if found and (found.path / inside).exists():
-                return Location(label, found.path / inside, hub_id, found.revision)
+        for location in (cached(repo, revision, kind) for kind in kinds):
+            if location and (location.path / inside).exists():
+                return Location(label, location.path / inside, hub_id, location.revision)
         raise RegraftError(
             f"{label} is not a local path, and could not be fetched from the Hub: {_cause(error)}"
         ) from error
@@ -68,7 +70,7 @@ def fetch(
     local = [str(path.relative_to(place)) for path in map(PurePosixPath, names) if path.is_relative_to(place)]
     if not local:
         raise RegraftError(f"{repo} has no file or folder {inside!r} on the Hub.")
-    folder, headers = _Folder(repo, kind, commit, place, local), {}
+    folder, headers = _RepoFolder(repo, kind, commit, place, local), {}
     try:
         with _refusals(label, repo, revision):
             if isinstance(wanted, Wanted):
@@ -95,12 +97,12 @@ def _listing(repo: str, revision: str | None, kinds: tuple[str, ...]) -> tuple[s
 
 
 def _download_model(
-    label: str, folder: _Folder, named: str | None, prefer_adapter: bool, wanted: Weights
+    label: str, folder: _RepoFolder, named: str | None, prefer_adapter: bool, wanted: Weights
 ) -> dict[str, WeightsFile]:
     """The weights come last, so that a cache which has them has the side files too."""
     names, here = folder.names, folder.snapshot / folder.inside
     needs_none = wanted == "none" or (
-        callable(wanted) and not any(sidefiles.matches(own, sidefiles.WEIGHTS) for own in names)
+        callable(wanted) and not any(sidefiles.matches(file, sidefiles.WEIGHTS) for file in names)
     )
     is_pipeline = not named and folders.is_pipeline(names, prefer_adapter=prefer_adapter)
     entry = named or (
@@ -117,28 +119,30 @@ def _download_model(
         parts = {
             part: file for part, file in parts.items() if file.partition("/")[0] in components.listed_folders(here)
         }
-    for name in sidefiles.choose(names, components.listed_folders(here) | {own.split("/")[0] for own in parts}):
+    for name in sidefiles.choose(names, components.listed_folders(here) | {part.split("/")[0] for part in parts}):
         folder.get(name)
     here.mkdir(parents=True, exist_ok=True)
     shards = [entry] if entry and not needs_none else []
     if shards and components.is_index(entry):
         places = folders.read_index(folder.get(entry), label)
-        shards = [own for own in folders.shards_holding(places, wanted if callable(wanted) else None) if own in names]
+        shards = [
+            shard for shard in folders.shards_holding(places, wanted if callable(wanted) else None) if shard in names
+        ]
     for file in () if callable(wanted) else parts.values():
         places = folders.read_index(folder.get(file), label) if components.is_index(file) else {}
         shards[:0] = sorted({str(PurePosixPath(file).parent / shard) for shard in places.values()}) or [file]
     if (
         wanted == "headers"
         and folders.ADAPTER_CONFIG not in names
-        and all(own.endswith(".safetensors") for own in shards)
+        and all(shard.endswith(".safetensors") for shard in shards)
     ):
-        return {own: folder.header(own, f"{own} in {label}") for own in shards if not (here / own).exists()}
-    for name in [own for own in (EXTRA_TENSORS, PATCH) if own in names and shards] + shards:
+        return {shard: folder.header(shard, f"{shard} in {label}") for shard in shards if not (here / shard).exists()}
+    for name in [file for file in (EXTRA_TENSORS, PATCH) if file in names and shards] + shards:
         folder.get(name)
     return {}
 
 
-def _remember(folder: _Folder, revision: str) -> None:
+def _remember(folder: _RepoFolder, revision: str) -> None:
     """The library notes which commit a branch or tag is only when it is asked for one by that name."""
     if revision != folder.commit:
         folders.require_inside(revision, "The revision")

@@ -40,11 +40,13 @@ class Wanted:
 
     def _entry(self, names: Collection[str], label: str) -> str:
         for pattern in self.entries:
-            found = sorted(name for name in names if sidefiles.matches(name, (pattern,)))
-            if len(found) > 1:
-                raise RegraftError(f"{label} has several files ({wording.listing(found)}). Name the {self.what} file.")
-            if found:
-                return found[0]
+            matching = sorted(name for name in names if sidefiles.matches(name, (pattern,)))
+            if len(matching) > 1:
+                raise RegraftError(
+                    f"{label} has several files ({wording.listing(matching)}). Name the {self.what} file."
+                )
+            if matching:
+                return matching[0]
         below = {name.rpartition("/")[0] for name in names if sidefiles.matches(Path(name).name, self.entries)}
         hint = f" These sub-folders do: {wording.listing(sorted(below, key=wording.natural_order))}." if below else ""
         raise RegraftError(f"{label} holds no {self.what} file.{hint}")
@@ -115,8 +117,8 @@ def _local(label: str) -> Location:
     path = Path(label).expanduser().absolute()
     if (path / "snapshots").is_dir() and not (path / sidefiles.CONFIG).exists():
         if (snapshot := snapshot_in(path, None)) is None:
-            found = wording.listing(sorted(child.name for child in (path / "snapshots").iterdir())) or "none"
-            raise RegraftError(f"{label} has no main revision. Name one of the folders in its snapshots: {found}.")
+            revisions = wording.listing(sorted(child.name for child in (path / "snapshots").iterdir())) or "none"
+            raise RegraftError(f"{label} has no main revision. Name one of the folders in its snapshots: {revisions}.")
         path = snapshot
     cache_name = path.parent.parent.name
     if path.parent.name == "snapshots" and cache_name.startswith(_CACHE_PREFIX):

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from regraft.errors import RegraftError
+from regraft.errors import DamagedFileError, RegraftError
 from regraft.formats.jsonfiles import Json, dump_json, parse_json, require_json
 from regraft.formats.receipt import RECEIPT
 
@@ -121,7 +121,7 @@ def choose(names: Collection[str], parts: Collection[str]) -> list[str]:
 def require_whole(file: Path, label: str) -> None:
     """Refuse a file that loading reads, if a download or a clone left it incomplete."""
     if not file.exists():
-        raise RegraftError(f"{label} is a link to a file that is gone. Download it again.")
+        raise DamagedFileError(f"{label} is a link to a file that is gone.")
     if not (matches(file.name, _LOADED) or file.parent.name == _TEMPLATES):
         return
     with file.open("rb") as handle:
@@ -129,7 +129,7 @@ def require_whole(file: Path, label: str) -> None:
     if start == _LFS_POINTER:
         raise RegraftError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if not start and not matches(file.name, CODE):
-        raise RegraftError(f"{label} is empty. Download it again.")
+        raise DamagedFileError(f"{label} is empty.")
     if file.suffix == ".json":
         require_json(file, label)
 

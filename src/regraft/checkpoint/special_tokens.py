@@ -11,7 +11,7 @@ class _Token(Record):
     id: int | None = None
 
 
-class _Listed(Record):
+class _TokenFields(Record):
     """The fields that any of the files may have."""
 
     eos_token: _Token | str | None = None
@@ -34,9 +34,9 @@ def added_tokens(files: SideFiles, label: str) -> dict[str, int]:
         return {token.content: number for number, token in listed.items()}
     inside = _listed(files, "tokenizer.json", label).added_tokens or []
     beside = {"ids": sidefiles.read_json(files, "added_tokens.json", label)}
-    found = validated(_Added, beside, f"added_tokens.json in {label}").ids
-    return found | {token.content: token.id for token in inside if token.id is not None}
+    ids = validated(_Added, beside, f"added_tokens.json in {label}").ids
+    return ids | {token.content: token.id for token in inside if token.id is not None}
 
 
-def _listed(files: SideFiles, name: str, label: str) -> _Listed:
-    return validated(_Listed, sidefiles.read_json(files, name, label), f"{name} in {label}")
+def _listed(files: SideFiles, name: str, label: str) -> _TokenFields:
+    return validated(_TokenFields, sidefiles.read_json(files, name, label), f"{name} in {label}")

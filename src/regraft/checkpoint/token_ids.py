@@ -34,14 +34,14 @@ Translate = Callable[[StoredId], int | None]
 
 
 def stored_ids(checkpoint: Checkpoint) -> list[StoredId]:
-    found = []
+    ids = []
 
     def keep(stored: StoredId) -> int:
-        found.append(stored)
+        ids.append(stored)
         return stored.id
 
     with_token_ids(checkpoint, keep)
-    return found
+    return ids
 
 
 def with_token_ids(checkpoint: Checkpoint, translate: Translate) -> Checkpoint:
@@ -80,18 +80,18 @@ class _Rewriter:
 
     def _each(self, value: Any, field: str) -> Any:
         if isinstance(value, dict):
-            return {key: new for key, own in value.items() if (new := self._each(own, field)) is not None}
+            return {key: new for key, entry in value.items() if (new := self._each(entry, field)) is not None}
         if isinstance(value, list) and value:
-            found = [new for own in value if (new := self._each(own, field)) is not None]
-            return [new for place, new in enumerate(found) if new not in found[:place]] or None
+            kept = [new for entry in value if (new := self._each(entry, field)) is not None]
+            return [new for place, new in enumerate(kept) if new not in kept[:place]] or None
         # A negative id is a placeholder, and no token.
         return self.translate(StoredId(self.file, field, value)) if type(value) is int and value >= 0 else value
 
     def _whole(self, value: Any, field: str) -> Any:
         if not isinstance(value, list):
             return self._each(value, field)
-        found = [self._whole(own, field) for own in value]
-        return None if None in found else found
+        parts = [self._whole(part, field) for part in value]
+        return None if None in parts else parts
 
     def _pair(self, pair: Any, half: int, field: str) -> Any:
         if not (isinstance(pair, list) and len(pair) == 2) or pair[half] is None:

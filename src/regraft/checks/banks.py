@@ -32,7 +32,7 @@ def check_bank(folder: Path) -> BankCheck:
     except RegraftError as error:
         return BankCheck(None, [str(error)], [])
     rows, width = bank.vectors.spec.shape
-    norms, runs = _survey(bank.vectors)
+    norms, runs = _norms_and_runs(bank.vectors)
     run_lengths = np.bincount(runs).tolist()
     faults = [*_vector_faults(bank, norms, runs), *_record_faults(bank), *_count_faults(bank)]
     warnings = banks.too_small(run_lengths)
@@ -43,7 +43,7 @@ def check_bank(folder: Path) -> BankCheck:
     return BankCheck(BankShape(rows=rows, width=width, directions=len(run_lengths)), faults, warnings)
 
 
-def _survey(vectors: Ref) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+def _norms_and_runs(vectors: Ref) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """Each row's norm, and the number of the run of equal rows that it is in."""
     rows, width = vectors.spec.shape
     norms, starts_run = np.empty(rows), np.zeros(rows, bool)
@@ -67,7 +67,7 @@ def _vector_faults(bank: BankFiles, norms: NDArray[np.float64], runs: NDArray[np
     for record in bank.records:
         if "feature" in record and np.isfinite(norms[record["vec_idx"]]):
             runs_of[record["feature"]].add(runs[record["vec_idx"]])
-    if scattered := [feature for feature, own in runs_of.items() if len(own) > 1]:
+    if scattered := [feature for feature, its_runs in runs_of.items() if len(its_runs) > 1]:
         yield f"The rows of {_some('feature', scattered)} are not equal and adjacent, so RL's evaluation would leak."
 
 
@@ -112,4 +112,4 @@ def _in_step(bank: BankFiles) -> bool:
 
 def _some(noun: str, numbers: Iterable[int]) -> str:
     shown = list(map(str, sorted(numbers)))
-    return f"{noun}{'s' * (len(shown) > 1)} {wording.listing(shown)}"
+    return f"{noun}s {wording.listing(shown)}" if len(shown) > 1 else f"{noun} {shown[0]}"

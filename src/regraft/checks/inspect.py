@@ -43,7 +43,9 @@ def inspect_model(work: Workspace, model: PathLike) -> InspectResult:
         size=sum(value.spec.nbytes for value in checkpoint.tensors.values()),
         dtypes=dict(dtypes.most_common()),
         tied_embedding=tied_embedding(checkpoint),
-        shards=[ShardInfo(name=name, size=own.file.size, tensors=len(own.tensors)) for name, own in shards.items()],
+        shards=[
+            ShardInfo(name=name, size=shard.file.size, tensors=len(shard.tensors)) for name, shard in shards.items()
+        ],
         files=list(checkpoint.files),
         adapter=adapter,
         tensors=[

@@ -14,7 +14,7 @@ from regraft.checks.banks import check_bank
 from regraft.checks.results import VerifyResult
 from regraft.engine.digests import digest_files
 from regraft.engine.runner import Runner
-from regraft.errors import RegraftError
+from regraft.errors import DamagedFileError, RegraftError
 from regraft.formats import banks
 from regraft.formats.datafiles import DATA_ROLES, only, read_data
 from regraft.formats.receipt import RECEIPT, FileDigest, Input, Receipt, read_receipt
@@ -35,11 +35,11 @@ def verify_output(runner: Runner, folder: PathLike, inputs: Sequence[PathLike]) 
     faults += [fault for fault in bank.faults if fault not in faults] if bank else []
     matched = {}
     for part in (part for argument in given for part in split_stack(argument)):
-        found = _digest_likeliest(runner, part, receipt.inputs)
-        recorded = min(receipt.inputs, key=lambda one: _distance(one.files, found), default=None)
+        actual = _digest_likeliest(runner, part, receipt.inputs)
+        recorded = min(receipt.inputs, key=lambda one: _distance(one.files, actual), default=None)
         if recorded is None:
             faults.append(f"{part} was no input: the receipt lists none.")
-        elif differences := list(_differences(recorded.files, found)):
+        elif differences := list(_differences(recorded.files, actual)):
             faults += [f"{part} is not the {recorded.role} input ({recorded.source}): {d}" for d in differences]
         else:
             matched[part] = recorded.role
@@ -80,7 +80,7 @@ def _output_faults(runner: Runner, folder: Path, receipt: Receipt) -> Iterator[s
             weights[name] = read_weights(folder / name, name)
         except RegraftError as error:
             unreadable.add(name)
-            yield str(error).removesuffix(" Download it again.")
+            yield error.cause if isinstance(error, DamagedFileError) else str(error)
     expected = {name: digest for name, digest in receipt.files.items() if name not in unreadable}
     yield from _differences(expected, digest_files(runner, weights, files))
     for path in sorted(folder.rglob("*")):
@@ -93,8 +93,8 @@ def _output_faults(runner: Runner, folder: Path, receipt: Receipt) -> Iterator[s
 def _digest_likeliest(runner: Runner, argument: str, inputs: Sequence[Input]) -> dict[str, FileDigest]:
     """A model's folder also has the files of a donor or a tokenizer, so it may be meant as either."""
 
-    def distance(found: dict[str, FileDigest]) -> tuple[int, int]:
-        return min(_distance(one.files, found) for one in inputs)
+    def distance(actual: dict[str, FileDigest]) -> tuple[int, int]:
+        return min(_distance(one.files, actual) for one in inputs)
 
     if not (as_data := _digest_data(runner, argument, inputs)):
         return _digest_input(runner, argument, inputs)
@@ -109,7 +109,7 @@ def _digest_data(runner: Runner, argument: str, inputs: Sequence[Input]) -> dict
     candidates = [one.files for one in inputs if one.role in DATA_ROLES]
     if not candidates:
         return {}
-    location = locate(argument, wanted=Wanted("input", beside=tuple(name for own in candidates for name in own)))
+    location = locate(argument, wanted=Wanted("input", beside=tuple(name for files in candidates for name in files)))
     folder = location.folder
     for recorded in candidates:
         is_meant = location.path.is_dir() or location.path.name in recorded
@@ -138,17 +138,19 @@ def _digest_input(runner: Runner, argument: str, inputs: Sequence[Input]) -> dic
     return digest_files(runner, weights, {**source.files, **files})
 
 
-def _differences(expected: Mapping[str, FileDigest], found: Mapping[str, FileDigest]) -> Iterator[str]:
+def _differences(expected: Mapping[str, FileDigest], actual: Mapping[str, FileDigest]) -> Iterator[str]:
     for name, recorded in expected.items():
-        if name not in found:
+        if name not in actual:
             yield f"{name} is missing."
-        elif (found[name].digest, found[name].size) != (recorded.digest, recorded.size):
-            old, new = recorded.tensors or {}, found[name].tensors or {}
+        elif (actual[name].digest, actual[name].size) != (recorded.digest, recorded.size):
+            old, new = recorded.tensors or {}, actual[name].tensors or {}
             tensors = [key for key in old | new if old.get(key) != new.get(key)]
             yield f"{name} has changed{f', in {wording.listing(tensors, 3)}' if tensors else ''}."
 
 
-def _distance(expected: Mapping[str, FileDigest], found: Mapping[str, FileDigest]) -> tuple[int, int]:
+def _distance(expected: Mapping[str, FileDigest], actual: Mapping[str, FileDigest]) -> tuple[int, int]:
     """How far an input is from a recorded one, by its tensors first and then by its files."""
-    old, new = ({item for file in side.values() for item in (file.tensors or {}).items()} for side in (expected, found))
-    return len(old ^ new), len(list(_differences(expected, found)))
+    old, new = (
+        {item for file in side.values() for item in (file.tensors or {}).items()} for side in (expected, actual)
+    )
+    return len(old ^ new), len(list(_differences(expected, actual)))

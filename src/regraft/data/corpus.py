@@ -33,13 +33,13 @@ class Shard:
         """Those that hold text, with their line numbers."""
         lines = self._lines()
         if self.is_prose:
-            found = list(enumerate((Passage.of(line.rstrip()) for line in lines), 1))
+            numbered = list(enumerate((Passage.of(line.rstrip()) for line in lines), 1))
         else:
             try:
-                found = self._rows(lines)
+                numbered = self._rows(lines)
             except RegraftError:  # Again, for a message that counts lines from the start of the file.
-                found = self._rows(chain(repeat("\n", self.first_line - 1), lines))
-        return [(self.first_line + number - 1, passage) for number, passage in found if passage.scored.strip()]
+                numbered = self._rows(chain(repeat("\n", self.first_line - 1), lines))
+        return [(self.first_line + number - 1, passage) for number, passage in numbered if passage.scored.strip()]
 
     def _rows(self, lines: Iterable[str]) -> list[tuple[int, Passage]]:
         rows = json_lines(DataFile(self.file.label, self.file.path), lines, "with `text` or `messages`")
@@ -96,7 +96,7 @@ def _cut_after(handle: IO[bytes], offset: int, is_prose: bool) -> int:
         chunk += handle.read(chunk.endswith(b"\r"))
         may_cut_line = is_prose and len(chunk) >= _LOOKAHEAD
         for pattern in (_LINE_END, *_CUTS_IN_A_LINE * may_cut_line):
-            if found := pattern.search(chunk):
-                return offset + found.end()
+            if match := pattern.search(chunk):
+                return offset + match.end()
         offset += len(chunk)
     return offset

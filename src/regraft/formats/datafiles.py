@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from regraft.errors import RegraftError
+from regraft.errors import DamagedFileError, RegraftError
 from regraft.formats.container import WeightsFile
 from regraft.formats.safetensors import encode_header, read_safetensors, refuse_other_contents
 from regraft.tensors.spec import DTYPES, Spec
@@ -52,7 +52,7 @@ def _read_npz(file: File) -> WeightsFile:
         with zipfile.ZipFile(file.path) as archive:
             arrays = [_array(file, archive, member) for member in archive.infolist()]
     except (zipfile.BadZipFile, ValueError, EOFError) as error:
-        raise RegraftError(f"{file.label} is truncated or damaged ({error}). Download it again.") from None
+        raise DamagedFileError(f"{file.label} is truncated or damaged ({error}).") from None
     tensors = {array.name: array for array in sorted(arrays, key=lambda array: array.name)}
     return WeightsFile(file, encode_header({name: array.spec for name, array in tensors.items()}), tensors)
 

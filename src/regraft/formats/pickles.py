@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from regraft.errors import RegraftError
+from regraft.errors import DamagedFileError, RegraftError
 from regraft.formats.container import WeightsFile
 from regraft.formats.safetensors import Safetensors, encode_header, read_safetensors, refuse_other_contents
 from regraft.tensors.reader import Reader
@@ -78,7 +78,7 @@ def _read(file: File, select: Callable[[dict[Any, Any]], dict[Any, Any]]) -> Wei
             spec = Spec.of(tensor)
             offset = start + tensor.storage_offset() * spec.itemsize
             if offset + spec.nbytes > file.size:
-                raise RegraftError(f"{file.label} is damaged: {name} runs past its end. Download it again.")
+                raise DamagedFileError(f"{file.label} is damaged: {name} runs past its end.")
             tensors[name] = Ref(spec, file, name, offset)
     if not tensors:
         loaded = _load(file, "cpu", select)
@@ -99,7 +99,7 @@ def _load(file: File, device: str, select: Callable[[dict[Any, Any]], dict[Any, 
         ) from None
     except Exception as error:  # A damaged pickle can raise nearly anything.
         cause = str(error).partition(". ")[0] or type(error).__name__
-        raise RegraftError(f"{file.label} is truncated or damaged ({cause}). Download it again.") from None
+        raise DamagedFileError(f"{file.label} is truncated or damaged ({cause}).") from None
     if not isinstance(content, dict):
         raise RegraftError(f"{file.label} holds a {type(content).__name__}, not a state dict.")
     content = select(content)

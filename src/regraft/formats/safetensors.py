@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft import wording
-from regraft.errors import RegraftError
+from regraft.errors import DamagedFileError, RegraftError
 from regraft.formats.container import Container, FileLayout, WeightsFile, packed
 from regraft.tensors.spec import DTYPES, Spec
 from regraft.tensors.value import File, Ref
@@ -43,7 +43,7 @@ def refuse_other_contents(file: File) -> None:
     with file.open() as handle:
         start = handle.read(64)
     if not start:
-        raise RegraftError(f"{file.label} is empty. Download it again.")
+        raise DamagedFileError(f"{file.label} is empty.")
     for magic, explanation in _OTHER_CONTENTS.items():
         if start.lower().startswith(magic.lower()):
             raise RegraftError(f"{file.label} {explanation}")
@@ -67,12 +67,10 @@ def read_safetensors(file: File) -> WeightsFile:
                 raise ValueError(f"{ref.name} {'overlaps' if ref.offset < end else 'leaves a gap after'} other data")
             end += ref.spec.nbytes
     except (ValueError, RecursionError) as error:
-        raise RegraftError(f"{file.label} has a damaged header: {error}. Download it again.") from None
+        raise DamagedFileError(f"{file.label} has a damaged header: {error}.") from None
     _require_size(file, end)
     if file.size > end:
-        raise RegraftError(
-            f"{file.label} has {wording.size(file.size - end)} after its last tensor. Download it again."
-        )
+        raise DamagedFileError(f"{file.label} has {wording.size(file.size - end)} after its last tensor.")
     stated = entries.get(_METADATA)
     metadata = {key: text for key, text in stated.items() if isinstance(text, str)} if isinstance(stated, dict) else {}
     return WeightsFile(file, header, {ref.name: ref for ref in refs}, metadata)
@@ -104,9 +102,9 @@ def encode_header(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None 
 
 def _require_size(file: File, needed: int) -> None:
     if file.size < needed:
-        raise RegraftError(
+        raise DamagedFileError(
             f"{file.label} is truncated: it ends at {wording.size(file.size)}, {wording.size(needed - file.size)} "
-            "short of what its header needs. Download it again."
+            "short of what its header needs."
         )
 
 

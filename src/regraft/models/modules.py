@@ -76,7 +76,7 @@ def describe_modules(model: nn.Module) -> dict[str, Module]:
         container = isinstance(module, _CONTAINERS)
         described[name] = Module(
             layer=_LAYERS[kind] if kind else None,
-            parameters=tuple(own for own, _ in module.named_parameters(recurse=False)),
+            parameters=tuple(parameter for parameter, _ in module.named_parameters(recurse=False)),
             called=bool(name)
             and not container
             and places[id(module)] == 1

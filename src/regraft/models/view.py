@@ -53,7 +53,8 @@ class ModelView:
             present = self.group_of.get(next(iter(group.loaded)))
             if present is not None and _same_layout(present, group):
                 saved |= {
-                    key: self.checkpoint.tensors[own] for key, own in zip(group.stored, present.stored, strict=True)
+                    key: self.checkpoint.tensors[stored]
+                    for key, stored in zip(group.stored, present.stored, strict=True)
                 }
             else:
                 saved |= group.store(self.tensors)

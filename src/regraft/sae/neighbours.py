@@ -22,7 +22,7 @@ _MOST_DIFFERING = 34
 
 
 @dataclass(frozen=True, eq=False)
-class _Sides:
+class _SplitDirections:
     directions: Directions
     held_out: Array
     train: Array
@@ -35,7 +35,7 @@ def can_compare_all(held_out: int, train: int, width: int) -> bool:
 def near_duplicates(runner: Runner, directions: Directions, held_out: Array, train: Array) -> list[NearDuplicate]:
     if not len(held_out):
         return []
-    sides = _Sides(directions, held_out, train)
+    sides = _SplitDirections(directions, held_out, train)
     search = _by_products if can_compare_all(len(held_out), len(train), directions.width) else _by_hashes
     nearest = search(runner, sides)
     near = []
@@ -49,7 +49,7 @@ def near_duplicates(runner: Runner, directions: Directions, held_out: Array, tra
     return sorted(near, key=lambda pair: -pair.cosine)
 
 
-def _by_products(runner: Runner, sides: _Sides) -> Array:
+def _by_products(runner: Runner, sides: _SplitDirections) -> Array:
     """For each held-out vector, the index of the nearest training one."""
     holds = 4 * _ROWS_PER_JOB * (_ROWS_PER_JOB // 4 + 4 * sides.directions.width)
     parts = _parts(len(sides.held_out), _ROWS_PER_JOB // 4)
@@ -57,7 +57,7 @@ def _by_products(runner: Runner, sides: _Sides) -> Array:
     return np.concatenate(runner.run("Comparing", jobs, here=True))
 
 
-def _by_hashes(runner: Runner, sides: _Sides) -> Array:
+def _by_hashes(runner: Runner, sides: _SplitDirections) -> Array:
     """The same, or -1 where none is near, in time that grows with the number of vectors and not with its square.
 
     Each vector becomes the signs of random projections (Charikar, 2002). Sorted by some of those bits, near vectors
@@ -90,7 +90,7 @@ def _parts(total: int, size: int) -> list[range]:
     return [range(first, min(first + size, total)) for first in range(0, total, size)]
 
 
-def _nearest(reader: Reader, sides: _Sides, part: range) -> Array:
+def _nearest(reader: Reader, sides: _SplitDirections, part: range) -> Array:
     ours = sides.directions.of(sides.held_out[part]).to(reader.device)
     parts = _parts(len(sides.train), _ROWS_PER_JOB)
     bests = [(ours @ sides.directions.of(sides.train[others]).to(reader.device).T).max(1) for others in parts]
@@ -98,7 +98,7 @@ def _nearest(reader: Reader, sides: _Sides, part: range) -> Array:
     return indexes.gather(0, torch.stack([best.values for best in bests]).argmax(0, keepdim=True))[0].cpu().numpy()
 
 
-def _signs(_: Reader, sides: _Sides, packed: bytes) -> Array:
+def _signs(_: Reader, sides: _SplitDirections, packed: bytes) -> Array:
     """Changing signs at random, folding, and a Fourier transform serve as projections at a small part of their cost."""
     features, width = np.frombuffer(packed, np.int64), sides.directions.width
     flips = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], (-(-_BITS // width), width))).float()

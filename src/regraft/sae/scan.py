@@ -68,7 +68,7 @@ class ShardCounts(NamedTuple):
     """All of them, the ordinary ones, and those that counted."""
 
 
-class _Window(NamedTuple):
+class _PendingWindow(NamedTuple):
     ids: tuple[int, ...]
     line: int
     offset: int
@@ -148,16 +148,16 @@ def scan_shard(
     )
 
 
-def _windows(hooked: HookedModel, documents: list[tuple[int, Passage]], length: int) -> Iterator[_Window]:
+def _windows(hooked: HookedModel, documents: list[tuple[int, Passage]], length: int) -> Iterator[_PendingWindow]:
     for part in slices(len(documents), _DOCUMENTS_AT_ONCE):
         encoded = hooked.codec.encode([hooked.live.rendered(passage) for _, passage in documents[part]])
         for (line, _), ids in zip(documents[part], encoded, strict=True):
-            yield from (_Window(tuple(ids[span]), line, span.start) for span in slices(len(ids), length))
+            yield from (_PendingWindow(tuple(ids[span]), line, span.start) for span in slices(len(ids), length))
 
 
-def _distinct(windows: Iterator[_Window]) -> tuple[list[_Window], Array]:
+def _distinct(windows: Iterator[_PendingWindow]) -> tuple[list[_PendingWindow], Array]:
     """The first of each, and how often it occurs. They are sorted by length, so that a batch has little padding."""
-    firsts: dict[tuple[int, ...], _Window] = {}
+    firsts: dict[tuple[int, ...], _PendingWindow] = {}
     counts: Counter[tuple[int, ...]] = Counter()
     for window in windows:
         firsts.setdefault(window.ids, window)

@@ -20,11 +20,11 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def printable(content: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], content)
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], content)
 
 
 def printable_json(content: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", content)
+    return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", content)
 
 
 def text(content: str, style: str = "") -> Text:

@@ -81,7 +81,7 @@ class IdChange(Record):
     new: int | None
 
 
-class _Comparison(Result):
+class _VocabularyResult(Result):
     base: str
     output: str
     sizes: list[Size]
@@ -94,7 +94,7 @@ class _Comparison(Result):
     scores: TextScores | None = None
 
 
-class TransplantResult(_Comparison):
+class TransplantResult(_VocabularyResult):
     command: Literal["transplant"] = "transplant"
     donor: str | None
     dry_run: bool
@@ -118,7 +118,7 @@ class TransplantResult(_Comparison):
     fingerprint: str | None = None
 
 
-class AuditResult(_Comparison):
+class AuditResult(_VocabularyResult):
     command: Literal["audit"] = "audit"
     donor: str
     ok: bool

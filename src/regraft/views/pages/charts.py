@@ -82,15 +82,15 @@ Picture = Plot | Heatmap | Highlights
 def plot(title: str, caption: str, x: Axis, y: Axis, series: Iterable[Series]) -> list[Picture]:
     """Nothing, if there is nothing to draw."""
     kept = [
-        Series(own.name, [at for at in own.points if x.takes(at[0]) and y.takes(at[1])], own.mark) for own in series
+        Series(one.name, [at for at in one.points if x.takes(at[0]) and y.takes(at[1])], one.mark) for one in series
     ]
-    if not any(own.points for own in kept if own.mark != "rule"):
+    if not any(one.points for one in kept if one.mark != "rule"):
         return []
-    points = [point for own in kept for point in own.points]
+    points = [point for one in kept for point in one.points]
     to_x, x_ticks = _scale(x, [point[0] for point in points], LEFT, RIGHT)
     to_y, y_ticks = _scale(y, [point[1] for point in points], BOTTOM, TOP)
-    placed = [Series(own.name, [(to_x(a), to_y(b)) for a, b in own.points], own.mark) for own in kept if own.points]
-    legend = list(dict.fromkeys(own.name for own in placed if own.mark != "rule"))
+    placed = [Series(one.name, [(to_x(a), to_y(b)) for a, b in one.points], one.mark) for one in kept if one.points]
+    legend = list(dict.fromkeys(one.name for one in placed if one.mark != "rule"))
     return [Plot(title, caption, (x.title, y.title), (x_ticks, y_ticks), placed, legend)]
 
 
@@ -111,7 +111,7 @@ def heatmap(title: str, values: Mapping[str, Mapping[int, float]], form: Callabl
         Strip(
             name if len(name) <= _LABEL_LETTERS else f"…{name[-_LABEL_LETTERS:]}",
             place * _STRIP,
-            [(round(at * WIDTH / layers, 2), shade(own), f"layer {at}: {form(own)}") for at, own in row.items()],
+            [(round(at * WIDTH / layers, 2), shade(value), f"layer {at}: {form(value)}") for at, value in row.items()],
         )
         for place, (name, row) in enumerate(values.items())
     ]
@@ -128,7 +128,7 @@ def _scale(
     low, high, labels = -0.5, len(axis.names) - 0.5, axis.names
     if not axis.names:
         marks = _marks(axis, *(along(pick([*values, *axis.covers])) for pick in (min, max)))
-        low, high, labels = marks[0], marks[-1], [axis.form(10**own if axis.is_log else own) for own in marks]
+        low, high, labels = marks[0], marks[-1], [axis.form(10**mark if axis.is_log else mark) for mark in marks]
 
     def place(position: float) -> float:
         return round(start + (end - start) * (position - low) / (high - low), 1)
@@ -142,7 +142,7 @@ def _marks(axis: Axis, low: float, high: float) -> list[float]:
         return [low + (high - low) * share / 4 for share in range(5)]
     reach = high - low if high - low > 1e-9 * abs(high) else abs(high) / 10 or 1
     power = 10 ** math.floor(math.log10(reach / 5))
-    step = next(power * own for own in (1, 2, 5, 10) if power * own >= reach / 5)
+    step = next(power * multiple for multiple in (1, 2, 5, 10) if power * multiple >= reach / 5)
     step = max(step, 1) if axis.is_whole or axis.is_log else step
     first = math.floor(low / step + 1e-9)
     return [number * step for number in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]

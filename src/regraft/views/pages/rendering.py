@@ -22,8 +22,8 @@ MARK = '<meta name="generator" content="regraft">'
 
 def render(result: Result, view: View, command: str, receipt: Receipt | None, faults: Sequence[str]) -> str:
     """`faults` are the ways in which a folder no longer is what its receipt describes."""
-    headline, *parts = (own for own in view(result) if own and not isinstance(own, NextStep))
-    split = next((at + 1 for at, own in enumerate(parts) if isinstance(own, Facts)), 0)
+    headline, *parts = (part for part in view(result) if part and not isinstance(part, NextStep))
+    split = next((at + 1 for at, part in enumerate(parts) if isinstance(part, Facts)), 0)
     environment = jinja2.Environment(autoescape=True, finalize=_as_text)
     template = environment.from_string((resources.files(__package__) / "page.html.jinja").read_text(encoding="utf-8"))
     return template.render(
@@ -54,18 +54,18 @@ def _for_template(part: RenderableType) -> Facts | Table | list[tuple[str, str]]
     return [
         (
             line.plain[start:end],
-            str(next((own.style for own in line.spans if own.start <= start < own.end), line.style)),
+            str(next((span.style for span in line.spans if span.start <= start < span.end), line.style)),
         )
         for start, end in pairwise(edges)
     ]
 
 
 def _receipt_facts(receipt: Receipt) -> Iterator[tuple[str, str | None]]:
-    for own in receipt.inputs:
-        yield own.role, own.source + f" at {own.revision}" * bool(own.revision)
+    for recorded in receipt.inputs:
+        yield recorded.role, f"{recorded.source} at {recorded.revision}" if recorded.revision else recorded.source
     options = {name: value for name, value in receipt.options.items() if value and not name.startswith("recipe")}
     yield "options", ", ".join(f"{name} {value}" for name, value in options.items())
-    yield "files", wording.listing((f"{name} ({wording.size(own.size)})" for name, own in receipt.files.items()), 12)
+    yield "files", wording.listing((f"{name} ({wording.size(file.size)})" for name, file in receipt.files.items()), 12)
     if execution := receipt.execution:
         yield "ran on", wording.listing([execution.device, *(execution.nodes or ())])
     yield "version", f"regraft {receipt.regraft}"
