@@ -9,12 +9,19 @@ import pytest
 import tiny
 import torch
 import transformers as tf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from test_cli import run
+from test_components import DENSE, POOLING, embedder
 from tokenizers import Tokenizer
 
 import regraft
 from regraft import RegraftError
+from regraft.engine.digests import digest_of
+from regraft.merging.merged import FusedTaskVectors
+from regraft.merging.merger import open_merger
+from regraft.merging.recipes.request import MergeOptions, MergeRequest
+from regraft.tensors.reader import Reader
+from regraft.workspace import Workspace
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -326,6 +333,162 @@ class TestSlices:
             regraft.merge(recipe([1, 2]), out, overwrite=True)
 
 
+def with_draft(folder, seed=0):
+    """As GLM-4.5 is published: one more numbered layer than the config counts, which the class does not load."""
+    count = tiny.read_json(folder / "config.json")["num_hidden_layers"]
+    tiny.edit_json(folder / "config.json", num_nextn_predict_layers=1)
+
+    def added(tensors):
+        last = {name: tensor for name, tensor in tensors.items() if f".layers.{count - 1}." in name}
+        draft = {name.replace(f".{count - 1}.", f".{count}.", 1): tensor + 1 + seed for name, tensor in last.items()}
+        return tensors | draft | {f"model.layers.{count}.eh_proj.weight": tiny.noise(32, 64) + seed}
+
+    tiny.edit_tensors(folder, added)
+    return folder
+
+
+def layer(folder, number):
+    prefix = f"model.layers.{number}."
+    return {name.removeprefix(prefix): tensor for name, tensor in tiny.tensors_in(folder).items() if prefix in name}
+
+
+GLM = {"class_name": "Glm4MoeForCausalLM", "num_hidden_layers": 4, "n_routed_experts": 4, "num_experts_per_tok": 2}
+GLM |= {"moe_intermediate_size": 16, "first_k_dense_replace": 1}
+GEMMA4 = {"class_name": "Gemma4ForCausalLM", "num_hidden_layers": 4, "global_head_dim": 16, "sliding_window": 4}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
+
+
+class TestWhatFollowsALayer:
+    def passthrough(self, out, *slices):
+        return regraft.merge({"merge_method": "passthrough", "slices": list(slices)}, out, overwrite=True)
+
+    def test_a_draft_layer_comes_after_the_layers(self, make, out):
+        a = with_draft(make("a", **GLM))
+        assert not self.passthrough(out, *stacked(a, [0, 3], [1, 4])).warnings
+        assert tiny.load(out).config.num_hidden_layers == 6
+        torch.testing.assert_close(layer(out, 5), layer(a, 3))
+        torch.testing.assert_close(layer(out, 6), layer(a, 4))
+        with pytest.raises(RegraftError, match="has 4 layers"):
+            self.passthrough(out, *stacked(a, [0, 5]))
+
+    def test_a_gradient_ends_before_a_draft_layer(self, make, out):
+        a, b = with_draft(make("a")), with_draft(make("b", seed=1))
+        result = regraft.merge([a, b], out, method="slerp", parameters={"t": [0, 1]}, dry_run=True)
+        shares = {plan.name: plan.parameters["t"] for plan in result.tensors}
+        assert [shares[f"model.layers.{at}.mlp.up_proj.weight"] for at in range(3)] == [0, 1, 0]
+
+    def test_a_draft_head_is_no_stack(self, make, out):
+        a, b = make("a"), make("b", seed=1)
+        names = ("mtp.layers.0.mlp.up_proj.weight", "mtp.pre_fc_norm_embedding.weight")
+        for number, folder in enumerate((a, b)):
+            head = {name: torch.full((4,), float(number)) for name in names}
+            tiny.edit_tensors(folder, lambda tensors, head=head: tensors | head)
+        self.passthrough(out, *stacked(a, [0, 2]), *stacked(b, [1, 2]))
+        assert len(tiny.load(out).model.layers) == 3
+        assert_mean(out, b, names=names)
+
+    def test_a_count_of_first_layers_follows(self, make, out):
+        a = make("a", **GLM)
+        self.passthrough(out, *stacked(a, [0, 1], [0, 4]))
+        assert tiny.load(out).config.first_k_dense_replace == 2
+
+    @pytest.mark.parametrize("ranges", [([2, 4], [0, 2]), ([0, 4], [2, 4]), ([0, 2], [2, 4])])
+    def test_tables_with_a_part_for_each_layer_follow(self, make, out, ranges):
+        a, b = make("a", **GEMMA4), make("b", seed=1, **GEMMA4)
+        assert not self.passthrough(out, *stacked(a, ranges[0]), *stacked(b, ranges[1])).warnings
+        pairs = [
+            (tiny.load(folder).model, at) for folder, span in zip((a, b), ranges, strict=True) for at in range(*span)
+        ]
+        model = tiny.load(out).model
+        for name, axis in (("embed_tokens_per_layer", 1), ("per_layer_model_projection", 0)):
+            parts = [getattr(parent, name).weight.narrow(axis, 8 * at, 8) for parent, at in pairs]
+            assert torch.equal(getattr(model, name).weight, torch.cat(parts, axis))
+        assert [block.self_attn.head_dim for block in model.layers] == [8, 16] * (len(pairs) // 2)
+        assert model(**tiny.IDS).last_hidden_state.isfinite().all()
+
+    def test_such_a_table_is_merged_with_each_layers_parameters(self, make, out):
+        a, b = make("a", **GEMMA4), make("b", seed=1, **GEMMA4)
+        slices = [
+            {"sources": [{"model": model, "layer_range": span} for model in (a, b)], "parameters": {"t": t}}
+            for span, t in (([2, 4], 1), ([0, 2], 0))
+        ]
+        regraft.merge({"merge_method": "slerp", "base_model": a, "slices": slices}, out)
+        ours, theirs, table = (tiny.tensors_in(folder)["model.embed_tokens_per_layer.weight"] for folder in (a, b, out))
+        torch.testing.assert_close(table, torch.cat([theirs[:, 16:], ours[:, :16]], 1))
+
+    def test_a_tensor_that_grows_and_cannot_be_placed_is_refused(self, make, out):
+        a = make("a", "wav2vec2", class_name="Wav2Vec2ForSequenceClassification", use_weighted_layer_sum=True)
+        modules = {"encoder": {"slices": stacked(a, [1, 2], [0, 1])}, "default": {"models": [{"model": a}]}}
+        with pytest.raises(RegraftError, match="layer_weights grows with the number of layers"):
+            regraft.merge({"merge_method": "passthrough", "modules": modules}, out)
+
+    def test_a_layer_that_would_run_otherwise_is_named(self, make, out):
+        a = make("a", **GEMMA4 | {"global_head_dim": 8})
+        assert said(self.passthrough(out, *stacked(a, [0, 3])).warnings, "runs otherwise", "layers.2")
+
+    def test_an_empty_last_slice_gives_the_head(self, make, out):
+        a, b = make("a"), make("b", seed=1)
+        self.passthrough(out, *stacked(a, [0, 2]), *stacked(b, [2, 2]))
+        assert_mean(out, b, names=[HEAD, "model.norm.weight"])
+        assert_mean(out, a, names=tiny.tensors_in(a).keys() - {HEAD, "model.norm.weight"})
+
+
+class TestWhatOnlySomeHave:
+    @pytest.mark.parametrize("options", [{}, {"method": "task_arithmetic"}])
+    def test_a_draft_layer_counts_as_unchanged(self, make, out, options):
+        base, tuned = with_draft(make("base")), make("tuned", seed=1)
+        result = regraft.merge([tuned, base], out, base=base, **options)
+        assert said(result.notes, "tuned", "does not load", "kept from")
+        torch.testing.assert_close(layer(out, 2), layer(base, 2))
+        assert_mean(out, base, tuned, names=list(tiny.tensors_in(tuned)))
+
+    def test_a_value_head_is_carried_or_merged(self, make, out):
+        base, a, b = (make(name, seed=seed) for seed, name in enumerate(("base", "a", "b")))
+        for number, folder in enumerate((b, a, base), 1):
+            save_file({"v_head.weight": torch.full((1, 32), 2.0**number)}, folder / "value_head.safetensors")
+            regraft.merge([a, b], out, base=base, method="task_arithmetic", weights=[1, 1], overwrite=True)
+            expected = {1: 2, 2: (2 + 4) / 2, 3: 2 + 4 - 8}[number]
+            assert (load_file(out / "value_head.safetensors")["v_head.weight"] == expected).all()
+
+    def test_a_component_brings_its_files(self, make, out, tmp_path):
+        plain, tuned = make("plain", "bert", class_name="BertModel", tokens=64), embedder(tmp_path / "tuned", 1)
+        assert said(regraft.merge([plain, tuned], out).notes, "plain lacks a component", DENSE)
+        for name in ("2_Dense/config.json", "1_Pooling/config.json", "modules.json", "sentence_bert_config.json"):
+            assert (out / name).read_bytes() == (tuned / name).read_bytes()
+        torch.testing.assert_close(load_file(out / DENSE), load_file(tuned / DENSE))
+
+    def test_other_pooling_prompts_and_lengths_are_named(self, tmp_path, out):
+        a = embedder(tmp_path / "a", 0)
+        assert not regraft.merge([a, embedder(tmp_path / "b", 1)], out, dry_run=True).warnings
+        pooling = POOLING | {"pooling_mode_cls_token": True}
+        other = embedder(tmp_path / "c", 1, pooling=pooling, prompts={"query": "q: "}, length=16)
+        warnings = regraft.merge([a, other], out).warnings
+        assert all(said(warnings, field) for field in ("pooling_mode_cls_token", "prompts.query", "max_seq_length"))
+
+
+class TestRounding:
+    @pytest.mark.parametrize("method", ["linear", "karcher", "task_arithmetic"])
+    def test_the_share_that_is_lost_is_reported(self, method, tmp_path, out):
+        base = tiny.save(tiny.build().bfloat16(), tmp_path / "base")
+        tuned = tiny.save(tiny.disturb(tiny.build(), size=3e-4).bfloat16(), tmp_path / "tuned")
+        options = {"method": method, "base": base, "weights": None if method == "karcher" else [3, 1]}
+        options |= {"weights": [0.25, 0]} if method == "task_arithmetic" else {}
+        result = regraft.merge([tuned, base], out, **options)
+        assert said(result.warnings, "rounding", "--dtype float32")
+        wide = regraft.merge([tuned, base], tmp_path / "wide", dtype="fp32", **options)
+        assert not said(wide.warnings, "rounding")
+        exact, *others = (tiny.tensors_in(folder) for folder in (tmp_path / "wide", out, base, tuned))
+        error, *changes = (torch.stack([(exact[key] - other[key]).norm() for key in exact]) for other in others)
+        change = changes[0] if method == "task_arithmetic" else torch.minimum(*changes)
+        assert result.lost_to_rounding == pytest.approx(float(error.norm() / change.norm()), rel=1e-3)
+
+    def test_a_large_change_or_none_draws_no_warning(self, make, out):
+        a, b = make("a", dtype=torch.bfloat16), make("b", seed=1, dtype=torch.bfloat16)
+        assert not regraft.merge([a, b], out).warnings
+        assert not regraft.merge([a, a], out, weights=[0.3, 0.7], overwrite=True).warnings
+
+
 class TestSideFiles:
     def test_disagreements_are_named_and_one_rule_holds(self, make, out):
         a, b = make("a", tokens=64), make("b", seed=1, hidden_act="gelu", rms_norm_eps=1e-3, eos_token_id=5)
@@ -404,6 +567,64 @@ def test_a_receipt_repeats_the_merge_or_says_what_changed(make, out, tmp_path):
     make("b", seed=9)
     with pytest.raises(RegraftError, match=r"b has changed since.*model\.safetensors"):
         regraft.merge(out / "regraft.json", tmp_path / "third")
+
+
+def test_an_older_receipt_repeats_although_other_files_count_now(tmp_path, out):
+    pair = [embedder(tmp_path / name, seed) for seed, name in enumerate("ab")]
+    (pair[0] / "train_report.json").write_text("{}")
+    save_file({"v_head.weight": torch.ones(1, 32)}, pair[0] / "value_head.safetensors")
+    regraft.merge(pair, out)
+    receipt = tiny.read_json(out / "regraft.json")
+    del receipt["options"]["counts_components"]
+    for entry, folder in zip(receipt["inputs"], pair, strict=True):
+        entry["files"].pop("value_head.safetensors", None)
+        for name in (name for name in (DENSE, "train_report.json") if (folder / name).exists()):
+            entry["files"][name] = digest_of(folder / name).model_dump()
+    tiny.edit_json(out / "regraft.json", **receipt)
+    regraft.merge(out / "regraft.json", tmp_path / "again")
+    tiny.assert_same_bits(out, tmp_path / "again")
+    save_file({"linear.weight": torch.ones(8, 32)}, pair[1] / DENSE)
+    with pytest.raises(RegraftError, match=r"b has changed since.*2_Dense"):
+        regraft.merge(out / "regraft.json", tmp_path / "third")
+
+
+def test_notes_name_their_model(base, adapter, out):
+    tiny.edit_tensors(
+        adapter, lambda tensors: {key.replace(".layers", "._orig_mod.layers"): tensors[key] for key in tensors}
+    )
+    (note,) = regraft.merge([f"{base}+{adapter}", base], out).notes
+    assert note.startswith(f"{base}+{adapter}: ")
+
+
+def test_the_card_has_hub_ids_and_only_paths_that_were_typed(make, tmp_path, out):
+    make("cache/models--org--name/snapshots/0123")
+    make("local", seed=1)
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(json.dumps(linear("cache/models--org--name", "local")))
+    regraft.merge(recipe, out)
+    card = (out / "README.md").read_text()
+    assert "base_model:\n- org/name\n" in card
+    assert "- `org/name`\n- `local`\n" in card
+    assert str(tmp_path) not in card
+
+
+def test_statistics_are_reused_while_only_weights_change(make, monkeypatch):
+    base, a, b = (make(name, seed=seed) for seed, name in enumerate("xab"))
+
+    def request(weights, density):
+        return MergeRequest.of_models([a, b], weights, "ties", base, {"density": density})
+
+    with Workspace("merge", {"device": "cpu"}) as work:
+        merger = open_merger(work, request([1, 1], 0.5), MergeOptions())
+        merger.measured(merger.merge().checkpoint.tensors)
+        calls, measure = [], FusedTaskVectors.measure
+        monkeypatch.setattr(FusedTaskVectors, "measure", lambda *given: calls.append(1) or measure(*given))
+        tensors = merger.merge(merger.parse(request([1, 3], 0.5).data)).checkpoint.tensors
+        reused = merger.measured(tensors)[HEAD]
+        assert not calls
+        assert torch.equal(Reader().whole(reused), Reader().whole(tensors[HEAD]))
+        merger.measured(merger.merge(merger.parse(request([1, 3], 0.4).data)).checkpoint.tensors)
+        assert len(calls) == 1 + len(tensors)
 
 
 def test_a_full_disk_is_seen_before_any_work(make, out, monkeypatch):

@@ -1,22 +1,31 @@
 """Each merge method against its formula written plainly, and each kernel against its method."""
 
 import math
+import re
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import regraft
+from regraft.merging import merged as values
 from regraft.merging.kernels import floats, top_k
+from regraft.merging.methods import registry, task_vectors
 from regraft.merging.methods.registry import methods
 
-BUILT_IN = """linear slerp nuslerp multislerp karcher task_arithmetic ties dare_linear dare_ties breadcrumbs
-breadcrumbs_ties della della_linear model_stock nearswap sce arcee_fusion ram ramplus_tl passthrough""".split()  # noqa: SIM905
+BUILT_IN = [name for name, method in methods().items() if method.is_built_in]
+SPECTRAL = ["tsv", "iso_c", "iso_cts", "wudi"]
 RANDOM = ["dare_linear", "dare_ties", "della", "della_linear"]
 WEIGHTS = [0.6, 0.3, 0.2]
+OTHER_VALUES = {"max_iter": 0, "epsilon": 0.3, "alpha": 0.01, "time": 0.5}
+# In these settings each of a method's parameters matters.
+CONTEXT = {"nuslerp": {"nuslerp_flatten": False}, "ramplus_tl": {"epsilon": 0.2}}
 
 
 def family(shape=(6, 8), count=3, dtype=torch.float32):
@@ -58,8 +67,16 @@ def close(actual, expected):
     torch.testing.assert_close(actual.double(), expected.double(), atol=1e-5, rtol=1e-5)
 
 
-def test_every_method_is_there():
-    assert set(BUILT_IN) <= methods().keys()
+@pytest.fixture(params=["kernels", "torch"])
+def either_path(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(values, "KERNEL_DEVICES", ())
+
+
+def test_the_manual_lists_every_method():
+    manual = (Path(__file__).parents[1] / "docs/merge.md").read_text().partition("## Methods")[2]
+    listed = {name for row in re.findall(r"(?m)^\| (`.*?) \|", manual) for name in re.findall(r"`(\w+)`", row)}
+    assert listed == set(BUILT_IN)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -78,11 +95,39 @@ class TestContract:
         close(merged(name, *given, **settings), same)
 
     def test_does_not_depend_on_workers_or_on_the_kernels(self, name, merged, monkeypatch):
-        given, settings = inputs_for(name, *family((1100, 1000), count=2, dtype=torch.bfloat16))
+        shape = (33000, 32) if name in SPECTRAL else (1100, 1000)  # Both hold more than a block.
+        given, settings = inputs_for(name, *family(shape, count=2, dtype=torch.bfloat16))
         first = merged(name, *given, options={"workers": 1, "dtype": "fp32"}, **settings)
         assert torch.equal(first, merged(name, *given, options={"workers": 3, "dtype": "fp32"}, **settings))
         monkeypatch.setattr("regraft.merging.merged.KERNEL_DEVICES", ())
         close(first, merged(name, *given, options={"dtype": "fp32"}, **settings))
+
+    def test_each_parameter_has_an_effect_and_the_same_on_both_paths(self, name, merged, monkeypatch):
+        given, settings = inputs_for(name, *family((12, 16)))
+        settings |= CONTEXT.get(name, {})
+        usual = merged(name, *given, **settings)
+        for key, parameter in methods()[name].parameters.items():
+            if key == "weight":
+                change = {"weights": WEIGHTS[::-1]}
+            else:
+                now = settings.get(key, parameter.default)
+                change = {key: not now if isinstance(now, bool) else OTHER_VALUES.get(key, 0.4)}
+            changed = merged(name, *given, **settings | change)
+            assert not torch.equal(changed, usual), key
+            with monkeypatch.context() as patch:
+                patch.setattr(values, "KERNEL_DEVICES", ())
+                close(merged(name, *given, **settings | change), changed)
+
+
+@pytest.mark.usefixtures("either_path")
+def test_a_methods_definition_is_what_runs(merged, monkeypatch):
+    def without_election(weight, density, lambda_, normalize, rescale):
+        return task_vectors.TaskVectorSum(weight, 2 * lambda_, normalize, task_vectors.Largest(density))
+
+    monkeypatch.setitem(registry._METHODS, "ties", replace(methods()["ties"], arithmetic=without_election))
+    base, models = family()
+    kept = [largest(model - base, 0, 19) for model in models]
+    close(merged("ties", base, models, density=0.4), family_formula(base, kept, elect=False, normalize=True, scale=2))
 
 
 def largest(change, first, last):
@@ -105,6 +150,7 @@ def arc(a, b, t):
     return (((1 - t) * angle).sin() * a + (t * angle).sin() * b) / angle.sin()
 
 
+@pytest.mark.usefixtures("either_path")
 def test_linear(merged):
     _, models = family()
     total = sum(weight * model for weight, model in zip(WEIGHTS, models, strict=True))
@@ -128,6 +174,7 @@ def test_sums_are_rounded_once(merged):
         ("breadcrumbs_ties", (4, 23), True, False),
     ],
 )
+@pytest.mark.usefixtures("either_path")
 def test_task_vectors(merged, name, ranks, elect, normalize):
     base, models = family()
     kept = [largest(model - base, *ranks) for model in models]
@@ -144,6 +191,7 @@ def test_ties_keeps_an_exact_count_among_equal_changes(merged):
 
 
 @pytest.mark.parametrize("name", RANDOM)
+@pytest.mark.usefixtures("either_path")
 def test_random_methods_keep_their_share_and_the_l1_norm(merged, name):
     base, (model,) = family((300, 200), count=1)
     change = merged(name, base, [model], [1], density=0.3) - base
@@ -161,6 +209,7 @@ def test_models_draw_independent_masks(merged):
     assert result.long().flatten().bincount() / result.numel() == pytest.approx([0.25] * 4, abs=0.01)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_slerp(merged):
     base, (a, b, _) = family()
     close(merged("slerp", base, [a], t=0.3), arc(base, a, 0.3))
@@ -220,6 +269,91 @@ def test_arcee_fusion(merged):
     expected = torch.where(score >= median + 1.5 * (high - low), model, base)
     assert not torch.equal(expected, base)
     assert torch.equal(merged("arcee_fusion", base, [model]), expected)
+
+
+def polar(matrix):
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    return left @ right
+
+
+def tops(matrices, count):
+    parts = [torch.linalg.svd(matrix, full_matrices=False) for matrix in matrices]
+    return [(left[:, :count], sizes[:count], right[:count]) for left, sizes, right in parts]
+
+
+def joined(triplets):
+    left, sizes, right = zip(*triplets, strict=True)
+    return polar(torch.cat(left, 1)), torch.cat(sizes), polar(torch.cat(right))
+
+
+class TestSpectral:
+    base, models = family((20, 15), dtype=torch.float64)
+    changes = torch.stack(models) - base
+
+    def change(self, merged, name, **settings):
+        return merged(name, self.base, self.models, [0.2] * 3, **settings) - self.base
+
+    def test_tsv(self, merged):
+        left, sizes, right = joined(tops(self.changes, 5))
+        close(self.change(merged, "tsv", **{"lambda": 0.5}), 0.5 * left @ sizes.diag() @ right)
+
+    def test_iso_c(self, merged):
+        total = self.changes.sum(0)
+        close(self.change(merged, "iso_c"), torch.linalg.svdvals(total).mean() * polar(total))
+
+    def test_iso_cts(self, merged):
+        (common,) = tops([self.changes.sum(0)], 12)
+        left, sizes, right = joined([common, *tops(self.changes - common[0] @ common[0].T @ self.changes, 1)])
+        close(self.change(merged, "iso_cts"), sizes.mean() * left @ right)
+
+    def test_wudi_descends_its_loss(self, merged):
+        def loss(delta):
+            return sum(((delta - change) @ change.T).square().sum() / change.square().sum() for change in self.changes)
+
+        delta = self.changes.sum(0)
+        for _ in range(400):
+            delta = delta - 0.005 * torch.func.grad(loss)(delta) / 2
+        torch.testing.assert_close(self.change(merged, "wudi", time=2), delta, atol=2e-3, rtol=0)
+        assert torch.func.grad(loss)(self.change(merged, "wudi", time=1e6)).norm() < 1e-9
+
+    def test_what_is_no_matrix_gets_the_mean_change(self, merged):
+        base, models = family((7,))
+        mean = sum(weight * model for weight, model in zip(WEIGHTS, models, strict=True)) / sum(WEIGHTS)
+        close(merged("tsv", base, models), mean)
+
+    def test_a_conv1d_is_taken_by_its_inputs(self, merged, tmp_path, out):
+        name = "transformer.h.0.mlp.c_fc.weight"
+        folders = [tiny.save(tiny.disturb(tiny.build("gpt2"), name, seed=at), tmp_path / f"m{at}") for at in range(3)]
+        regraft.merge(folders[1:], out, base=folders[0], method="wudi")
+        base, *models = (tiny.tensors_in(folder)[name].T for folder in folders)
+        close(tiny.tensors_in(out)[name].T, merged("wudi", base, models, [1, 1]))
+
+    @pytest.mark.parametrize(
+        ("name", "kind", "targets"),
+        [
+            *((name, "llama", {"target_modules": ["q_proj", "up_proj", "embed_tokens"]}) for name in SPECTRAL),
+            ("wudi", "gpt2", {"target_modules": ["c_attn"]}),
+            ("wudi", "gpt-oss", {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}),
+        ],
+    )
+    def test_loras_give_the_dense_result_with_no_dense_svd(self, name, kind, targets, tmp_path, out, monkeypatch):
+        base = tiny.save(tiny.build(kind), tmp_path / "base")
+        loras = [tiny.with_lora(tiny.build(kind), seed=rank, r=rank, **targets) for rank in (2, 3)]
+        saved = [tiny.save(lora, tmp_path / f"lora{at}", save_embedding_layers=False) for at, lora in enumerate(loras)]
+        parents = [f"{base}+{folder}" for folder in saved]
+        dense = [tiny.save(lora.merge_and_unload(), tmp_path / f"dense{at}") for at, lora in enumerate(loras)]
+        regraft.merge(dense, tmp_path / "dense", base=base, method=name, weights=[1, 2])
+        sizes = []
+        for function in ("svd", "eigh"):
+
+            def recorded(matrix, real=getattr(torch.linalg, function), **options):  # noqa: B008
+                sizes.append(max(matrix.shape))
+                return real(matrix, **options)
+
+            monkeypatch.setattr(torch.linalg, function, recorded)
+        regraft.merge(parents, out, base=base, method=name, weights=[1, 2])
+        assert max(sizes) == 5
+        torch.testing.assert_close(tiny.tensors_in(out), tiny.tensors_in(tmp_path / "dense"), atol=1e-4, rtol=0)
 
 
 def test_edges_are_defined_or_refused(merged):

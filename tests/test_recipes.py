@@ -8,6 +8,7 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
 import regraft
 from regraft import RegraftError
@@ -119,6 +120,7 @@ def test_what_mergekit_ignores_is_refused_unless_lenient(plan, old, new, message
         ("dtype: float32", "chat_template: chatlm", "Did you mean chatml?"),
         ("dtype: float32", "chat_template: '{% if %}'", "not valid Jinja"),
         ("dtype: float32", "tokenizer_source: union", "has no tokenizer"),
+        ("dtype: float32", "density: 0.5", "line 10: .*move it under `parameters`"),
         ("ties", "slerp", "exactly 1 model besides the base"),
     ],
 )
@@ -195,6 +197,112 @@ def test_the_options_make_the_same_merge_as_the_recipe(folder, tmp_path):
         regraft.merge(folder / "slerp.yml", tmp_path / "three", weights="1")
     with pytest.raises(RegraftError, match="is one model"):
         regraft.merge(folder / "a", tmp_path / "three")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "slerp", "weights": "0.9,0.1", "parameters": ["t=0.7"]}, "both give slerp its t"),
+        ({"weights": "0.9,0.1", "parameters": ["weight=1"]}, "both give linear its weight"),
+        ({"method": "slerp", "weights": "1,-1"}, "sum to 0"),
+        ({"method": "slerp", "parameters": ["t=0.1", "t=0.2"]}, "gives t twice"),
+        ({"method": "karcher", "weights": "1,2"}, "takes no --weights"),
+        ({"method": "karcher", "base": "elsewhere"}, "takes no base"),
+    ],
+)
+def test_no_option_is_ignored(folder, out, options, message):
+    with pytest.raises(RegraftError, match=message):
+        regraft.merge([folder / "a", folder / "b"], out, **options)
+
+
+def test_a_weight_for_the_base_is_named(plan):
+    (warning,) = plan(TIES.replace("dtype: float32", "  - {model: base, parameters: {weight: 2}}")).warnings
+    assert "is the base of ties" in warning
+
+
+FIRST = "merge_method: dare_ties\nbase_model: base\nmodels: [{model: a}, {model: b}]\n"
+FIRST += "parameters: {weight: 0.6, density: 0.5}\n"
+SECOND = "merge_method: slerp\nbase_model: first\nmodels: [{model: b}]\nparameters: {t: 0.3}\n"
+STAGES = f"{SECOND}---\nname: first\n{FIRST}"
+
+
+class TestStages:
+    @pytest.fixture
+    def run(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        for seed, name in enumerate(("base", "a", "b")):
+            tiny.save(tiny.disturb(tiny.build(), seed=seed).bfloat16(), tmp_path / name)
+
+        def merged(text, name, **options):
+            Path(f"{name}.yaml").write_text(text)
+            regraft.merge(f"{name}.yaml", name, **options)
+            return tmp_path / name
+
+        return merged
+
+    def test_they_give_the_bytes_of_one_merge_after_another(self, run, tmp_path):
+        staged = run(STAGES + "dtype: bfloat16\n---\n", "staged")
+        assert {path.name for path in tmp_path.iterdir()} == {"base", "a", "b", "staged", "staged.yaml"}
+        assert regraft.verify(staged).ok
+        run(FIRST, "first")
+        tiny.assert_same_bits(staged, run(SECOND, "second"))
+        regraft.merge(staged / "regraft.json", tmp_path / "again")
+        tiny.assert_same_bits(staged, tmp_path / "again")
+
+    def test_a_stage_without_a_dtype_is_not_rounded(self, run):
+        run(FIRST, "first", dtype="fp32")
+        staged = run(STAGES, "staged")
+        tiny.assert_same_bits(staged, run(SECOND, "second", dtype="bf16"))
+        assert tiny.read_json(staged / "config.json")["dtype"] == "bfloat16"
+
+    def test_a_stage_takes_an_adapter_and_may_drop_layers(self, run, tmp_path):
+        tiny.save(tiny.with_lora(tiny.build(num_hidden_layers=1), target_modules=["q_proj"]), tmp_path / "lora")
+        cut = "merge_method: passthrough\nslices: [{sources: [{model: a, layer_range: [1, 2]}]}]\ndtype: bfloat16\n"
+        staged = run(f"name: cut\n{cut}---\nmerge_method: passthrough\nmodels: [{{model: cut+lora}}]", "staged")
+        regraft.apply(run(cut, "cut"), "lora", "applied")
+        tiny.assert_same_bits(staged, tmp_path / "applied")
+
+    @pytest.mark.parametrize(
+        ("text", "message"),
+        [
+            (STAGES.replace("base_model: first", "base_model: frist"), "line 2: frist is neither.*Did you mean first"),
+            ("name: last\n" + STAGES.replace("base_model: base", "base_model: last"), r"line \d: .*cycle.*last needs"),
+            (STAGES.replace("name: first\n", ""), "line 6: Only the output's stage"),
+            (f"{STAGES}---\nname: first\n{FIRST}", "line 12: Another stage is called first"),
+            (f"name: one\n{FIRST}---\nname: two\n{FIRST}", "could be the output"),
+        ],
+        ids=range(5),
+    )
+    def test_mistakes_are_named(self, plan, text, message):
+        with pytest.raises(RegraftError, match=message):
+            plan(text)
+
+    def test_an_unused_stage_is_named(self, plan):
+        assert "does not use the stage spare" in plan(f"{STAGES}---\nname: spare\n{FIRST}").warnings[0]
+
+    def test_a_recipe_is_a_model(self, run, tmp_path):
+        written = run(FIRST, "first")
+        assert regraft.diff(written, "first.yaml").counts.keys() == {"equal"}
+        regraft.merge(["first.yaml", "a"], "lazy")
+        regraft.merge([written, "a"], "eager")
+        tiny.assert_same_bits(tmp_path / "lazy", tmp_path / "eager")
+        roles = [entry["role"] for entry in tiny.read_json(tmp_path / "lazy/regraft.json")["inputs"]]
+        assert roles == ["model", *["model parent"] * 3, "model"]
+
+    def test_a_recipe_that_names_itself_is_refused(self, run):
+        with pytest.raises(RegraftError, match="names itself"):
+            run(FIRST.replace("model: a", "model: loop.yaml"), "loop")
+
+
+def test_bare_weights_files(tmp_path, out):
+    first, second = ({"unet.w": tiny.noise(4, 4) + number, "steps": torch.tensor(7)} for number in (0, 1))
+    save_file(first, tmp_path / "a.safetensors")
+    torch.save(second, tmp_path / "b.pt")
+    (tmp_path / "r.yaml").write_text(
+        "merge_method: linear\nmodels: [{model: a.safetensors}, {model: b.pt}]\nparameters: {weight: 1}"
+    )
+    regraft.merge(tmp_path / "r.yaml", out)
+    torch.testing.assert_close(tiny.tensors_in(out), {"unet.w": first["unet.w"] + 0.5, "steps": first["steps"]})
 
 
 def test_a_recipe_stays_text_in_the_card(folder, out):

@@ -21,9 +21,10 @@ def completed(account: Sequence[Entry], sources: Iterable[Source], named: Sequen
     added: dict[str, Entry] = {}
     unnamed: dict[tuple[object, str], str] = {}
     for source in sources:
-        added |= {entry.tensor: entry for entry in source.left_out if entry.tensor not in entries}
+        left_out = {entry.tensor: entry for entry in source.left_out}
+        added |= {name: entry for name, entry in left_out.items() if name not in entries}
         for name, value in source.named:
-            if name in entries:
+            if name in entries or name in left_out:
                 continue
             if name in source.decoded:
                 added[name] = Entry(tensor=name, action="decoded", reason=_DECODED)

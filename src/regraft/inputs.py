@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from regraft.adapters.adapter import Adapter, is_adapter, read_adapter
@@ -13,10 +14,11 @@ from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.locations import locate, split_stack
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.options import PathLike
+from regraft.options import MODEL_READERS, PathLike
 
 if TYPE_CHECKING:
     from regraft.models.classes import Classes
+    from regraft.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Model:
     base: Checkpoint
     adapters: tuple[Adapter, ...]
     any_base: bool
+    is_merge: bool = False
+    """Whether `base` is a recipe's result. Its sources are then the recipe, and those of its parents."""
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -42,9 +46,18 @@ class Model:
         return replace(checkpoint, label=self.label)
 
 
-def open_model(argument: PathLike, *, any_base: bool = False, in_fp32: bool = False) -> Model:
-    """`in_fp32` decodes quantised weights without rounding. That changes a fingerprint, so not under an adapter."""
+def open_model(
+    argument: PathLike, *, any_base: bool = False, in_fp32: bool = False, work: Workspace | None = None
+) -> Model:
+    """`in_fp32` decodes quantised weights without rounding. That changes a fingerprint, so not under an adapter.
+
+    A recipe is merged as it is read, and planning that takes a workspace.
+    """
     first, *rest = parts = split_stack(argument)
+    if (reader := MODEL_READERS.get(Path(first).suffix.lower())) and not Path(first).expanduser().is_dir():
+        if work is None:
+            raise RegraftError(f"{first} is a recipe, which cannot be used here. Write it with `regraft merge` first.")
+        return Model(os.fspath(argument), reader(work, first), tuple(map(open_adapter, rest)), any_base, is_merge=True)
     base = open_checkpoint(locate(argument if len(parts) == 1 else first))
     if is_adapter(base):
         raise RegraftError(f"{first} is an adapter, not a model. Write BASE+{first} for the model that it makes.")
@@ -56,12 +69,14 @@ def open_adapter(argument: PathLike) -> Adapter:
     return read_adapter(open_checkpoint(locate(argument, prefer_adapter=True), prefer_adapter=True))
 
 
-def open_models(summary: str, *arguments: PathLike, any_base: bool = False, in_fp32: bool = False) -> list[Model]:
+def open_models(
+    summary: str, *arguments: PathLike, any_base: bool = False, in_fp32: bool = False, work: Workspace | None = None
+) -> list[Model]:
     """Open every argument before giving up, so that one error lists all that is wrong."""
     models, failures = [], []
     for argument in arguments:
         try:
-            models.append(open_model(argument, any_base=any_base, in_fp32=in_fp32))
+            models.append(open_model(argument, any_base=any_base, in_fp32=in_fp32, work=work))
         except RegraftError as error:
             failures.append(error)
     if len(failures) == 1:

@@ -78,7 +78,13 @@ def command(example: str, *, has_page: bool = False) -> Callable[[_Function], _F
     return declare
 
 
-MODEL_FORMS = "A folder, a weights file, org/name[@revision] on the Hub, or BASE+ADAPTER."
+MODEL_FORMS = "A folder, a weights file, org/name[@revision] on the Hub, BASE+ADAPTER, or a merge's RECIPE.yaml."
+RECIPE_SUFFIXES = (".yaml", ".yml")
+MODEL_READERS: dict[str, Callable[[Any, str], Any]] = {}
+"""An operation whose result can be a MODEL is listed here, by its file's suffix, since opening cannot import it.
+
+A reader takes the workspace and the argument, and returns a checkpoint.
+"""
 SELF = "self"
 """In place of a text file: the model generates the text."""
 

@@ -13,9 +13,10 @@ from regraft.tensors.reader import refuse_non_finite
 def describe_inputs(runner: Runner, role: str, checkpoint: Checkpoint, fingerprint: str | None = None) -> list[Input]:
     """A checkpoint's sources, for a receipt. Any of their values that is not finite is refused."""
     require_finite(runner, checkpoint.sources)
+    further = "adapter" if checkpoint.sources[0].weights else "parent"  # A recipe has no weights of its own.
     return [
         Input(
-            role=role if place == 0 else f"{role} adapter",
+            role=role if place == 0 else f"{role} {further}",
             source=source.location.label,
             revision=source.location.revision,
             fingerprint=fingerprint,

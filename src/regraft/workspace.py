@@ -18,6 +18,7 @@ from regraft.checkpoint.staging import Stage, Target
 from regraft.engine import devices
 from regraft.engine.digests import digest_files, hash_jobs
 from regraft.engine.job import parts_of
+from regraft.engine.measuring import measured
 from regraft.engine.runner import Runner
 from regraft.engine.writer import Plan, Written, write
 from regraft.errors import RegraftError
@@ -103,11 +104,11 @@ class Workspace:
         return self.runner.ahead(hash_jobs(() if self.dry_run else values))
 
     def open_model(self, role: str, argument: PathLike, *, in_fp32: bool = False) -> Model:
-        return self.add_model(role, inputs.open_model(argument, any_base=self.any_base, in_fp32=in_fp32))
+        return self.add_model(role, inputs.open_model(argument, any_base=self.any_base, in_fp32=in_fp32, work=self))
 
     def open_models(self, summary: str, **arguments: PathLike) -> list[Model]:
         """Several, by their roles. One error lists all that is wrong with them."""
-        models = inputs.open_models(summary, *arguments.values(), any_base=self.any_base)
+        models = inputs.open_models(summary, *arguments.values(), any_base=self.any_base, work=self)
         return [self.add_model(role, model) for role, model in zip(arguments, models, strict=True)]
 
     def add_model(self, role: str, model: Model, *, fingerprinted: bool = True, is_accounted: bool = True) -> Model:
@@ -155,6 +156,8 @@ class Workspace:
         """The model itself. Its adapters are added as its tensors are read."""
         if id(model) not in self._loaded:
             checkpoint = model.checkpoint(self.runner, self.classes) if model.adapters else model.base
+            if model.is_merge and not self.dry_run:
+                checkpoint = replace(checkpoint, tensors=measured(self.runner, checkpoint.tensors))
             self._loaded[id(model)] = model, replace(checkpoint, label=model.label)
             self._take_messages(checkpoint)
         return self._loaded[id(model)][1]

@@ -19,12 +19,13 @@ from regraft.merging.layout.picks import Pick, Picker, Picks
 from regraft.merging.layout.restack import restacked
 from regraft.merging.layout.slices import MergeLayout, OutputTensor, lay_out
 from regraft.merging.methods.averages import WeightedSum
+from regraft.merging.methods.spectral import Spectral
 from regraft.merging.recipes.problems import RecipeProblems
 from regraft.merging.recipes.recipe import Recipe, RecipeSource
 from regraft.merging.results import TensorPlan, TensorSource
 from regraft.tensors.hashing import is_finite
 from regraft.tensors.names import split_component
-from regraft.tensors.spec import DTYPES, DTypeRule, main_dtype
+from regraft.tensors.spec import DTYPES, DTypeRule, Spec, main_dtype
 from regraft.tensors.value import Stored, Value
 from regraft.workspace import Workspace
 
@@ -96,7 +97,7 @@ class _TensorPlanner:
 
     @cached_property
     def main_dtypes(self) -> dict[str, str]:
-        models = self.picker.aligned.models
+        models = {**self.picker.aligned.models, **self.picker.aligned.if_written}
         return {name: main_dtype(value.spec for value in model.tensors.values()) for name, model in models.items()}
 
     def plan_all(self, layout: MergeLayout) -> dict[str, _Planned]:
@@ -146,6 +147,12 @@ class _TensorPlanner:
             seed=seed_for(self.seed, f"{name} {output.layers}" if output.table else name),
             device=self.device,
         )
+        if isinstance(parameters.arithmetic, Spectral):
+            aligned = self.picker.aligned
+            architecture = aligned.work.classes.own(aligned.models[aligned.lead])
+            from regraft.merging.core_space import spectral_merge
+
+            value = spectral_merge(value, parameters.arithmetic, architecture, self.device)
         pairs = zip(picks.models, parameters.each, strict=True)
         plan = TensorPlan(
             name=name,
@@ -185,10 +192,17 @@ class _TensorPlanner:
             if not any(self._is_spared(pick, self.dtype) for pick in picks):
                 return self.dtype
             self.spared[name] = None
-        return merged.promoted(pick.value.spec.dtype for pick in picks)
+        return merged.promoted(self._written_spec(pick).dtype for pick in picks)
 
     def _is_spared(self, pick: Pick, dtype: str) -> bool:
-        return DTypeRule(self.main_dtypes[pick.model], dtype).spares(pick.value.spec)
+        return DTypeRule(self.main_dtypes[pick.model], dtype).spares(self._written_spec(pick))
+
+    def _written_spec(self, pick: Pick) -> Spec:
+        """A stage that was not rounded counts, for the output's dtype, as what it would have been written in."""
+        if (stage := self.picker.aligned.if_written.get(pick.model)) is None:
+            return pick.value.spec
+        value = stage.tensors.get(pick.tensor)
+        return pick.value.spec.as_dtype(value.spec.dtype if value else self.main_dtypes[pick.model])
 
 
 def _joined(parts: list[_Planned], axis: int) -> _Planned:

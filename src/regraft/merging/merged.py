@@ -83,9 +83,7 @@ class Merged(Tiled, Measured):
     def compute(self, reader: Reader, span: range) -> Tensor | Bytes:
         from regraft.tensors.derived import rounded
 
-        answers = self.statistics_for(reader) or ()
-        inputs = self._read(reader, span)
-        exact = self._apply(inputs, span, answers)
+        exact, inputs = self._unrounded(reader, span)
         if getattr(exact, "shape", None) != self._shape_of(span):
             raise RegraftError(f"A merge method must return a tensor in its inputs' shape ({self.name}).")
         output = rounded(exact.reshape(-1), self.spec.torch_dtype, self.name)
@@ -107,6 +105,12 @@ class Merged(Tiled, Measured):
             return self.spec.shape
         row = self.spec.shape[1:] if self.arithmetic.reach == "rows" else ()
         return (len(piece) // math.prod(row), *row)
+
+    def _unrounded(self, reader: Reader, span: range) -> tuple[Tensor, list[Tensor]]:
+        """Return the result, and the inputs that were read for it, with the base last."""
+        answers = self.statistics_for(reader) or ()
+        inputs = self._read(reader, span)
+        return self._apply(inputs, span, answers), inputs
 
     def _read(self, reader: Reader, piece: range) -> list[Tensor]:
         import torch
@@ -294,6 +298,12 @@ def promoted(dtypes: Iterable[str]) -> str:
     """Return the narrowest float dtype that holds all of these."""
     distinct = set(dtypes)
     return distinct.pop() if len(distinct) == 1 else "float64" if "float64" in distinct else "float32"
+
+
+def unrounded(value: Value) -> Value:
+    """Return a merged tensor as it is before it is rounded to 16 bits, and any other as it is."""
+    is_rounded = isinstance(value, Merged) and value.spec.itemsize < 4
+    return replace(value, spec=value.spec.as_dtype("float32")) if is_rounded else value
 
 
 def with_tallies(tensors: Mapping[str, Value]) -> dict[str, Value]:

@@ -1,21 +1,30 @@
 """A recipe's models, opened and aligned once, and merged lazily by that recipe or by any other that names them."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
+from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
+from regraft.engine.job import parts_of
 from regraft.engine.measuring import measured
+from regraft.errors import RegraftError
+from regraft.formats.receipt import Entry
 from regraft.merging.alignment.align import Aligned, align
 from regraft.merging.blend import MergedModel, blend
 from regraft.merging.merged import Merged
-from regraft.merging.parents import ModelNames, Parents, open_parents
+from regraft.merging.parents import MergedStage, ModelNames, Parents, open_parents
 from regraft.merging.recipes.parser import parse_recipe
 from regraft.merging.recipes.problems import RecipeProblems
 from regraft.merging.recipes.recipe import Recipe
 from regraft.merging.recipes.request import MergeOptions, MergeRequest
+from regraft.merging.recipes.stages import parse_stages
 from regraft.options import SELF, PathLike, parse_dtype
-from regraft.tensors.value import Value
+from regraft.tensors.value import Stored, Value
 from regraft.workspace import Workspace
+
+_being_read: ContextVar[tuple[Path, ...]] = ContextVar("recipes being read", default=())
 
 
 @dataclass(frozen=True)
@@ -71,13 +80,67 @@ class Merger:
 
 def open_merger(work: Workspace, request: MergeRequest, options: MergeOptions) -> Merger:
     """Check a recipe, and open its models as the command's inputs."""
+    merger = _merger(work, request, options)
+    merger.parents.add_to(work)
+    return merger
+
+
+def read_recipe(work: Workspace, argument: str) -> Checkpoint:
+    """Return the model that `regraft merge` would write from a recipe's file, to be merged as it is read."""
+    request, path = MergeRequest.of_file(argument), Path(argument).expanduser().resolve()
+    if path in _being_read.get():
+        raise RegraftError(f"{argument} names itself as a model, directly or through another recipe.")
+    entered = _being_read.set((*_being_read.get(), path))
+    try:
+        checkpoint = _as_input(_merger(work, request, MergeOptions()), argument)
+    finally:
+        _being_read.reset(entered)
+    recipe, *parents = checkpoint.sources
+    return replace(checkpoint, sources=(replace(recipe, files={path.name: path}), *parents))
+
+
+def _merger(work: Workspace, request: MergeRequest, options: MergeOptions) -> Merger:
     names = ModelNames(work.warnings, request.folders, request.revisions)
     problems = RecipeProblems(request.refusal, options.lenient, work.warnings)
-    recipe = parse_recipe(request.data, problems, names.resolve, repeats=request.allows_repeats)
+    recipes = parse_stages(request.documents, problems, names, repeats=request.allows_repeats)
+    stages: dict[str, MergedStage] = {}
+
+    def opened(recipe: Recipe, options: MergeOptions) -> Merger:
+        parents = open_parents(
+            work, recipe, stages, files_from=options.files_from, dtype=options.dtype, summary=request.refusal
+        )
+        return Merger(work, request, options, recipe, parents, names)
+
+    for name, recipe in recipes.stages.items():
+        stage = opened(recipe, MergeOptions(lenient=options.lenient, seed=options.seed))
+        stages[name] = MergedStage(_as_input(stage, name), is_rounded=bool(recipe.dtype or recipe.out_dtype))
     files_from = None if options.files_from is None else names.resolve(options.files_from)
-    parents = open_parents(work, recipe, files_from, options.dtype, request.refusal)
-    parents.add_to(work)
-    return Merger(work, request, options.model_copy(update={"files_from": files_from}), recipe, parents, names)
+    return opened(recipes.final, options.model_copy(update={"files_from": files_from}))
+
+
+def _as_input(merger: Merger, label: str) -> Checkpoint:
+    """Merge for another step to read. What the merge does not take from its parents is left out of them."""
+    if merger.texts:
+        raise RegraftError(
+            f"{label} has `text`, so it is fitted and cannot be merged as it is read. "
+            "Write it with `regraft merge` first, or take the text out."
+        )
+    assert merger.request.file
+    model = merger.merge()
+    parts = parts_of(tuple(model.checkpoint.tensors.values()))
+    read = {(part.file, part.name) for part in parts if isinstance(part, Stored)}
+    reasons = {entry.tensor: entry.reason for entry in model.account if entry.action == "dropped"}
+    sources = [Source(Location(label, merger.request.file.path), {}, {})]
+    for source in (source for parent in merger.parents.models.values() for source in parent.sources):
+        unread = [
+            Entry(
+                tensor=name, action="dropped", reason=reasons.get(name) or f"{label} does not take it from its model."
+            )
+            for name, value in source.named
+            if (value.file, value.name) not in read and name not in source.decoded
+        ]
+        sources.append(replace(source, left_out=(*source.left_out, *unread)))
+    return replace(model.checkpoint, label=label, sources=tuple(sources))
 
 
 class Averages:

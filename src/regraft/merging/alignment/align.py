@@ -1,5 +1,6 @@
 """Alignment before arithmetic: after it, equal places in the models' tensors mean the same."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from regraft import wording
@@ -32,6 +33,8 @@ class Aligned:
     dropped: list[Entry]
     new_head: frozenset[str]
     """These are the tensors of a task's head, where the base is of another task."""
+    if_written: Mapping[str, Checkpoint]
+    """It is that of `Parents`."""
     _unloaded: dict[str, frozenset[str]] = field(default_factory=dict)
 
     def unloaded(self, name: str) -> frozenset[str]:
@@ -88,7 +91,7 @@ def align(work: Workspace, parents: Parents, recipe: Recipe, problems: RecipePro
             work.warnings.append("chat_template is auto, and no model has one.")
     files.pop(_OLD_RECIPE, None)
     models[lead] = replace(models[lead], files=files)
-    return Aligned(work, models, lead, named.dropped, named.new_head)
+    return Aligned(work, models, lead, named.dropped, named.new_head, parents.if_written)
 
 
 def _load(work: Workspace, model: Model) -> Checkpoint:

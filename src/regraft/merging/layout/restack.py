@@ -48,7 +48,7 @@ def layer_tables(
     *,
     is_one_slice: bool,
 ) -> dict[str, LayerTable]:
-    """Find those of the tensors `outside` a stack that grow when the class is given one more layer."""
+    """Find the tensors that grow when the class is given one more layer. They must be among the module's `outside`."""
     lead, count = aligned.models[aligned.lead], aligned.depth(aligned.lead, stack)
     named = [name for name in outside if _PER_LAYER in name]
     if not _is_moved(origins, count) and (is_one_slice or not named):
@@ -63,14 +63,14 @@ def layer_tables(
             "cannot be told apart. Use `models`, or pass --trust-remote-code if it has code of its own."
         )
     tables = {}
-    for name in outside:
+    for name in sorted(lead.root_tensors.keys() - layers_of(lead.tensors).keys()):
         parameter = architecture.renamed(name) or ""
         before, after = architecture.shapes.get(parameter, ()), deeper.shapes.get(parameter, ())
         if not (grown := [axis for axis, sizes in enumerate(zip(before, after, strict=False)) if len({*sizes}) > 1]):
             continue
         axis, width = grown[0], after[grown[0]] - before[grown[0]]
         # Only the name says that a layer's entries lie side by side.
-        if len(grown) == 1 and before[axis] == count * width and (width == 1 or name in named):
+        if name in outside and len(grown) == 1 and before[axis] == count * width and (width == 1 or name in named):
             tables[name] = LayerTable(axis, width)
         else:
             problems.refuse(

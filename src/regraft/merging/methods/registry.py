@@ -26,7 +26,7 @@ BaseUse = Literal["required", "optional", "none"]
 """An optional base is zero when there is none. To a method that takes none, the recipe's base is one more model."""
 
 ENTRY_POINTS = "regraft.merge_methods"
-_BUILT_IN = ("averages", "spherical", "task_vectors", "selective")
+_BUILT_IN = ("averages", "spherical", "task_vectors", "selective", "spectral")
 _SUPPLIED = ("base", "models", "whole")
 
 

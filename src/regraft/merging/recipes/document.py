@@ -44,13 +44,20 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor(yaml.SafeLoader.DEFAULT_MAPPING_TAG, _Loader.located)
 
 
-def parse_yaml(text: str, label: str) -> Any:
+def line_of(data: object, key: object = None) -> str:
+    """Say where a mapping or one of its keys stands, as the start of a sentence."""
+    return f"line {data.lines.get(key, data.line)}: " if isinstance(data, Located) else ""
+
+
+def parse_documents(text: str, label: str) -> list[Any]:
+    """Read each document between lines of `---`, but for those that are empty."""
     try:
-        loader = _Loader(text)
-        root = loader.get_single_node()
-        if root is not None and _expanded_size(root, {}) > _MOST_VALUES:
+        loader, roots = _Loader(text), []
+        while loader.check_node():
+            roots.append(loader.get_node())
+        if sum(_expanded_size(root, {}) for root in roots if root) > _MOST_VALUES:
             raise RegraftError(f"{label} holds over {_MOST_VALUES:,} values once its aliases are expanded.")
-        return None if root is None else loader.construct_document(root)
+        return [document for document in map(loader.construct_document, roots) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""

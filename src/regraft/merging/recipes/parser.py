@@ -10,7 +10,7 @@ from typing import Any
 from regraft import wording
 from regraft.errors import RegraftError
 from regraft.merging.methods.registry import Method, find_method, methods
-from regraft.merging.recipes.document import Located
+from regraft.merging.recipes.document import Located, line_of
 from regraft.merging.recipes.problems import RecipeProblems, nearest
 from regraft.merging.recipes.recipe import (
     Number,
@@ -31,7 +31,7 @@ _LAYOUTS = ("models", "slices", "modules")
 _OF_A_MODEL = ("model", "parameters", "text")
 _TOP = (
     *("merge_method", *_LAYOUTS, "base_model", "parameters", "dtype", "out_dtype"),
-    *("tokenizer", "tokenizer_source", "chat_template"),
+    *("tokenizer", "tokenizer_source", "chat_template", "name"),
 )
 
 
@@ -47,7 +47,7 @@ def parse_recipe(
     top = parser.keys(data, _TOP, "a key of a recipe")
     if method is None:
         fault = "merge_method is missing." if name is None else f"{name!r} is not a merge method."
-        problems.refuse(f"{_at(top, 'merge_method')}{fault} {nearest(name or '', methods())}")
+        problems.refuse(f"{line_of(top, 'merge_method')}{fault} {nearest(name or '', methods())}")
         raise RegraftError(problems.summary, problems.refusals)
     recipe = parser.recipe(top)
     problems.raise_if_any()
@@ -58,19 +58,20 @@ class _Parser:
     def __init__(self, problems: RecipeProblems, method: Method, resolve: Callable[[str], str], repeats: bool) -> None:
         self.problems, self.method, self.resolve, self.repeats = problems, method, resolve, repeats
         self.architectures: dict[str, str] = {}
+        self.places: dict[str, str] = {}
         self.base: str | None = None
 
     def recipe(self, top: Data) -> Recipe:
         self.base = self.model(top, "base_model")
         modules = []
         if self.one_of(top, _LAYOUTS) == "modules":
-            for name, content in self.keys(top["modules"], None, "modules", _at(top, "modules")).items():
-                place = _at(top["modules"], name)
+            for name, content in self.keys(top["modules"], None, "modules", line_of(top, "modules")).items():
+                place = line_of(top["modules"], name)
                 fields = self.keys(content, ("models", "slices", "parameters"), "a key of a module", place)
                 if self.one_of(fields, _LAYOUTS[:2]):
                     modules.append(RecipeModule(str(name), self.slices(fields), self.parameters(fields), place))
             if not top["modules"]:
-                self.problems.refuse(f"{_at(top, 'modules')}modules is empty.")
+                self.problems.refuse(f"{line_of(top, 'modules')}modules is empty.")
         elif any(top.get(key) is not None for key in _LAYOUTS[:2]):
             modules.append(RecipeModule(None, self.slices(top)))
         return Recipe(
@@ -83,6 +84,7 @@ class _Parser:
             tokenizer=self.tokenizer(top),
             chat_template=self.chat_template(top),
             architectures=self.architectures,
+            places=self.places,
         )
 
     def slices(self, parent: Data) -> tuple[RecipeSlice, ...]:
@@ -90,17 +92,21 @@ class _Parser:
             sources = [self.source(entry, sliced=False) for entry in self.entries(parent, "models")]
             if self.base and self.base not in (source.model for source in sources):
                 sources.append(RecipeSource(self.base))
-            return (self.checked(RecipeSlice(tuple(sources), self.base), _at(parent, "models")),)
+            return (self.checked(RecipeSlice(tuple(sources), self.base), line_of(parent, "models")),)
         parts = []
         for entry in self.entries(parent, "slices"):
             fields = self.keys(entry, ("sources", "base_model", "parameters", "residual_weight"), "a key of a slice")
             if fields.get("residual_weight") is not None:
-                self.problems.warn(f"{_at(fields, 'residual_weight')}residual_weight has no effect, as in mergekit.")
+                self.problems.warn(
+                    f"{line_of(fields, 'residual_weight')}residual_weight has no effect, as in mergekit."
+                )
             sources = [self.source(source, sliced=True) for source in self.entries(fields, "sources")]
             part = RecipeSlice(tuple(sources), self.model(fields, "base_model") or self.base, self.parameters(fields))
-            parts.append(self.checked(part, _at(fields, "sources")))
+            parts.append(self.checked(part, line_of(fields, "sources")))
         if parts and not any(source.layers for part in parts for source in part.sources):
-            self.problems.refuse(f"{_at(parent, 'slices')}At least one layer_range must hold a layer, as [0, 8] does.")
+            self.problems.refuse(
+                f"{line_of(parent, 'slices')}At least one layer_range must hold a layer, as [0, 8] does."
+            )
         return tuple(parts)
 
     def checked(self, part: RecipeSlice, place: str) -> RecipeSlice:
@@ -137,21 +143,21 @@ class _Parser:
         valid = (*_OF_A_MODEL, "layer_range") if sliced else _OF_A_MODEL
         fields = self.keys(entry, valid, "a key of a model's entry")
         if fields.get("model") is None:
-            self.problems.refuse(f"{_at(fields)}This entry needs a model.")
+            self.problems.refuse(f"{line_of(fields)}This entry needs a model.")
         source = RecipeSource(
-            self.model(fields, "model") or "", self.parameters(fields, of_model=True), place=_at(fields, "model")
+            self.model(fields, "model") or "", self.parameters(fields, of_model=True), place=line_of(fields, "model")
         )
         if isinstance(text := fields.get("text"), str | PathLike) and fspath(text):
             source = replace(source, text=fspath(text))
         elif text is not None:
-            self.problems.refuse(f"{_at(fields, 'text')}text must be a file's path or self, not {_shown(text)}.")
+            self.problems.refuse(f"{line_of(fields, 'text')}text must be a file's path or self, not {_shown(text)}.")
         if not sliced:
             return source
         match fields.get("layer_range"):
             case [int(start), int(stop)] if 0 <= start <= stop < 100_000:
-                return replace(source, layers=range(start, stop), place=_at(fields, "layer_range"))
+                return replace(source, layers=range(start, stop), place=line_of(fields, "layer_range"))
         self.problems.refuse(
-            f"{_at(fields, 'layer_range')}layer_range must be [first, last + 1], such as [0, 8], "
+            f"{line_of(fields, 'layer_range')}layer_range must be [first, last + 1], such as [0, 8], "
             f"not {_shown(fields.get('layer_range'))}."
         )
         return replace(source, model="", layers=range(1))
@@ -168,6 +174,7 @@ class _Parser:
         else:
             return None
         name = self.resolve("+".join(parts)) if all(parts) else ""
+        self.places.setdefault(name, line_of(parent, key))
         if architecture:
             self.architectures[name] = str(architecture)
         return name
@@ -179,14 +186,14 @@ class _Parser:
             value, revision = fields.get("path"), fields.get("revision")
         if isinstance(value, str | PathLike) and fspath(value):
             return fspath(value) + (f"@{revision}" if revision else "")
-        self.problems.refuse(f"{_at(parent, key)}{key} must be a path or a Hub id, as text, not {_shown(value)}.")
+        self.problems.refuse(f"{line_of(parent, key)}{key} must be a path or a Hub id, as text, not {_shown(value)}.")
         return ""
 
     def parameters(self, parent: Data, *, of_model: bool = False) -> Parameters:
         method, rules = self.method, {}
-        given = self.keys(parent.get("parameters") or {}, None, "parameters", _at(parent, "parameters"))
+        given = self.keys(parent.get("parameters") or {}, None, "parameters", line_of(parent, "parameters"))
         for name, value in given.items():
-            place = _at(given, name)
+            place = line_of(given, name)
             if name in method.parameters and (method.parameters[name].per_model or not of_model):
                 rules[name] = list(self.rules(name, value, place))
             elif name in method.parameters:
@@ -209,7 +216,7 @@ class _Parser:
             fields = self.keys(
                 entry if isinstance(entry, Mapping) else {"value": entry}, ("filter", "value"), "a key here"
             )
-            given, here = fields.get("value"), _at(fields, "filter") or place
+            given, here = fields.get("value"), line_of(fields, "filter") or place
             points = [_number(point) for point in (given if isinstance(given, list | tuple) else [given])]
             if not points or None in points:
                 hint = " Write decimals with a point." if "," in str(given) and isinstance(given, str) else ""
@@ -224,23 +231,23 @@ class _Parser:
         try:
             return parse_dtype({"half": "float16", "float": "float32"}.get(str(parent.get(key)), parent.get(key)))
         except RegraftError as error:
-            self.problems.refuse(_at(parent, key) + error.summary.replace("--dtype", key))
+            self.problems.refuse(line_of(parent, key) + error.summary.replace("--dtype", key))
             return None
 
     def tokenizer(self, top: Data) -> TokenizerRecipe | None:
         if top.get("tokenizer_source") is not None:
             if top.get("tokenizer") is not None:
-                self.problems.refuse(f"{_at(top, 'tokenizer_source')}Give tokenizer or tokenizer_source, not both.")
+                self.problems.refuse(f"{line_of(top, 'tokenizer_source')}Give tokenizer or tokenizer_source, not both.")
             return self.tokenizer_from(top, "tokenizer_source")
         if top.get("tokenizer") is None:
             return None
         valid = ("source", "tokens", "pad_to_multiple_of")
-        fields = self.keys(top["tokenizer"], valid, "a key of tokenizer", _at(top, "tokenizer"))
+        fields = self.keys(top["tokenizer"], valid, "a key of tokenizer", line_of(top, "tokenizer"))
         multiple = fields.get("pad_to_multiple_of")
         if multiple is not None and not (type(multiple) is int and 0 < multiple <= 1 << 20):
-            place = _at(fields, "pad_to_multiple_of")
+            place = line_of(fields, "pad_to_multiple_of")
             self.problems.refuse(f"{place}pad_to_multiple_of must be a whole number from 1 up, not {_shown(multiple)}.")
-        tokens = self.keys(fields.get("tokens") or {}, None, "tokens", _at(fields, "tokens"))
+        tokens = self.keys(fields.get("tokens") or {}, None, "tokens", line_of(fields, "tokens"))
         rules = {token: self.token_rule(tokens, token) for token in tokens}
         return replace(self.tokenizer_from(fields, "source"), pad_to_multiple_of=multiple, tokens=rules)
 
@@ -253,7 +260,7 @@ class _Parser:
         return TokenizerRecipe(self.model(parent, key))
 
     def token_rule(self, tokens: Data, token: object) -> TokenRule:
-        place = _at(tokens, token)
+        place = line_of(tokens, token)
         if not isinstance(token, str):
             self.problems.refuse(f"{place}YAML reads this token as {_shown(token)}. Put it in quotes.")
         fields = self.keys(tokens[token] or {}, ("source", "force"), "a key of a token", place)
@@ -271,7 +278,7 @@ class _Parser:
         if template is None or (isinstance(template, str) and "{" in template):
             return template
         if str(template).lower() not in names:
-            place = _at(top, "chat_template")
+            place = line_of(top, "chat_template")
             self.problems.refuse(
                 f"{place}{_shown(template)} is neither Jinja nor a template's name. {nearest(template, names)}"
             )
@@ -282,13 +289,13 @@ class _Parser:
         if isinstance(value, list | tuple) and value and all(isinstance(entry, Mapping) for entry in value):
             return list(value)
         example = "- sources: ..." if key == "slices" else "- model: PATH"
-        self.problems.refuse(f"{_at(parent, key)}{key} must be a list of entries such as `{example}`.")
+        self.problems.refuse(f"{line_of(parent, key)}{key} must be a list of entries such as `{example}`.")
         return []
 
     def one_of(self, parent: Data, keys: tuple[str, ...]) -> str | None:
         given = [key for key in keys if parent.get(key) is not None]
         if len(given) != 1:
-            self.problems.refuse(f"{_at(parent, *given[-1:])}Give exactly one of {', '.join(keys)}.")
+            self.problems.refuse(f"{line_of(parent, *given[-1:])}Give exactly one of {', '.join(keys)}.")
         return given[0] if given else None
 
     def keys(self, data: object, valid: tuple[str, ...] | None, what: str, place: str = "") -> Data:
@@ -300,14 +307,10 @@ class _Parser:
             if valid and key not in valid:
                 is_misplaced = "parameters" in valid and key in self.method.parameters
                 hint = "It is a parameter, so move it under `parameters`." if is_misplaced else nearest(key, valid)
-                self.problems.refuse_unless_lenient(f"{_at(data, key)}{key!r} is not {what}. {hint}")
+                self.problems.refuse_unless_lenient(f"{line_of(data, key)}{key!r} is not {what}. {hint}")
         for key, line in data.repeated if isinstance(data, Located) else ():
             self.problems.refuse_unless_lenient(f"line {line}: {key} is given again, and only this one would count.")
         return data
-
-
-def _at(data: object, key: object = None) -> str:
-    return f"line {data.lines.get(key, data.line)}: " if isinstance(data, Located) else ""
 
 
 def _number(value: object) -> Number | None:

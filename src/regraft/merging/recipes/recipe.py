@@ -97,6 +97,8 @@ class Recipe:
     chat_template: str | None = None
     architectures: Mapping[str, str] = field(default_factory=dict)
     """It has the class to take a model for, in place of the one in its config."""
+    places: Mapping[str, str] = field(default_factory=dict)
+    """It says where each model is first named."""
 
     @property
     def slices(self) -> list[RecipeSlice]:

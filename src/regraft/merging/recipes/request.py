@@ -13,8 +13,8 @@ from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, parse_versioned, validated
 from regraft.formats.receipt import RECEIPT, Receipt
 from regraft.merging.methods.registry import Method, find_method
-from regraft.merging.recipes.document import parse_yaml, read_yaml_text
-from regraft.options import DEFAULT_SHARD_SIZE, PathLike, parse_size, parse_weights
+from regraft.merging.recipes.document import parse_documents, read_yaml_text
+from regraft.options import DEFAULT_SHARD_SIZE, RECIPE_SUFFIXES, PathLike, parse_size, parse_weights
 from regraft.results import Record
 from regraft.tensors.value import File
 
@@ -41,7 +41,8 @@ class MergeOptions(Record):
 class MergeRequest:
     text: str
     """It is the recipe as YAML."""
-    data: object
+    documents: Sequence[object]
+    """It has the data of each stage. Most recipes have one."""
     label: str = "The recipe"
     refusal: str = "The recipe cannot be run"
     folders: tuple[str, ...] = ()
@@ -51,6 +52,12 @@ class MergeRequest:
     earlier: Receipt | None = None
     options: MergeOptions = field(default_factory=MergeOptions)
     """They are those of the earlier merge."""
+
+    @property
+    def data(self) -> object:
+        """It is the data of the stage without a name, or else of the last."""
+        unnamed = (data for data in self.documents if not (isinstance(data, Mapping) and "name" in data))
+        return next(unnamed, self.documents[-1] if self.documents else None)
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -71,10 +78,11 @@ class MergeRequest:
     ) -> "MergeRequest":
         has_options = any(option is not None for option in (weights, method, base)) or bool(parameters)
         models = [] if isinstance(given, Mapping) else [given] if isinstance(given, str | os.PathLike) else list(given)
-        recipes = [
-            path for path in map(Path, models) if path.suffix.lower() in (".yaml", ".yml") or path.name == RECEIPT
-        ]
-        if (isinstance(given, Mapping) or recipes) and (has_options or len(models) > 1):
+        has_receipt = any(Path(model).name == RECEIPT for model in models)
+        is_one_recipe = len(models) == 1 and Path(models[0]).suffix.lower() in RECIPE_SUFFIXES
+        if ((isinstance(given, Mapping) or is_one_recipe or has_receipt) and has_options) or (
+            has_receipt and models[1:]
+        ):
             raise RegraftError("A recipe names its own models, method and parameters. Give it alone, or give models.")
         if isinstance(given, Mapping):
             return cls.of_data(given)
@@ -87,7 +95,7 @@ class MergeRequest:
     @classmethod
     def of_data(cls, data: Mapping[str, Any]) -> "MergeRequest":
         plain = _plain(data)
-        return cls(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), plain)
+        return cls(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), [plain])
 
     @classmethod
     def of_file(cls, argument: PathLike) -> "MergeRequest":
@@ -109,7 +117,7 @@ class MergeRequest:
 
     @classmethod
     def _of_text(cls, text: str, label: str, folders: tuple[str, ...], file: Path) -> "MergeRequest":
-        return cls(text, parse_yaml(text, label), label, f"{label} cannot be run", folders, File.at(file, label))
+        return cls(text, parse_documents(text, label), label, f"{label} cannot be run", folders, File.at(file, label))
 
     @classmethod
     def of_models(
@@ -171,7 +179,7 @@ def _settings(parameters: Settings | None) -> Json:
             raise RegraftError(f"--set takes NAME=VALUE, such as density=0.5, not {setting!r}.")
         if name.strip() in settings:
             raise RegraftError(f"--set gives {name.strip()} twice. Give it once.")
-        settings[name.strip()] = parse_yaml(value, f"--set {name}")
+        settings[name.strip()] = next(iter(parse_documents(value, f"--set {name}")), None)
     return settings
 
 
