@@ -250,9 +250,3 @@ class TestOtherFormats:
         tiny.edit_json(base / "config.json", quantization_config={"quant_method": "aqlm"})
         with pytest.raises(RegraftError, match=r"quantised \(aqlm\)"):
             regraft.apply(base, adapter, out)
-
-    def test_gguf(self, tmp_path):
-        (tmp_path / "model-q4.gguf").write_bytes(b"GGUF" + bytes(60))
-        for argument in (tmp_path, tmp_path / "model-q4.gguf"):
-            with pytest.raises(RegraftError, match="is a GGUF file"):
-                regraft.inspect(argument)

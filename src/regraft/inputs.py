@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from regraft.adapters.adapter import Adapter, is_adapter, read_adapter
 from regraft.checkpoint.checkpoint import Checkpoint, Source
-from regraft.checkpoint.dequantise import dequantised
+from regraft.checkpoint.dequantise import dequantised, is_gguf
 from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.locations import locate, split_stack
 from regraft.engine.runner import Runner
@@ -63,6 +63,14 @@ def open_model(
         raise RegraftError(f"{first} is an adapter, not a model. Write BASE+{first} for the model that it makes.")
     base = dequantised(base, in_fp32=in_fp32 and not rest)
     return Model(os.fspath(argument), base, tuple(map(open_adapter, rest)), any_base)
+
+
+def open_gguf(argument: PathLike) -> Model:
+    """A GGUF as it is stored, whichever architecture it has."""
+    checkpoint = open_checkpoint(locate(argument))
+    if not is_gguf(checkpoint):
+        raise RegraftError(f"{checkpoint.label} is not a GGUF file.")
+    return Model(checkpoint.label, checkpoint, (), any_base=False)
 
 
 def open_adapter(argument: PathLike) -> Adapter:

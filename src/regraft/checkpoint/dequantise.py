@@ -8,6 +8,7 @@ from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import text_section
+from regraft.checkpoint.folders import GGUF_SUFFIX
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
 from regraft.formats.quantised_layouts import METHODS, CodedTensors, decode_weights, scheme_shown_by, unknown_format
@@ -27,8 +28,17 @@ def settings_of(config: Json) -> Json | None:
     return next((settings for settings in stated if settings and isinstance(settings, dict)), None)
 
 
+def is_gguf(checkpoint: Checkpoint) -> bool:
+    """Whether it was read from a GGUF file."""
+    return any(name.endswith(GGUF_SUFFIX) for source in checkpoint.sources[:1] for name in source.weights)
+
+
 def quantisation_of(checkpoint: Checkpoint) -> str | None:
     """The name of the scheme, if the tensors are codes."""
+    if is_gguf(checkpoint):
+        from regraft.checkpoint.gguf import GgufModel
+
+        return GgufModel.of(checkpoint).scheme
     shown = scheme_shown_by(checkpoint.tensors)
     if settings := _settings(checkpoint):
         return str(settings.get("quant_method") or shown or "an unnamed scheme")
@@ -38,6 +48,10 @@ def quantisation_of(checkpoint: Checkpoint) -> str | None:
 
 def dequantised(checkpoint: Checkpoint, *, in_fp32: bool = False) -> Checkpoint:
     """Weights decode to the model's own dtype, as they do when it runs, unless they are wanted `in_fp32`."""
+    if is_gguf(checkpoint):
+        from regraft.checkpoint.gguf import as_model
+
+        return as_model(checkpoint)
     if (scheme := quantisation_of(checkpoint)) is None:
         return checkpoint
     label, settings = checkpoint.label, _settings(checkpoint)

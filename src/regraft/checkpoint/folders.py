@@ -1,6 +1,7 @@
 """Opening a folder or a weights file as a checkpoint."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from regraft.formats.sidecar import SIDECAR
 from regraft.tensors.names import WRAPPERS, in_component, without_wrappers
 from regraft.tensors.value import File, Stored
 
+GGUF_SUFFIX = ".gguf"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _MODEL_ENTRIES = (
@@ -31,6 +33,7 @@ _MODEL_ENTRIES = (
 )
 DIFFUSERS_ADAPTER = "pytorch_lora_weights.safetensors"
 _ADAPTER_ENTRIES = (ADAPTER_WEIGHTS, "adapter_model.bin", DIFFUSERS_ADAPTER)
+_GGUF_PART = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-(?P<count>[0-9]{5})\.gguf")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -44,6 +47,9 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
         entry = choose_entry(names, label, prefer_adapter=prefer_adapter)
     else:
         names, entry = _files_beside(location), path.name
+
+    if entry.endswith(GGUF_SUFFIX):  # It holds its own config and tokenizer.
+        names = []
 
     folder = _FolderReader(location)
     weights, tensors = folder.read(entry)
@@ -138,7 +144,7 @@ class _FolderReader:
             places = read_index(self.location.folder / entry, self._typed(entry))
             index = {name: str(PurePosixPath(entry).parent / shard) for name, shard in places.items()}
         weights = {}
-        for shard in sorted(set(index.values())) or [entry]:
+        for shard in sorted(set(index.values())) or parts_of_gguf(entry):
             try:
                 weights[shard] = self._read(shard)
             except RegraftError as error:
@@ -201,13 +207,22 @@ def choose_entry(names: Collection[str], label: str, *, prefer_adapter: bool = F
         found = [name for name in names if sidefiles.matches(name, (pattern,)) and components.is_weights(name)]
         if shards := [name for name in found if sidefiles.matches(name, ("*-[0-9]*-of-[0-9]*.safetensors",))]:
             raise RegraftError(f"{label} has shards ({wording.listing(shards)}) but no index. Download the index too.")
-        if len(found) == 1 or (found and pattern == "*.gguf"):
+        if pattern == "*.gguf":  # A multimodal model's towers are in a file of their own.
+            found = sorted({parts_of_gguf(name)[0] for name in found if "mmproj" not in name or len(found) == 1})
+        if len(found) == 1:
             return found[0]
         if found:
             raise RegraftError(f"{label} has several weights files ({wording.listing(found)}). Name the one to use.")
     below = sorted({str(PurePosixPath(name).parent) for name in names if PurePosixPath(name).name in known})
     hint = f" These sub-folders do: {wording.listing(below)}." if below else ""
     raise RegraftError(f"{label} holds no weights: neither a safetensors file nor pytorch_model.bin.{hint}")
+
+
+def parts_of_gguf(name: str) -> list[str]:
+    """All the files of a split GGUF, from the name of any one. Any other file stands alone."""
+    if (part := _GGUF_PART.fullmatch(name)) is None or not int(part["count"]):
+        return [name]
+    return [f"{part['stem']}-{number:05}-of-{part['count']}.gguf" for number in range(1, int(part["count"]) + 1)]
 
 
 def read_index(path: Path, label: str) -> dict[str, str]:
@@ -241,6 +256,10 @@ def read_weights(path: Path, label: str) -> WeightsFile:
 def container_for(name: str) -> Container:
     if name == banks.VECTORS:
         return banks.Vectors()
+    if name.endswith(GGUF_SUFFIX):
+        from regraft.formats.gguf.file import Gguf
+
+        return Gguf()
     if not name.endswith(_PICKLE_SUFFIXES):
         return Safetensors()
     from regraft.formats.pickles import Pickle

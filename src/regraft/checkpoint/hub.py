@@ -108,8 +108,10 @@ def _download_model(
     entry = named or (
         "" if needs_none or is_pipeline else folders.choose_entry(names, label, prefer_adapter=prefer_adapter)
     )
-    if entry.endswith(".gguf"):
-        raise RegraftError(f"{label} holds GGUF files, which regraft does not read. Use the safetensors release.")
+    if entry.endswith(folders.GGUF_SUFFIX):
+        for part in folders.parts_of_gguf(entry):
+            folder.get(part)
+        return {}
     if sidefiles.MODULES in names:
         folder.get(sidefiles.MODULES)
     parts = {} if needs_none else components.candidates(list(filter(sidefiles.is_in_model_folder, names)), [entry])

@@ -19,7 +19,7 @@ _METADATA = "__metadata__"
 _DTYPE_OF_CODE = {dtype.code: name for name, dtype in DTYPES.items()}
 _OTHER_CONTENTS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights. Run `git lfs pull`.",
-    b"GGUF": "is a GGUF file, which regraft does not read. Use the model's safetensors release.",
+    b"GGUF": "is a GGUF file. Give it a name that ends in .gguf.",
     b"<!doctype": "is a web page, not the weights. Download it again.",
     b"<html": "is a web page, not the weights. Download it again.",
 }
@@ -38,14 +38,14 @@ class Safetensors(Container):
         return read_safetensors(file)
 
 
-def refuse_other_contents(file: File) -> None:
+def refuse_other_contents(file: File, expected: bytes = b"") -> None:
     """Name the things that are commonly found where weights should be."""
     with file.open() as handle:
         start = handle.read(64)
     if not start:
         raise DamagedFileError(f"{file.label} is empty.")
     for magic, explanation in _OTHER_CONTENTS.items():
-        if start.lower().startswith(magic.lower()):
+        if magic != expected and start.lower().startswith(magic.lower()):
             raise RegraftError(f"{file.label} {explanation}")
 
 
@@ -57,7 +57,7 @@ def read_safetensors(file: File) -> WeightsFile:
             raise RegraftError(f"{file.label} is not a safetensors file: it does not start with a header's length.")
         handle.seek(0)
         header = handle.read(_LENGTH_BYTES + length)
-    _require_size(file, _LENGTH_BYTES + length)
+    require_size(file, _LENGTH_BYTES + length)
     try:
         entries = _entries(header)
         refs = sorted(_refs(file, entries, len(header)), key=lambda ref: (ref.offset, ref.spec.nbytes))
@@ -68,9 +68,7 @@ def read_safetensors(file: File) -> WeightsFile:
             end += ref.spec.nbytes
     except (ValueError, RecursionError) as error:
         raise DamagedFileError(f"{file.label} has a damaged header: {error}.") from None
-    _require_size(file, end)
-    if file.size > end:
-        raise DamagedFileError(f"{file.label} has {wording.size(file.size - end)} after its last tensor.")
+    require_size(file, end, most=end)
     stated = entries.get(_METADATA)
     metadata = {key: text for key, text in stated.items() if isinstance(text, str)} if isinstance(stated, dict) else {}
     return WeightsFile(file, header, {ref.name: ref for ref in refs}, metadata)
@@ -100,7 +98,9 @@ def encode_header(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None 
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
-def _require_size(file: File, needed: int) -> None:
+def require_size(file: File, needed: int, most: int | None = None) -> None:
+    if most is not None and file.size > most:
+        raise DamagedFileError(f"{file.label} has {wording.size(file.size - most)} after its last tensor.")
     if file.size < needed:
         raise DamagedFileError(
             f"{file.label} is truncated: it ends at {wording.size(file.size)}, {wording.size(needed - file.size)} "

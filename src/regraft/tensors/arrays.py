@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.tensors.reader import Reader
+from regraft.tensors.spec import Spec
 from regraft.tensors.value import Bytes, Raw, Tiled, Value
 
 Singles = NDArray[np.float32]
@@ -17,10 +18,13 @@ Singles = NDArray[np.float32]
 
 def read_singles(reader: Reader, value: Value, span: range | None = None) -> Singles:
     """Some or all elements in fp32, flat. The caller must not change them."""
-    data = value.read_raw(reader, range(value.spec.numel) if span is None else span)
-    if value.spec.dtype == "bfloat16":
+    return as_singles(value.read_raw(reader, range(value.spec.numel) if span is None else span), value.spec.dtype)
+
+
+def as_singles(data: Bytes, dtype: str) -> Singles:
+    if dtype == "bfloat16":
         return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-    return data.view(value.spec.dtype).astype(np.float32, copy=False)
+    return data.view(dtype).astype(np.float32, copy=False)
 
 
 def rounded_bytes(values: Singles, dtype: str) -> Bytes:
@@ -68,3 +72,41 @@ def transposed(value: Value) -> Value:
         return value.stack
     *leading, rows, columns = value.spec.shape
     return Transposed(value.spec.as_shape(*leading, columns, rows), value)
+
+
+@dataclass(frozen=True)
+class Spliced(Raw):
+    """Runs of other values' elements, one after another, in any shape. All have one dtype."""
+
+    runs: tuple[tuple[Value, range], ...]
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
+        parts, start = [], 0
+        for value, run in self.runs:
+            if inside := run[max(span.start - start, 0) : max(span.stop - start, 0)]:
+                parts.append(value.read_raw(reader, inside))
+            start += len(run)
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
+
+
+def reshaped(value: Value, shape: tuple[int, ...], start: int = 0) -> Value:
+    """As many of the elements from `start` on as fill this shape."""
+    spec = value.spec.as_shape(*shape)
+    if isinstance(value, Spliced) and len(value.runs) == 1:
+        value, start = value.runs[0][0], value.runs[0][1].start + start
+    return value if spec == value.spec else Spliced(spec, ((value, range(start, start + spec.numel)),))
+
+
+@dataclass(frozen=True)
+class Constant(Raw):
+    """A small tensor that is computed while planning."""
+
+    data: bytes
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> Constant:
+        return cls(Spec(array.dtype.name, array.shape), array.tobytes())
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
+        size = self.spec.itemsize
+        return np.frombuffer(self.data, np.uint8)[span.start * size : span.stop * size].copy()

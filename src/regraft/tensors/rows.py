@@ -31,6 +31,11 @@ class Rows(Tiled, Raw):
         width, itemsize = self.tile, self.spec.itemsize
         first, last = span.start // width, span.stop // width
         owners, rows = np.frombuffer(self.picks, np.int64).reshape(-1, 2)[first:last].T
+        low, high = int(rows.min()), int(rows.max()) + 1
+        if owners[0] != ZERO and (owners == owners[0]).all() and high - low <= 2 * len(rows):
+            # Rows that are shuffled among their neighbours are quicker to read together than one by one.
+            near = self.sources[owners[0]].read_raw(reader, range(low * width, high * width))
+            return near.reshape(high - low, -1).take(rows - low, axis=0)
         table = np.zeros((last - first, width * itemsize), np.uint8)
         breaks = np.flatnonzero((np.diff(owners) != 0) | (np.diff(rows) != 1)) + 1
         for start, stop in pairwise([0, *breaks.tolist(), last - first]):

@@ -1,0 +1,257 @@
+"""A `tokenizer.json` as GGUF's keys, and back."""
+
+import json
+import random
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from gguf import TokenType
+from tokenizers import Tokenizer
+
+from regraft.errors import RegraftError
+from regraft.formats.gguf.file import Metadata
+from regraft.formats.jsonfiles import Json
+
+PREFIX = "tokenizer.ggml."
+TEMPLATE = "tokenizer.chat_template"
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+"""transformers' name for each special token, and GGUF's."""
+STOPS = ("eos", "eot", "eom")
+"""llama.cpp stops at the tokens of these roles."""
+
+_SPACE = "▁"
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+# llama.cpp's converter hides these from the output even where the tokenizer does not call them special.
+_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
+_ADDED_SCORE, _NEVER_MERGED = -1000.0, -1e9
+
+_SUFFIXES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_SUFFIXES}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(digits: str, suffix: str) -> str:
+    words = rf"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+class Splitting(NamedTuple):
+    """A rule for cutting text into words, of those that llama.cpp has built in."""
+
+    patterns: tuple[str, ...]
+    takes_whole_words: bool = False
+    """Whether a word that is a token skips the merges."""
+    aliases: tuple[str, ...] = ()
+
+
+_SPLITTINGS = {
+    "gpt-2": Splitting((_GPT2,), aliases=("phi-2", "mpt", "olmo", "jais", "exaone4")),
+    "smollm": Splitting((r"\p{N}", _GPT2), aliases=("starcoder", "refact", "command-r", "exaone", "minerva-7b")),
+    "llama-bpe": Splitting((_words(r"\p{N}{1,3}"),), True, ("llama3", "llama-v3", "falcon3")),
+    "dbrx": Splitting((_words(r"\p{N}{1,3}"),), aliases=("smaug-bpe",)),
+    "qwen2": Splitting((_words(r"\p{N}"),), aliases=("deepseek-r1-qwen", "stablelm2", "megrez")),
+    "qwen35": Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),)),
+    "tekken": Splitting((_cased_words(r"\p{N}", ""),), True, ("pixtral",)),
+    "gpt-4o": Splitting((_cased_words(r"\p{N}{1,3}", f"{_SUFFIXES}?"),), aliases=("llama4",)),
+    "deepseek-v3": Splitting(
+        (
+            r"\p{N}{1,3}",
+            "[\u4e00-\u9fa5\u3040-\u30ff]+",
+            rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+"
+            rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+        )
+    ),
+}
+
+
+def tokens_of(tokenizer: Json) -> dict[int, str]:
+    vocabulary = tokenizer["model"]["vocab"]
+    if isinstance(vocabulary, list):
+        tokens = {index: piece for index, (piece, _) in enumerate(vocabulary)}
+    else:
+        tokens = {index: token for token, index in vocabulary.items()}
+    return tokens | {token["id"]: token["content"] for token in tokenizer.get("added_tokens") or ()}
+
+
+def fields_of(tokenizer: Json, rows: int, scores: Mapping[str, float], label: str) -> Metadata:
+    """The tokens and the rules. `scores` are those of a SentencePiece file beside it, if there is one."""
+    model, tokens = tokenizer["model"], tokens_of(tokenizer)
+    if model.get("type", "BPE") != "BPE" or model.get("end_of_word_suffix") or model.get("continuing_subword_prefix"):
+        raise _refusal(label, "it is neither byte-level nor SentencePiece BPE")
+    added = {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
+    if any(index >= rows and index not in added for index in tokens):
+        raise RegraftError(f"{label} has {len(tokens):,} tokens but {rows:,} embedding rows. Run `regraft audit`.")
+    texts = [tokens.get(index, f"[PAD{index}]") for index in range(rows)]
+    types = np.array([TokenType.NORMAL if index in tokens else TokenType.UNUSED for index in range(rows)], np.int32)
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    splitter = _without_vocabulary(tokenizer.get("normalizer"), tokenizer.get("pre_tokenizer"))
+    fields: Metadata
+    if model.get("byte_fallback"):
+        fields = {"model": "llama", "pre": "default", "add_space_prefix": _adds_space(splitter, label)}
+        fields["scores"] = _scores(texts, pairs, scores, tokens.keys() - model["vocab"].values())
+        types[[index for index, text in enumerate(texts) if _BYTE.fullmatch(text)]] = TokenType.BYTE
+    else:
+        fields = {"model": "gpt2", "pre": _splitting_of(splitter, bool(model.get("ignore_merges")), label)}
+        fields["merges"] = [" ".join(pair) for pair in pairs]
+    for index, token in added.items():
+        if index < rows and (token.get("special") or _LOOKS_SPECIAL.fullmatch(texts[index])):
+            types[index] = TokenType.CONTROL
+        elif index < rows:
+            types[index] = TokenType.USER_DEFINED
+            texts[index] = texts[index].replace(_SPACE, " ") if model.get("byte_fallback") else texts[index]
+    fields |= {"tokens": texts, "token_type": types}
+    return {PREFIX + key: value for key, value in fields.items()}
+
+
+def framing_tokens(tokenizer: Json) -> tuple[list[str], list[str]]:
+    """The tokens that it puts before and after a text."""
+    processor = tokenizer.get("post_processor") or {}
+    for step in processor.get("processors", [processor]):
+        if step.get("type") == "TemplateProcessing":
+            pieces = [piece.get("SpecialToken", {}).get("id") for piece in step["single"]]
+            return pieces[: pieces.index(None)], pieces[pieces.index(None) + 1 :]
+        if "cls" in step:
+            return step["cls"][:1], step["sep"][:1]
+    return [], []
+
+
+def tokenizer_of(fields: Metadata) -> tuple[Json, Json] | None:
+    """`tokenizer.json` and `tokenizer_config.json`; None for a tokenizer of a kind that is not known here."""
+    stated = {key.removeprefix(PREFIX): value for key, value in fields.items() if key.startswith(PREFIX)}
+    tokens, types = stated.get("tokens", []), stated.get("token_type", ())
+    if not len(tokens) or len(types) != len(tokens):
+        return None
+    used = [index for index in range(len(tokens)) if types[index] != TokenType.UNUSED]
+    vocabulary = {token: index for index, token in enumerate(tokens[: used[-1] + 1])}
+    rule = next((rule for name, rule in _SPLITTINGS.items() if stated.get("pre") in (name, *rule.aliases)), None)
+    special = {
+        f"{role}_token": tokens[index]
+        for role, name in ROLES.items()
+        if (index := stated.get(f"{name}_token_id", -1)) in range(len(tokens))
+    }
+    is_sentencepiece = stated.get("model") == "llama" and len(stated.get("scores", ())) == len(tokens)
+    if is_sentencepiece:
+        tokenizer = _sentencepiece(vocabulary, stated, special.get("unk_token"))
+    elif stated.get("model") == "gpt2" and rule and "merges" in stated:
+        model = {"vocab": vocabulary, "merges": stated["merges"], "ignore_merges": rule.takes_whole_words}
+        tokenizer = {"model": {"type": "BPE"} | model, "pre_tokenizer": _pre_tokenizer(rule), "decoder": _BYTE_LEVEL}
+    else:
+        return None
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    tokenizer["added_tokens"] = [
+        {"id": index, "content": tokens[index], "special": bool(types[index] != TokenType.USER_DEFINED), **flags}
+        for index in used
+        if types[index] in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+    ]
+    adds_bos = stated.get("add_bos_token", is_sentencepiece or bool(rule and rule.takes_whole_words))
+    before, after = special.get("bos_token") if adds_bos else None, special.get("eos_token")
+    tokenizer["post_processor"] = _framing(before, after if stated.get("add_eos_token") else None, vocabulary)
+    return {"version": "1.0"} | tokenizer, {"tokenizer_class": "PreTrainedTokenizerFast", **special}
+
+
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+
+
+def _refusal(label: str, cause: str) -> RegraftError:
+    return RegraftError(
+        f"llama.cpp cannot be given the tokenizer of {label}: {cause}. If there is a GGUF of a model with the same "
+        "tokens, name it with --like."
+    )
+
+
+def _pre_tokenizer(rule: Splitting) -> Json:
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    steps = [split | {"pattern": {"Regex": pattern}} for pattern in rule.patterns]
+    return {"type": "Sequence", "pretokenizers": [*steps, _BYTE_LEVEL]}
+
+
+def _without_vocabulary(normalizer: Json | None, pre_tokenizer: Json | None) -> Tokenizer:
+    model = {"type": "BPE", "vocab": {}, "merges": []}
+    return Tokenizer.from_str(json.dumps({"model": model, "normalizer": normalizer, "pre_tokenizer": pre_tokenizer}))
+
+
+def _split(splitter: Tokenizer, text: str) -> list[str]:
+    text = splitter.normalizer.normalize_str(text) if splitter.normalizer else text
+    return [word for word, _ in splitter.pre_tokenizer.pre_tokenize_str(text)] if splitter.pre_tokenizer else [text]
+
+
+@cache
+def _probe() -> str:
+    """Every kind of character that a rule may tell apart, next to every other. It is in NFC, as nearly all text is."""
+    kinds = [*"aZé7٣² \t\n\r/.!_$(“中あカ한я😀", "  ", "x\u0301", "कि", "'s", "'LL", "12345", "ab", "CD", "\u00a0", "ﬁ"]
+    return "a" + "".join(random.Random(0).choices(kinds, k=6000))
+
+
+def _splitting_of(splitter: Tokenizer, takes_whole_words: bool, label: str) -> str:
+    """The rule is told by what it does, so neither its spelling nor a changed vocabulary matters."""
+    words = _split(splitter, _probe())
+    for name, rule in sorted(_SPLITTINGS.items(), key=lambda item: item[1].takes_whole_words != takes_whole_words):
+        if _split(_without_vocabulary(None, _pre_tokenizer(rule)), _probe()) == words:
+            return name
+    raise _refusal(label, "it splits text by none of the rules that regraft knows llama.cpp to have")
+
+
+def _adds_space(splitter: Tokenizer, label: str) -> bool:
+    text, expected = "".join(_split(splitter, _probe())), _probe().replace(" ", _SPACE)
+    if text not in (expected, _SPACE + expected):
+        raise _refusal(label, "it normalises text in a way that llama.cpp does not")
+    return text != expected
+
+
+def _scores(texts: Sequence[str], pairs: Sequence[Sequence[str]], stated: Mapping[str, float], added: set[int]) -> Any:
+    """llama.cpp merges the pair whose token scores highest, so a merge's rank can stand for a score."""
+    ranks: dict[str, float] = {}
+    for rank, pair in enumerate(pairs):
+        ranks.setdefault("".join(pair), -rank)
+    if stated and stated.keys() >= ranks.keys():
+        return np.array([stated.get(text, _ADDED_SCORE) for text in texts], np.float32)
+    scores = np.array([ranks.get(text, _NEVER_MERGED) for text in texts], np.float32)
+    scores[[index for index in added if index < len(texts)]] = _ADDED_SCORE
+    return scores
+
+
+def _sentencepiece(vocabulary: Mapping[str, int], stated: Metadata, unknown: str | None) -> Json:
+    tokens, scores = stated["tokens"], stated["scores"]
+    normal = [
+        int(index) for index in np.argsort(-scores, kind="stable") if stated["token_type"][index] == TokenType.NORMAL
+    ]
+
+    def merges() -> Iterator[tuple[str, str]]:
+        for token in (tokens[index] for index in normal):
+            halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
+            yield from (pair for pair in halves if pair[0] in vocabulary and pair[1] in vocabulary)
+
+    model = {"type": "BPE", "vocab": vocabulary, "merges": list(merges()), "byte_fallback": True, "unk_token": unknown}
+    escaping = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
+    decoding: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
+    decoding += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if stated.get("add_space_prefix", True):
+        escaping.insert(0, {"type": "Prepend", "prepend": _SPACE})
+        decoding.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "model": model,
+        "normalizer": {"type": "Sequence", "normalizers": escaping},
+        "decoder": {"type": "Sequence", "decoders": decoding},
+    }
+
+
+def _framing(before: str | None, after: str | None, vocabulary: Mapping[str, int]) -> Json:
+    def framed(sequence: str) -> list[Json]:
+        pieces = [("SpecialToken", before), ("Sequence", sequence), ("SpecialToken", after)]
+        return [{kind: {"id": name, "type_id": 0}} for kind, name in pieces if name]
+
+    listed = {token: {"id": token, "ids": [vocabulary[token]], "tokens": [token]} for token in (before, after) if token}
+    return {
+        "type": "TemplateProcessing",
+        "single": framed("A"),
+        "pair": framed("A") + framed("B"),
+        "special_tokens": listed,
+    }
