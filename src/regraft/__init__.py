@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from regraft.commands.extract import extract
     from regraft.commands.inspect import inspect
     from regraft.commands.merge import merge
+    from regraft.commands.quantize import quantize
     from regraft.commands.report import report
     from regraft.commands.sae import sae_bank, sae_scan, sae_score, sae_show
     from regraft.commands.soup import soup
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from regraft.lora.results import ApplyResult, BindResult, CheckResult, ConvertResult, ExtractResult, RewriteResult
     from regraft.merging.methods.registry import merge_method
     from regraft.merging.results import MergeResult
+    from regraft.quantizing.results import QuantizeResult
     from regraft.sae.dataset import Bank
     from regraft.sae.results import BankResult, ScanResult, ScoreResult, ShowResult
     from regraft.views.report import ReportResult
@@ -57,6 +59,7 @@ __all__ = [
     "ExtractResult",
     "InspectResult",
     "MergeResult",
+    "QuantizeResult",
     "RegraftError",
     "ReportResult",
     "RewriteResult",
@@ -83,6 +86,7 @@ __all__ = [
     "inspect",
     "merge",
     "merge_method",
+    "quantize",
     "report",
     "sae_bank",
     "sae_scan",
@@ -106,6 +110,7 @@ _HOMES = {
     "commands.extract": ["extract"],
     "commands.inspect": ["inspect"],
     "commands.merge": ["merge"],
+    "commands.quantize": ["quantize"],
     "commands.report": ["report"],
     "commands.sae": ["sae_bank", "sae_scan", "sae_score", "sae_show"],
     "commands.soup": ["soup"],
@@ -119,6 +124,7 @@ _HOMES = {
     "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ConvertResult", "ExtractResult", "RewriteResult"],
     "merging.methods.registry": ["merge_method"],
     "merging.results": ["MergeResult"],
+    "quantizing.results": ["QuantizeResult"],
     "sae.dataset": ["Bank"],
     "sae.results": ["BankResult", "ScanResult", "ScoreResult", "ShowResult"],
     "views.report": ["ReportResult"],

@@ -26,6 +26,7 @@ VIEWS = {
     "soup": "calibration.show_soup",
     "transplant": "vocab.show_transplant",
     "audit": "vocab.show_audit",
+    "quantize": "quantizing.show_quantize",
     "sae scan": "sae.show_scan",
     "sae bank": "sae.show_bank",
     "sae score": "sae.show_score",

@@ -1,0 +1,123 @@
+"""`regraft quantize`."""
+
+import os
+from typing import Annotated
+
+import regraft
+from regraft.errors import RegraftError
+from regraft.options import (
+    AUTO,
+    DEFAULT_SEED,
+    DEFAULT_SHARD_SIZE,
+    DEFAULT_TOKENS,
+    MODEL_FORMS,
+    SELF,
+    AnyBase,
+    Argument,
+    Device,
+    DryRun,
+    MaxTokens,
+    Memory,
+    Option,
+    Output,
+    Overwrite,
+    PathLike,
+    Ray,
+    Resume,
+    Seed,
+    ShardSize,
+    TrustRemoteCode,
+    Workers,
+    command,
+    parse_size,
+    require_tokens,
+)
+
+_MIXES = ("Q4_0", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0")
+_TYPES = (*_MIXES, "F16", "BF16", "F32", "fp8", "w4a16")
+_SPELLINGS = {name.upper(): name for name in _TYPES} | {
+    "Q4_K": "Q4_K_M",
+    "Q5_K": "Q5_K_M",
+    "FP16": "F16",
+    "FP32": "F32",
+}
+
+
+@command("regraft quantize base/+adapter/ --to Q4_K_M --text self -o out/")
+def quantize(
+    model: Annotated[PathLike, Argument("MODEL", MODEL_FORMS)],
+    output: Output,
+    *,
+    to: Annotated[str | None, Option("TYPE", f"{', '.join(_TYPES[:-2])} for GGUF; fp8 or w4a16 for vLLM.")] = None,
+    text: Annotated[
+        PathLike | None,
+        Option("FILE|self", "Fit the rounding to this text, or to text that MODEL writes, and report the KL."),
+    ] = None,
+    budget: Annotated[
+        int | str | None, Option("SIZE", "The most that the GGUF may take. Each tensor's type is chosen by its effect.")
+    ] = None,
+    like: Annotated[
+        PathLike | None, Option("FILE.gguf", "A GGUF of the base, which shows the mapping, and without --to the types.")
+    ] = None,
+    base: Annotated[PathLike | None, Option("MODEL", "The model that the --like file was made from.")] = None,
+    max_tokens: MaxTokens = DEFAULT_TOKENS,
+    any_base: AnyBase = False,
+    shard_size: ShardSize = DEFAULT_SHARD_SIZE,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    device: Device = AUTO,
+    workers: Workers = None,
+    memory: Memory = None,
+    ray: Ray = None,
+    seed: Seed = DEFAULT_SEED,
+    trust_remote_code: TrustRemoteCode = False,
+) -> "regraft.QuantizeResult":
+    """Write a model as GGUF for llama.cpp and Ollama, or as fp8 or w4a16 for vLLM and transformers."""
+    from regraft.workspace import Workspace
+
+    with Workspace("quantize", locals()) as work:
+        from regraft.data.text import read_text
+        from regraft.inputs import open_gguf, open_model
+        from regraft.quantizing.results import LEAST_TOKENS
+
+        to = _checked_type(to, has_budget=budget is not None, has_template=like is not None)
+        if base is not None and like is None:
+            raise RegraftError("--base names the model that a --like file was made from, so it needs --like.")
+        budget = None if budget is None else parse_size(budget, "--budget")
+        shard_size = parse_size(shard_size, "--shard-size")
+        text = SELF if budget and text is None else text
+        require_tokens(max_tokens, LEAST_TOKENS)
+        file = None if text is None else read_text(text, LEAST_TOKENS)
+        work.add_files("text", file)
+        opened = open_model(model, any_base=any_base, in_fp32=True, work=work)
+        work.add_model("model", opened, fingerprinted=False)
+        original = None if base is None else open_model(base, any_base=any_base, in_fp32=True, work=work)
+        template = None if like is None else open_gguf(like)
+        for role, reference in (("base", original), ("like", template)):
+            if reference:
+                work.add_model(role, reference, fingerprinted=False, is_accounted=False)
+        work.set_output(output)
+        with work.hashing(value for source in opened.sources for value in source.stored):
+            from regraft.checkpoint.gguf import GgufModel
+            from regraft.quantizing.quantize import QuantizeRequest, quantize_model
+
+        options = {"to": to, "budget": budget, "like": like and os.fspath(like), "text": text and os.fspath(text)}
+        options |= {} if text is None else {"max_tokens": max_tokens, "seed": seed}
+        header = GgufModel.of(template.base) if template else None
+        request = QuantizeRequest(to, text is not None, file, max_tokens, budget, shard_size, header, original)
+        return quantize_model(work, opened, request, options)
+
+
+def _checked_type(to: str | None, *, has_budget: bool, has_template: bool) -> str | None:
+    if to is None:
+        if has_budget or has_template:
+            return None
+        raise RegraftError("Say what to write, such as --to Q4_K_M for llama.cpp, or --to fp8 for vLLM.")
+    if (name := _SPELLINGS.get(str(to).strip().upper())) is None:
+        raise RegraftError(f"--to must be one of {', '.join(_TYPES)}, not {to!r}.")
+    if has_budget and name not in _MIXES:
+        raise RegraftError(f"--budget chooses among GGUF's quantised types, so it does not go with --to {name}.")
+    if has_template and name.islower():
+        raise RegraftError(f"--like is for writing GGUF, so it does not go with --to {name}.")
+    return name

@@ -1,0 +1,188 @@
+"""`regraft quantize`: choosing each tensor's type, rounding it, and publishing the output."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.dequantise import is_gguf
+from regraft.checkpoint.gguf import GgufModel
+from regraft.data.text import TextFile
+from regraft.engine.writer import Tallies
+from regraft.formats.receipt import Entry
+from regraft.inputs import Model
+from regraft.quantizing import mixes
+from regraft.quantizing.encoders import ENERGY, ERROR
+from regraft.quantizing.export import Export, Types
+from regraft.quantizing.results import COMPRESSED_TENSORS, HeldOut, QuantizedTensor, QuantizeResult
+from regraft.quantizing.survival import made_from_codes, widened
+from regraft.quantizing.to_gguf import GgufExport, declared_conversion, gguf_export
+from regraft.tensors.spec import main_dtype
+from regraft.tensors.value import Value
+from regraft.workspace import Workspace
+
+_USUAL_MIX = "Q4_K_M"
+
+
+@dataclass(frozen=True)
+class QuantizeRequest:
+    to: str | None
+    """None leaves the types to the template or the budget."""
+    uses_text: bool
+    text: TextFile | None
+    """None stands for text that the model generates."""
+    max_tokens: int
+    budget: int | None
+    shard_size: int
+    template: GgufModel | None
+    base: Model | None
+    """The model that the template was made from."""
+
+
+def quantize_model(
+    work: Workspace, model: Model, request: QuantizeRequest, options: Mapping[str, Any]
+) -> QuantizeResult:
+    checkpoint = work.load(model)
+    work.use_torch_for(checkpoint.tensors.values())
+    export, types = _export_of(work, model, checkpoint, request)
+    surviving: dict[str, float] = {}
+    if model.base.sources[0].decoded:
+        types, surviving = widened(work, export, model.base, types)
+    elif any(map(export.encoder_of, types.values())):
+        work.warnings += made_from_codes(model.base)
+    tallies: Tallies = {}
+    held_out = None
+    if request.uses_text:
+        types, stored, tallies, held_out = _with_text(work, model, export, types, request, surviving)
+    else:
+        stored = _nearest(export, types) | _copied(model, export, types)
+
+    plan = export.plan(types, stored)
+    work.require_memory("Quantising", plan.need)
+    written = None if work.dry_run else work.write(plan)
+    tallies |= written.tallies if written else {}
+    tensors = [
+        QuantizedTensor(
+            name=name,
+            type=types[name],
+            elements=math.prod(export.routes[name].shape),
+            size=value.spec.nbytes,
+            error=_error(tallies, [name]) if written else None,
+            surviving=surviving.get(name),
+        )
+        for name, value in stored.items()
+    ]
+    result = QuantizeResult(
+        model=model.label,
+        output=work.target.label,
+        to=request.to if request.to and not request.budget else "mixed",
+        dry_run=work.dry_run,
+        size=plan.nbytes,
+        error=_error(tallies, list(stored)) if written else None,
+        tensors=tensors,
+        dropped=list(export.dropped),
+        held_out=held_out,
+        has_chat_template=bool(checkpoint.chat_templates),
+        **export.summary,
+    )
+    return work.publish(written or plan, _account(export, types), result, options)
+
+
+def _export_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: QuantizeRequest) -> tuple[Export, Types]:
+    if request.to and request.to in COMPRESSED_TENSORS:
+        work.use_torch()
+        from regraft.quantizing.to_compressed_tensors import compressed_export
+
+        stated = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+        dtype = (
+            stated
+            if stated in ("float16", "bfloat16")
+            else main_dtype(value.spec for value in model.base.tensors.values())
+        )
+        compressed = compressed_export(work, checkpoint, request.to, dtype, request.shard_size)
+        return compressed, dict.fromkeys(compressed.routes, request.to)
+
+    template, mix = request.template, request.to or _USUAL_MIX
+    file_type: int = gguf.LlamaFileType["ALL_F32" if mix == "F32" else f"MOSTLY_{mix}"].value
+    if template is None:
+        conversion = declared_conversion(work, checkpoint)
+    else:
+        from regraft.quantizing.like import conversion_like, types_like
+
+        base = work.load(request.base) if request.base else model.base if model.adapters else None
+        conversion = conversion_like(work, checkpoint, base, template)
+    types = mixes.types_in_mix(mix, {name: route.shape for name, route in conversion.routes.items()}, conversion.fields)
+    if template and not (request.to or request.budget):
+        types, file_type = (
+            types_like(work, template, conversion.routes),
+            template.fields.get("general.file_type", file_type),
+        )
+    elif template and {stored.name for stored in template.types.values()} != {"F32"}:
+        # llama.cpp computes with some matrices of some families only in fp32, and the template shows which.
+        types |= {name: "F32" for name, stored in template.types.items() if name in types and stored.name == "F32"}
+    return gguf_export(work, checkpoint, conversion, file_type, template.fields if template else {}), types
+
+
+def _with_text(
+    work: Workspace,
+    model: Model,
+    export: Export,
+    types: Types,
+    request: QuantizeRequest,
+    surviving: Mapping[str, float],
+) -> tuple[Types, dict[str, Value], Tallies, HeldOut | None]:
+    work.use_torch()
+    from regraft.quantizing import budget, text
+
+    choices = budget.choices_for(export, types, request.to or _USUAL_MIX) if request.budget else {}
+    choices = {name: kinds for name, kinds in choices.items() if name not in surviving}
+    spare = budget.spare_bytes(export, types, choices, request.budget) if request.budget else 0
+    with text.open_model(work, export, request.text, request.max_tokens) as running:
+        if work.dry_run:
+            types = {**types, **{name: kinds[0] for name, kinds in choices.items()}}
+            return types, _nearest(export, types), {}, None
+        trial = text.trial_on(work, export, running, request.text, request.max_tokens)
+        if choices:
+            types = {**types, **budget.types_by_effect(trial, choices, spare)}
+        copied = _copied(model, export, types)
+        return types, *text.fit(trial, types, _nearest(export, types) | copied, copied)
+
+
+def _nearest(export: Export, types: Types) -> dict[str, Value]:
+    return {name: export.encode(name, types[name]) for name in export.routes}
+
+
+def _copied(model: Model, export: Export, types: Types) -> dict[str, Value]:
+    """The unchanged tensors of a GGUF that keep their types. Rounding them again would move them."""
+    if not (isinstance(export, GgufExport) and is_gguf(model.base)):
+        return {}
+    original, tensors = GgufModel.of(model.base), export.checkpoint.tensors
+    return {
+        name: original.stored[name]
+        for name, route in export.routes.items()
+        if original.types.get(name) == (types[name], route.shape)
+        and all(tensors[source] == model.base.tensors.get(source) for source in route.sources)
+    }
+
+
+def _error(tallies: Tallies, names: list[str]) -> float:
+    error, energy = (sum(tallies.get((name, measure), 0) for name in names) for measure in (ERROR, ENERGY))
+    return math.sqrt(error / energy) if energy else 0.0
+
+
+def _account(export: Export, types: Types) -> list[Entry]:
+    reasons: dict[str, list[str]] = {}
+    for name, route in export.routes.items():
+        for source in route.sources:
+            reasons.setdefault(source, []).append(f"{name} as {types[name]}")
+    return [
+        Entry(tensor=name, action="dropped", reason=export.dropped[name])
+        if name in export.dropped
+        else Entry(tensor=name, action="converted", reason=f"It is in {' and '.join(reasons[name])}.")
+        if name in reasons
+        else Entry(tensor=name, action="copied")
+        for name in export.checkpoint.tensors
+    ]

@@ -1,0 +1,49 @@
+"""What `regraft quantize` returns."""
+
+from regraft.results import Record, Result
+
+LEAST_TOKENS = 256
+COMPRESSED_TENSORS = ("fp8", "w4a16")
+
+
+class QuantizedTensor(Record):
+    name: str
+    """As the output has it."""
+    type: str
+    elements: int
+    size: int
+    error: float | None = None
+    """The norm of what rounding changed, over that of the weights. A dry run has none."""
+    surviving: float | None = None
+    """Where an adapter was added to dequantised weights: the share of its change that rounding keeps."""
+
+
+class HeldOut(Record):
+    """The mean KL divergence from the unquantised model, on text that nothing was fitted to."""
+
+    kl: float
+    nearest_kl: float
+    """With the same types, and every weight rounded to the nearest code as without text."""
+    tokens: int
+    fitted_tokens: int
+
+
+class QuantizeResult(Result):
+    model: str
+    output: str
+    to: str
+    dry_run: bool
+    size: int
+    """Of the output, without its receipt."""
+    error: float | None
+    tensors: list[QuantizedTensor]
+    dropped: list[str]
+    held_out: HeldOut | None = None
+    architecture: str | None = None
+    """GGUF's name for it."""
+    stop_tokens: list[str] = []
+    has_chat_template: bool = False
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * sum(tensor.size for tensor in self.tensors) / sum(tensor.elements for tensor in self.tensors)

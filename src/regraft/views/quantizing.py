@@ -1,0 +1,44 @@
+"""The result of `quantize`, for the terminal."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from regraft import wording
+from regraft.quantizing.results import HeldOut, QuantizeResult
+from regraft.views.text import facts, names, next_step, text
+
+
+def show_quantize(result: QuantizeResult) -> Iterator[RenderableType]:
+    form = f"GGUF ({result.architecture}, {result.to})" if result.architecture else f"compressed-tensors ({result.to})"
+    action = "Dry run: would write" if result.dry_run else "Wrote"
+    yield text(f"{action} {result.output}: {wording.size(result.size)} of {form}", "bold")
+    counts = ", ".join(
+        f"{count:,} {name}" for name, count in Counter(tensor.type for tensor in result.tensors).most_common()
+    )
+    rows = [
+        ("tensors", f"{counts}; {result.bits_per_weight:.2f} bits a weight"),
+        ("weight error", _errors(result)),
+        ("held-out KL", result.held_out and _divergence(result.held_out)),
+        ("dropped", names(result.dropped)),
+        ("stops at", " ".join(result.stop_tokens)),
+        ("chat template", "the model's own" if result.has_chat_template else "none"),
+    ]
+    yield facts(rows)
+    if not result.dry_run:
+        yield next_step("compare", result.model, result.output)
+
+
+def _errors(result: QuantizeResult) -> str | None:
+    if not result.error:
+        return None if result.dry_run else "none"
+    worst = max(result.tensors, key=lambda tensor: tensor.error or 0)
+    return f"{wording.percent(result.error)}; worst {wording.percent(worst.error or 0)} ({worst.name})"
+
+
+def _divergence(held_out: HeldOut) -> str:
+    measured = f"{held_out.kl:.3g} on {wording.count(held_out.tokens, 'token')}"
+    if held_out.kl == held_out.nearest_kl:
+        return measured
+    return f"{measured}, fitted to {held_out.fitted_tokens:,} others; {held_out.nearest_kl:.3g} with plain rounding"
