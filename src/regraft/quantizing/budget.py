@@ -32,7 +32,9 @@ def choices_for(export: Export, types: Types, mix: str) -> dict[str, list[str]]:
     least = math.floor(mixes.bits_of(mix[:4]))
     choices = {}
     for name, route in export.routes.items():
-        fitting = [kind for kind in ("Q4_K", "Q5_K", "Q6_K", "Q8_0") if mixes.fitting(kind, route.width) == kind]
+        fitting: list[str] = [
+            kind for kind in ("Q4_K", "Q5_K", "Q6_K", "Q8_0") if mixes.fitting(kind, route.width) == kind
+        ]
         if fitting and types[name] in ENCODERS:
             fitting = fitting if len(fitting) > 1 else ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
             choices[name] = [kind for kind in fitting if mixes.bits_of(kind) >= least]

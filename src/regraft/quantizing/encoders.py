@@ -345,7 +345,7 @@ def _divided(values: Any, divisors: Singles) -> Singles:
         return np.where(np.abs(divisors) > 1e-30, values / divisors, np.float32(0))
 
 
-def _halves(values: Singles) -> NDArray[np.float16]:
+def _halves(values: NDArray[np.floating[Any]]) -> NDArray[np.float16]:
     with np.errstate(over="ignore"):
         return values.astype(np.float16)
 
@@ -356,12 +356,12 @@ def _unsigned(codes: Singles, grid: Grid) -> Bytes:
 
 def _nibbles(codes: Bytes, apart: int) -> Bytes:
     """The low four bits of each code, in one byte with those of the code that comes `apart` places later."""
-    flat = codes.reshape(-1) & 15
+    flat: Bytes = codes.reshape(-1) & np.uint8(15)
     flat[:-apart] |= flat[apart:] << 4
     return flat.reshape(-1, 2, apart)[:, 0]
 
 
-def _interleaved(fields: Bytes, bits: int) -> Bytes:
+def _interleaved(fields: NDArray[np.integer[Any]], bits: int) -> Bytes:
     """The fields along the middle axis in one byte, the first lowest."""
     words = np.ascontiguousarray(fields.view(np.uint64).swapaxes(0, 1))
     joined: Bytes = np.bitwise_or.reduce([word << bits * place for place, word in enumerate(words)]).view(np.uint8)

@@ -177,7 +177,7 @@ def squared_error(groups: Singles, codes: Singles, steps: Singles, offsets: Sing
             value = groups[group, place]
             miss = value - (steps[group] * codes[group, place] - offsets[group])
             group_error, group_energy = group_error + miss * miss, group_energy + value * value
-        error, energy = error + group_error, energy + group_energy
+        error, energy = error + float(group_error), energy + float(group_energy)
     return error, energy
 
 

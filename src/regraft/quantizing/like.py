@@ -164,10 +164,9 @@ def _unfollowed(
     for key, value in ours.items():
         theirs = template.fields.get(f"{template.architecture}.{key}", 1.0 if key == "rope.scaling.factor" else None)
         if (
-            type(value) in (int, float)
-            and type(theirs) in (int, float)
-            and theirs
-            and not math.isclose(value, theirs, rel_tol=1e-5)
+            isinstance(value, int | float)
+            and isinstance(theirs, int | float)
+            and not math.isclose(value, theirs or value, rel_tol=1e-5)
         ):
             yield f"Its {key} is {theirs:g}, and the config of {model.label} says {value:g}."
     if base and base.config != model.config:
@@ -323,9 +322,8 @@ def _by_columns(reader: Reader, target: _Wanted, sources: Mapping[str, Value]) -
     shape = target.value.spec.shape
     for name, value in sources.items():
         if len(shape) == 2 and value.spec.shape == shape:
-            picks = _nearest_rows(
-                *(_sketch(reader, transposed(side)) for side in (target.value, value)), target.tolerance
-            )
+            wanted, offered = (_sketch(reader, transposed(side)) for side in (target.value, value))
+            picks = _nearest_rows(wanted, offered, target.tolerance)
             if picks is not None:
                 return Route({name: shape}, shape, columns=order(picks))
     return None

@@ -93,7 +93,8 @@ def reshaped(value: Value, shape: tuple[int, ...], start: int = 0) -> Value:
     """As many of the elements from `start` on as fill this shape."""
     spec = value.spec.as_shape(*shape)
     if isinstance(value, Spliced) and len(value.runs) == 1:
-        value, start = value.runs[0][0], value.runs[0][1].start + start
+        value, run = value.runs[0]
+        start += run.start
     return value if spec == value.spec else Spliced(spec, ((value, range(start, start + spec.numel)),))
 
 

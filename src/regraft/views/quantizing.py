@@ -20,7 +20,7 @@ def show_quantize(result: QuantizeResult) -> Iterator[RenderableType]:
     rows = [
         ("tensors", f"{counts}; {result.bits_per_weight:.2f} bits a weight"),
         ("weight error", _errors(result)),
-        ("held-out KL", result.held_out and _divergence(result.held_out)),
+        ("held-out KL", _divergence(result.held_out) if result.held_out else None),
         ("dropped", names(result.dropped)),
         ("stops at", " ".join(result.stop_tokens)),
         ("chat template", "the model's own" if result.has_chat_template else "none"),
