@@ -115,6 +115,10 @@ class TestComponents:
         assert account["best/model.safetensors"]["action"] == "dropped"
         assert set(account["export.safetensors"]["sources"]) == renamed.keys()
 
+    def test_a_second_model_of_the_same_shape_is_named(self, base, tuned, out):
+        tiny.save(tiny.build(seed=1), tuned / "query_encoder")
+        assert any("Left out query_encoder/" in line for line in regraft.extract(base, tuned, out).warnings)
+
     def test_a_pickle_that_holds_other_things_is_named(self, base):
         torch.save({"head": {"weight": torch.ones(1)}}, base / "head.pt")
         assert "head.pt" in regraft.inspect(base).warnings[0]
@@ -153,6 +157,17 @@ class TestSettings:
         }
         assert "the settings differ" in result.verdict
         assert "max_seq_length" in run("diff", *pair).stdout
+
+    @pytest.mark.parametrize("file", ["model_head.pkl", "whitening/mean.npy"])
+    def test_fitted_parts_that_are_not_read(self, file, base, tuned, out, tmp_path):
+        for folder in (base, tuned):
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_bytes(folder.name.encode())
+        assert file in regraft.diff(base, tuned).verdict
+        assert file in regraft.merge([base, tuned], tmp_path / "merged").warnings[0]
+        regraft.extract(base, tuned, tmp_path / "adapter")
+        regraft.apply(base, tmp_path / "adapter", out)
+        assert (out / file).read_bytes() == b"tuned"
 
     @pytest.mark.parametrize("exact", [False, True])
     def test_they_are_restored(self, pair, exact, out, tmp_path):

@@ -17,6 +17,9 @@ _OWN_FILES = ("regraft_*",)
 # These names stand for the whole model, so a second one is the same weights in another format or precision.
 _WHOLE_MODEL = ("model.*", "pytorch_model*", "consolidated*", "adapter_model.*", "openvino_*", "ggml-*")
 _EXPORT_FOLDERS = ("onnx", "openvino", "coreml", "metal", "original", "*.mlpackage")
+_NAMED_AS_COPY = re.compile(
+    r"best|final|last|latest|merged|epoch|step|iter|backup|copy|export|(fp|bf)\d\d", re.IGNORECASE
+)
 _CLOSE_IN_SIZE = 0.1
 
 
@@ -64,6 +67,11 @@ def repeats_root(tensors: Mapping[str, Stored], root: Mapping[str, Stored]) -> b
     shared = sum(name in root and root[name].spec.shape == value.spec.shape for name, value in tensors.items())
     size, root_size = (sum(value.spec.numel for value in side.values()) for side in (tensors, root))
     return 2 * shared > len(tensors) or abs(size - root_size) <= _CLOSE_IN_SIZE * root_size
+
+
+def is_named_as_copy(file: str) -> bool:
+    """Without such a name, what looks like a copy may be a second model of the same shape, such as a query encoder."""
+    return bool(_NAMED_AS_COPY.search(file))
 
 
 def is_whole_model(file: Path) -> bool:

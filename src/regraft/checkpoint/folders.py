@@ -53,7 +53,7 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
 
     folder = _FolderReader(location)
     weights, tensors = folder.read(entry)
-    root_files, parts = {entry, *weights}, {}
+    root_files, parts, lookalikes = {entry, *weights}, {}, []
     listed = components.listed_folders(location.folder)
     for component, file in components.candidates(names, root_files).items():
         is_listed = file.partition("/")[0] in listed
@@ -65,6 +65,8 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
                 is_copy = components.repeats_root(inside, tensors)
             if inside and (is_listed or not is_copy):
                 parts[component] = file, content, inside
+            elif inside and entry not in _ADAPTER_ENTRIES and not components.is_named_as_copy(file):
+                lookalikes.append(file)
     in_components = {file: component for component, (_, content, _) in parts.items() for file in content}
     used = root_files | in_components.keys() | {file for file, _, _ in parts.values()}
     others = [name for name in names if components.is_weights(name) and name not in used]
@@ -83,6 +85,11 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
         notes.append(f"Stripped {', '.join(stripped)} from the tensor names of {label}.")
     if entry.endswith(INDEX_SUFFIX) and (unused := [name for name in others if _is_beside(entry, name)]):
         warnings.append(f"Ignored {wording.listing(unused)} in {label}: the index does not name them.")
+    if lookalikes:
+        warnings.append(
+            f"Left out {wording.listing(lookalikes)} of {label} as another copy of the model, by its tensors or its "
+            "size. If it is a part of the model, run the command on it too."
+        )
     if folder.other_data:
         warnings.append(
             f"Left out {wording.listing(folder.other_data)} of {label}, which regraft cannot read as weights."

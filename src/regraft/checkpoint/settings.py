@@ -1,7 +1,7 @@
 """The settings that decide a model's outputs, besides its config, tokenizer, processors and generation config.
 
 They are a sentence-transformers model's modules, pooling, prompts and length, a decision model's config, fitted
-temperatures, and the files of any component.
+temperatures, the files of any component, and fitted parts in a format that is not read, such as SetFit's head.
 """
 
 from pathlib import Path, PurePosixPath
@@ -14,6 +14,7 @@ from regraft.formats.jsonfiles import Json, parse_any_json
 from regraft.tensors.hashing import file_digest
 
 _SETTINGS = ("*config*.json", sidefiles.MODULES, sidefiles.CALIBRATION, "normalizer.json")
+_OPAQUE = ("*.pkl", "*.pickle", "*.joblib", "*.skops", "*.npy", "*.npz")
 _OF_OTHER_KINDS = (
     *(sidefiles.CONFIG, sidefiles.GENERATION_CONFIG, *sidefiles.TOKENIZER, *sidefiles.PROCESSOR),
     *("adapter_config.json", "*quant*config.json", "*train*config*.json", "ds_config*.json"),
@@ -29,7 +30,7 @@ def setting_files(files: SideFiles) -> dict[str, Path | bytes]:
 
 
 def read_settings(files: SideFiles, label: str) -> dict[str, Json]:
-    """Each file's fields, less the versions of the libraries that saved it. A tokenizer's file gives its digest."""
+    """Each file's fields, less the versions of the libraries that saved it. Any other file gives its digest."""
     return {name: _fields(name, content, f"{name} in {label}") for name, content in setting_files(files).items()}
 
 
@@ -43,6 +44,11 @@ def settings_to_bind(checkpoint: Checkpoint) -> dict[str, Json]:
     }
 
 
+def is_opaque(name: str) -> bool:
+    """Whether a file holds fitted values that can be compared and carried, but not merged."""
+    return sidefiles.matches(PurePosixPath(name).name, _OPAQUE)
+
+
 def _without_private(config: Json) -> Json:
     """Fields such as `_name_or_path` may hold a local path."""
     return {
@@ -53,6 +59,8 @@ def _without_private(config: Json) -> Json:
 
 
 def _is_setting(name: str) -> bool:
+    if is_opaque(name):
+        return True
     if "/" in name:
         file = PurePosixPath(name).name
         is_template = sidefiles.matches(name, sidefiles.CHAT_TEMPLATE)

@@ -36,6 +36,7 @@ _OTHER_FILES = (
     *(".*", CARD, REPORT, RECEIPT, "trainer_state.json", "trainer_log.*", "events.out.tfevents.*"),
     *("*report*.json", "*report*.md", "*report*.txt", "*results*.json", "*results*.txt", "*metrics*.json", "*.log"),
     *("*.part", "*.partial", "*.incomplete", "*.crdownload", "*.tmp", "*.bak", "*.orig", "*.old", "*~"),
+    *("optim*.pkl", "random_states*", "rng_state*", "*_args.pkl", "predictions*"),
     *("*.nemo", "*.zip", "*.tar", "*.tar.*", "*.tgz"),
 )
 _DATA = ("*.jsonl", "*.ndjson", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.xlsx")

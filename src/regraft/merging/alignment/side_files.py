@@ -11,7 +11,7 @@ from regraft import wording
 from regraft.checkpoint import decision, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import affects_outputs, changed_fields
-from regraft.checkpoint.settings import read_settings, setting_files
+from regraft.checkpoint.settings import is_opaque, read_settings, setting_files
 from regraft.checkpoint.special_tokens import added_tokens, eos_token
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, parse_json
@@ -118,7 +118,7 @@ def _setting_changes(lead: Checkpoint, model: Checkpoint) -> Iterator[_Change]:
         path = PurePosixPath(file)
         if file in ours and path.name != sidefiles.CONFIG:
             yield from changed_fields(ours[file], fields, f"{file}:")
-        elif file == sidefiles.MODULES and not is_brought:
+        elif is_opaque(file) or (file == sidefiles.MODULES and not is_brought):
             yield from changed_fields({}, fields, f"{file}:")
 
 
