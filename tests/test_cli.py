@@ -125,7 +125,7 @@ def test_no_color(no_colour, monkeypatch):
 
 
 def test_ctrl_c_says_how_to_go_on(base, tuned, out, monkeypatch):
-    monkeypatch.setattr("regraft.engine.writer.Written.publish", tiny.ctrl_c)
+    monkeypatch.setattr("regraft.checkpoint.staging.Stage.publish", tiny.ctrl_c)
     assert run("merge", base, tuned, "-o", out, status=130).stderr.endswith("Add --resume to continue from here.\n")
     assert not out.exists()
 

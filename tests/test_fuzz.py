@@ -1,4 +1,7 @@
-"""Whatever a file holds, a command works or refuses it. It never crashes, and never reads outside the folder."""
+"""Whatever a file holds, a command works or refuses it. It never crashes, and a refusal leaves no output.
+
+Refusing everything would satisfy that, so each fuzzer also requires that some files are accepted and some are not.
+"""
 
 import contextlib
 import json
@@ -61,14 +64,28 @@ def samples(tmp_path_factory):
 
 
 def attempt(folder, file, content, *operations):
-    original = (folder / file).read_bytes()
+    """For each operation, whether it accepted the file with this content."""
+    original, accepted = (folder / file).read_bytes(), []
     (folder / file).write_bytes(content)
     try:
-        for operation in operations:
-            with contextlib.chdir(folder), contextlib.suppress(RegraftError):
-                operation()
+        with contextlib.chdir(folder):
+            for operation in operations:
+                shutil.rmtree("out", ignore_errors=True)
+                accepted.append(is_accepted(operation))
     finally:
         (folder / file).write_bytes(original)
+    return accepted
+
+
+def is_accepted(operation):
+    try:
+        result = operation()
+    except RegraftError:
+        assert not Path("out").exists()
+        return False
+    if Path("out").exists():
+        assert regraft.verify("out").faults == []
+    return getattr(result, "ok", True)
 
 
 def merge(*models, **options):
@@ -97,9 +114,18 @@ USES = {
 
 
 @pytest.mark.parametrize("file", USES)
-@changes
-def test_json_files(samples, file, place, value):
-    attempt(samples, file, changed(tiny.read_json(samples / file), place, value), *USES[file])
+def test_json_files(samples, file):
+    rewritten = json.dumps(tiny.read_json(samples / file)).encode()
+    assert all(attempt(samples, file, rewritten, *USES[file]))
+    assert not all(attempt(samples, file, rewritten[:-1], *USES[file]))
+    outcomes = []
+
+    @changes
+    def fuzz(place, value):
+        outcomes.extend(attempt(samples, file, changed(json.loads(rewritten), place, value), *USES[file]))
+
+    fuzz()
+    assert any(outcomes)
 
 
 @pytest.mark.parametrize(
@@ -115,27 +141,44 @@ def test_what_once_crashed(samples, file, place, value):
     attempt(samples, file, changed(tiny.read_json(samples / file), place, value), *USES[file])
 
 
-@changes
-@example(("lm_head.weight", "shape"), [0, 2**62, 2**62])
-def test_headers(samples, place, value):
-    content = (samples / "tuned/model.safetensors").read_bytes()
+def test_headers(samples):
+    file, outcomes = "tuned/model.safetensors", []
+    content = (samples / file).read_bytes()
     end = 8 + int.from_bytes(content[:8], "little")
-    header = json.loads(content[8:end])
-    header = changed({"lm_head.weight": {}} | header if isinstance(place, tuple) else header, place, value)
-    content = len(header).to_bytes(8, "little") + header + content[end:]
-    attempt(samples, "tuned/model.safetensors", content, lambda: regraft.inspect("tuned"), merge("tuned", "base"))
+
+    def attempt_with(header):
+        whole = len(header).to_bytes(8, "little") + header + content[end:]
+        return attempt(samples, file, whole, lambda: regraft.inspect("tuned"), merge("tuned", "base"))
+
+    @changes
+    @example(("lm_head.weight", "shape"), [0, 2**62, 2**62])
+    def fuzz(place, value):
+        header = json.loads(content[8:end])
+        header = {"lm_head.weight": {}} | header if isinstance(place, tuple) else header
+        outcomes.extend(attempt_with(changed(header, place, value)))
+
+    assert all(attempt_with(json.dumps(json.loads(content[8:end])).encode()))
+    fuzz()
+    assert not all(outcomes)
 
 
-@given(st.integers(1, 200), st.integers(1, 255))
-def test_a_damaged_patch_is_never_applied(samples, back, flip):
-    content = bytearray((samples / "exact/regraft_patch.safetensors").read_bytes())
-    content[-back] ^= flip
+def test_a_damaged_patch_is_never_applied(samples):
+    file, outcomes = "exact/regraft_patch.safetensors", []
+    whole = (samples / file).read_bytes()
 
     def exactly():
         apply("exact")()
         tiny.assert_same_bits(samples / "out", V1 / "tuned")
 
-    attempt(samples, "exact/regraft_patch.safetensors", content, exactly)
+    @given(st.integers(1, 200), st.integers(1, 255))
+    def fuzz(back, flip):
+        content = bytearray(whole)
+        content[-back] ^= flip
+        outcomes.extend(attempt(samples, file, content, exactly))
+
+    assert attempt(samples, file, whole, exactly) == [True]
+    fuzz()
+    assert not all(outcomes)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """A refusal for lack of memory comes before the work, and names a size under which the whole command runs."""
 
 import re
+import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -9,10 +12,12 @@ import saes
 import tiny
 import torch
 import vocabs
+from test_cli import run
 
 import regraft
 from regraft import RegraftError
 from regraft.models.running.footprint import require_free
+from regraft.options import parse_size
 
 COMMANDS = {
     "diff": lambda at, **more: regraft.diff(at.base, at.tuned, **more),
@@ -42,14 +47,57 @@ def inputs(tmp_path_factory):
     )
 
 
+def named_size(refusal):
+    return re.search(r"with\s+--memory\s+(\S+)\.", str(refusal))[1]
+
+
 @pytest.mark.parametrize("name", COMMANDS)
-def test_the_first_size_that_is_named_is_enough(name, inputs, out):
+def test_no_later_step_refuses_the_first_size_that_is_named(name, inputs, out):
     inputs.out = out
     with pytest.raises(RegraftError, match="Run it with --memory") as refusal:
         COMMANDS[name](inputs, memory="1MB")
     assert not list(out.parent.iterdir())
-    result = COMMANDS[name](inputs, memory=re.search(r"with --memory (\S+)\.", str(refusal.value))[1])
+    result = COMMANDS[name](inputs, memory=named_size(refusal.value))
     assert "of memory" not in result.model_dump_json()
+
+
+# The child's own count, since the one that `wait4` gives starts from this process's.
+MEASURED = """
+import atexit, pathlib, regraft.cli
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
+regraft.cli.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Two models whose embeddings take 400 MB each, which is more than any estimate has to spare."""
+    folder, rows, width = tmp_path_factory.mktemp("large"), 50_000, 2048
+    for name, words in (("base", rows - 50), ("donor", rows)):
+        model = tiny.build(hidden_size=width, head_dim=8, num_hidden_layers=1, tie_word_embeddings=True)
+        tiny.save(tiny.tokenizer(words), tiny.save(model, folder / name))
+        tiny.edit_json(folder / name / "config.json", vocab_size=rows)
+        table = torch.rand(rows, width, generator=torch.Generator().manual_seed(words))
+        tiny.edit_tensors(folder / name, lambda tensors, table=table: tensors | {vocabs.EMBEDDING: table})
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "merge donor --base base --method ties --set density=0.5 --files-from donor",
+        "transplant base donor --method nearest",
+    ],
+    ids=["merge", "transplant"],
+)
+def test_the_process_stays_within_the_size_that_is_named(line, large, monkeypatch):
+    monkeypatch.chdir(large)
+    words = [*line.split(), "-o", "out", "--overwrite", "--device", "cpu", "--workers", "4", "--memory"]
+    size = named_size(run(*words, "1MB", status=2).stderr)
+    status = subprocess.run([sys.executable, "-c", MEASURED, *words, size], capture_output=True, text=True, check=True)
+    assert 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", status.stdout)[1]) <= parse_size(size, "--memory")
 
 
 @pytest.mark.parametrize("name", ["compare", "text", "scan"])
