@@ -272,7 +272,7 @@ class TestPrecision:
         tuned = tiny.save(tiny.disturb(tiny.build(**wide), "mlp"), tmp_path / "tuned")
         result = regraft.extract(base, tuned, out)
         assert result.rank == 64
-        assert f"At rank 64 the adapter loses {result.error**2:.0%}" in result.warnings[0]
+        assert f"At rank 64 the weight error is {result.error:.0%}" in result.warnings[0]
         assert result.worst_error == pytest.approx(max(true_errors(base, tuned, out).values()), rel=1e-3)
 
 

@@ -159,7 +159,7 @@ class TestResume:
     @every_operation
     def test_finished_jobs_are_not_repeated(self, name, operations, expected, out, monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("regraft.engine.writer.Written.publish", tiny.ctrl_c)
+            patch.setattr("regraft.checkpoint.staging.Stage.publish", tiny.ctrl_c)
             operations[name](out)
         assert not out.exists()
         monkeypatch.setattr(Slot, "write", lambda *_: pytest.fail("a finished job ran again"))

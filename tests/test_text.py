@@ -181,7 +181,7 @@ class TestExtractWithText:
 
     def test_groups_of_layers_give_the_same_factors(self, pair, text, tmp_path, monkeypatch):
         regraft.extract(*pair, tmp_path / "together", rank=4, text=text)
-        monkeypatch.setattr("regraft.lora.extraction.statistics.GROUP_BYTES", 10_000)
+        monkeypatch.setattr("regraft.lora.extraction.on_text.GROUP_BYTES", 10_000)
         regraft.extract(*pair, tmp_path / "in_groups", rank=4, text=text)
         tiny.assert_same_bits(tmp_path / "together", tmp_path / "in_groups")
 

@@ -58,7 +58,7 @@ def _run(name: str, command: Command, given: dict[str, Any]) -> None:
     try:
         if as_json:
             _require_unicode(arguments.values())
-        result = command.function(**arguments) if page is None else _with_page(command, arguments, page)
+        result = command.call(arguments) if page is None else _with_page(command, arguments, page)
         for note in result.notes:
             stderr.print(labelled("note", note, "cyan"))
         for warning in result.warnings:
@@ -109,7 +109,7 @@ def _with_page(command: Command, arguments: dict[str, Any], file: str) -> Any:
     from regraft.views.report import writable_page
 
     writable_page(file)  # Before the work, which may take long.
-    result = command.function(**arguments)
+    result = command.call(arguments)
     regraft.report(result, file)
     return result
 
@@ -128,7 +128,8 @@ def _callback(name: str, command: Command) -> Callable[..., None]:
 
 def _parameters(command: Command) -> Iterator[inspect.Parameter]:
     for parameter, annotation, declared in command.parameters:
-        yield _parameter(parameter.name, annotation, declared, parameter.default)
+        default = None if parameter.kind is parameter.VAR_POSITIONAL else parameter.default
+        yield _parameter(parameter.name, annotation, declared, default)
     yield _parameter("as_json", bool, _AS_JSON, default=False)
     if command.has_page:
         yield _parameter("html", str, _HTML, default=None)

@@ -61,6 +61,12 @@ class Command:
             annotation, declaration = get_args(parameter.annotation)
             yield parameter, annotation, declaration
 
+    def call(self, arguments: dict[str, Any]) -> Any:
+        """Call the function with arguments that are all given by name, a `*more` parameter's too."""
+        bound = inspect.signature(self.function).bind_partial()
+        bound.arguments.update(arguments)
+        return self.function(*bound.args, **bound.kwargs)
+
 
 COMMANDS: dict[str, Command] = {}
 """By their functions' names."""

@@ -1,10 +1,7 @@
 """A command's inputs, as its receipt describes them."""
 
-from pathlib import Path
-from typing import Protocol
-
 from regraft.checkpoint.checkpoint import Checkpoint, Source
-from regraft.engine.digests import block_hashes, digest_files, digest_of
+from regraft.engine.digests import block_hashes, digest_files
 from regraft.engine.runner import Runner
 from regraft.formats.receipt import Input
 from regraft.tensors.reader import refuse_non_finite
@@ -25,18 +22,6 @@ def describe_inputs(runner: Runner, role: str, checkpoint: Checkpoint, fingerpri
         )
         for place, source in enumerate(checkpoint.sources)
     ]
-
-
-class _Labelled(Protocol):
-    @property
-    def label(self) -> str: ...
-    @property
-    def path(self) -> Path: ...
-
-
-def describe_files(role: str, *files: _Labelled | None) -> list[Input]:
-    """Inputs that are one file each, such as text or labelled data."""
-    return [Input(role=role, source=own.label, files={own.path.name: digest_of(own.path)}) for own in files if own]
 
 
 def require_finite(runner: Runner, sources: tuple[Source, ...]) -> None:

@@ -1,5 +1,7 @@
 """What all results share. Result types import no torch, so that showing one is quick."""
 
+from enum import StrEnum, auto
+
 from pydantic import BaseModel, ConfigDict
 
 
@@ -17,3 +19,13 @@ class Result(Record):
     """What regraft did on its own account."""
     warnings: list[str] = []
     """What may make the outcome differ from what was wanted."""
+
+
+class Relation(StrEnum):
+    """How two models' weights stand to each other."""
+
+    SAME = auto()
+    CAST = auto()
+    CHANGED = auto()
+    UNRELATED = auto()
+    OTHER_ARCHITECTURE = auto()

@@ -9,13 +9,11 @@ from typing import Any
 
 from regraft.calibration.temperatures import Link
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.decision import is_decision_model
+from regraft.checkpoint.decision import LOADER_BOUNDS, is_decision_model
 from regraft.data.tables import DataFile, Row, column_name, read_rows
 from regraft.errors import RegraftError, refuse_if
 from regraft.options import PathLike, parse_weights
 
-LOADER_BOUNDS = (0.5, 5.0)
-"""laya and thx01 clamp each temperature to these. They are also the ends of thx01's grid."""
 ANSWER_COLUMNS = ("gold", "expected")
 """Where the rows for a decision model have their answers. The first that answers a question counts."""
 _NAMES = ("link", "rule", "by", "text_column", "text_pair_column", "label_column", "prompt_column", "choices_column")

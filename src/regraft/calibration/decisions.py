@@ -9,12 +9,20 @@ from typing import Any
 
 from regraft import wording
 from regraft.calibration import temperatures
-from regraft.calibration.arguments import ANSWER_COLUMNS, LOADER_BOUNDS
+from regraft.calibration.arguments import ANSWER_COLUMNS
 from regraft.calibration.labels import LabelForm, shares_by_name, target_of
 from regraft.calibration.task import Question, Saved, Task, Unencodable, require_known, require_unicode, text_in
-from regraft.calibration.temperatures import SIZES, Calibration
+from regraft.calibration.temperatures import Calibration
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.decision import CONFIG, TYPES, with_settled_tokenizer
+from regraft.checkpoint.decision import (
+    CONFIG,
+    LOADER_BOUNDS,
+    SIZES,
+    answers_as_thx01,
+    shipped_temperatures,
+    with_settled_tokenizer,
+)
+from regraft.data.questions import TYPES, by_question_id, parse_question
 from regraft.data.tables import (
     BadRow,
     Row,
@@ -22,17 +30,14 @@ from regraft.data.tables import (
     as_numbers,
     as_text,
     converted,
-    folded,
     is_blank,
     lowered,
-    unpacked,
 )
 from regraft.engine.job import seed_for
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, dump_json
 from regraft.models.running.decision import DecisionModel, import_laya, load_decision
 
-_THX01_KEYS = {"auto_head_budget", "tournament_above"}
 _OF_THE_OLD_FIT = {"abstention_thresholds", "laya_train_calibration"}
 _PLAIN_INSTRUCTIONS = "Classify the input into the correct category."
 """What laya's trainer asks by default about a table of texts and labels."""
@@ -46,8 +51,9 @@ class Decisions(Task[DecisionModel]):
         import_laya(checkpoint.label)
         self._narrow_options()
         config = checkpoint.json(CONFIG)
-        self.earlier = _shipped(config)
-        self._as_thx01 = self.options.rule == "thx01" or not _THX01_KEYS.isdisjoint(config)
+        types, buckets = shipped_temperatures(config)
+        self.earlier = Calibration(temperature=1.0, types=types, buckets=buckets)
+        self._as_thx01 = self.options.rule == "thx01" or answers_as_thx01(config)
         self._unanswered, self.rows = 0, self._as_questions(self.rows)
         questions = [
             Question(at, (self.rows[at].fields["state"], asked, len(target)), target, asked["type"])
@@ -153,11 +159,11 @@ class Decisions(Task[DecisionModel]):
     def _answered(self, row: Row) -> dict[str, _Answered]:
         if row.need("state") is None:
             raise BadRow("has no state")
-        questions = _by_id(row, "questions")
+        questions = by_question_id(row, "questions")
         gold: Json = {}
         for column in [column for column in ANSWER_COLUMNS if column in row.fields] or ANSWER_COLUMNS[:1]:
             if not is_blank(row.need(column)):
-                gold = _by_id(row, column) | gold
+                gold = by_question_id(row, column) | gold
         if stray := [name for name in gold if name not in questions]:
             raise BadRow(f"has a gold answer for {stray[0]!r}, which is not among its questions")
         self._unanswered += len(questions) - len(gold)
@@ -170,32 +176,16 @@ class Decisions(Task[DecisionModel]):
         return answered
 
     def _question(self, definition: Any, label: Any) -> _Answered:
-        question = lowered(definition)
-        if not isinstance(question, dict) or not question.get("instructions"):
-            raise BadRow("needs `type` and `instructions`")
-        kind, criteria = folded(as_text(question.get("type"))), question.get("criteria")
-        match kind, criteria:
-            case "choice", list() | dict() if criteria:
-                pairs = criteria.items() if isinstance(criteria, dict) else [(name, None) for name in criteria]
-                criteria = {str(name): description for name, description in pairs}
-                if len(criteria) < len(pairs):
-                    raise BadRow("offers an option twice")
-                target = _target(kind, label, len(criteria), list(criteria))
-            case "score", [_, *_]:
-                target = _target(kind, label, len(criteria))
-            case "noul", None | dict():
-                criteria = {str(key).lower(): description for key, description in (criteria or {}).items()}
-                target = _target(kind, label, 2, ("false", "true"))
-            case "choice" | "score" | "noul", _:
-                raise BadRow(f"lacks the `criteria` of a {kind} question, or has them in another form")
-            case _:
-                raise BadRow(f"has the type {question.get('type')!r}; the types are {', '.join(TYPES)}")
+        question = parse_question(definition)
+        kind, criteria = question["type"], question["criteria"]
+        names = {"choice": criteria, "score": (), "noul": ("false", "true")}[kind]
+        target = _target(kind, label, len(names or criteria), list(names))
         order = None if self._as_thx01 else question.get("option_order")
         if order is not None:
             if not isinstance(order, list) or sorted(map(repr, order)) != sorted(map(repr, range(len(target)))):
                 raise BadRow("has an `option_order` that does not list each option's index once")
             target = [target[at] for at in order]
-        return question | {"type": kind, "criteria": criteria, "option_order": order}, target
+        return question | {"option_order": order}, target
 
     def _drawn(self, answered: _Answered, name: str) -> Iterator[_Answered]:
         """The question, or under --shuffle-options one subset of a choice for each bucket that it can fill."""
@@ -228,29 +218,3 @@ def _target(kind: str, label: Any, options: int, names: Sequence[str] = ()) -> l
     if level is not None and 0 < level < options - 1:  # A score between two levels is shared between them.
         return [max(1 - abs(level - at), 0.0) for at in range(options)]
     return target_of(label, options, "softmax", names, LabelForm.NAME if kind == "choice" else LabelForm.EITHER)
-
-
-def _by_id(row: Row, column: str) -> Json:
-    content = unpacked(row.need(column))
-    if not isinstance(content, dict):
-        raise BadRow(f"needs `{column}` as an object whose keys are the questions' ids")
-    return {str(name): value for name, value in content.items() if not is_blank(value)}
-
-
-def _shipped(config: Json) -> Calibration:
-    """The config's temperatures, as the loaders apply them."""
-
-    def applied(value: Any) -> float:
-        number = None if isinstance(value, bool) else as_number(value)
-        return (
-            min(max(number, LOADER_BOUNDS[0]), LOADER_BOUNDS[1])
-            if number is not None and math.isfinite(number)
-            else 1.0
-        )
-
-    types, buckets = config.get("temperature"), config.get("temperature_by_options")
-    return Calibration(
-        temperature=1.0,
-        types=dict(zip(TYPES, map(applied, types), strict=False)) if isinstance(types, list) else {},
-        buckets={name: applied(value) for name, value in buckets.items()} if isinstance(buckets, dict) else {},
-    )

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.calibration.arguments import FitOptions
-from regraft.calibration.temperatures import Calibration, Floats, Link, size_bucket
+from regraft.calibration.temperatures import Calibration, Floats, Link
+from regraft.checkpoint.decision import size_bucket
 from regraft.data.tables import folded
 from regraft.errors import RegraftError
 

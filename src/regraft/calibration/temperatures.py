@@ -9,23 +9,17 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from regraft.checkpoint import sidefiles
+from regraft.checkpoint.decision import size_bucket
 from regraft.data.tables import as_text, folded
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import parse_versioned
 from regraft.results import Record
 
 FILE = sidefiles.CALIBRATION
-SIZES = {"2": 2, "3-5": 5, "6-10": 10, "11+": np.inf}
-"""The most options in each class of option counts."""
 
 Link = Literal["softmax", "sigmoid"]
 Floats = NDArray[np.float64]
 _Temperature = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-def size_bucket(type: str | None, options: int) -> str:
-    size = next(name for name, most in SIZES.items() if options <= most)
-    return f"{type}:{size}" if type else size
 
 
 class Calibration(Record):

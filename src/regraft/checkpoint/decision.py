@@ -1,15 +1,21 @@
 """The folder of a decision model: an encoder with a head that answers typed questions, as laya and thx01 load it."""
 
+import math
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.formats.jsonfiles import dump_json
+from regraft.data.questions import TYPES
+from regraft.data.tables import as_number
+from regraft.formats.jsonfiles import Json, dump_json
 
 CONFIG = "rl_agent_config.json"
-TYPES = ("choice", "score", "noul")
+SIZES = {"2": 2, "3-5": 5, "6-10": 10, "11+": math.inf}
+"""The buckets by the number of options, each with its largest."""
+LOADER_BOUNDS = (0.5, 5.0)
+"""The packages clamp each temperature to these. They are also the ends of thx01's grid."""
 TOKEN_ROLES = ("cls", "sep", "mask")
 """The special tokens that each question is built with."""
 _ENCODER, _ENCODER_CONFIG = "encoder.", f"encoder/{sidefiles.CONFIG}"
@@ -18,6 +24,31 @@ _TOKENIZER_CONFIG = f"tokenizer/{sidefiles.TOKENIZER_CONFIG}"
 
 def is_decision_model(checkpoint: Checkpoint) -> bool:
     return CONFIG in checkpoint.files
+
+
+def shipped_temperatures(config: Json) -> tuple[dict[str, float], dict[str, float]]:
+    """The temperatures of the types and those of the buckets, as the packages apply them."""
+
+    def applied(value: object) -> float:
+        number = None if isinstance(value, bool) else as_number(value)
+        if number is None or not math.isfinite(number):
+            return 1.0
+        return min(max(number, LOADER_BOUNDS[0]), LOADER_BOUNDS[1])
+
+    types, buckets = config.get("temperature"), config.get("temperature_by_options")
+    return (
+        dict(zip(TYPES, map(applied, types), strict=False)) if isinstance(types, list) else {},
+        {name: applied(value) for name, value in buckets.items()} if isinstance(buckets, dict) else {},
+    )
+
+
+def size_bucket(kind: str | None, options: int) -> str:
+    size = next(name for name, largest in SIZES.items() if options <= largest)
+    return f"{kind}:{size}" if kind else size
+
+
+def answers_as_thx01(config: Json) -> bool:
+    return not {"auto_head_budget", "tournament_above"}.isdisjoint(config)
 
 
 def as_encoder(checkpoint: Checkpoint) -> Checkpoint:

@@ -36,7 +36,8 @@ def diff_models(work: Workspace, base: Model, tuned: Model) -> DiffResult:
 
     tensors = list(_changes(pairing, findings))
     counts = Counter(tensor.status for tensor in tensors)
-    verdict = verdict_on(pairing, findings)
+    weights = verdict_on(pairing, findings)
+    verdict = weights.text
     if counts["removed"] and pairing.same_family:
         verdict += f"; {counts['removed']:,} of the base's tensors {'is' if counts['removed'] == 1 else 'are'} gone"
     unloaded = [change.name for change in tensors if change.status == "added" and change.name in pairing.tuned.unknown]
@@ -50,6 +51,7 @@ def diff_models(work: Workspace, base: Model, tuned: Model) -> DiffResult:
         base=base.label,
         tuned=tuned.label,
         verdict=verdict,
+        relation=weights.relation,
         counts=dict(counts),
         sides=sides,
         tensors=tensors,

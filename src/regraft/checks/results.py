@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from regraft.results import Record, Result
+from regraft.results import Record, Relation, Result
 
 
 class TensorInfo(Record):
@@ -98,6 +98,8 @@ class DiffResult(Result):
     base: str
     tuned: str
     verdict: str
+    relation: Relation = Relation.CHANGED
+    """Of the tensors that the models' class loads. Unlike the verdict's words, it is for programs."""
     counts: dict[Status, int]
     sides: SideChanges
     tensors: list[TensorChange]
@@ -115,6 +117,13 @@ class WorstPassage(Record):
     text: str
     kl: float | None
     extra_bits_per_byte: float | None
+    cosine: float | None = None
+
+
+class LayerDivergence(Record):
+    name: str
+    error: float
+    """‖B's − A's‖ / ‖A's‖ for the hidden state that this block gives a token, on average."""
 
 
 class Comparison(Record):
@@ -130,6 +139,26 @@ class Comparison(Record):
     bits_per_byte_difference: Estimate | None
     """B − A, on the same passages."""
     worst: list[WorstPassage]
+    unit: str = "passage"
+    """What `passages` counts: also a file, or a question."""
+    answers: int = 0
+    """The number of passages that answer a prompt."""
+    exact_answers_a: Estimate | None = None
+    """The share of those that greedy decoding reproduces token for token, and then stops."""
+    exact_answers_b: Estimate | None = None
+    cosine: Estimate | None = None
+    """Between the two embeddings of a passage."""
+    neighbour_agreement: Estimate | None = None
+    """The share of a passage's nearest others by A's embeddings that are also among its nearest by B's."""
+    layers: list[LayerDivergence] = []
+
+
+class ComparisonRow(Comparison):
+    """One model against A, on one text or folder."""
+
+    model: str
+    text: str
+    ok: bool
 
 
 class CompareResult(Comparison, Result):
@@ -139,6 +168,10 @@ class CompareResult(Comparison, Result):
     text: str
     max_kl: float | None
     ok: bool
+    """Whether every row passes."""
+    min_cosine: float | None = None
+    rows: list[ComparisonRow] = []
+    """The figures above are those of the first: B, on the first text."""
 
 
 class BankShape(Record):

@@ -1,5 +1,7 @@
 """`regraft compare`."""
 
+import os
+from collections.abc import Sequence
 from typing import Annotated
 
 import regraft
@@ -31,9 +33,15 @@ _LEAST_TOKENS = 32
 def compare(
     a: Annotated[PathLike, Argument("A", f"The reference. {MODEL_FORMS}")],
     b: Annotated[PathLike, Argument("B", "The model to judge, in any of the same forms.")],
-    *,
-    text: Annotated[PathLike, Option("FILE|self", "Plain text or JSON Lines; self has A write the text.")] = SELF,
-    max_kl: Annotated[float | None, Option("X", "Exit with 1 if the KL divergence is above this.")] = None,
+    *more: Annotated[PathLike, Argument("[C]...", "Further models to judge against A.", repeats=True)],
+    text: Annotated[
+        PathLike | Sequence[PathLike],
+        Option("FILE|self", "Plain text or JSON Lines; self has A generate the text. May repeat.", repeats=True),
+    ] = SELF,
+    images: Annotated[PathLike | None, Option("DIR", "Run the models on the images in this folder.")] = None,
+    audio: Annotated[PathLike | None, Option("DIR", "Run the models on the recordings in this folder.")] = None,
+    max_kl: Annotated[float | None, Option("X", "Exit with 1 if a KL divergence is above this.")] = None,
+    min_cosine: Annotated[float | None, Option("X", "Exit with 1 if embeddings' mean cosine is below this.")] = None,
     max_tokens: MaxTokens = DEFAULT_TOKENS,
     any_base: AnyBase = False,
     device: Device = AUTO,
@@ -42,40 +50,31 @@ def compare(
     seed: Seed = DEFAULT_SEED,
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.CompareResult":
-    """Run two models on the same text, and say how far B's predictions are from A's."""
-    from regraft.checks.results import CompareResult
+    """Run models on the same inputs, and say how far each one's predictions are from A's."""
+    from regraft.checkpoint.decision import is_decision_model
+    from regraft.data.media import read_media
+    from regraft.data.questions import read_questions
     from regraft.data.text import read_text
-    from regraft.engine.runner import Runner
-    from regraft.inputs import open_models
+    from regraft.workspace import Workspace
 
     if max_kl is not None and not max_kl >= 0:
         raise RegraftError(f"--max-kl must be 0 or more, not {max_kl}.")
+    if min_cosine is not None and not -1 <= min_cosine <= 1:
+        raise RegraftError(f"--min-cosine must be from -1 to 1, not {min_cosine}.")
     require_tokens(max_tokens, _LEAST_TOKENS)
-    file = read_text(text, _LEAST_TOKENS)
-    models = open_models(f"{b} cannot be compared with {a}", a, b, any_base=any_base)
-    with Runner(workers, memory) as runner:
-        runner.use_torch(device)
-        from regraft.checks.compare import compare_live
-        from regraft.models.classes import Classes
-        from regraft.models.running.footprint import require_room
-        from regraft.models.running.live import load_live
-        from regraft.models.running.probes import gather
+    texts = [text] if isinstance(text, str | os.PathLike) else list(text) or [SELF]
+    folders = [read_media(images, "images")] if images else []
+    folders += [read_media(audio, "audio")] if audio else []
+    if folders and texts == [SELF]:
+        texts = []
+    with Workspace("compare", locals()) as work:
+        arguments = {f"model {number}": model for number, model in enumerate((a, b, *more), 1)}
+        models = work.open_models(f"{', '.join(map(str, (b, *more)))} cannot be compared with {a}", **arguments)
+        asks = is_decision_model(models[0].base)
+        files = [read_questions(one) if asks and one != SELF else read_text(one, _LEAST_TOKENS) for one in texts]
+        work.add_files("text", *files)
+        work.use_torch()
+        from regraft.checks.compare import CompareOptions, compare_models
 
-        classes = Classes(trust_remote_code)
-        old, new = (model.checkpoint(runner, classes) for model in models)
-        require_room(runner, old, new)
-        first, second = load_live(runner, classes, old, new.files), load_live(runner, classes, new, old.files)
-        probe = gather(first, file, least=_LEAST_TOKENS, most=max_tokens, seed=seed)
-        comparison, notes = compare_live(first, second, probe.passages, seed)
-    if max_kl is not None and comparison.kl is None:
-        raise RegraftError(f"--max-kl cannot be checked: {a} and {b} have different tokenizers, so there is no KL.")
-    return CompareResult(
-        **dict(comparison),
-        a=old.label,
-        b=new.label,
-        text=file.label if file else SELF,
-        max_kl=max_kl,
-        ok=max_kl is None or (comparison.kl is not None and comparison.kl.value <= max_kl),
-        notes=[*old.notes, *new.notes, *probe.notes, *notes],
-        warnings=[*old.warnings, *new.warnings],
-    )
+        options = CompareOptions(max_tokens, _LEAST_TOKENS, max_kl, min_cosine)
+        return compare_models(work, models, [*files, *folders], options)

@@ -59,6 +59,9 @@ def extract(
     ] = (),
     strict: Annotated[bool, Switch("Refuse anything but a pure LoRA merge.")] = False,
     dtype: FactorDType = None,
+    format: Annotated[
+        str | None, Option("peft|diffusers|kohya|comfyui", "The adapter's dialect; by default what suits the base.")
+    ] = None,
     any_base: AnyBase = False,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
@@ -71,14 +74,11 @@ def extract(
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.ExtractResult":
     """Write the PEFT adapter that turns BASE into TUNED."""
-    from regraft.checkpoint.staging import Target
     from regraft.data.text import read_text
-    from regraft.delta.prefetch import likely_layers, start_torch
-    from regraft.engine.runner import Runner
-    from regraft.inputs import open_models
     from regraft.lora.extraction.options import LEAST_TOKENS, ExtractOptions, parse_patterns
+    from regraft.workspace import Workspace
 
-    settings = ExtractOptions(
+    options = ExtractOptions(
         rank=parse_rank(rank),
         exact=exact,
         text=None if text is None else os.fspath(text),
@@ -90,27 +90,14 @@ def extract(
         strict=strict,
         dtype=parse_dtype(dtype) or "float32",
         seed=seed,
+        format=format,
     )
     file = None if text is None else read_text(text, LEAST_TOKENS)
-    old, new = open_models(f"No adapter can be extracted from {tuned}", base, tuned, any_base=any_base)
-    target = Target.checked(
-        output, old.sources + new.sources, overwrite=overwrite, resume=resume, also=[file.path] if file else []
-    )
-    if dry_run:
-        with Runner(workers, memory) as runner:
-            runner.use_torch(device)
-            from regraft.lora.extraction.planner import Extraction
-
-            return Extraction(runner, old, new, settings, trust_remote_code).preview(target)
-
-    with Runner(workers, memory, ray) as runner, runner.staged(target) as stage:
-        start_torch(runner, device, old, new)
-        from regraft.lora.extraction.svd_jobs import FactorRequest, fit_job
-
-        request = FactorRequest(settings.rank, settings.dtype, stage.scratch, only_if_low=bool(text or budget))
-        likely = [matrix for key, matrix in likely_layers(old, new, seed) if settings.selects([key])]
-        with runner.ahead(fit_job(matrix, request) for matrix in likely):
-            from regraft.lora.extraction.planner import Extraction
-
-            extraction = Extraction(runner, old, new, settings, trust_remote_code)
-        return extraction.run(stage, request, file)
+    with Workspace("extract", locals()) as work:
+        old, new = work.open_models(f"No adapter can be extracted from {tuned}", base=base, tuned=tuned)
+        work.add_files("text", file)
+        work.set_output(output)
+        with work.hashing(value for model in (old, new) for value in model.base.tensors.values()):
+            work.use_torch()
+            from regraft.lora.extraction.planner import extract_adapter
+        return extract_adapter(work, old, new, file, options)

@@ -62,6 +62,11 @@ class Passage:
         return "\n".join(turn.content for turn in self.turns if turn.role != "assistant")
 
     @property
+    def shown(self) -> str:
+        """What stands for it in a result."""
+        return self.context if self.is_prompt else self.scored
+
+    @property
     def is_prompt(self) -> bool:
         """Whether it still waits for its answer."""
         return all(turn.role != "assistant" for turn in self.turns)
@@ -85,6 +90,10 @@ class TextFile:
     is_prose: bool
     is_cut: bool
     """Whether the file goes on beyond what was read."""
+
+    @property
+    def has_prompts(self) -> bool:
+        return any(row.is_prompt for row in self.rows)
 
     def passages(self) -> list[Passage]:
         """Pieces of a length that suits a language model. Lines of prose run on; rows of JSON Lines stay apart."""
@@ -122,7 +131,7 @@ def read_text(argument: str | os.PathLike[str], least_tokens: int) -> TextFile |
     is_prose = not starts_as_json and path.suffix.lower() not in JSON_SUFFIXES
     objects = json_lines(DataFile(label, path), lines, "with `text` or `messages`")
     found = map(Passage.of, filled) if is_prose else converted(objects, passage_of)
-    rows = [row for row in found if (row.context if row.is_prompt else row.scored).strip()]
+    rows = [row for row in found if row.shown.strip()]
     if not rows:
         raise RegraftError(f"{label} holds no text. {needed}")
     return TextFile(label, path, rows, is_prose, is_cut)

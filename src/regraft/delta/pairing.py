@@ -6,7 +6,7 @@ from functools import cached_property
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine.runner import Runner
 from regraft.models.classes import Classes
-from regraft.models.view import ModelView, unchecked_warning, view_of
+from regraft.models.view import ModelView, view_of
 from regraft.tensors.names import absent_submodel, ancestors
 
 
@@ -68,10 +68,3 @@ class Pairing:
     @cached_property
     def _tuned_modules(self) -> set[str]:
         return {module for name in self.tuned.tensors for module in ancestors(name)}
-
-    def notes(self) -> list[str]:
-        return [*self.base.checkpoint.notes, *self.tuned.checkpoint.notes]
-
-    def warnings(self) -> list[str]:
-        found = [*self.base.checkpoint.warnings, *self.tuned.checkpoint.warnings]
-        return found + list(unchecked_warning(self.tuned))

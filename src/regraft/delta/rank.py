@@ -38,12 +38,14 @@ def first_look(reader: Reader, matrix: Matrix, *, weigh_base: bool) -> tuple[Mea
         return Measurement(
             "cast" if tuned.is_floating_point() and base.to(tuned.dtype).equal(tuned) else "changed"
         ), None
-    found = Difference(reader, matrix, weigh_base=weigh_base)
+    difference = Difference(reader, matrix, weigh_base=weigh_base)
     status: Literal["equal", "cast", "changed"] = (
-        "changed" if not found.only_cast else "cast" if found.energy else "equal"
+        "changed" if not difference.only_cast else "cast" if difference.energy else "equal"
     )
-    measurement = Measurement(status, found.energy, found.base_energy, found.noise.energy, found.precision)
-    return measurement, found if status == "changed" else None
+    measurement = Measurement(
+        status, difference.energy, difference.base_energy, difference.noise.energy, difference.precision
+    )
+    return measurement, difference if status == "changed" else None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from regraft.delta.rank import Measurement, Vote
 from regraft.engine.job import seed_for
 from regraft.models.architecture import Architecture
 from regraft.models.modules import Layer
+from regraft.results import Relation
 from regraft.tensors.derived import part_of
 from regraft.tensors.names import is_inner, owner_of, short_name
 from regraft.tensors.value import Value
@@ -27,6 +28,13 @@ class Kind(Enum):
     TABLE = auto()
     """An embedding, a head or a router."""
     OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    relation: Relation
+    text: str
+    """What happened between the two models, in one line."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,8 @@ class Finding:
 
     @property
     def status(self) -> Literal["equal", "cast", "changed"]:
-        found = {part.status for part in self.parts}
-        return "changed" if "changed" in found else "cast" if "cast" in found else "equal"
+        statuses = {part.status for part in self.parts}
+        return "changed" if "changed" in statuses else "cast" if "cast" in statuses else "equal"
 
     @property
     def energy(self) -> float:
@@ -113,10 +121,9 @@ def findings_of(subjects: Sequence[Subject], measured: Mapping[Matrix, Measureme
     return findings
 
 
-def verdict_on(pairing: Pairing, findings: Mapping[str, Finding]) -> str:
-    """What happened between the two models, in one line."""
+def verdict_on(pairing: Pairing, findings: Mapping[str, Finding]) -> Verdict:
     if not pairing.same_family:
-        return "different architectures"
+        return Verdict(Relation.OTHER_ARCHITECTURE, "different architectures")
     changed = [finding for finding in findings.values() if finding.status == "changed"]
     low = [finding for finding in changed if finding.rank]
     full = [finding for finding in changed if not finding.rank and finding.subject.kind is Kind.LAYER]
@@ -124,12 +131,13 @@ def verdict_on(pairing: Pairing, findings: Mapping[str, Finding]) -> str:
         label: len({pairing.first_name(name) for name in names})
         for label, names in (("new", pairing.added), ("reshaped", pairing.reshaped))
     }
+    relation = Relation.CHANGED
     if full:
         layers = sum(finding.subject.kind is Kind.LAYER for finding in findings.values())
         main = "a full fine-tune"
         # Two independent sets of weights differ by about √2 times their size.
         if 2 * sum((finding.relative_change or 0) > 1 for finding in full) > layers:
-            return "unrelated weights of the same shapes"
+            return Verdict(Relation.UNRELATED, "unrelated weights of the same shapes")
         if len(full) + len(low) < _FULL_SHARE * layers:
             main = f"a partial fine-tune ({len(full) + len(low)} of {layers} layer matrices changed)"
         elif len(low) > len(full):
@@ -143,10 +151,11 @@ def verdict_on(pairing: Pairing, findings: Mapping[str, Finding]) -> str:
         )
     elif casts := {part.precision for finding in findings.values() for part in finding.parts if part.status == "cast"}:
         main = f"only a cast to {' and '.join(sorted(filter(None, casts))) or 'another dtype'} (rounding only)"
+        relation = Relation.CAST
     else:
-        main = "the same weights"
+        relation, main = Relation.SAME, "the same weights"
     extras = [wording.count(number, f"{label} tensor") for label, number in counts.items() if number]
-    return f"{main}, with {' and '.join(extras)}" if extras else main
+    return Verdict(Relation.CHANGED, f"{main}, with {' and '.join(extras)}") if extras else Verdict(relation, main)
 
 
 def _lora(findings: Sequence[Finding]) -> str:

@@ -136,7 +136,7 @@ class Runner:
         """
         self.budget.keep(kept)
         if not here:
-            self.require_room(work, need, at_most)
+            self._require_for_job(work, need, at_most)
             return
         self.budget.require(need, work, at_most)
         if lack := lack_of_free_memory(kept + need, self.device):
@@ -146,8 +146,7 @@ class Runner:
         """Whether this process can take that much more."""
         return self.budget.fits(need) and not lack_of_free_memory(need, self.device)
 
-    def require_room(self, work: str, need: int, at_most: int = 0) -> None:
-        """Refuse now a job that a later round could not admit. Each planner calls this before its work starts."""
+    def _require_for_job(self, work: str, need: int, at_most: int = 0) -> None:
         if self._cluster and need > self._cluster.most_memory:
             most = wording.size(self._cluster.most_memory)
             raise RegraftError(f"{work} needs {wording.size(need)} of memory, and the largest Ray node has {most}.")
@@ -165,7 +164,7 @@ class Runner:
         cluster, journal = (None, None) if here else (self._cluster, self._journal)
         # A planner may have to hash or compare before it knows its need, and only it can name a size that will do.
         if (need := max(job.need for job in distinct)) > ANY_STREAMING:
-            self.require_room(title or "Reading the weights", need)
+            self._require_for_job(title or "Reading the weights", need)
         self._is_tight = not self.budget.fits(self.workers * max(job.need + job.prefers for job in distinct))
         if self._is_tight:
             release_buffers()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from regraft.checkpoint import diffusion, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Source
@@ -18,10 +18,8 @@ from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.formats import shards
 from regraft.formats.container import Container, Slot, WeightsFile
-from regraft.formats.jsonfiles import dump_json
-from regraft.formats.receipt import RECEIPT, Entry, FileDigest, Input, Receipt
+from regraft.formats.receipt import FileDigest
 from regraft.formats.safetensors import Safetensors
-from regraft.results import Result
 from regraft.tensors.hashing import BlockHash, hash_block
 from regraft.tensors.names import in_component, split_component
 from regraft.tensors.reader import Extent, Reader
@@ -133,8 +131,6 @@ class Plan:
 class Written:
     """A complete output that is still on its stage."""
 
-    runner: Runner
-    stage: Stage
     plan: Plan
     weights: Mapping[str, WeightsFile]
     digests: dict[str, FileDigest]
@@ -147,22 +143,6 @@ class Written:
             for file, content in self.weights.items()
             for name, value in content.tensors.items()
         }
-
-    def publish(
-        self, command: str, options: dict[str, Any], inputs: list[Input], account: list[Entry], result: Result
-    ) -> None:
-        receipt = Receipt(
-            command=command,
-            options=options,
-            execution=self.runner.execution,
-            inputs=inputs,
-            account=account,
-            result=result.model_dump(mode="json"),
-            files=self.digests,
-        )
-        content = dump_json(receipt.model_dump(mode="json", exclude_none=True))
-        sidefiles.write_file(self.stage.output / RECEIPT, content)
-        self.stage.publish()
 
 
 class _Piece(NamedTuple):
@@ -204,7 +184,7 @@ def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
     for name, content in plan.files.items():
         sidefiles.write_file(stage.output / name, content)
     digests = digest_files(runner, weights, {name: stage.output / name for name in sorted(plan.files)})
-    return Written(runner, stage, plan, weights, digests, dict(tallies))
+    return Written(plan, weights, digests, dict(tallies))
 
 
 def _read_back(runner: Runner, jobs: list[Job[_Wrote]], results: list[_Wrote]) -> list[_Wrote]:

@@ -102,6 +102,20 @@ class Classes:
         """The tokenizer as a user would load it, or None if there is none that loads."""
         return load_tokenizer(files, trust_remote_code=self.trust_remote_code)
 
+    def processor(self, files: SideFiles) -> Any | None:
+        """What prepares a model's images or sounds, or None if there is none that loads."""
+        if not sidefiles.select(files, sidefiles.PROCESSOR):
+            return None
+        wanted = (*sidefiles.PROCESSOR, *sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.CODE)
+        with sidefiles.as_folder(sidefiles.select(files, (sidefiles.CONFIG, *wanted))) as folder:
+            for loader in ("AutoProcessor", "AutoImageProcessor", "AutoFeatureExtractor"):
+                with suppress(NoClass), or_no_class():
+                    load = getattr(transformers, loader).from_pretrained
+                    processor = load(folder, trust_remote_code=self.trust_remote_code)
+                    if not isinstance(processor, transformers.PreTrainedTokenizerBase):  # AutoProcessor's last resort.
+                        return processor
+        return None
+
     def _buildable(self, checkpoint: Checkpoint, names: list[str]) -> Iterator[Architecture]:
         for name in names:
             with suppress(NoClass):

@@ -11,7 +11,7 @@ View = Callable[[Any], Iterable[RenderableType]]
 VIEWS = {
     "inspect": "checks.show_inspect",
     "diff": "checks.show_diff",
-    "compare": "checks.show_compare",
+    "compare": "compare.show_compare",
     "verify": "checks.show_verify",
     "report": "report.show_report",
     "extract": "lora.show_extract",

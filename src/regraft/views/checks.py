@@ -8,8 +8,6 @@ from rich.console import RenderableType
 
 from regraft import wording
 from regraft.checks.results import (
-    CompareResult,
-    Comparison,
     DiffResult,
     Estimate,
     FieldChange,
@@ -18,6 +16,7 @@ from regraft.checks.results import (
     TensorChange,
     VerifyResult,
 )
+from regraft.results import Relation
 from regraft.views.text import facts, labelled, next_step, span, table, text
 
 _FIELDS_SHOWN = 8
@@ -89,43 +88,13 @@ def show_diff(result: DiffResult) -> Iterator[RenderableType]:
                 for (name, status), own in groups.items()
             ),
         )
-    if "changed" in result.counts and result.verdict != "different architectures":
+    if "changed" in result.counts and result.relation is not Relation.OTHER_ARCHITECTURE:
         yield ""
         yield next_step("extract", result.base, result.tuned, "-o", "adapter")
 
 
-def show_compare(result: CompareResult) -> Iterator[RenderableType]:
-    source = f"text that {result.a} wrote" if result.text == "self" else result.text
-    yield text(f"{result.b} against {result.a}, on {wording.count(result.passages, 'passage')} of {source}", "bold")
-    yield facts(comparison_facts(result))
-    if worst := [one for one in result.worst[:3] if (one.kl or one.extra_bits_per_byte or 0) > 0]:
-        yield ""
-        yield text("  worst passages", "dim")
-        yield facts(
-            (f"KL {one.kl:.3g}" if one.kl else f"{one.extra_bits_per_byte:+.3g} bits", _value(one.text))
-            for one in worst
-        )
-    if result.max_kl is not None:
-        verdict = f"The KL divergence is {'within' if result.ok else 'above'} --max-kl {result.max_kl:g}."
-        yield text(verdict, "green" if result.ok else "bold red")
-    yield next_step("diff", result.a, result.b)
-
-
 def interval(estimate: Estimate, form: str, unit: str = "") -> str:
     return f"{estimate.value:{form}}{unit} (95%: {estimate.low:{form}} to {estimate.high:{form}})"
-
-
-def comparison_facts(comparison: Comparison) -> list[tuple[str, str | None]]:
-    def shown(estimate: Estimate | None, form: str, unit: str = "") -> str | None:
-        return None if estimate is None else interval(estimate, form, unit)
-
-    a, b = comparison.bits_per_byte_a, comparison.bits_per_byte_b
-    change = shown(comparison.bits_per_byte_difference, "+.3f")
-    return [
-        ("KL divergence", shown(comparison.kl, ".3g", " nats")),
-        ("top-1 agreement", shown(comparison.top1_agreement, ".1%")),
-        ("bits per byte", f"{a.value:.3f} → {b.value:.3f}, a change of {change}" if a and b else None),
-    ]
 
 
 def show_verify(result: VerifyResult) -> Iterator[RenderableType]:

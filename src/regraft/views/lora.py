@@ -6,7 +6,8 @@ from rich.console import RenderableType
 
 from regraft import wording
 from regraft.lora.results import ApplyResult, ExtractResult, PatchSummary
-from regraft.views.checks import comparison_facts, side_facts
+from regraft.views.checks import side_facts
+from regraft.views.compare import comparison_facts
 from regraft.views.text import facts, names, next_step, span, text
 
 

@@ -25,6 +25,8 @@ from regraft.tensors.value import Value
 _INPUT_DAMPING = 0.02
 _OUTPUT_DAMPING = 0.1
 _ENERGY_PROBES = 32
+_GRAM_COLUMNS = 2048
+_DENSE_FROM = 3  # Once the rank is a third of the side, iterating costs more than one eigendecomposition.
 MOMENT_COPIES = 3
 """The moment, its damped copy and their root."""
 
@@ -53,11 +55,16 @@ def fit_in_order(
     """
     difference = Difference(reader, matrix)
     operator = _Weighted(difference, weights) if weights else None
-    sketch = Sketch(operator or difference, rank)
-    sketch.converge(rank)
-    left, right = operator.factors(sketch.left_vectors(rank)) if operator else sketch.factors(rank)
+    if operator and _DENSE_FROM * rank >= min(operator.rows, operator.columns):
+        vectors, gains = _by_gram_matrix(operator, rank)
+        left, right = operator.factors(vectors)
+    else:
+        sketch = Sketch(operator or difference, rank)
+        sketch.converge(rank)
+        left, right = operator.factors(sketch.left_vectors(rank)) if operator else sketch.factors(rank)
+        gains = [value**2 for value in sketch.values[:rank]]
     fit = SpilledFactors(spill(scratch, left), spill(scratch, right), difference.residual(left, right))
-    return fit, [value**2 for value in sketch.values[:rank]]
+    return fit, gains
 
 
 class _Weighted:
@@ -90,9 +97,24 @@ class _Weighted:
     def factors(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """Δ projected onto these output directions, in the stored weight's own orientation."""
         b, a = vectors / self._scale, self._backward(vectors * self._scale)
-        balance = (a.norm(dim=1, keepdim=True) / b.norm(dim=1, keepdim=True)).sqrt().clamp(min=1e-20)
+        balance = (a.norm(dim=1, keepdim=True) / b.norm(dim=1, keepdim=True).clamp(min=1e-20)).sqrt().clamp(min=1e-20)
         b, a = b * balance, a / balance
         return (a.T, b) if self._flipped else (b.T, a)
+
+
+def _by_gram_matrix(operator: _Weighted, rank: int) -> tuple[Tensor, list[float]]:
+    """The leading left singular vectors as rows, and their squared values, from the smaller Gram matrix."""
+    is_tall = operator.rows > operator.columns
+    identity = torch.eye(min(operator.rows, operator.columns), dtype=torch.float32, device=operator.device)
+    wide = (operator.times if is_tall else operator.transposed_times)(identity)
+    # Squaring halves the digits, and a few huge activations make the spectrum steep, so this is in fp64.
+    gram = torch.zeros(len(wide), len(wide), dtype=torch.float64)
+    for part in wide.split(_GRAM_COLUMNS, dim=1):
+        doubles = part.cpu().double()
+        gram.addmm_(doubles, doubles.T)
+    values, vectors = torch.linalg.eigh(gram)
+    values, vectors = values.flip(0)[:rank].clamp(min=0), vectors.flip(1)[:, :rank].T.float().to(wide.device)
+    return torch.nn.functional.normalize(vectors @ wide, dim=1, eps=1e-30) if is_tall else vectors, values.tolist()
 
 
 def _damped(diagonal: Tensor, share: float) -> Tensor:

@@ -53,7 +53,7 @@ def refine(difference: Difference, left: Tensor, right: Tensor) -> tuple[Tensor,
             ahead = (now + _MOMENTUM * (now - before) for now, before in zip((left, right), earlier, strict=True))
             earlier, (left, right) = (left, right), problem.sweep(*ahead, outliers_only=True)
     misses = [(problem.misses(*factors), factors) for factors in ((left, right), start) if _is_finite(*factors)]
-    (once, twice), (left, right) = min(misses, key=lambda found: min(found[0]))
+    (once, twice), (left, right) = min(misses, key=lambda candidate: min(candidate[0]))
     return left, right, twice < once
 
 
@@ -77,14 +77,14 @@ class _Problem:
             is_new = (first, None) not in self._inverses
             pull, gram = torch.zeros_like(right[group]), right.new_zeros(())
             for block in self._kept or self._blocks():
-                own = left[block.rows]
+                rows = left[block.rows]
                 if is_new:
                     self._inverses[first, block.rows.start] = _inverted(block.weights @ _pairs(right[group].T))
-                row_pull = _pull(block, own, right, outliers_only) @ right[group].T
-                own[:, group] += _solved(self._inverses[first, block.rows.start], row_pull)
-                pull.addmm_(own[:, group].T, _pull(block, own, right, outliers_only))
+                row_pull = _pull(block, rows, right, outliers_only) @ right[group].T
+                rows[:, group] += _solved(self._inverses[first, block.rows.start], row_pull)
+                pull.addmm_(rows[:, group].T, _pull(block, rows, right, outliers_only))
                 if is_new:
-                    gram = gram + _pairs(own[:, group]).T @ block.weights
+                    gram = gram + _pairs(rows[:, group]).T @ block.weights
             if is_new:
                 self._inverses[first, None] = _inverted(gram.T)
             right[group] += _solved(self._inverses[first, None], pull.T).T

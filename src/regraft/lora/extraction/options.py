@@ -25,6 +25,7 @@ class ExtractOptions:
     strict: bool
     dtype: str
     seed: int
+    format: str | None = None
 
     def __post_init__(self) -> None:
         require_tokens(self.max_tokens, LEAST_TOKENS)
@@ -38,6 +39,7 @@ class ExtractOptions:
         refuse_if((message for message, clash in clashes.items() if clash), "These options do not go together")
 
     def as_options(self) -> dict[str, Any]:
+        """As the receipt records them."""
         return asdict(self) | {"rank": self.rank or "auto"}
 
     def selects(self, names: Iterable[str]) -> bool:

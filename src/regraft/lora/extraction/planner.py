@@ -1,7 +1,7 @@
 """The planner behind `extract`: measure every change, decide how each travels, and write the adapter."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from regraft import wording
 from regraft.adapters.adapter import read_adapter
@@ -9,223 +9,251 @@ from regraft.adapters.merge import apply_adapter
 from regraft.checkpoint.checkpoint import Location
 from regraft.checkpoint.config import affects_outputs
 from regraft.checkpoint.folders import open_checkpoint
-from regraft.checkpoint.staging import Stage, Target
-from regraft.checks.compare import compare_live
+from regraft.checks.compare import compare_on
 from regraft.checks.results import Comparison
-from regraft.checks.side_changes import compare_sides
+from regraft.checks.side_changes import Sides, compare_sides
 from regraft.data.text import Passage, TextFile
 from regraft.delta.pairing import Pairing
-from regraft.delta.survey import subjects_of, unloaded_subjects, verdict_on
+from regraft.delta.rank import measure
+from regraft.delta.survey import Kind, Subject, Verdict, subjects_of, unloaded_subjects, verdict_on
+from regraft.delta.svd import MAX_RANK
 from regraft.engine import progress
-from regraft.engine.runner import Runner
-from regraft.engine.writer import Plan, write
 from regraft.errors import RegraftError, refuse_if
 from regraft.inputs import Model
-from regraft.lora.extraction.needs import needs
-from regraft.lora.extraction.obstacles import obstacles
-from regraft.lora.extraction.options import LEAST_TOKENS, ExtractOptions
+from regraft.lora.extraction import budget
+from regraft.lora.extraction.eora import MOMENT_COPIES
+from regraft.lora.extraction.intervals import refining_bytes
+from regraft.lora.extraction.on_text import (
+    Teacher,
+    fit_to_text,
+    open_fine_tune,
+    sensitivities_of,
+    teacher_of,
+    train_together,
+)
+from regraft.lora.extraction.options import ExtractOptions
 from regraft.lora.extraction.rounds import Factoring, Unit
-from regraft.lora.extraction.selection import TensorSelection, factorable
-from regraft.lora.extraction.sizing import room_for_factors
-from regraft.lora.extraction.statistics import GROUP_BYTES
-from regraft.lora.extraction.svd_jobs import FactorRequest
-from regraft.lora.extraction.tailoring import Reading, fit_at_rank, fit_within, tune_together
-from regraft.lora.packing import Corrections, Packing, make_corrections, pack
+from regraft.lora.extraction.selection import TensorSelection, factorable, obstacles
+from regraft.lora.extraction.svd_jobs import FULL_FINE_TUNE_RANK, first_request
+from regraft.lora.packing import make_corrections, pack
 from regraft.lora.results import ExtractResult
-from regraft.models.classes import Classes, task_type
-from regraft.models.identity import identify
-from regraft.models.running.footprint import require_free, room_for
-from regraft.models.running.live import load_live
-from regraft.models.running.probes import gather
-from regraft.provenance import describe_files, describe_inputs
-
-_HELD_OUT_SHARE = 4  # One passage in this many is kept back, to judge the adapter on.
+from regraft.models.classes import task_type
+from regraft.models.view import unchecked_warning
+from regraft.results import Relation
+from regraft.tensors.spec import Spec
+from regraft.workspace import Workspace
 
 
-class Extraction:
-    def __init__(
-        self, runner: Runner, base: Model, tuned: Model, settings: ExtractOptions, trust_remote_code: bool
-    ) -> None:
-        self.runner, self.settings, self.classes = runner, settings, Classes(trust_remote_code)
-        self.base, self.tuned = (model.checkpoint(runner, self.classes) for model in (base, tuned))
-        self.pairing = Pairing.of(runner, self.classes, self.base, self.tuned)
-        refuse_if(obstacles(self.pairing, settings), f"{tuned.label} cannot be made from {base.label} by an adapter")
-        self.subjects = subjects_of(self.pairing, settings.seed) + unloaded_subjects(self.pairing)
-        self.factorable = factorable(self.pairing, self.subjects, settings)
-        self._require_room()
-        self.sides = compare_sides(self.classes, self.base, self.tuned)
-        self.notes = self.pairing.notes()
-        self.warnings = [*self.pairing.warnings(), *self._config_warning()]
+def extract_adapter(
+    work: Workspace, base: Model, tuned: Model, text: TextFile | None, options: ExtractOptions
+) -> ExtractResult:
+    runner = work.runner
+    pairing = Pairing.of(runner, work.classes, work.load(base), work.load(tuned))
+    refuse_if(obstacles(pairing, options), f"{tuned.label} cannot be made from {base.label} by an adapter")
+    subjects = subjects_of(pairing, options.seed) + unloaded_subjects(pairing)
+    may_factor = factorable(pairing, subjects, options)
+    least, most = job_needs(subjects, may_factor, options)
+    running = open_fine_tune(work, pairing, text, options, max(least, most)) if options.text else None
+    work.require_memory("The extraction", least, at_most=most)
+    sides = compare_sides(work.classes, pairing.base.checkpoint, pairing.tuned.checkpoint)
+    work.warnings += [*unchecked_warning(pairing.tuned), *_config_warning(sides)]
+    preview = ExtractResult(
+        base=base.label,
+        tuned=tuned.label,
+        output=work.target.label,
+        task_type=task_type(pairing.tuned.architecture),
+        compared=len(subjects),
+        sides=sides.changes,
+        carried=pairing.added + pairing.reshaped,
+        dry_run=work.dry_run,
+    )
+    if work.dry_run:
+        return work.finish(preview)
 
-    def preview(self, target: Target) -> ExtractResult:
-        return ExtractResult(
-            base=self.base.label,
-            tuned=self.tuned.label,
-            output=target.label,
-            task_type=task_type(self.pairing.tuned.architecture),
-            compared=len(self.subjects),
-            sides=self.sides.changes,
-            carried=self.pairing.added + self.pairing.reshaped,
-            dry_run=True,
-            notes=self.notes,
-            warnings=self.warnings,
+    teacher = teacher_of(work, running, text, options) if running else None
+    factoring = Factoring(runner, pairing, first_request(options, work.scratch))
+    findings = factoring.survey(subjects, may_factor)
+    verdict, selection = verdict_on(pairing, findings), TensorSelection.of(pairing, findings, options)
+    _refuse_if_unwanted(selection, verdict, sides)
+    selection = _factor(work, factoring, selection, teacher)
+    rounds_twice = options.exact and _refine(work, factoring)
+    packing = pack(pairing, factoring.changes(), selection.whole, portable=options.portable, dialect=options.format)
+    corrections = make_corrections(runner, work.scratch, packing, rounds_twice) if options.exact else None
+    config = pairing.tuned.checkpoint.config if sides.changes.config and selection.has_every_shape else None
+    files = sides.files if selection.has_every_shape else {}
+    plan = packing.plan(runner, extra=selection.extra, files=files, config=config, corrections=corrections)
+    written = work.write(plan)
+
+    work.notes += [*selection.notes(packing), *packing.notes]
+    work.warnings += [*selection.warnings(), *packing.warnings]
+    measured = {
+        "verdict": verdict.text,
+        "task_type": packing.task,
+        "carried": [*selection.whole, *selection.extra],
+        "left_out": list(selection.left_out),
+        "rank": packing.rank if selection.units else None,
+        "parameters": sum(value.spec.numel for value in packing.tensors.values()),
+        "size": plan.nbytes,
+        "patch": corrections.summary() if corrections else None,
+        "comparison": _judge(work, pairing, teacher.held_out) if teacher and selection.has_every_shape else None,
+    }
+    result = preview.model_copy(update=measured | _errors(work, factoring, selection))
+    # An alias that is stored has its source's value in the view, so the groups tell what lies behind each name.
+    views = (pairing.base, pairing.tuned)
+    named = [{n: v for group in view.groups for n, v in group.load(view.checkpoint.tensors).items()} for view in views]
+    recorded = options.as_options() | {"device": runner.device}
+    return work.publish(written, list(selection.account(packing)), result, recorded, named)
+
+
+def job_needs(subjects: Sequence[Subject], may_factor: Collection[str], options: ExtractOptions) -> tuple[int, int]:
+    """The least and the most that the largest job needs. The ranks that the first round finds decide between them."""
+    least = most = 0
+    for subject in subjects:
+        matrix = subject.matrices[0]
+        least = max(least, matrix.job(measure).need)
+        if subject.name not in may_factor:
+            continue
+        highest = options.rank or MAX_RANK
+        if options.budget is not None:
+            highest = budget.HEADROOM * (
+                options.budget // Spec(options.dtype, (matrix.rows + matrix.columns,)).nbytes + 1
+            )
+        most = max(most, _job_need(subject, options, highest))
+        if subject.kind is Kind.LAYER:
+            least = max(least, _job_need(subject, options, options.rank or 1))
+    return least, most
+
+
+def _job_need(subject: Subject, options: ExtractOptions, rank: int) -> int:
+    matrix, holds = subject.matrices[0], 0
+    rank = min(rank, matrix.rows, matrix.columns)
+    if options.exact:
+        holds = refining_bytes(matrix.rows, matrix.columns, rank)
+    if options.text and not subject.form.is_stack:
+        # A table's rows are tokens, of which only the frequencies are kept.
+        inputs = matrix.rows if subject.form.is_transposed and subject.kind is Kind.LAYER else matrix.columns
+        holds = max(holds, MOMENT_COPIES * 4 * inputs**2)
+    return matrix.job(measure, rank=rank, holds=holds).need
+
+
+def _refuse_if_unwanted(selection: TensorSelection, verdict: Verdict, sides: Sides) -> None:
+    base, tuned = selection.pairing.base.checkpoint.label, selection.pairing.tuned.checkpoint.label
+    if not (selection.units or selection.whole or selection.extra):
+        if selection.left_out:
+            raise RegraftError(f"There is nothing to extract: {selection.left_out_by} leave out every change.")
+        changed = sides.changes.changed
+        others = f" They differ in their {wording.listing(changed)}; `regraft diff` shows how." if changed else ""
+        relation = f"has {verdict.text} as" if verdict.relation is Relation.SAME else f"is {verdict.text} of"
+        raise RegraftError(f"There is nothing to extract: {tuned} {relation} {base}.{others}")
+    if selection.options.strict:
+        refuse_if(selection.impurities(), f"--strict: {tuned} is not a pure LoRA merge of {base}")
+
+
+def _factor(
+    work: Workspace, factoring: Factoring, selection: TensorSelection, teacher: Teacher | None
+) -> TensorSelection:
+    """Give every unit its final factors. A budget may turn embeddings and heads into further units."""
+    if selection.options.budget is None:
+        wanted = _fit_at_rank(factoring, selection.units, selection.options.rank, teacher)
+    else:
+        selection, nbytes = budget.bytes_for_factors(selection, selection.options.budget)
+        wanted = _fit_within(work, factoring, selection.units, nbytes, teacher)
+    if teacher:
+        train_together(work, factoring, teacher, selection.left_out)
+        teacher.model.close()
+        if unreached := [unit for unit in wanted if unit not in factoring.guided]:
+            names = wording.listing(dict.fromkeys(wording.without_indexes(unit.names[0]) for unit in unreached), 2)
+            work.notes.append(f"The text does not show the inputs of {names}: they got a plain SVD.")
+    factoring.cut({unit: factoring.rank_of(unit) for unit in factoring.guided})
+    return selection
+
+
+def _fit_at_rank(factoring: Factoring, units: Sequence[Unit], rank: int | None, teacher: Teacher | None) -> list[Unit]:
+    """Returns the units that text could improve: those whose factors cannot hold the whole change."""
+    ranks = {unit: min(rank or unit.finding.rank or FULL_FINE_TUNE_RANK, unit.side) for unit in units}
+    lossy = {unit: chosen for unit, chosen in ranks.items() if chosen < (unit.finding.rank or unit.side)}
+    guided = fit_to_text(factoring, lossy, teacher, {}) if teacher else {}
+    factoring.fit_plainly({unit: chosen for unit, chosen in ranks.items() if unit not in guided})
+    return list(lossy)
+
+
+def _fit_within(
+    work: Workspace, factoring: Factoring, units: Sequence[Unit], nbytes: int, teacher: Teacher | None
+) -> list[Unit]:
+    """Spend `nbytes` on factors. Returns the units that text could improve."""
+    costs = budget.costs_of(units, factoring.request.dtype)
+    limits = {unit: unit.finding.rank or unit.side for unit in units}
+    if sum(costs[unit] * limits[unit] for unit in units) <= nbytes:
+        factoring.fit_plainly(limits)
+        return []
+    even = budget.uniform_rank(costs, limits, nbytes)
+    most = {unit: min(limit, budget.HEADROOM * (even + 1)) for unit, limit in limits.items()}
+    sensitivities = sensitivities_of(work, factoring, units, teacher) if teacher else {}
+    gains = fit_to_text(factoring, most, teacher, sensitivities) if teacher else {}
+    if not (gains and sensitivities):
+        gains = gains or factoring.fit_in_order(most, {})
+        gains = {unit: budget.tempered(values, costs[unit]) for unit, values in gains.items()}
+    # Gains with and without text are not in the same units, so what the text missed gets the even share.
+    fixed = {unit: min(even, limits[unit]) for unit in units if unit not in gains}
+    factoring.fit_plainly(fixed)
+    factoring.cut(budget.allocate(gains, costs, nbytes - sum(costs[unit] * rank for unit, rank in fixed.items())))
+    return list(units)
+
+
+def _refine(work: Workspace, factoring: Factoring) -> bool:
+    if beyond := [unit for unit in factoring.fits if not factoring.covers(unit)]:
+        nbytes = sum(factoring.pairing.tuned.tensors[unit.names[0]].spec.nbytes for unit in beyond)
+        work.warnings.append(
+            f"The factors do not hold the whole change to {wording.count(len(beyond), 'module')}. The result will "
+            f"be exact, but the patch will be large: up to {wording.size(nbytes)}."
         )
+        progress.display.get().warn(work.warnings[-1])
+    return factoring.refine()
 
-    def run(self, stage: Stage, request: FactorRequest, text: TextFile | None) -> ExtractResult:
-        runner, settings = self.runner, self.settings
-        reading, held_out = self._read(text) if settings.text else (None, [])
-        factoring = Factoring(runner, self.pairing, request)
-        findings = factoring.survey(self.subjects, self.factorable)
-        verdict = verdict_on(self.pairing, findings)
-        selection = TensorSelection.of(self.pairing, findings, settings)
-        self._refuse_if_unwanted(selection, verdict)
-        selection = self._factor(factoring, selection, reading)
 
-        rounds_twice = settings.exact and self._refine(factoring)
-        changes = factoring.changes()
-        packer = pack(self.pairing, changes, selection.whole, portable=settings.portable)
-        corrections = None
-        if settings.exact:
-            corrections = make_corrections(runner, stage.scratch, packer, rounds_twice)
-        plan = self._plan(packer, selection, corrections)
-        written = write(runner, stage, plan)
+def _judge(work: Workspace, pairing: Pairing, held_out: list[Passage]) -> Comparison:
+    """The adapter as it was saved and as PEFT will use it, on text that it was not fitted to."""
+    saved = read_adapter(open_checkpoint(Location(work.target.label, work.stage.output))).unbound()
+    adapted = apply_adapter(work.runner, work.classes, pairing.base.checkpoint, saved, dtype="float32").checkpoint
+    return compare_on(work, pairing.tuned.checkpoint, adapted, held_out)
 
-        self.notes += [*selection.notes(packer), *packer.notes]
-        self.warnings += [*selection.warnings(), *packer.warnings]
-        comparison = None
-        if reading and reading.live.predicts and selection.has_every_shape:
-            comparison = self._judge(stage, reading, held_out)
-        result = self._result(stage.target, verdict, factoring, selection, packer, plan, corrections, comparison)
-        inputs = describe_files("text", text)
-        for role, checkpoint in (("tuned", self.tuned), ("base", self.base)):
-            inputs[:0] = describe_inputs(runner, role, checkpoint, identify(runner, self.classes, checkpoint))
-        options = settings.as_options() | {"device": runner.device}
-        written.publish("extract", options, inputs, list(selection.account(packer)), result)
-        return result
 
-    def _require_room(self) -> None:
-        runner, settings = self.runner, self.settings
-        models = GROUP_BYTES + room_for(self.tuned, self.base, with_gradients=True) if settings.text else 0
-        runner.budget.keep(models)
-        runner.require_room("The extraction", *needs(self.subjects, self.factorable, settings))
-        if settings.text:
-            require_free(runner, f"{self.tuned.label} and {self.base.label}", models)
+def _errors(work: Workspace, factoring: Factoring, selection: TensorSelection) -> dict[str, object]:
+    """The result's fields on what the factors leave of the change."""
+    modules = {unit: factoring.report(unit) for unit in selection.units}
+    worst = max(modules.values(), key=lambda module: module.error, default=None)
+    energy = sum(unit.finding.energy for unit in modules)
+    error = math.sqrt(sum(map(factoring.residual, modules)) / energy) if energy else None
+    cut = [unit for unit, module in modules.items() if not (module.within_rounding or factoring.covers(unit))]
+    if cut and error is not None and not selection.options.exact:
+        work.warnings.append(_loss_warning(factoring, cut, error, selection.options))
+    return {
+        "error": error,
+        "error_by_rank": factoring.error_by_rank(),
+        "worst_error": worst and worst.error,
+        "worst_module": worst and worst.name,
+        "modules": list(modules.values()),
+    }
 
-    def _read(self, text: TextFile | None) -> tuple[Reading, list[Passage]]:
-        settings = self.settings
-        live = load_live(self.runner, self.classes, self.tuned, self.base.files)
-        probe = gather(live, text, least=LEAST_TOKENS, most=settings.max_tokens, seed=settings.seed, fewest_passages=4)
-        self.notes += probe.notes
-        kept = max(len(probe.passages) // _HELD_OUT_SHARE, 2)
-        examples = [example for passage in probe.passages[kept:] for example in live.examples(passage)]
-        return Reading(live, examples, settings.seed), probe.passages[:kept]
 
-    def _refuse_if_unwanted(self, selection: TensorSelection, verdict: str) -> None:
-        base, tuned = self.base.label, self.tuned.label
-        if not (selection.units or selection.whole or selection.extra):
-            if selection.left_out:
-                raise RegraftError(f"There is nothing to extract: {selection.left_out_by} leave out every change.")
-            sides = self.sides.changes.changed
-            others = f" They differ in their {wording.listing(sides)}; `regraft diff` shows how." if sides else ""
-            relation = f"has {verdict} as" if verdict == "the same weights" else f"is {verdict} of"
-            raise RegraftError(f"There is nothing to extract: {tuned} {relation} {base}.{others}")
-        if self.settings.strict:
-            refuse_if(selection.impurities(), f"--strict: {tuned} is not a pure LoRA merge of {base}")
+def _loss_warning(factoring: Factoring, cut: list[Unit], error: float, options: ExtractOptions) -> str:
+    """Say what a rank that is too low for the change has cost."""
+    needed = max(unit.finding.rank or math.inf for unit in cut)
+    nature = "is not of low rank" if needed == math.inf else f"has rank {needed}"
+    cause = f"The change to {wording.count(len(cut), 'module')} {nature}."
+    limit = "Within this budget" if options.budget else f"At rank {max(map(factoring.rank_of, cut))}"
+    if options.text:
+        return f"{cause} {limit} the adapter only approximates the fine-tune."
+    return (
+        f"{cause} {limit} the weight error is {wording.percent(error)} of the change, so the adapter only "
+        "approximates the fine-tune. `--text self` usually keeps far more of what matters."
+    )
 
-    def _factor(self, factoring: Factoring, selection: TensorSelection, reading: Reading | None) -> TensorSelection:
-        if self.settings.budget is None:
-            unreached = fit_at_rank(factoring, selection.units, self.settings.rank, reading)
-        else:
-            selection, nbytes = room_for_factors(selection, self.settings)
-            unreached = fit_within(factoring, selection.units, nbytes, reading)
-        if reading:
-            tune_together(factoring, reading, selection.left_out)
-        if unreached:
-            names = dict.fromkeys(wording.without_indexes(unit.names[0]) for unit in unreached)
-            self.notes.append(
-                f"The text does not show the inputs of {wording.listing(names, 2)}: they got a plain SVD."
-            )
-        return selection
 
-    def _refine(self, factoring: Factoring) -> bool:
-        if beyond := [unit for unit in factoring.fits if not factoring.covers(unit)]:
-            nbytes = sum(self.pairing.tuned.tensors[unit.names[0]].spec.nbytes for unit in beyond)
-            self.warnings.append(
-                f"The factors do not hold the whole change to {wording.count(len(beyond), 'module')}. The result will "
-                f"be exact, but the patch will be large: up to {wording.size(nbytes)}."
-            )
-            progress.display.get().warn(self.warnings[-1])
-        return factoring.refine()
-
-    def _plan(self, packer: Packing, selection: TensorSelection, corrections: Corrections | None) -> Plan:
-        config = self.tuned.config if self.sides.changes.config and selection.has_every_shape else None
-        files = self.sides.files if selection.has_every_shape else {}
-        return packer.plan(self.runner, extra=selection.extra, files=files, config=config, corrections=corrections)
-
-    def _judge(self, stage: Stage, reading: Reading, held_out: list[Passage]) -> Comparison:
-        """The adapter as it was saved and as PEFT will use it, on text that it was not fitted to."""
-        saved = read_adapter(open_checkpoint(Location(stage.target.label, stage.output)))
-        plain = saved.unbound()
-        dtype = str(reading.live.model.dtype).removeprefix("torch.")
-        merged = apply_adapter(self.runner, self.classes, self.base, plain, dtype=dtype).checkpoint
-        restored = load_live(self.runner, self.classes, merged, self.tuned.files)
-        return compare_live(reading.live, restored, held_out, self.settings.seed)[0]
-
-    def _result(
-        self,
-        target: Target,
-        verdict: str,
-        factoring: Factoring,
-        selection: TensorSelection,
-        packer: Packing,
-        plan: Plan,
-        corrections: Corrections | None,
-        comparison: Comparison | None,
-    ) -> ExtractResult:
-        modules = [factoring.report(unit) for unit in selection.units]
-        worst = max(modules, key=lambda module: module.error, default=None)
-        energy = sum(unit.finding.energy for unit in selection.units)
-        error = math.sqrt(sum(map(factoring.residual, selection.units)) / energy) if energy else None
-        cut = [unit for unit, own in zip(selection.units, modules, strict=True) if not own.within_rounding]
-        if error is not None and not corrections:
-            self.warnings += self._losses(factoring, [unit for unit in cut if not factoring.covers(unit)], error)
-        measured = {
-            "dry_run": False,
-            "verdict": verdict,
-            "task_type": packer.task,
-            "carried": [*selection.whole, *selection.extra],
-            "left_out": list(selection.left_out),
-            "rank": packer.rank if modules else None,
-            "error": error,
-            "error_by_rank": factoring.error_by_rank(),
-            "worst_error": worst and worst.error,
-            "worst_module": worst and worst.name,
-            "parameters": sum(value.spec.numel for value in packer.tensors.values()),
-            "size": plan.nbytes,
-            "modules": modules,
-            "patch": corrections.summary() if corrections else None,
-            "comparison": comparison,
-        }
-        return self.preview(target).model_copy(update=measured)
-
-    def _config_warning(self) -> Iterator[str]:
-        changes = self.sides.changes.config
-        if fields := [own.field for own in changes if affects_outputs(own.field, own.base, own.tuned)]:
-            yield (
-                f"The fine-tune's config differs in {wording.listing(fields)}. `regraft apply` restores that; "
-                "stock PEFT runs the adapter under the base's config."
-            )
-
-    def _losses(self, factoring: Factoring, cut: list[Unit], error: float) -> Iterator[str]:
-        """Say what a rank that is too low for the change has cost."""
-        if not cut:
-            return
-        needed = max(unit.finding.rank or math.inf for unit in cut)
-        nature = "is not of low rank" if needed == math.inf else f"has rank {needed}"
-        limit = "Within this budget" if self.settings.budget else f"At rank {max(map(factoring.rank_of, cut))}"
-        loss = f"loses {wording.percent(error**2)} of the change's energy, so it " * (not self.settings.text)
-        advice = " `--text self` usually keeps far more of what matters." * (not self.settings.text)
+def _config_warning(sides: Sides) -> Iterator[str]:
+    changes = sides.changes.config
+    if fields := [change.field for change in changes if affects_outputs(change.field, change.base, change.tuned)]:
         yield (
-            f"The change to {wording.count(len(cut), 'module')} {nature}. {limit} the adapter {loss}only "
-            f"approximates the fine-tune.{advice}"
+            f"The fine-tune's config differs in {wording.listing(fields)}. `regraft apply` restores that; "
+            "stock PEFT runs the adapter under the base's config."
         )

@@ -66,7 +66,7 @@ class Factoring:
                     measuring[matrix] = matrix.job(measure, subject.kind is not Kind.OTHER)
         fitted = self.runner.run_keyed("Factoring", fitting)
         self._first = {matrix: fit for matrix, (_, fit) in fitted.items() if fit}
-        measured: dict[Matrix, Measurement] = {matrix: found for matrix, (found, _) in fitted.items()}
+        measured: dict[Matrix, Measurement] = {matrix: measurement for matrix, (measurement, _) in fitted.items()}
         return findings_of(subjects, measured | self.runner.run_keyed("Comparing", measuring))
 
     def fit_plainly(self, ranks: Mapping[Unit, int]) -> None:
@@ -92,9 +92,9 @@ class Factoring:
         }
         self.guided += weights
         gains: dict[Unit, list[float]] = {unit: [] for unit in ranks}
-        for (unit, index), (fit, own) in self.runner.run_keyed("Fitting", jobs).items():
+        for (unit, index), (fit, by_component) in self.runner.run_keyed("Fitting", jobs).items():
             self.fits.setdefault(unit, {})[index] = fit
-            gains[unit] = [a + b for a, b in zip_longest(gains[unit], own, fillvalue=0.0)]
+            gains[unit] = [a + b for a, b in zip_longest(gains[unit], by_component, fillvalue=0.0)]
         return gains
 
     def cut(self, ranks: Mapping[Unit, int]) -> None:
@@ -152,8 +152,8 @@ class Factoring:
         energy = sum(unit.finding.energy for unit in self.fits)
         known = min((len(values) for values, side in spectra if len(values) < side), default=_VALUES_REPORTED)
         gains = (
-            sum(value**2 for value in own)
-            for own in zip_longest(*(values[:known] for values, _ in spectra), fillvalue=0.0)
+            sum(value**2 for value in at_rank)
+            for at_rank in zip_longest(*(values[:known] for values, _ in spectra), fillvalue=0.0)
         )
         return [math.sqrt(max(1 - kept / energy, 0)) for kept in accumulate(gains, initial=0.0)] if energy else []
 

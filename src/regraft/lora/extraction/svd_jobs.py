@@ -10,6 +10,7 @@ from regraft.delta.rank import Measurement, first_look
 from regraft.delta.svd import FIRST_RANK, Sketch, analyse
 from regraft.engine.job import Job
 from regraft.lora.extraction.intervals import refine, refining_bytes
+from regraft.lora.extraction.options import ExtractOptions
 from regraft.tensors.derived import rounded, spill
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec
@@ -26,6 +27,11 @@ class FactorRequest:
     dtype: str
     scratch: Path
     only_if_low: bool = False
+
+
+def first_request(options: ExtractOptions, scratch: Path) -> FactorRequest:
+    """With text or a budget, the survey's factors are only of use for a change that they hold whole."""
+    return FactorRequest(options.rank, options.dtype, scratch, only_if_low=bool(options.text or options.budget))
 
 
 @dataclass(frozen=True)
@@ -56,8 +62,8 @@ def fit(reader: Reader, matrix: Matrix, request: FactorRequest) -> tuple[Measure
     measurement = replace(measurement, spectrum=spectrum)
     if request.only_if_low and not spectrum.is_low:
         return measurement, None
-    own = spectrum.rank if spectrum.is_low and spectrum.rank else FULL_FINE_TUNE_RANK
-    rank = min(request.rank or own, sketch.side)
+    natural = spectrum.rank if spectrum.is_low and spectrum.rank else FULL_FINE_TUNE_RANK
+    rank = min(request.rank or natural, sketch.side)
     if not sketch.covers(rank):
         sketch = Sketch(difference, rank)
     sketch.converge(rank)
@@ -88,7 +94,9 @@ def refit_exactly(
 
 
 def _as_saved(factors: tuple[Tensor, Tensor], request: FactorRequest) -> tuple[Tensor, Tensor]:
-    left, right = (rounded(own, Spec(request.dtype, ()).torch_dtype, "A factor of the adapter") for own in factors)
+    left, right = (
+        rounded(factor, Spec(request.dtype, ()).torch_dtype, "A factor of the adapter") for factor in factors
+    )
     return left, right
 
 

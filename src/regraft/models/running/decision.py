@@ -11,18 +11,26 @@ import transformers
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.decision import CONFIG, TYPES, with_settled_tokenizer
-from regraft.engine.job import Job
+from regraft.checkpoint.decision import (
+    CONFIG,
+    answers_as_thx01,
+    shipped_temperatures,
+    size_bucket,
+    with_settled_tokenizer,
+)
+from regraft.data.questions import TYPES, AskedQuestion
+from regraft.engine import progress
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
 from regraft.models.configs import NoClass, or_no_class
-from regraft.tensors.reader import Reader
+from regraft.models.running.streaming import reading_job
 from regraft.tensors.value import Value
 
 _FORWARD = ("input_ids", "attention_mask", "marker_pos", "marker_mask", "qtype", "position_ids", "option_ids")
 # thx01 gives the options this many tokens each, their marker included, and the instructions this many.
 _OPTION_TOKENS, _INSTRUCTION_TOKENS = 49, 24
+_BATCH = 8
 
 
 def import_laya(label: str) -> Any:
@@ -72,6 +80,29 @@ class DecisionModel:
         logits, _ = self.model(**{name: batch[name].to(device) for name in _FORWARD if name in batch})
         return [row[: len(item["markers"])] for row, item in zip(logits.tolist(), items, strict=True)]
 
+    @torch.no_grad()
+    def calibrated_logits(self, questions: Sequence[AskedQuestion]) -> list[torch.Tensor]:
+        """Each question's logits over its temperature, so that their softmax is what the package answers."""
+        items = []
+        for question in questions:
+            try:
+                items.append(
+                    self.encode(question.state, question.definition, as_thx01=answers_as_thx01(self.config))[0]
+                )
+            except (TypeError, ValueError) as error:
+                raise RegraftError(f"{question.place} has content that laya refuses: {error}") from None
+        logits = []
+        with progress.steps("Answering questions", len(items)) as advance:
+            for first in range(0, len(items), _BATCH):
+                logits += self.logits(items[first : first + _BATCH])
+                advance(len(logits) - first)
+        by_type, by_bucket = shipped_temperatures(self.config)
+        kinds = (question.definition["type"] for question in questions)
+        return [
+            torch.tensor(row) / by_bucket.get(size_bucket(kind, len(row)), by_type.get(kind, 1.0))
+            for kind, row in zip(kinds, logits, strict=True)
+        ]
+
 
 def load_decision(runner: Runner, checkpoint: Checkpoint) -> DecisionModel:
     label, config = checkpoint.label, checkpoint.json(CONFIG)
@@ -79,7 +110,8 @@ def load_decision(runner: Runner, checkpoint: Checkpoint) -> DecisionModel:
     if absent := [key for key in ("encoder", "head_layers") if key not in config]:
         raise RegraftError(f"{CONFIG} in {label} lacks `{absent[0]}`, so neither laya nor thx01 loads it.")
     specs = [value.spec for value in checkpoint.tensors.values()]
-    runner.require_room(f"Running {label}", sum(spec.as_dtype("float32").nbytes + spec.nbytes for spec in specs))
+    need = sum(spec.as_dtype("float32").nbytes + spec.nbytes for spec in specs)
+    runner.require_memory(f"Running {label}", need, here=True)
     files = sidefiles.select(with_settled_tokenizer(checkpoint), ("encoder/*", "tokenizer/*"))
     try:
         with sidefiles.as_folder(files) as folder, or_no_class():
@@ -96,20 +128,16 @@ def load_decision(runner: Runner, checkpoint: Checkpoint) -> DecisionModel:
     if None in (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id):
         raise RegraftError(f"The tokenizer of {label} lacks a CLS, SEP or MASK token, which a decision model needs.")
     refuse_if(_misfits(model.state_dict(), checkpoint.tensors), f"{label} is not the model that its config describes")
-    jobs = [Job(_read, (value,), value.spec.nbytes) for value in checkpoint.tensors.values()]
+    jobs = [reading_job(value, torch.float32) for value in checkpoint.tensors.values()]
     model.float().load_state_dict(dict(zip(checkpoint.tensors, runner.run("Loading", jobs, here=True), strict=True)))
     return DecisionModel(laya, config, model.to(runner.device).eval().requires_grad_(False), tokenizer)
 
 
-def _misfits(expected: Mapping[str, torch.Tensor], found: Mapping[str, Value]) -> list[str]:
-    problems = [f"{name} is missing." for name in expected if name not in found]
-    for name, value in found.items():
+def _misfits(expected: Mapping[str, torch.Tensor], stored: Mapping[str, Value]) -> list[str]:
+    problems = [f"{name} is missing." for name in expected if name not in stored]
+    for name, value in stored.items():
         if name not in expected:
             problems.append(f"{name} has no place in it.")
         elif value.spec.shape != (shape := tuple(expected[name].shape)):
             problems.append(f"{name} has the shape {value.spec.shape}, not {shape}.")
     return problems
-
-
-def _read(reader: Reader, value: Value) -> torch.Tensor:
-    return reader.whole(value).cpu()

@@ -1,6 +1,6 @@
 """Training low-rank corrections to a model's linear layers, towards what one or several teachers predicted."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -40,12 +40,22 @@ class TeacherTarget:
         best, tokens = rows.topk(min(_KEPT_TOKENS, rows.shape[1]), sorted=False)
         return cls(prediction.batch, best - rows.logsumexp(-1, keepdim=True), tokens, weight)
 
+    @classmethod
+    def each(cls, prediction: Prediction) -> Iterator["TeacherTarget"]:
+        """One target for each example, for steps that are smaller than the teacher's batches."""
+        whole = cls.of(prediction)
+        for index, example in enumerate(prediction.batch.examples):
+            rows = prediction.owners == index
+            yield cls(Batch((example,)), whole.values[rows], None if whole.tokens is None else whole.tokens[rows])
+
     def loss(self, prediction: Prediction) -> Tensor:
         """The mean KL divergence from the teacher over those outcomes, or for embeddings the mean of 1 − cosine."""
         if self.tokens is None:
             return (1 - cosines(self.values, prediction.rows)).mean()
         wanted = self.values.clamp(min=-100)
-        given = prediction.rows.log_softmax(-1).gather(1, self.tokens).clamp(min=-100)
+        # The outcomes of question answering are positions, and the teacher's batch may have had more, as padding.
+        tokens = self.tokens.clamp(max=prediction.rows.shape[1] - 1)
+        given = prediction.rows.log_softmax(-1).gather(1, tokens).clamp(min=-100)
         losses = (wanted.exp() * (wanted - given)).sum(-1)
         if self.tokens.shape[1] < prediction.rows.shape[1]:
             wanted_rest, given_rest = ((1 - side.exp().sum(-1)).clamp(min=1e-6) for side in (wanted, given))
@@ -87,7 +97,7 @@ def distil(
     trained = {name: (a.clone().requires_grad_(), b.clone().requires_grad_()) for name, (a, b) in sorted(start.items())}
     factors = [factor for pair in trained.values() for factor in pair]
     rates = [rate(factor.detach()) for factor in factors]
-    optimizer = torch.optim.Adam([{"params": [factor]} for factor in factors], betas=(0.8, 0.99))
+    optimizer = torch.optim.Adam([{"params": [factor]} for factor in factors], betas=(0.8, 0.99), fused=True)
     best, lowest = None, mean_loss(student, start, held_out) if to_beat is None else to_beat
     checked = {len(steps) * (check + 1) // checks for check in range(checks)}
     with progress.steps(title, len(steps)) as advance:

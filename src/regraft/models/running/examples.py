@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
 from typing import Any, Literal
 
 import torch
@@ -21,7 +20,7 @@ ModelKind = Literal["causal", "encoder-decoder", "masked", "classifier", "encode
 LONGEST_WINDOW = 512
 BATCH_TOKENS = 512
 """Batches depend on the examples alone and never on memory, so that no figure does."""
-_MEDIA_TOKENS = 128
+_MEDIA_ELEMENTS = 160  # Of a processor's output, for each position of the hidden states, at the fewest.
 _MASK_EVERY = 7  # About the 15% that masked language models are trained on.
 _ENCODER, _DECODER = "input_ids", "decoder_input_ids"
 
@@ -47,7 +46,7 @@ class Example:
 
     @property
     def tokens(self) -> int:
-        return sum(map(len, self.ids.values())) + (_MEDIA_TOKENS if self.media else 0)
+        return sum(map(len, self.ids.values())) + sum(map(Tensor.numel, self.media.values())) // _MEDIA_ELEMENTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,25 +111,19 @@ class Batch:
             if activations.shape[:2] == mask.shape and (activations.ndim > 2 or not activations.is_floating_point()):
                 rows = activations.flatten(0, 1) if mask.all() else activations[mask.to(activations.device)]
                 return rows, mask.nonzero()[:, 0]
-        # Pooled states, patches and frames have no padding.
-        rows = activations.reshape(-1, activations.shape[-1])
+        # Pooled states, patches and frames have no padding. A convolution has its channels second.
+        is_map = activations.ndim == 4 and not self.masks
+        rows = activations.movedim(1, -1).flatten(0, -2) if is_map else activations.reshape(-1, activations.shape[-1])
         return rows, torch.arange(len(rows)) * len(self.examples) // max(len(rows), 1)
 
 
 def batched(examples: Sequence[Example], *, pads: bool = True, tokens: int = BATCH_TOKENS) -> list[Batch]:
     """Batches of about this many tokens, of examples that are alike in length. Without `pads` each runs alone."""
-
-    def shapes(example: Example) -> list[Any]:
-        sizes = [(name, tuple(tensor.shape)) for name, tensor in example.media.items()]
-        return sizes + [(name, (len(ids) if example.media else 0,)) for name, ids in example.ids.items()]
-
-    batches: list[Batch] = []
-    for _, alike in groupby(sorted(examples, key=lambda example: (shapes(example), -example.tokens)), key=shapes):
-        waiting = list(alike)
-        while waiting:
-            count = max(tokens // waiting[0].tokens, 1) if pads else 1
-            batches.append(Batch(tuple(waiting[:count])))
-            del waiting[:count]
+    waiting, batches = sorted(examples, key=lambda example: -example.tokens), []
+    while waiting:
+        count = max(tokens // waiting[0].tokens, 1) if pads else 1
+        batches.append(Batch(tuple(waiting[:count])))
+        del waiting[:count]
     return batches
 
 
@@ -158,11 +151,12 @@ class TextEncoder:
         return [example for example in examples if all(example.ids.values()) and example.positions != []]
 
     def prompt_ids(self, passage: Passage) -> list[int]:
-        """What a model reads before it answers."""
+        """What a model reads before it answers. A long prompt loses its start, to leave room for the answer."""
         if self.kind != "causal":
             return self._truncated(passage.context)
         text = self.rendered(passage, to_be_answered=True)
-        return [*self.start_for(passage), *self.tokenizer(text, add_special_tokens=False).input_ids]
+        ids = [*self.start_for(passage), *self.tokenizer(text, add_special_tokens=False).input_ids]
+        return ids[self.window // 4 - self.window :]
 
     def scored_bytes(self, passage: Passage) -> int:
         is_split = self.kind == "encoder-decoder" and len(passage.turns) == 1
@@ -208,7 +202,10 @@ class TextEncoder:
             ids, scored = self._assistant_tokens(passage)
             ends = (at + 1 for at in scored if at + 1 < len(ids) and at + 1 not in scored)
             stops = {at for at in ends if ids[at] in self.stop_ids}
-        for first in range(0, len(ids) - 1, self.window):
+        # An answer that fits in one window gets as much of its prompt as there is room for.
+        latest = max(max(scored | stops, default=0) - self.window, 0)
+        start = latest if passage.context and latest < min(scored, default=0) else 0
+        for first in range(start, len(ids) - 1, self.window):
             targets = sorted(at for at in scored | stops if first < at <= first + self.window)
             if targets:
                 yield Example(

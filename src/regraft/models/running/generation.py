@@ -21,7 +21,7 @@ _TEMPERATURE, _TOP_K = 0.8, 50
 _MOST_PROMPTS = 72
 _USUAL_PROMPT, _USUAL_ANSWER = 40, 24
 # A generation config holds its owner's taste in sampling. Here the model alone decides.
-_PLAIN_DECODING = {
+PLAIN_DECODING = {
     "do_sample": False,
     "num_beams": 1,
     "num_return_sequences": 1,
@@ -81,8 +81,7 @@ def answer(
 ) -> list[Passage]:
     """Each prompt with the model's answer: the greedy one, or with a seed a sampled one."""
     encoder = model.encoder
-    limit = encoder.window - min(longest, encoder.window // 4) if model.kind == "causal" else encoder.window
-    ids = [encoder.prompt_ids(prompt)[-limit:] or [encoder.decoder_start] for prompt in prompts]
+    ids = [encoder.prompt_ids(prompt) or [encoder.decoder_start] for prompt in prompts]
     model.require_embedded(max(map(max, ids), default=0))
     groups = list(_groups(model, ids, longest))
     warn_if_streamed(model, len(groups) * longest)
@@ -105,7 +104,7 @@ def answer(
 def warn_if_streamed(model: RunningModel, steps: int) -> None:
     """Say before generating that it will be slow."""
     if not model.is_whole and not model.warnings:
-        enough = wording.size(model.runner.budget.enough_for(model.whole_bytes + model.working_bytes))
+        enough = wording.size(model.enough_to_hold())
         model.warnings.append(
             f"{model.label} is not held in memory, so generating reads it again for each token, up to {steps:,} "
             f"times. A --text file that has its answers is much faster, and so is --memory {enough.replace(' ', '')}."
@@ -161,7 +160,7 @@ def _generate(model: RunningModel, prompts: list[list[int]], longest: int, choos
         max_new_tokens=longest,
         eos_token_id=list(encoder.stop_ids) or None,
         pad_token_id=pad,
-        **_PLAIN_DECODING,
+        **PLAIN_DECODING,
     )
     return [until_stop(ids, encoder.stop_ids) for ids in written[:, width if is_causal else 1 :].tolist()]
 

@@ -80,7 +80,7 @@ class RunningModel:
         self._weights = StreamedModule(runner, self.architecture, self.view.tensors, dtype)
         self._module, self.config = self._weights.module, self._weights.module.config
         self._pooling_tensors: dict[str, Tensor] = {}
-        self._kept = self._kept_for_whole = 0
+        self._kept = self._kept_weights = self._kept_for_whole = 0
         if self._module.can_generate():
             self._module.generation_config = _generation_config(self._module, checkpoint)
 
@@ -123,28 +123,40 @@ class RunningModel:
         """Whether examples of unequal length can share a batch without changing one another's results."""
         # What a separate expert is given cannot be traced back to tokens, so padding could not be taken out of it.
         has_separate_experts = any(re.search(r"\.experts\.(expert_)?\d+$", name) for name in self.architecture.modules)
-        finds_last_token = self.kind != "classifier" or self._text_field("pad_token_id") is not None
+        finds_last_token = self.kind != "classifier" or self.text_field("pad_token_id") is not None
         return self.takes("attention_mask") and finds_last_token and not has_separate_experts
 
     def takes(self, argument: str) -> bool:
         return argument in inspect.signature(self._module.forward).parameters
 
+    def text_field(self, name: str) -> Any:
+        """A size or an id from the text model's config, or None."""
+        value = getattr(self.config.get_text_config(), name, None)
+        return value if isinstance(value, int) and value >= 0 else None
+
+    @property
+    def stop_ids(self) -> list[int]:
+        stops = getattr(getattr(self._module, "generation_config", None), "eos_token_id", None)
+        return [] if stops is None else list(stops) if isinstance(stops, list) else [stops]
+
     # From passages to batches.
 
-    @cached_property
-    def encoder(self) -> TextEncoder:
+    def require_text(self) -> None:
         if not self.takes("input_ids"):
             remedy = "--images DIR" if self.takes("pixel_values") else "--audio DIR"
             name = self.architecture.class_name
             raise RegraftError(f"{self.label} is a {name}, which does not take text. `compare` runs it with {remedy}.")
+
+    @cached_property
+    def encoder(self) -> TextEncoder:
+        self.require_text()
         loaded = (self.classes.tokenizer(files) for files in self.files)
         if (tokenizer := next((one for one in loaded if one is not None), None)) is None:
             raise RegraftError(f"{self.label} has no tokenizer that loads, so it cannot be given text.")
-        limits = [self._text_field("max_position_embeddings"), tokenizer.model_max_length, LONGEST_WINDOW]
+        limits = [self.text_field("max_position_embeddings"), tokenizer.model_max_length, LONGEST_WINDOW]
         limits.append(self.pooling and self.pooling.longest)
         generation = getattr(self._module, "generation_config", None)
-        stops = getattr(generation, "eos_token_id", None)
-        stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id]
+        stops = [*self.stop_ids, tokenizer.eos_token_id]
         starts = (getattr(source, "decoder_start_token_id", None) for source in (generation, self.config))
         return TextEncoder(
             self.label,
@@ -199,7 +211,7 @@ class RunningModel:
 
     def forward(self, batch: Batch) -> Prediction:
         """One plain forward pass, with gradients if they are enabled. A streamed model is read again for each."""
-        inputs = batch.inputs(self._text_field("pad_token_id") or 0, self.device)
+        inputs = batch.inputs(self.text_field("pad_token_id") or 0, self.device)
         scored = None if batch.scored is None else batch.scored.to(self.device)
         if self.kind == "embedding":
             rows = self._embeddings(inputs, scored)
@@ -268,6 +280,12 @@ class RunningModel:
         self._weights.hold(whole=True)
         return True
 
+    def enough_to_hold(self, beside: int = 0) -> int:
+        """The `--memory` under which `hold` would succeed."""
+        return self.runner.budget.enough_for(
+            (0 if self.is_whole else self._further_bytes) + self.working_bytes + beside
+        )
+
     def stream(self) -> None:
         """Let go of all the weights that can be read block by block."""
         self._weights.hold(whole=False)
@@ -285,7 +303,7 @@ class RunningModel:
         """The width of the hidden states, and that of the widest activation inside a block."""
         shapes = [shape[-2:] for name, shape in self.architecture.shapes.items() if self.block_of(name) and shape[1:]]
         widest = max(map(max, shapes), default=1)
-        return self._text_field("hidden_size") or max(map(min, shapes), default=widest), widest
+        return self.text_field("hidden_size") or max(map(min, shapes), default=widest), widest
 
     def state_bytes(self, tokens: int, *, inside_blocks: bool = False) -> int:
         """What a walk holds for this many tokens at a stop."""
@@ -300,33 +318,34 @@ class RunningModel:
     @cached_property
     def cache_tokens(self) -> int:
         """The most tokens whose keys and values generation keeps at one time."""
-        most = max(_CACHE_BYTES, self._weights.streamed_bytes) // self._cache_bytes_per_token
+        most = max(_CACHE_BYTES, self._weights.block_bytes) // self._cache_bytes_per_token
         return max(min(most, 2 * self.tokens), LONGEST_WINDOW)
 
     @property
     def whole_bytes(self) -> int:
         return self._weights.whole_bytes
 
+    def _set_aside(self, *, inside_blocks: bool) -> int:
+        """What the model holds at a stop. Between blocks that is none of their weights."""
+        tokens = self.tokens if inside_blocks else min(self.tokens, WAVE_TOKENS)
+        self._kept_weights = self._weights.resident_bytes + (self._weights.block_bytes if inside_blocks else 0)
+        self._kept = self._kept_weights + self.state_bytes(tokens, inside_blocks=inside_blocks)
+        return self._kept
+
     def _pass_bytes(self, *, generates: bool) -> int:
-        """What one batch's pass takes for a moment."""
+        """What it takes beyond that while it computes. The logits only come once the last block has gone."""
         width, widest = self.widths
         per_token = 4 * (3 * widest + 6 * width)
-        need = BATCH_TOKENS * per_token + 4 * BATCH_TOKENS * self._vocabulary
+        activations = BATCH_TOKENS * per_token
         if generates and self.writes:
             prompts = min(self.cache_tokens // 2, PREFILL_TOKENS)
-            need = max(need, self.cache_tokens * self._cache_bytes_per_token + prompts * per_token)
-        return need
-
-    def _set_aside(self, *, inside_blocks: bool) -> int:
-        """What the model takes while it streams. The logits only come once the last block has gone."""
-        tokens = self.tokens if inside_blocks else min(self.tokens, WAVE_TOKENS)
-        weights = max(self._weights.streamed_bytes, 4 * BATCH_TOKENS * self._vocabulary)
-        self._kept = weights + self.state_bytes(tokens, inside_blocks=inside_blocks)
-        return self._kept
+            activations = max(activations, self.cache_tokens * self._cache_bytes_per_token + prompts * per_token)
+        block = self._weights.resident_bytes + self._weights.block_bytes - self._kept_weights
+        return max(block + activations, 4 * _LOGIT_COPIES * BATCH_TOKENS * self._vocabulary)
 
     @property
     def _further_bytes(self) -> int:
-        return self._weights.whole_bytes - self._weights.streamed_bytes
+        return self._weights.whole_bytes - self._kept_weights
 
     @property
     def _vocabulary(self) -> int:
@@ -334,13 +353,9 @@ class RunningModel:
 
     @property
     def _cache_bytes_per_token(self) -> int:
-        heads, size = self._text_field("num_attention_heads") or 1, self._text_field("head_dim")
-        keys = self._text_field("num_key_value_heads") or heads
+        heads, size = self.text_field("num_attention_heads") or 1, self.text_field("head_dim")
+        keys = self.text_field("num_key_value_heads") or heads
         return int(2 * 4 * max(len(self.blocks), 1) * keys * (size or self.widths[0] // heads))
-
-    def _text_field(self, name: str) -> Any:
-        value = getattr(self.config.get_text_config(), name, None)
-        return value if isinstance(value, int) and value >= 0 else None
 
     def _view_of(self, checkpoint: Checkpoint) -> ModelView:
         view = view_of(self.runner, checkpoint, self.architecture)
@@ -432,7 +447,9 @@ def open_running(
         model.tokens = max(tokens, BATCH_TOKENS)
     kept = sum(model._set_aside(inside_blocks=inside_blocks) for model in models)
     need = max(model._pass_bytes(generates=generates) for model in models)
-    need += _MODELLING_CODE + (beside(models) if callable(beside) else beside)
+    need += beside(models) if callable(beside) else beside
+    models[0]._kept += _MODELLING_CODE
+    kept += _MODELLING_CODE
     labels = " and ".join(model.label for model in models) if len(models) < 3 else wording.count(len(models), "model")
     runner.require_memory(f"Running {labels}", kept + need, here=True)
     runner.budget.keep(kept)

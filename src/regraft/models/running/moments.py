@@ -1,6 +1,6 @@
 """What text shows about a model's layers: the inputs that they see, and how much their outputs matter."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from regraft.engine import progress
+from regraft.models.modules import Layer
 from regraft.models.running.examples import Batch
 from regraft.models.running.model import RunningModel
-from regraft.models.running.walk import Stop
+from regraft.models.running.walk import Prediction, Stop
 from regraft.tensors.names import owner_of
 
 _PANEL = 192
@@ -32,18 +33,24 @@ class Moment:
 
 
 def input_moments(
-    model: RunningModel, batches: Sequence[Batch], modules: Collection[str], title: str | None = "Reading the text"
+    model: RunningModel,
+    batches: Sequence[Batch],
+    modules: Collection[str],
+    title: str | None = "Reading the text",
+    predicted: Callable[[Prediction], None] | None = None,
 ) -> Iterator[dict[str, Moment]]:
     """The second moments of these modules' inputs, one block at a time, by the names of their weights.
 
     The modules are linear layers, embeddings or `fused_experts`. Those that share their inputs share one `Moment`, and
     those that the text never reaches, such as a vision tower's, are left out. What lies between blocks, as the head
     does, comes as a block of its own. Open the model with `inside_blocks`, and `moment_bytes` beside it.
+    `predicted` is given each batch's prediction from the same pass, at the end.
     """
     moments: dict[str, Moment] = {}
     block, latest = None, None
     with progress.steps(title, len(batches) * max(len(model.blocks), 1)) as advance:
-        for stop in model.walk(batches, before=modules, advance=advance):
+        walk = model.walk(batches, before=modules, advance=advance)
+        for stop in walk:
             if moments and model.block_of(stop.name) != block:
                 yield moments
                 moments, latest = {}, None
@@ -55,8 +62,11 @@ def input_moments(
                 moments[name] = latest
             else:
                 latest = _add(moments, name, stop)
-    if moments:
-        yield moments
+        if moments:
+            yield moments
+        if predicted:
+            for prediction in walk.predictions():
+                predicted(prediction)
 
 
 def moment_bytes(model: RunningModel, modules: Collection[str]) -> int:
@@ -66,7 +76,7 @@ def moment_bytes(model: RunningModel, modules: Collection[str]) -> int:
     for name, shape in model.architecture.shapes.items():
         module = model.architecture.modules[owner_of(name)]
         if owner_of(name) in wanted and len(shape) > 1 and not name.endswith("bias"):
-            is_transposed = module.transposed or (module.layer is not None and module.layer.name == "CONV1D")
+            is_transposed = module.transposed or module.layer is Layer.CONV1D
             count = shape[0] if len(shape) == 3 else 1
             block = model.block_of(name)
             sizes[block] = sizes.get(block, 0) + 4 * count * shape[-2 if is_transposed else -1] ** 2

@@ -1,11 +1,11 @@
 """From token states to one embedding, as a sentence-transformers folder describes it."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,6 +13,7 @@ from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json
+from regraft.results import Record
 from regraft.tensors.names import split_component
 
 _Tensors = Mapping[str, Tensor]
@@ -25,6 +26,14 @@ _FLAGS = {
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
+
+
+class _ListedModule(Record):
+    type: str
+    path: str
+
+
+_MODULES = TypeAdapter(list[_ListedModule])
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,10 +118,10 @@ def _listed_modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     if sidefiles.MODULES not in checkpoint.files:
         return []
     try:
-        listed = json.loads(sidefiles.read_bytes(checkpoint.files[sidefiles.MODULES]))
-        return [(module["type"].rpartition(".")[2], module["path"]) for module in listed]
-    except (ValueError, TypeError, KeyError, AttributeError):
+        listed = _MODULES.validate_json(sidefiles.read_bytes(checkpoint.files[sidefiles.MODULES]))
+    except ValidationError:
         raise RegraftError(f"{sidefiles.MODULES} in {checkpoint.label} is not a list of modules.") from None
+    return [(module.type.rpartition(".")[2], module.path) for module in listed]
 
 
 def _dense(config: Json, names: Mapping[str, str], tensors: _Tensors, embeddings: Tensor) -> Tensor:

@@ -62,10 +62,13 @@ class StreamedModule:
         return self._bytes(self.values)
 
     @property
-    def streamed_bytes(self) -> int:
-        """The most that the weights take at one time while they stream."""
-        largest = max(map(self._bytes, self._of_block.values()), default=0)
-        return self._bytes(self.values.keys() - self._streamed) + largest
+    def resident_bytes(self) -> int:
+        """The size of the weights that stay in memory while the rest streams."""
+        return self._bytes(self.values.keys() - self._streamed)
+
+    @property
+    def block_bytes(self) -> int:
+        return max(map(self._bytes, self._of_block.values()), default=0)
 
     def hold(self, *, whole: bool) -> None:
         """Read all that stays in memory, and let go of the rest."""

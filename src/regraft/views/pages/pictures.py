@@ -53,8 +53,24 @@ def _rewrite(result: RewriteResult) -> Iterator[Picture]:
 
 @pictures_of.register
 def _compare(result: CompareResult) -> Iterator[Picture]:
-    yield from _bits_per_byte({"A": result.bits_per_byte_a, "B": result.bits_per_byte_b}, f"A is {result.a}. ")
-    yield from _worst(result)
+    several_texts = len({row.text for row in result.rows}) > 1
+    yield from plot(
+        "Where the hidden states part",
+        f"How far a token's state is from that of {result.a} after each block, relative to its size.",
+        Axis("block", is_whole=True),
+        Axis("distance", wording.percent, covers=(0,)),
+        [
+            Series(
+                f"{row.model} on {row.text}" if several_texts else row.model,
+                list(enumerate(layer.error for layer in row.layers)),
+                "joined",
+            )
+            for row in result.rows
+        ],
+    )
+    if len(result.rows) <= 1:
+        yield from _bits_per_byte({"A": result.bits_per_byte_a, "B": result.bits_per_byte_b}, f"A is {result.a}. ")
+        yield from _worst(result)
 
 
 @pictures_of.register
@@ -202,12 +218,11 @@ def _bits_per_byte(estimates: Mapping[str, Estimate | None], about: str = "") ->
 
 
 def _worst(comparison: Comparison) -> Iterator[Picture]:
-    figures = (own.kl or own.extra_bits_per_byte or 0 for own in comparison.worst)
-    lines = [
-        (f"{size:.3g}", [(own.text, 0.0)]) for size, own in zip(figures, comparison.worst, strict=True) if size > 0
-    ]
+    worst = comparison.worst
+    figures = (1 - one.cosine if one.cosine is not None else one.kl or one.extra_bits_per_byte or 0 for one in worst)
+    lines = [(f"{size:.3g}", [(one.text, 0.0)]) for size, one in zip(figures, worst, strict=True) if size > 0]
     if lines:
-        unit = "KL divergence" if comparison.kl else "extra bits per byte"
+        unit = "KL divergence" if comparison.kl else "1 − cosine" if comparison.cosine else "extra bits per byte"
         yield Highlights("Where they differ most", f"Each passage with its {unit}.", lines)
 
 
