@@ -1,0 +1,1 @@
+"""Fitting a merge to its parents, each on its own text."""
