@@ -8,7 +8,7 @@ from regraft.merging.fit.ridge import Regression, Rows, TeacherLayer
 
 
 def rows_of(inputs, importance=1.0):
-    return Rows(inputs, torch.arange(len(inputs)) % 4 == 0, importance)
+    return Rows(inputs, torch.arange(len(inputs)) % 4 == 0, torch.full((len(inputs),), importance))
 
 
 def two_texts(count, width, outputs=64):

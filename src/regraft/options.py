@@ -118,6 +118,14 @@ ShardSize = Annotated[int | str, Option("SIZE", "The most tensor data in one fil
 DEFAULT_SHARD_SIZE = "5GB"
 MaxTokens = Annotated[int, Option("N", "About how much of the text to use.")]
 DEFAULT_TOKENS = 8000
+FitTexts = Annotated[
+    PathLike | Sequence[PathLike] | None,
+    Option("FILE|self", "Fit to this: what a model is for, as prompts, chats or text. One for each.", repeats=True),
+]
+BaseText = Annotated[
+    PathLike | None, Option("FILE|self|none", "In a fit, the text on which to stay close to the base; self by default.")
+]
+FitTokens = Annotated[int | None, Option("N", f"About how much of each text to use; {DEFAULT_TOKENS} by default.")]
 Device = Annotated[str, Option("auto|cpu|cuda|mps", "Where to compute.")]
 AUTO = "auto"
 Seed = Annotated[int, Option("N", "Seeds all randomness.")]

@@ -152,6 +152,11 @@ class Workspace:
         """Inputs that the operation describes itself, because it reads only a part of them."""
         self._add(_Input(describe, tuple(sources)))
 
+    @property
+    def input_files(self) -> tuple[File, ...]:
+        """Each with its size and its time of change, so that they can key a result that depends on them."""
+        return tuple(self._files)
+
     def load(self, model: Model) -> Checkpoint:
         """The model itself. Its adapters are added as its tensors are read."""
         if id(model) not in self._loaded:

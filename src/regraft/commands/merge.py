@@ -1,7 +1,7 @@
 """`regraft merge`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import regraft
@@ -10,7 +10,10 @@ from regraft.options import (
     MODEL_FORMS,
     AnyBase,
     Argument,
+    BaseText,
     Device,
+    FitTexts,
+    FitTokens,
     Memory,
     Option,
     Output,
@@ -39,7 +42,10 @@ def merge(
     ],
     output: Output,
     *,
-    weights: Annotated[str | Sequence[float] | None, Option("W,W...", "One for each model; equal by default.")] = None,
+    weights: Annotated[
+        str | Sequence[float] | None,
+        Option("W,W...", "One for each model; equal by default. In a fit, how much each counts."),
+    ] = None,
     method: Annotated[
         str | None, Option("NAME", "linear by default; slerp, ties, dare_ties or any other of mergekit's.")
     ] = None,
@@ -48,6 +54,18 @@ def merge(
         Mapping[str, Any] | Sequence[str] | None,
         Option("NAME=VALUE", "A parameter of the method. May repeat.", flag="--set", repeats=True),
     ] = None,
+    text: FitTexts = None,
+    base_text: BaseText = None,
+    fit: Annotated[
+        str | None,
+        Option("recipe|layers|full", "Search recipes; then refit each layer; then distil, which is the default."),
+    ] = None,
+    score: Annotated[
+        str | Callable[..., float] | None,
+        Option("MODULE:FUNCTION", "Search for the recipe whose model this function rates highest."),
+    ] = None,
+    trials: Annotated[int | None, Option("N", "The most recipes that the search tries.")] = None,
+    max_tokens: FitTokens = None,
     files_from: Annotated[
         PathLike | None,
         Option("MODEL", "Gives the config, tokenizer and other files; by default the base, else the first."),
@@ -65,16 +83,21 @@ def merge(
     workers: Workers = None,
     memory: Memory = None,
     ray: Ray = None,
-    seed: Annotated[int | None, Option("N", "Seeds the random masks; 0 by default.")] = None,
+    seed: Annotated[int | None, Option("N", "Seeds the random masks and a fit; 0 by default.")] = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.MergeResult":
-    """Merge models: their average, or any mergekit recipe."""
-    from regraft.merging.merge import merge_models
+    """Merge models: fitted to keep each one's skill, or as their average, or by any mergekit recipe."""
+    from regraft.merging.fit.request import fit_options, requested_fit
+    from regraft.merging.merge import publish_merge
     from regraft.merging.merger import open_merger
     from regraft.merging.recipes.request import MergeOptions, MergeRequest
     from regraft.workspace import Workspace
 
-    request = MergeRequest.of(models, weights, method, base, parameters)
+    asked = fit_options(text, base_text, fit, max_tokens, trials=trials, score=score)
+    if asked and base is not None and method is None:
+        method, asked = "task_arithmetic", asked.model_copy(update={"any_method": not parameters})
+    # A fit starts from equal weights, and takes --weights for how much each model's text counts.
+    request = MergeRequest.of(models, None if asked else weights, method, base, parameters)
     earlier = request.options
     any_base, seed = any_base or earlier.any_base, earlier.seed if seed is None else seed
     with Workspace("merge", locals()) as work:
@@ -92,5 +115,11 @@ def merge(
         )
         merger = open_merger(work, request, options)
         work.add_files("recipe", request.file)
+        if (fitting := requested_fit(merger, asked, weights, score)) is None:
+            work.set_output(output)
+            return publish_merge(work, merger, merger.merge())
+        work.add_files("text", *(text.file for text in fitting.texts))
         work.set_output(output)
-        return merge_models(work, merger)
+        from regraft.merging.fit.merge import fit_merge
+
+        return fit_merge(work, merger, fitting)

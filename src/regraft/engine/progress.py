@@ -21,6 +21,16 @@ class Display:
 display: ContextVar[Display] = ContextVar("display", default=Display())  # noqa: B039 - it has no state.
 
 
+@contextmanager
+def hidden() -> Iterator[None]:
+    """Show nothing of the work inside, because it is one step of something that is shown."""
+    token = display.set(Display())
+    try:
+        yield
+    finally:
+        display.reset(token)
+
+
 def steps(title: str | None, total: int, *, in_bytes: bool = False) -> AbstractContextManager[Advance]:
     """Track work that is counted in steps, such as forward passes. Work without a title is not shown."""
     return (display.get() if title else Display()).track(title or "", total, in_bytes=in_bytes)

@@ -6,10 +6,10 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from regraft import wording
 from regraft.checkpoint.staging import Stage, Target, staged
@@ -202,6 +202,16 @@ class Runner:
             self._fell_back += outcome.fell_back
             self._nodes.update([outcome.node] if outcome.node else [])
         return [outcomes[job].result for job in jobs]
+
+    def remembered(self, key: Hashable, compute: Callable[[], _T]) -> _T:
+        """The result of work that is no job, such as running a model, through the journal. `key` must decide it."""
+        job = Job(execute, (key,), 0)
+        if recalled := self._recall(self._journal, [job]):
+            return cast(_T, recalled[job].result)
+        result = compute()
+        if self._journal:
+            self._journal.record(job, self._jobs_device, Outcome(result, {}, []))
+        return result
 
     def run_keyed(self, title: str, jobs: Mapping[_Key, Job[_T]]) -> dict[_Key, _T]:
         return dict(zip(jobs, self.run(title, list(jobs.values())), strict=True))

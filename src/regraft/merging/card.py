@@ -1,16 +1,20 @@
 """The model card of a merge. It gets shared, so it names a model by its Hub id, or else as the user wrote it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import yaml
 
+from regraft import wording
+from regraft.checks.skills import FitReport
 from regraft.formats.jsonfiles import Json
 from regraft.inputs import Model
 from regraft.merging.parents import Parents
 
 
-def model_card(method: str, parents: Parents, typed: Mapping[str, str], recipe: str, config: Json) -> bytes:
+def model_card(
+    method: str, parents: Parents, typed: Mapping[str, str], recipe: str, config: Json, fit: FitReport | None
+) -> bytes:
     models = {name: parents.models[name] for name in parents.merged}
     hub_ids = [source.location.hub_id for model in models.values() for source in model.sources]
     about: Json = {"tags": ["merge", "regraft"]}
@@ -26,10 +30,24 @@ def model_card(method: str, parents: Parents, typed: Mapping[str, str], recipe: 
         "regraft made this model from:\n",
         *(f"- {label} (the base)" if name == parents.base else f"- {label}" for name, label in shown.items()),
         f"\n## Recipe\n\n{fence}yaml\n{recipe.rstrip()}\n{fence}\n",
+        *(_fit_section(fit, shown) if fit else ()),
         "`regraft.json` is its receipt: `regraft verify` checks the files against it, and `regraft merge` repeats the "
         "merge from it.\n",
     ]
     return "\n".join(lines).encode(errors="replace")
+
+
+def _fit_section(fit: FitReport, shown: Mapping[str, str]) -> Iterator[str]:
+    yield "## Fit\n"
+    if fit.changed:
+        yield f"The recipe is only the start: {fit.changed:,} weights were then fitted to each model on its own text.\n"
+    else:
+        yield f"A search of {wording.count(fit.trials, 'recipe')} chose this one.\n"
+    measure = "1 − cosine" if fit.measure == "cosine" else "KL divergence"
+    for text, plain, final in zip(fit.texts, fit.steps[0].scores, fit.final.scores, strict=True):
+        figures = f"{final.divergence:.3g}, and {plain.divergence:.3g} before the fit"
+        yield f"- The {measure} from {shown[text.teacher]} on its held-out text is {figures}."
+    yield ""
 
 
 def _public_name(model: Model, typed: str) -> str:

@@ -5,10 +5,13 @@ from pathlib import Path
 
 from regraft import wording
 from regraft.checkpoint import sidefiles
+from regraft.checkpoint.sidefiles import SideFiles
+from regraft.checks.skills import FitReport
 from regraft.engine.digests import digest_of
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.formats.receipt import FileDigest
+from regraft.merging.alignment.align import RECIPE_FILE
 from regraft.merging.alignment.side_files import carries_temperatures
 from regraft.merging.blend import MergedModel
 from regraft.merging.card import model_card
@@ -20,15 +23,22 @@ from regraft.workspace import Workspace
 _WORRYING_LOSS = 0.25
 
 
-def merge_models(work: Workspace, merger: Merger) -> MergeResult:
-    if merger.texts:
-        work.warnings.append("The recipe's `text` entries were not used: the merge is the recipe's own.")
-    return publish_merge(work, merger, merger.merge())
+def plan_merge(work: Workspace, merger: Merger, model: MergedModel, files: SideFiles) -> Plan:
+    """Plan the output with these further files, and refuse it if it cannot be written within the memory."""
+    output = model.checkpoint
+    plan = Plan.for_model(with_tallies(output.tensors), {**output.files, **files}, merger.options.shard_size)
+    work.require_memory("The merge", plan.need)
+    return plan
 
 
-def publish_merge(work: Workspace, merger: Merger, model: MergedModel) -> MergeResult:
-    """Write a merged model with its card and its receipt. A dry run only checks."""
-    output, parents = model.checkpoint, merger.parents
+def publish_merge(
+    work: Workspace, merger: Merger, model: MergedModel, recipe: str | None = None, fit: FitReport | None = None
+) -> MergeResult:
+    """Write a merged model with its card and its receipt. A dry run only checks.
+
+    `recipe` is the one that a fit chose, in place of the one that was asked for.
+    """
+    output, parents, recipe = model.checkpoint, merger.parents, recipe or merger.request.text
     work.notes += output.notes
     work.warnings += output.warnings
     if stale := [name for name in parents.merged if carries_temperatures(parents.models[name].base)]:
@@ -36,12 +46,11 @@ def publish_merge(work: Workspace, merger: Merger, model: MergedModel) -> MergeR
             f"The temperatures fitted for {wording.listing(stale)} are stale for the merged weights. "
             "`regraft soup` averages and refits them in one step."
         )
-    card = model_card(model.recipe.method.name, parents, merger.names.typed, merger.request.text, output.config)
-    plan = Plan.for_model(
-        with_tallies(output.tensors), {**output.files, sidefiles.CARD: card}, merger.options.shard_size
-    )
-    need = plan.need
-    work.require_memory("The merge", need)
+    card = model_card(model.recipe.method.name, parents, merger.names.typed, recipe, output.config, fit)
+    files = {sidefiles.CARD: card}
+    if fit and not fit.changed:
+        files[RECIPE_FILE] = recipe.encode(errors="replace")
+    plan = plan_merge(work, merger, model, files)
     result = MergeResult(
         output=work.target.label,
         dry_run=work.dry_run,
@@ -50,21 +59,24 @@ def publish_merge(work: Workspace, merger: Merger, model: MergedModel) -> MergeR
         base=parents.base,
         files_from=merger.aligned.lead,
         architecture=output.declared_class,
-        recipe=merger.request.text,
+        recipe=recipe,
         dtype=model.dtype,
         size=plan.nbytes,
         shards=plan.shards,
-        memory=work.runner.budget.enough_for(need),
+        memory=work.runner.budget.enough_for(plan.need),
         tensors=model.plans,
         dropped=[entry.tensor for entry in model.account if entry.action == "dropped"],
         spared=model.spared,
+        fit=fit,
     )
     options = merger.options.model_dump()
     if work.dry_run:
         return work.publish(plan, model.account, result, options, model.named)
     written = work.write(plan)
-    _require_unchanged(work, merger)
-    if (lost := lost_to_rounding(written.tallies)) is not None and lost > _WORRYING_LOSS:
+    require_unchanged(work, merger)
+    # Fitted weights are judged as they are saved, and only the others would be in this estimate.
+    lost = None if fit and fit.changed else lost_to_rounding(written.tallies)
+    if lost is not None and lost > _WORRYING_LOSS:
         work.warnings.append(
             f"The change that merging makes is small for {model.dtype}: rounding puts it off by about "
             f"{wording.percent(lost)}. Use --dtype float32 to keep it."
@@ -73,17 +85,26 @@ def publish_merge(work: Workspace, merger: Merger, model: MergedModel) -> MergeR
     return work.publish(written, model.account, result, options, model.named)
 
 
-def _require_unchanged(work: Workspace, merger: Merger) -> None:
+def require_unchanged(work: Workspace, merger: Merger) -> None:
     """Refuse to repeat a merge from its receipt if an input has changed since."""
     request = merger.request
     if request.earlier is None:
         return
     folders = [source.location.folder for model in merger.parents.models.values() for source in model.sources]
-    for before, now, folder in zip(request.earlier.inputs, work.describe_inputs(), folders, strict=False):
+    inputs = request.earlier.inputs, work.describe_inputs()
+    for before, now, folder in zip(*inputs, folders, strict=False):
         if changed := sorted(_changed_files(before.files, now.files, folder, request.options.counts_components)):
             raise RegraftError(
                 f"{now.source} has changed since {request.label} was written ({wording.listing(changed, 3)}). "
                 "To merge the models as they are now, run the recipe in the model card."
+            )
+    was_read = [entry.files for entry in request.earlier.inputs if entry.role == "text"]
+    is_same_fit = merger.options.fit == request.options.fit
+    for text in inputs[1]:
+        if text.role == "text" and is_same_fit and text.files not in was_read:
+            raise RegraftError(
+                f"{text.source} has changed since {request.label} was written. "
+                "To fit to the text as it is now, give the models and their --text again."
             )
 
 

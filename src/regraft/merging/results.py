@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from regraft.checks.skills import FitReport
 from regraft.results import Record, Result
 
 Values = dict[str, bool | int | float]
@@ -50,3 +51,5 @@ class MergeResult(Result):
     """These tensors stayed wider than `dtype`."""
     lost_to_rounding: float | None = None
     """The rounding error as a share of the change from the base, or from the nearest model. A sample estimates it."""
+    fit: FitReport | None = None
+    """It is there if the merge was fitted to text or to a score. `recipe` is then the one that the search chose."""

@@ -7,7 +7,8 @@ from rich.console import Group, RenderableType
 
 from regraft import wording
 from regraft.merging.results import MergeResult, TensorPlan, TensorSource, Values
-from regraft.views.text import facts, names, next_step, text
+from regraft.views.skills import fit_summary, skill_facts, skill_tables
+from regraft.views.text import facts, labelled, names, next_step, text
 
 _PREDICTS_FROM_TEXT = re.compile(r"LM$|LMHead|ConditionalGeneration|(Sequence|Token)Classification")
 
@@ -20,8 +21,14 @@ def show_merge(result: MergeResult) -> Iterator[RenderableType]:
     if result.dry_run:
         yield ""
         yield facts((plan.name, _recipe_of(plan, marks)) for plan in result.tensors)
-    else:
-        yield _next_step(result)
+        return
+    if result.fit:
+        yield from skill_tables(result.fit)
+        yield ""
+    elif _PREDICTS_FROM_TEXT.search(result.architecture or "") and len(result.models) > 1:
+        tip = "Skills may have been lost. To keep them, give each model a --text FILE of what it is for."
+        yield labelled("tip", tip, "dim")
+    yield _next_step(result)
 
 
 def _next_step(result: MergeResult) -> RenderableType:
@@ -34,9 +41,11 @@ def _next_step(result: MergeResult) -> RenderableType:
 def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str | None]]:
     merged, copied = ([plan.name for plan in result.tensors if plan.action == kind] for kind in ("merged", "copied"))
     labels = {model: f"{model} (the base)" if model == result.base else model for model in result.models}
+    models = "\n".join(f"{marks.get(model, '')} {label}".lstrip() for model, label in labels.items())
     return [
-        ("models", "\n".join(f"{marks.get(model, '')} {label}".lstrip() for model, label in labels.items())),
+        *(skill_facts(result.fit) if result.fit and result.fit.texts else [("models", models)]),
         ("merged", f"{wording.count(len(merged), 'tensor')}, by {result.method}" if merged else None),
+        ("fit", result.fit and fit_summary(result.fit)),
         ("copied", names(copied)),
         ("dropped", names(result.dropped)),
         ("side files", f"from {result.files_from}"),

@@ -20,8 +20,8 @@ from regraft.models.roles import DRAFT, draft_tensors
 from regraft.tensors.names import depths_of, layers_of
 from regraft.workspace import Workspace
 
-# The recipe that made an input would be untrue of the output.
-_OLD_RECIPE = "mergekit_config.yml"
+RECIPE_FILE = "mergekit_config.yml"
+"""It holds the recipe that made a model, so an input's would be untrue of the output."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def align(work: Workspace, parents: Parents, recipe: Recipe, problems: RecipePro
             files = with_template(models[lead], template)
         else:
             work.warnings.append("chat_template is auto, and no model has one.")
-    files.pop(_OLD_RECIPE, None)
+    files.pop(RECIPE_FILE, None)
     models[lead] = replace(models[lead], files=files)
     return Aligned(work, models, lead, named.dropped, named.new_head, parents.if_written)
 

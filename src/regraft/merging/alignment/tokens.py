@@ -92,6 +92,16 @@ def align_tokens(
     return {name: replace(first if name == lead else model, tensors=aligned[name]) for name, model in models.items()}
 
 
+def with_tokens_of(work: Workspace, lead: Checkpoint, aligned: Checkpoint) -> Checkpoint:
+    """Return an aligned model that can be run. Its rows are the lead's by now, so its tokenizer must be too."""
+    new, old = (Vocabulary(model, work.classes.tokenizer) for model in (lead, aligned))
+    if new.stored and old.stored and new.stored != old.stored and new.ids != old.ids:
+        aligned = _in_place_of(new, old)
+    tables = token_tables(aligned)
+    is_resized = tables and text_field(aligned.config, "vocab_size") not in (None, tables[0].rows)
+    return aligned.with_config(with_vocab_size(aligned.config, tables[0].rows)) if is_resized else aligned
+
+
 def _ids_of(stored: Mapping[str, Vocabulary], rows: Mapping[str, int]) -> dict[str, Ids]:
     """A fine-tune that was saved without a tokenizer has its base's, as long as it has as many rows."""
     ids = {name: vocabulary.ids for name, vocabulary in stored.items()}

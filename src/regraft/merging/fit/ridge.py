@@ -30,8 +30,8 @@ class Rows:
     """Z, as [rows, in]."""
     is_validation: Tensor
     """For each row, whether it is left out while the ridge and alpha are chosen."""
-    importance: float
-    """How much each row counts."""
+    importance: Tensor
+    """For each row, how much it counts."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Regression:
     """The inputs of a layer. Layers that read the same inputs, such as q, k and v, share one."""
 
     def __init__(self, texts: Sequence[Rows]) -> None:
-        self._texts = texts
+        self.texts = texts
         energies = [torch.linalg.vector_norm(text.inputs, dim=1).square() for text in texts]
         typical = float(torch.cat(energies).median())
         scales = [
@@ -69,7 +69,7 @@ class Regression:
         self._places = is_validation.int().argsort(stable=True).argsort()
         self._split = len(is_validation) - int(is_validation.sum())
         self._inputs = self._arranged((text.inputs for text in texts), texts[0].inputs.shape[1])
-        self._unit = typical * sum(text.importance * len(text.inputs) for text in texts) / self._inputs.shape[1]
+        self._unit = typical * sum(float(text.importance.sum()) for text in texts) / self._inputs.shape[1]
         # With fewer rows than inputs, the same solution comes from the smaller matrix of products between rows.
         self._is_dual = len(self._inputs) < self._inputs.shape[1]
         if self._is_dual:
@@ -126,7 +126,7 @@ class Regression:
         """The target less the layer's present output."""
 
         def parts() -> Iterator[Tensor]:
-            for text, teacher in zip(self._texts, teachers, strict=True):
+            for text, teacher in zip(self.texts, teachers, strict=True):
                 part = text.inputs @ (teacher.weight - weight).T
                 if alpha:
                     part.addmm_(teacher.inputs - text.inputs, teacher.weight.T, alpha=alpha)

@@ -12,6 +12,7 @@ from regraft.checkpoint import sidefiles
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, parse_versioned, validated
 from regraft.formats.receipt import RECEIPT, Receipt
+from regraft.merging.fit.request import FitOptions
 from regraft.merging.methods.registry import Method, find_method
 from regraft.merging.recipes.document import parse_documents, read_yaml_text
 from regraft.options import DEFAULT_SHARD_SIZE, RECIPE_SUFFIXES, PathLike, parse_size, parse_weights
@@ -35,6 +36,7 @@ class MergeOptions(Record):
     device: str = "auto"
     counts_components: bool = False
     """It is false in the receipts of releases that took a sub-folder's weights for side files, or left them out."""
+    fit: FitOptions | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,17 @@ class MergeRequest:
         """It is the data of the stage without a name, or else of the last."""
         unnamed = (data for data in self.documents if not (isinstance(data, Mapping) and "name" in data))
         return next(unnamed, self.documents[-1] if self.documents else None)
+
+    @property
+    def plain_data(self) -> Json:
+        """It is `data` in plain dicts and lists, and without the `text` entries, which only regraft reads."""
+        data: Json = _without_texts(_plain(self.data))
+        return data
+
+    def text_with(self, data: Json) -> str:
+        """Write the recipe as YAML, with this in place of `data`."""
+        documents = [data if document is self.data else _plain(document) for document in self.documents]
+        return yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True)
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -191,3 +204,9 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _without_texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_texts(item) for key, item in value.items() if key != "text" or "model" not in value}
+    return list(map(_without_texts, value)) if isinstance(value, list) else value

@@ -66,9 +66,7 @@ class RunningModel:
         self.runner, self.classes, self.label, self.device = runner, classes, checkpoint.label, runner.device
         self.pooling = read_pooling(checkpoint)
         self.architecture = classes.own(checkpoint)
-        if reason := self.architecture.unchecked:
-            raise RegraftError(f"{self.label} cannot be run: transformers has no class for it ({reason}).")
-        self.kind: ModelKind = "embedding" if self.pooling else _kind_of(self.architecture)
+        self.kind: ModelKind = model_kind(classes, checkpoint)
         self.view = self._view_of(checkpoint)
         self.files = [checkpoint.files, *lent]
         """Its own side files, and then those that may lend it a tokenizer or a processor."""
@@ -256,12 +254,11 @@ class RunningModel:
         self.replace(self.view.tensors)
         self._read_pooling()
 
-    def whole(self) -> Any:
-        """The transformers model itself, with all its weights, for code that is not regraft's."""
-        if not self.hold():
-            self.runner.require_memory(
-                f"Holding {self.label} whole", self._further_bytes + self.working_bytes, here=True
-            )
+    def whole(self, beside: int = 0) -> Any:
+        """The transformers model itself, with all its weights. It is refused unless `beside` more bytes fit too."""
+        if not self.hold(beside):
+            need = (0 if self.is_whole else self._further_bytes) + self.working_bytes + beside
+            self.runner.require_memory(f"Holding {self.label} whole", need, here=True)
         return self._module
 
     # Its memory.
@@ -485,7 +482,13 @@ def _only_scored(caller: object, scored: Tensor, _: nn.Module, arguments: tuple[
     return (arguments[0][scored][None],)
 
 
-def _kind_of(architecture: Any) -> ModelKind:
+def model_kind(classes: Classes, checkpoint: Checkpoint) -> ModelKind:
+    """What a checkpoint predicts. One that has no class to run it is refused."""
+    architecture = classes.own(checkpoint)
+    if reason := architecture.unchecked:
+        raise RegraftError(f"{checkpoint.label} cannot be run: transformers has no class for it ({reason}).")
+    if read_pooling(checkpoint):
+        return "embedding"
     model, name = architecture.model, architecture.class_name
     if model.can_generate():
         return "encoder-decoder" if model.config.is_encoder_decoder else "causal"

@@ -1,19 +1,21 @@
 """The pictures that suit each result."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import singledispatch
 from itertools import pairwise
 
 from regraft import wording
 from regraft.calibration.results import CalibrateResult, Fitted, SoupResult
 from regraft.checks.results import CompareResult, Comparison, DiffResult, Estimate, TensorChange
+from regraft.checks.skills import FitReport, SkillScore
 from regraft.lora.results import ExtractResult, ModuleFit, RewriteResult
 from regraft.merging.results import MergeResult
 from regraft.results import Result
 from regraft.sae.results import BankResult, FeatureWindows, ScanResult, ShowResult
 from regraft.tensors.names import layers_of
 from regraft.views.pages.charts import Axis, Highlights, Picture, Series, heatmap, plot
+from regraft.views.skills import STEP_NAMES, skill_names
 from regraft.vocab.results import AuditResult, TransplantResult
 
 _MOST_CURVES, _MOST_STRIPS = 200, 40
@@ -75,6 +77,9 @@ def _compare(result: CompareResult) -> Iterator[Picture]:
 
 @pictures_of.register
 def _merge(result: MergeResult) -> Iterator[Picture]:
+    if result.fit:
+        yield from _skills(result.fit)
+        return
     layers = layers_of([own.name for own in result.tensors])
     origins = layers_of([source.tensor for own in result.tensors for source in own.sources])
     curves: dict[str, dict[tuple[str, str], list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
@@ -160,6 +165,21 @@ def _bank(result: BankResult) -> Iterator[Picture]:
 @pictures_of.register
 def _features(result: ShowResult) -> Iterator[Picture]:
     yield from _windows(result.features)
+
+
+def _skills(fit: FitReport) -> Iterator[Picture]:
+    steps = [step for step in fit.steps if step.kept]
+    x, names = Axis("", names=[STEP_NAMES[step.name] for step in steps]), skill_names(fit)
+
+    def curves(measure: Callable[[SkillScore], float | None]) -> Iterator[Series]:
+        for name, *scores in zip(names, *(step.scores for step in steps), strict=True):
+            values = enumerate(map(measure, scores))
+            yield Series(name, [(at, value) for at, value in values if value is not None], "joined")
+
+    caption = "On each model's held-out text, after each step that was kept."
+    yield from plot("Exact answers", caption, x, _PERCENT, curves(lambda score: score.exact))
+    y = Axis("1 − cosine" if fit.measure == "cosine" else "KL divergence", lambda value: f"{value:.2g}", is_log=True)
+    yield from plot("Distance from each model", caption, x, y, curves(lambda score: score.divergence))
 
 
 def _windows(features: Iterable[FeatureWindows]) -> Iterator[Picture]:
