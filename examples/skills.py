@@ -17,7 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "Be brief."
-RANK, STEPS, BATCH = 16, 40, 8
+RANK, STEPS, BATCH = 16, 48, 8
+LEARNT = 0.01
+"""Training ends early when the loss has stayed below this for three steps."""
 PROMPTS, JUDGED = 48, 40
 """How many examples of each skill are given to the merge, and how many others it is judged on."""
 
@@ -106,19 +108,24 @@ def prepare(folder: Path, skill: str) -> tuple[Path, Path]:
     if (adapter / "adapter_config.json").exists():
         return adapter, prompts
     torch.manual_seed(list(SKILLS).index(skill))
-    model = get_peft_model(load(BASE), LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    # Where the CPU multiplies in bf16, that is several times as fast.
+    is_quick = torch.cpu.get_capabilities().get("avx512_bf16")
+    frozen = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.bfloat16 if is_quick else torch.float32)
+    model = get_peft_model(frozen, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))
+    optimiser, losses = torch.optim.AdamW(model.parameters(), lr=1e-3), []
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / 3, 2 - 2 * step / STEPS, 1))
     for step in range(STEPS):
         logits, wanted, _ = answer_logits(model.get_base_model(), drawn["train"][step * BATCH : (step + 1) * BATCH])
-        loss = torch.nn.functional.cross_entropy(logits, wanted)
+        loss = torch.nn.functional.cross_entropy(logits.float(), wanted)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         schedule.step()
         optimiser.zero_grad()
-        if step % 10 == 9:
-            print(f"   {skill}: step {step + 1}, loss {loss.item():.3f}", flush=True)
+        losses.append(loss.item())
+        if max(losses[-3:]) < LEARNT:
+            break
+    print(f"   {skill}: loss {losses[0]:.2f} → {losses[-1]:.3f} in {len(losses)} steps", flush=True)
     model.save_pretrained(adapter)
     return adapter, prompts
 

@@ -2,25 +2,32 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated
 
 import regraft
 from regraft.errors import RegraftError
 from regraft.options import (
     AUTO,
+    DEFAULT_SEED,
     Adapter,
     AnyBase,
     Argument,
     Base,
+    BaseText,
     Device,
     DryRun,
     FactorDType,
+    FitTexts,
+    FitTokens,
     Memory,
     Option,
     Output,
     Overwrite,
     PathLike,
     Portable,
+    Resume,
+    Seed,
     Switch,
     TrustRemoteCode,
     Workers,
@@ -40,28 +47,57 @@ def adapter_combine(
     adapters: Annotated[Sequence[PathLike], Argument("ADAPTER...", "Adapters for one base.", repeats=True)],
     output: Output,
     *,
-    weights: Annotated[str | Sequence[float] | None, Option("W,W...", "One for each adapter; 1 by default.")] = None,
+    weights: Annotated[
+        str | Sequence[float] | None,
+        Option("W,W...", "One for each adapter; 1 by default. In a fit, how much each counts."),
+    ] = None,
     rank: Annotated[int | None, Option("N", "Cut the sum down to this rank.")] = None,
+    base: Annotated[PathLike | None, Option("MODEL", "The adapters' base, which a fit needs.")] = None,
+    text: FitTexts = None,
+    base_text: BaseText = None,
+    fit: Annotated[str | None, Option("layers|full", "Refit each layer; then distil, which is the default.")] = None,
+    max_tokens: FitTokens = None,
     dtype: FactorDType = None,
+    any_base: AnyBase = False,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
+    resume: Resume = False,
     device: Device = AUTO,
     workers: Workers = None,
     memory: Memory = None,
+    seed: Seed = DEFAULT_SEED,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.RewriteResult":
-    """Write the exact weighted sum of adapters, as an adapter."""
+    """Write the exact weighted sum of adapters, or with --text one adapter that is fitted to keep each one's skill."""
+    from regraft.inputs import open_model
+    from regraft.merging.fit.request import fit_options, parse_importances, read_texts
     from regraft.workspace import Workspace
 
     if isinstance(adapters, str | os.PathLike) or not adapters:
         raise RegraftError("adapter combine takes a list of adapters.")
     numbers, rank, dtype = parse_weights(weights, len(adapters)), parse_rank(rank), parse_dtype(dtype) or "float32"
+    options = fit_options(text, base_text, parse_choice(fit, ("layers", "full"), "--fit"), max_tokens)
+    if (options is None) != (base is None):
+        raise RegraftError("A fit needs both --base and one --text for each adapter. The exact sum needs neither.")
     with Workspace("adapter combine", locals()) as work:
         opened = [work.open_adapter("adapter", argument) for argument in adapters]
+        if options and base is not None:
+            options = options.model_copy(update={"importances": parse_importances(weights, len(opened))})
+            model = work.add_model("base", open_model(base, any_base=any_base), is_accounted=False)
+            texts = read_texts([adapter.label for adapter in opened], model.label, options)
+            work.add_files("text", *(text.file for text in texts))
         work.set_output(output)
         work.use_torch()
-        from regraft.lora.combine import Cut, combine_adapters
+        from regraft.lora.combine import AdapterFit, Cut, combine_adapters
 
-        return combine_adapters(work, "adapter combine", opened, numbers, Cut(rank, None, dtype))
+        fitting = None
+        if options:
+            from regraft.merging.fit.adapter import fit_adapter
+
+            run = partial(fit_adapter, work, work.load(model), opened, texts, options)
+            fitting = AdapterFit(run, {"fit": options.model_dump(), "seed": seed})
+            numbers = [1 / len(opened)] * len(opened)
+        return combine_adapters(work, "adapter combine", opened, numbers, Cut(rank, None, dtype), fit=fitting)
 
 
 @command("regraft adapter resize adapter/ --energy 0.95 -o smaller/")

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -15,12 +15,15 @@ from regraft.adapters.adapted import Form
 from regraft.adapters.adapter import Adapter, AdapterFiles, Factors, Term, plan_folder, unwrapped
 from regraft.adapters.binding import scaling_faults
 from regraft.adapters.diffusion import write_diffusion
-from regraft.adapters.peft import PeftAdapter, config_at_scale_one, write_peft
+from regraft.adapters.peft import PeftAdapter, config_at_scale_one, read_peft, write_peft
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.folders import ADAPTER_CONFIG
+from regraft.checks.skills import FitReport
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job, parts_of
 from regraft.engine.runner import Runner
 from regraft.errors import refuse_if
-from regraft.formats.jsonfiles import Json
+from regraft.formats.jsonfiles import Json, dump_json
 from regraft.formats.peft_config import NO_TARGETS, TASK_HEADS, PeftConfig, has_suffix
 from regraft.formats.receipt import Entry
 from regraft.formats.sidecar import Sidecar
@@ -42,6 +45,15 @@ class Cut:
     rank: int | None
     energy: float | None
     dtype: str
+
+
+@dataclass(frozen=True)
+class AdapterFit:
+    """What improves on a sum of adapters."""
+
+    run: Callable[[Adapter, int], tuple[dict[str, Factors], dict[str, Value], FitReport]]
+    """It takes the sum and the highest rank, and returns new factors and new whole tensors for some modules."""
+    options: Json
 
 
 @dataclass(frozen=True)
@@ -75,13 +87,20 @@ def combine_adapters(
     cut: Cut,
     *,
     portable: bool = False,
+    fit: AdapterFit | None = None,
 ) -> RewriteResult:
     work.describe_inputs()  # A value that is not finite is named before it breaks a decomposition.
     summands = gather(work.runner, adapters, weights, f"{command} cannot go ahead", cut.dtype)
     summands, left_out = portable_part(summands, has_heads=bool(_configs(adapters))) if portable else (summands, [])
     if not (summands.terms or summands.whole or summands.token_rows or summands.differences):
         refuse_if(["It has no linear layers, so --portable leaves nothing."], f"{command} cannot go ahead")
-    sums = _add(work, summands.terms, cut)
+    if fit and not _configs(adapters):
+        refuse_if(["Only PEFT adapters of models that take text can be fitted."], f"{command} cannot go ahead")
+    sums, report = _add(work, summands.terms, cut, {}), None
+    if fit and not work.dry_run:
+        start = _in_memory(_saved(adapters, summands, _changes(summands.terms, sums, at_one_rank=False), cut, False))
+        fitted, whole, report = fit.run(start, cut.rank or max(start.ranks, default=1))
+        sums, summands = _add(work, summands.terms, cut, fitted), replace(summands, whole=summands.whole | whole)
     changes = _changes(summands.terms, sums, at_one_rank=portable)
     plan = plan_folder(
         _saved(adapters, summands, changes, cut, portable),
@@ -103,9 +122,12 @@ def combine_adapters(
         modules=modules,
         carried=summands.carried,
         left_out=left_out,
+        fit=report,
         warnings=list(_warnings(adapters, left_out)),
     )
     options = {"weights": weights, "rank": cut.rank, "energy": cut.energy, "portable": portable, "dtype": cut.dtype}
+    if fit:
+        options |= fit.options
     return work.publish(plan, list(_account(adapters, summands, left_out)), result, options)
 
 
@@ -156,8 +178,13 @@ def portable_part(summands: Summands, *, has_heads: bool) -> tuple[Summands, lis
     return Summands(kept, {}, {}, {}, {}, {}), left_out
 
 
-def add_terms(reader: Reader, name: str, terms: tuple[Term, ...], cut: Cut, scratch: Path) -> SummedFactors:
-    """The sum of products is the product of the factors set side by side, so it is exact."""
+def add_terms(
+    reader: Reader, name: str, terms: tuple[Term, ...], cut: Cut, scratch: Path, fitted: Factors | None
+) -> SummedFactors:
+    """The sum of products is the product of the factors set side by side, so it is exact.
+
+    `fitted` factors are kept in its place, and measured against it.
+    """
 
     def wide(value: Value) -> Tensor:
         return with_doubles(reader.whole(value))
@@ -172,7 +199,10 @@ def add_terms(reader: Reader, name: str, terms: tuple[Term, ...], cut: Cut, scra
         rank = cut.rank or (_rank_keeping(energies, cut.energy) if cut.energy else None)
         if any(term.factors.product for term in terms):  # The factors of a LoHa or LoKr may be wider than the matrix.
             rank = min(rank or len(energies), len(energies))
-        kept = exact if rank is None or rank >= left.shape[1] else balanced(*exact, rank)
+        if fitted:
+            kept = wide(fitted.b), wide(fitted.a)
+        else:
+            kept = exact if rank is None or rank >= left.shape[1] else balanced(*exact, rank)
         b, a = (rounded(factor, getattr(torch, cut.dtype), name) for factor in kept)
         parts[expert] = spill(scratch, b), spill(scratch, a)
         energy += float(energies.sum())
@@ -194,12 +224,14 @@ def _relative_error(sums: Sequence[SummedFactors]) -> float:
     return math.sqrt(sum(part.residual for part in sums) / energy) if energy else 0.0
 
 
-def _add(work: Workspace, terms: Mapping[str, list[Term]], cut: Cut) -> dict[str, SummedFactors]:
+def _add(
+    work: Workspace, terms: Mapping[str, list[Term]], cut: Cut, fitted: Mapping[str, Factors]
+) -> dict[str, SummedFactors]:
     jobs = {}
     for path, module in terms.items():
         size = sum(term.factors.a.spec.numel + term.factors.b.spec.numel for term in module)
         # It holds the factors, and some six copies of them in fp64.
-        jobs[path] = Job(add_terms, (path, tuple(module), cut, work.scratch), 4 * size, 52 * size)
+        jobs[path] = Job(add_terms, (path, tuple(module), cut, work.scratch, fitted.get(path)), 4 * size, 52 * size)
     work.require_memory("Adding the factors", max((job.need for job in jobs.values()), default=0))
     return work.runner.run_keyed("Adding", jobs)
 
@@ -345,6 +377,10 @@ def _saved(
     if not portable:
         config |= _whole_settings(configs, has_bias=has_bias, was_cut=bool(cut.rank or cut.energy))
     return write_peft(factors, summands.whole, summands.token_rows, config)
+
+
+def _in_memory(saved: AdapterFiles) -> Adapter:
+    return read_peft(Checkpoint("the combined adapter", saved.tensors, {ADAPTER_CONFIG: dump_json(saved.config)}, ()))
 
 
 def _bias(path: str, terms: Sequence[Term]) -> Value:

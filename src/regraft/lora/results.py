@@ -3,6 +3,7 @@
 from typing import Literal
 
 from regraft.checks.results import Comparison, SideChanges
+from regraft.checks.skills import FitReport
 from regraft.results import Record, Result
 
 
@@ -112,6 +113,8 @@ class RewriteResult(Result):
     modules: list[ModuleRank]
     carried: list[str]
     left_out: list[str]
+    fit: FitReport | None = None
+    """It is there if the adapter was fitted to text. The errors are then distances from the adapters' mean."""
 
 
 class ApplyResult(Result):

@@ -6,6 +6,7 @@ from rich.console import RenderableType
 
 from regraft import wording
 from regraft.lora.results import BindResult, CheckResult, ConvertResult, RewriteResult
+from regraft.views.skills import skill_facts, skill_tables
 from regraft.views.text import facts, labelled, names, next_step, span, text
 
 
@@ -44,15 +45,23 @@ def show_rewrite(result: RewriteResult) -> Iterator[RenderableType]:
     done = "Dry run: would write" if result.dry_run else "Wrote"
     terms = zip(result.weights, result.adapters, strict=True)
     source = " + ".join(name if weight == 1 else f"{weight:g} × {name}" for weight, name in terms)
+    if result.fit:
+        source = f"one adapter fitted to {wording.listing(result.adapters)}"
     yield text(f"{done} {result.output}: {source}, {wording.size(result.size)}", "bold")
     ranks = sorted(module.rank for module in result.modules)
     error = f"{wording.percent(result.error)} of the change; worst {wording.percent(result.worst_error)}"
+    if result.worst_error <= 1e-6:
+        error = "none beyond rounding"
     yield facts(
         [
+            *(skill_facts(result.fit) if result.fit else ()),
             ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
-            ("weight error", error if result.worst_error > 1e-6 else "none beyond rounding"),
+            ("weight error", None if result.fit else error),
             ("stored whole", names(result.carried)),
         ]
     )
+    if result.fit:
+        yield from skill_tables(result.fit)
+        yield ""
     if not result.dry_run:
         yield next_step("adapter", "check", "BASE", result.output)

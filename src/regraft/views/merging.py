@@ -45,7 +45,7 @@ def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str 
     return [
         *(skill_facts(result.fit) if result.fit and result.fit.texts else [("models", models)]),
         ("merged", f"{wording.count(len(merged), 'tensor')}, by {result.method}" if merged else None),
-        ("fit", result.fit and fit_summary(result.fit)),
+        ("fit", fit_summary(result.fit) if result.fit else None),
         ("copied", names(copied)),
         ("dropped", names(result.dropped)),
         ("side files", f"from {result.files_from}"),

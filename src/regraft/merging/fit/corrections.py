@@ -64,6 +64,9 @@ def distilled_weights(
     steps = _steps(texts, seed)
     # The check here only turns away a run that has diverged.
     trained = distil(student, start, steps, steps[0][:1], rate, to_beat=math.inf, title=title) or {}
+    if trains_own_factors:
+        dtype = next(iter(adapted.values())).factors.a.spec.torch_dtype
+        trained = {module: (a.to(dtype), b.to(dtype)) for module, (a, b) in trained.items()}
     return {
         f"{module}.weight": with_factors(student, module, frozen[module], pair, scratch, weights[module].spec.dtype)
         for module, pair in trained.items()

@@ -5,7 +5,7 @@ each layer also corrects the errors of those before it, and only one block of ea
 """
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -80,6 +80,10 @@ class RankLimit:
 
     base: dict[str, Value]
     rank: int
+    dtype: str
+    """That of the factors."""
+    whole: Collection[str]
+    """The adapter stores these weights whole, as it does a classifier's head, so they may change freely."""
 
 
 def linear_layers(model: RunningModel) -> list[str]:
@@ -203,10 +207,11 @@ class _Solver:
         layers = [TeacherLayer(rows, *layer_of(one.model)) for one, rows in zip(self.teachers, inputs, strict=True)]
         if (refit := regression.refit(*layer_of(self.student), layers)) is None:
             return {}
-        if self.limit is None:
+        if self.limit is None or name in self.limit.whole:
             return {name: self._stored(name, refit.weight.T if transposed else refit.weight)}
         base = Reader(self.student.device).whole(self.limit.base[name]).float()
-        factors = regression.low_rank(refit.weight - (base.T if transposed else base), self.limit.rank)
+        a, b = regression.low_rank(refit.weight - (base.T if transposed else base), self.limit.rank)
+        factors = a.to(getattr(torch, self.limit.dtype)), b.to(getattr(torch, self.limit.dtype))
         return {name: with_factors(self.student, module, self.limit.base[name], factors, self.scratch, "float32")}
 
     def _experts(

@@ -61,6 +61,11 @@ class TeacherText:
     def source(self) -> str:
         return self.file.label if self.file else SELF
 
+    @property
+    def has_prompts(self) -> bool:
+        """Whether the model must generate some of it."""
+        return self.file is None or any(row.is_prompt for row in self.file.rows)
+
 
 @dataclass(frozen=True)
 class MergeFit:

@@ -90,7 +90,9 @@ class RecipeSpace:
     @property
     def _models(self) -> list[str]:
         base = self.centre.get("base_model") if self.method.base != "none" else None
-        models = dict.fromkeys(self._name(levels[0]["model"]) for levels in _levels(self.centre) if "model" in levels[0])
+        models = dict.fromkeys(
+            self._name(levels[0]["model"]) for levels in _levels(self.centre) if "model" in levels[0]
+        )
         return [model for model in models if not base or model != self._name(base)]
 
     def _name(self, model: object) -> str:
@@ -104,12 +106,11 @@ class RecipeSpace:
         for levels in _levels(recipe):
             level = levels[0]
             if variable.model is None:
-                is_set = variable.name in (level.get("parameters") or {})
-                if is_set or (level is recipe and self._setting(levels, variable.name) is not None):
-                    yield levels
-            elif "model" in level and self._name(level["model"]) == variable.model:
-                if self._setting(levels, variable.name) is not None:
-                    yield levels
+                is_place = level is recipe or variable.name in (level.get("parameters") or {})
+            else:
+                is_place = "model" in level and self._name(level["model"]) == variable.model
+            if is_place and self._setting(levels, variable.name) is not None:
+                yield levels
 
     def _setting(self, levels: Sequence[Json], name: str) -> Any:
         given = (level["parameters"][name] for level in levels if name in (level.get("parameters") or {}))

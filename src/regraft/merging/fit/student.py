@@ -61,7 +61,11 @@ class Student:
             whole=False,
         )
         self._scoring_bytes = self.model.state_bytes(held_out_tokens)
-        self._refittable = self._allowed(layers.refittable(self.model, self._teacher_models))
+        self._refittable = [
+            name
+            for name in layers.refittable(self.model, self._teacher_models)
+            if not limit or f"{name}.weight" in limit.base or f"{name}.weight" in limit.whole
+        ]
 
     def __enter__(self) -> Self:
         return self
@@ -123,7 +127,8 @@ class Student:
             self._try_values("layers", values)
 
     def distil(self, title: str) -> None:
-        modules = self._allowed(layers.linear_layers(self.model))
+        limit = self.limit
+        modules = [name for name in layers.linear_layers(self.model) if not limit or f"{name}.weight" in limit.base]
         if self._is_done or not modules:
             return
         if not self.model.hold(self._gradient_bytes):
@@ -156,9 +161,6 @@ class Student:
     def _gradient_bytes(self) -> int:
         lengths = [example.tokens for teacher in self.teachers for example in teacher.fitting]
         return self.model.gradient_bytes(max([2 * corrections.PIECE_TOKENS, *lengths]))
-
-    def _allowed(self, modules: Sequence[str]) -> list[str]:
-        return [name for name in modules if not self.limit or f"{name}.weight" in self.limit.base]
 
     def _score_teacher(self, number: int) -> list[SkillScore]:
         others = [teacher.held_out for teacher in self.teachers if teacher is not self.teachers[number]]

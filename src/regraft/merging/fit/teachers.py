@@ -68,7 +68,7 @@ def prepare_teachers(
         if text.is_base and text.file is None:  # It need not say more than a parent does.
             usual = sum(teacher.tokens for teacher in teachers) // len(teachers)
             most = min(max_tokens, max(usual, _LEAST_BASE_TOKENS))
-        generates = text.file is None or text.file.has_prompts
+        generates = text.has_prompts
         (model,) = open_running(
             work.runner, work.classes, [checkpoint], tokens=most, generates=generates, whole=False, lent=[student.files]
         )
@@ -118,7 +118,7 @@ def _can_teach(work: Workspace, text: TeacherText, kind: ModelKind, wanted: Mode
 
 
 def _sample(work: Workspace, model: RunningModel, text: TeacherText, most: int) -> TextSample:
-    if model.writes and (text.file is None or text.file.has_prompts):
+    if model.writes and text.has_prompts:
         with progress.hidden():
             model.hold()
     return sample_text(model, text.file, least=LEAST_TOKENS, most=most, seed=work.seed, fewest_passages=FEWEST_PASSAGES)

@@ -489,7 +489,7 @@ def model_kind(classes: Classes, checkpoint: Checkpoint) -> ModelKind:
         raise RegraftError(f"{checkpoint.label} cannot be run: transformers has no class for it ({reason}).")
     if read_pooling(checkpoint):
         return "embedding"
-    model, name = architecture.model, architecture.class_name
+    model, name = architecture.model, architecture.class_name or ""
     if model.can_generate():
         return "encoder-decoder" if model.config.is_encoder_decoder else "causal"
     if task_type(architecture) == "SEQ_CLS" or re.search("For(Sequence|Image|Audio|Video)Classification", name):

@@ -50,6 +50,9 @@ def _extract(result: ExtractResult) -> Iterator[Picture]:
 
 @pictures_of.register
 def _rewrite(result: RewriteResult) -> Iterator[Picture]:
+    if result.fit:
+        yield from _skills(result.fit)
+        return
     yield from _by_layer("Error by layer and module", {f"{own.name}.": own.error for own in result.modules})
 
 
