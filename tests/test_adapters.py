@@ -1,9 +1,12 @@
 """`adapter bind`, `check`, `combine` and `resize`."""
 
+import shutil
+
 import pytest
 import tiny
 import torch
 import transformers as tf
+from safetensors.torch import load_file, save_file
 
 import regraft
 from regraft import RegraftError
@@ -92,6 +95,82 @@ class TestBinding:
             regraft.adapter_bind(tiny.save(tiny.build(num_hidden_layers=1), tmp_path / "short"), adapter, out)
 
 
+class TestSettingsAndComponents:
+    @pytest.mark.parametrize(
+        ("fields", "named"),
+        [
+            ({"hidden_act": "gelu"}, "hidden_act ('gelu', not 'silu')"),
+            ({"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}, "rope_parameters.rope_theta"),
+            ({"use_cache": False, "eos_token_id": 5, "transformers_version": "9", "a_remark": 1}, None),
+        ],
+    )
+    def test_the_config(self, fields, named, base, bound, out):
+        tiny.edit_json(base / "config.json", **fields)
+        faults = regraft.adapter_check(base, bound).faults
+        assert named in faults[0] if named else faults == []
+        if named:
+            with pytest.raises(RegraftError, match="differs in its settings"):
+                regraft.apply(base, bound, out)
+
+    def test_pooling_and_a_dense_layer(self, base, adapter, out):
+        (base / "1_Pooling").mkdir()
+        (base / "1_Pooling" / "config.json").write_text('{"pooling_mode": "mean"}')
+        save_file({"weight": torch.ones(3)}, base / "head.safetensors")
+        regraft.adapter_bind(base, adapter, out)
+        assert regraft.adapter_check(base, out).ok
+        tiny.edit_json(base / "1_Pooling" / "config.json", pooling_mode="cls")
+        assert "pooling_mode in 1_Pooling/config.json" in regraft.adapter_check(base, out).faults[0]
+        save_file({"weight": torch.zeros(3)}, base / "head.safetensors")
+        assert regraft.adapter_check(base, out).differing == ["head.safetensors:weight"]
+
+    @pytest.mark.parametrize("edit", [{"lora_alpha": 16}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 1}}])
+    def test_an_edited_scale(self, edit, base, bound, out):
+        tiny.edit_json(bound / "adapter_config.json", **edit)
+        assert next(iter(edit)) in regraft.adapter_check(base, bound).faults[0]
+        for run in (
+            lambda: regraft.apply(base, bound, out),
+            lambda: regraft.adapter_resize(bound, out, rank=2),
+            lambda: regraft.AdapterRecord.load(bound),
+        ):
+            with pytest.raises(RegraftError, match="alpha was edited"):
+                run()
+        regraft.adapter_bind(base, bound, out)
+        assert regraft.adapter_check(base, out).ok
+
+    def test_other_token_rows(self, base, tmp_path, out):
+        regraft.adapter_bind(base, lora(tmp_path / "rows", **QV, trainable_token_indices=[5, 6]), out)
+        tiny.edit_json(out / "adapter_config.json", trainable_token_indices=[6, 5])
+        assert "trainable_token_indices is [6, 5], and was [5, 6]" in regraft.adapter_check(base, out).faults[0]
+
+    def test_a_hub_id_takes_the_place_of_a_local_path(self, hub, base, tuned, tmp_path, out):
+        shutil.copytree(base, hub.remote)
+        adapter = tiny.save(tiny.with_lora(tiny.load(base), **QV), tmp_path / "trained")
+        assert str(base) in (adapter / "README.md").read_text()
+        regraft.adapter_bind("org/name", adapter, out)
+        assert "\nbase_model: org/name\n" in (out / "README.md").read_text()
+        assert [file.name for file in out.iterdir() if str(base).encode() in file.read_bytes()] == []
+        shutil.copytree(base, hub.remote / "small")
+        regraft.extract("org/name:small", tuned, out, overwrite=True)
+        assert tiny.read_json(out / "adapter_config.json")["base_model_name_or_path"] == "org/name:small"
+
+    def test_weights_beside_an_adapter_travel(self, base, adapter, tmp_path, out):
+        head, dense = {"summary.weight": tiny.noise(1, 32)}, {"linear.weight": tiny.noise(8, 32)}
+        save_file(head, adapter / "value_head.safetensors")
+        (adapter / "2_Dense").mkdir()
+        save_file(dense, adapter / "2_Dense" / "model.safetensors")
+        (adapter / "2_Dense" / "config.json").write_text('{"in_features": 32}')
+        shutil.copytree(base, adapter / "merged")
+        regraft.adapter_bind(base, adapter, tmp_path / "bound")
+        regraft.adapter_resize(tmp_path / "bound", tmp_path / "resized", rank=2)
+        regraft.adapter_combine([adapter, tmp_path / "resized"], tmp_path / "combined", weights=[0.5, 0.5])
+        regraft.apply(base, tmp_path / "combined", out)
+        torch.testing.assert_close(load_file(out / "value_head.safetensors"), head)
+        torch.testing.assert_close(load_file(out / "2_Dense" / "model.safetensors"), dense)
+        assert {path.name for path in out.glob("*/*")} == {"config.json", "model.safetensors"}
+        assert not (out / "merged").exists()
+        assert "value_head" in regraft.adapter_check(base, adapter, runtime="vllm").faults[0]
+
+
 class TestCheck:
     def test_an_unbound_adapter_passes_with_a_warning(self, base, adapter):
         result = regraft.adapter_check(base, adapter)
@@ -130,6 +209,8 @@ class TestCheck:
             (QV | {"alpha_pattern": {"q_proj": 3}}, None, "ignores alpha_pattern"),
             (QV | {"trainable_token_indices": [5]}, "refuses whole tensors", "exits on whole tensors"),
             ({"target_modules": ["q_proj", "lm_head"]}, "silently skips the LoRA on lm_head", "does not store"),
+            (QV | {"use_rslora": True}, None, "ignores rsLoRA"),
+            (QV | {"modules_to_save": ["pre_classifier"]}, "pre_classifier in modules_to_save", None),
             (QV | {"r": 600}, "ranks up to 512", None),
         ],
     )
@@ -142,6 +223,16 @@ class TestCheck:
         if not settings.get("use_dora"):
             regraft.adapter_resize(adapter, out, portable=True, rank=16)
             assert all(regraft.adapter_check(base, out, runtime=runtime).ok for runtime in ("vllm", "llama.cpp"))
+
+
+class TestOutsideTheWeights:
+    @pytest.mark.parametrize("runtime", ["vllm", "llama.cpp"])
+    def test_a_chat_template_and_a_vision_tower(self, runtime, tmp_path):
+        base = tiny.save(tiny.build("llava"), tmp_path / "base")
+        adapter = lora(tmp_path / "adapter", "llava", target_modules=["fc1"])
+        (adapter / "chat_template.jinja").write_text("{{ messages }}")
+        template, tower = regraft.adapter_check(base, adapter, runtime=runtime).faults
+        assert ("chat template" in template, "vision_tower" in tower) == (True, True)
 
 
 class TestCombine:

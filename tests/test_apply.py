@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 import transformers as tf
+from peft import PeftModel
 
 import regraft
 from regraft import RegraftError
@@ -178,6 +179,96 @@ class TestNames:
         wrapped = tiny.with_lora(tiny.build(), **QV)
         regraft.apply(base, tiny.save(wrapped, tmp_path / "adapter", safe_serialization=False), out)
         tiny.assert_same_outputs(tiny.load(out), wrapped)
+
+
+class TestOlderLibraries:
+    @pytest.mark.parametrize("width", [32, 48])
+    def test_experts_from_before_peft_0_19(self, width, tmp_path, out):
+        model = tiny.build("mixtral", intermediate_size=width)
+        wrapped = tiny.with_lora(model, target_modules=[], target_parameters=["experts.down_proj"])
+        base, adapter = tiny.save(model, tmp_path / "base"), tiny.save(wrapped, tmp_path / "adapter")
+        tensors = {}
+        for index, layer in enumerate(model.model.layers):
+            a, b = torch.randn(4 * 4, 32) / 10, torch.randn(width, 4 * 4) / 10
+            path = f"base_model.model.model.layers.{index}.mlp.experts"
+            tensors |= {f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b}
+            layer.mlp.experts.down_proj.data += 2 * torch.einsum("ore,eri->eio", b.view(width, 4, 4), a.view(4, 4, 32))
+        tiny.edit_tensors(adapter, lambda _: tensors)
+        tiny.edit_json(adapter / "adapter_config.json", peft_version="0.18.1")
+        regraft.adapter_resize(adapter, tmp_path / "resized", rank=4)
+        for folder in (adapter, tmp_path / "resized"):
+            regraft.apply(base, folder, out, overwrite=True)
+            torch.testing.assert_close(tiny.load(out).state_dict(), model.state_dict())
+
+    def test_modules_to_save_that_were_matched_inside_a_word(self, base, tmp_path, out):
+        wrapped = tiny.with_lora(tiny.build(), **QV, modules_to_save=["norm", "input_layernorm"])
+        adapter = tiny.save(wrapped, tmp_path / "adapter")
+        tiny.edit_json(adapter / "adapter_config.json", modules_to_save=["norm"])
+        regraft.apply(base, adapter, out)
+        tiny.assert_same_outputs(tiny.load(out), wrapped)
+
+    @pytest.mark.parametrize("is_stored", [False, True])
+    def test_factors_on_a_layer_that_shares_its_keys(self, is_stored, tmp_path, out):
+        settings = tiny.DECODER | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "laurel_rank": 4}
+        settings |= {
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "activation_sparsity_pattern": [0.0] * 4,
+        }
+        settings |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
+        model = tf.Gemma3nForCausalLM(tf.Gemma3nTextConfig(**settings)).eval()
+        wrapped, gone = tiny.with_lora(model, **QV), "model.layers.3.self_attn.v_proj"
+        base, adapter = tiny.save(model, tmp_path / "base"), tiny.save(wrapped, tmp_path / "adapter")
+        factors = {
+            f"base_model.model.{gone}.lora_{x}.weight": torch.ones(*s) for x, s in (("A", (4, 32)), ("B", (16, 4)))
+        }
+        tiny.edit_tensors(adapter, lambda own: own | factors)
+        if is_stored:
+            tiny.edit_tensors(base, lambda own: own | {f"{gone}.weight": torch.zeros(16, 32)})
+        result = regraft.apply(base, adapter, out)
+        assert (f"{gone}.weight" in result.merged, len(result.dropped)) == (is_stored, 0 if is_stored else 2)
+        tiny.assert_same_outputs(tiny.load(out), wrapped)
+
+    def test_a_pattern_that_was_written_for_older_names(self, tmp_path, out):
+        wrapped = tiny.with_lora(tiny.build("llava"), target_modules=r".*language_model.*q_proj")
+        adapter = tiny.save(wrapped, tmp_path / "adapter")
+        older = ("model.model.language_model", "model.language_model.model")
+        tiny.edit_tensors(adapter, lambda own: {name.replace(*older): tensor for name, tensor in own.items()})
+        tiny.edit_json(adapter / "adapter_config.json", target_modules=r"^(?!vision_tower).*q_proj")
+        base = tiny.save(tiny.build("llava"), tmp_path / "base")
+        regraft.apply(base, adapter, out)
+        tiny.assert_same_outputs(tiny.load(out), wrapped, "llava")
+        tiny.edit_tensors(adapter, lambda own: {name: own[name] for name in own if ".0." not in name})
+        with pytest.raises(RegraftError, match=r"adapter lacks: .*language_model\.layers\.0"):
+            regraft.apply(base, adapter, tmp_path / "refused")
+
+    def test_a_pattern_for_the_older_names_of_qwen2_5_vl(self, tmp_path, out):
+        """`model` began only the language model's names then, and now begins the vision tower's too."""
+        rope = {"rope_type": "default", "mrope_section": [2, 1, 1]}
+        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 4, "out_hidden_size": 32}
+        config = tf.Qwen2_5_VLConfig(text_config=tiny.DECODER | {"rope_parameters": rope}, vision_config=vision)
+        model = tf.Qwen2_5_VLForConditionalGeneration(config).eval()
+        adapter = tiny.save(tiny.with_lora(model, target_modules=r".*language_model.*up_proj"), tmp_path / "adapter")
+        older = ("model.language_model.", "model.")
+        tiny.edit_tensors(adapter, lambda old: {name.replace(*older): tensor for name, tensor in old.items()})
+        tiny.edit_json(adapter / "adapter_config.json", target_modules=r"^(model).*\.up_proj$")
+        base = tiny.save(model, tmp_path / "base")
+        assert len(regraft.apply(base, adapter, out).merged) == 2
+        tiny.assert_same_outputs(tiny.load(out), PeftModel.from_pretrained(tiny.load(base), adapter))
+
+
+class TestWhatIsSaid:
+    def test_what_was_kept_and_that_it_is_unbound(self, base, adapter, out):
+        tiny.edit_tensors(base, lambda own: own | {"mtp.fc.weight": tiny.noise(4, 4)})
+        result = regraft.apply(base, adapter, out)
+        assert (result.kept, result.bound) == (["mtp.fc.weight"], False)
+        assert "Kept the base's mtp.fc.weight" in result.notes[0]
+        assert "is not bound" in result.notes[1]
+
+    def test_the_base_is_named_as_it_was_typed(self, base, tuned, out, monkeypatch):
+        monkeypatch.chdir(base.parent)
+        regraft.extract("base", "tuned", "out")
+        assert tiny.read_json(out / "adapter_config.json")["base_model_name_or_path"] == "base"
+        assert not any(str(base.parent) in file.read_text() for file in out.glob("*.json"))
 
 
 class TestOtherHeads:

@@ -1,6 +1,8 @@
 """Diffusion models and their adapters, judged by the forward passes of diffusers and LyCORIS."""
 
+import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -18,7 +20,7 @@ from diffusing import ATTENTION, assert_close, denoised, flux_output, load  # no
 
 TO_Q = f"{ATTENTION}.transformer_blocks.0.attn1.to_q"
 STEM = "lora_unet_" + TO_Q.replace(".", "_")
-DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
+DIFFUSERS_FILE, LORA = "pytorch_lora_weights.safetensors", "lora.safetensors"
 
 
 @pytest.fixture(scope="module")
@@ -124,22 +126,39 @@ class TestApply:
         assert (expected - flux_output(diffusing.flux())).abs().max() > 1e-3
         assert_close(flux_output(diffusers.FluxTransformer2DModel.from_pretrained(out)), expected)
 
-    def test_separate_layers_go_into_the_fused_ones_of_openclip(self, bundle, tmp_path, out):
-        start, weights = "conditioner.embedders.1.model.", load_file(bundle)
-        fused = f"{start}transformer.resblocks.0.attn.in_proj_weight"
-        weights |= {fused: tiny.noise(96, 32), f"{start}ln_final.weight": torch.ones(32)}
-        base, tensors, expected = diffusing.saved(weights, tmp_path / "xl.safetensors"), {}, weights[fused].clone()
-        for place, (letter, rank) in {0: ("q", 2), 2: ("v", 3)}.items():
-            parts = diffusing.lora(f"lora_te2_text_model_encoder_layers_0_self_attn_{letter}_proj", (32, 32), rank)
-            down, up, alpha = parts.values()
-            expected[32 * place : 32 * place + 32] += alpha / rank * up @ down
-            tensors |= parts
-        regraft.apply(base, diffusing.saved(tensors, tmp_path / "lora.safetensors"), out)
-        assert_close(load_file(out / base.name)[fused], expected)
-        regraft.extract(base, out, tmp_path / "extracted")
-        assert sum("k_proj" in name for name in load_file(tmp_path / "extracted" / "lora.safetensors")) == 3
-        regraft.apply(base, tmp_path / "extracted", tmp_path / "again")
-        assert_close(load_file(tmp_path / "again" / base.name)[fused], expected)
+    @pytest.mark.parametrize("form", ["attention processors", "named adapter", "in PEFT's folder"])
+    def test_other_spellings(self, form, pipeline, tmp_path, out):
+        tensors, layer = {}, f"{ATTENTION}.transformer_blocks.0.attn1"
+        for seed, name in enumerate(("q", "k", "v", "out")):
+            down, up, _ = diffusing.lora("", (16, 16), 2, seed).values()
+            tensors |= {
+                f"unet.{layer}.processor.to_{name}_lora.{side}.weight": x for side, x in (("down", down), ("up", up))
+            }
+        adapter = diffusing.saved(tensors, tmp_path / "old.safetensors")
+        expected = denoised(load(pipeline, adapter))
+        assert (expected - denoised(load(pipeline))).abs().max() > 1e-3
+        if form != "attention processors":
+            start, end = ("", ".default") if form == "named adapter" else ("diffusion_model.", "")
+            renames = {"unet.": start, "processor.": "", "out_lora": "out.0_lora", "_lora.down": f".lora_A{end}"}
+            for old, new in (renames | {"_lora.up": f".lora_B{end}"}).items():
+                tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+            adapter = diffusing.saved(
+                tensors, tmp_path / "lora" / f"{'adapter_model' if start else 'step-9'}.safetensors"
+            )
+            (adapter.parent / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 2}')
+        regraft.apply(pipeline, adapter, out)
+        assert_close(denoised(load(out)), expected)
+
+    def test_a_pickled_checkpoint(self, pipeline, bundle, style, styled, tmp_path, out):
+        torch.save({"state_dict": load_file(bundle), "global_step": 9}, tmp_path / "tiny.ckpt")
+        regraft.apply(tmp_path / "tiny.ckpt", style, out)
+        assert_close(denoised(diffusing.from_single_file(out / "tiny.safetensors", pipeline)), styled)
+
+    def test_a_single_file_beside_its_authors_config(self, bundle, style, tmp_path, out):
+        base = diffusing.saved(load_file(bundle), tmp_path / "base" / "diffusion_pytorch_model.safetensors").parent
+        (base / "config.json").write_text('{"_class_name": "TheirModel", "_diffusers_version": "0.30.0"}')
+        assert len(regraft.apply(base, style, out).merged) == 8
+        assert names_in(out) == names_in(base)
 
     def test_whole_changes_follow_the_scale(self, pipeline, tmp_path, out):
         tensors = {"lora_unet_conv_norm_out.diff": torch.ones(16), "lora_unet_conv_in.diff_b": torch.ones(16)}
@@ -196,6 +215,103 @@ class TestApply:
     def test_on_a_language_model(self, base, style, out):
         with pytest.raises(RegraftError, match="the base is not a diffusion model"):
             regraft.apply(base, style, out)
+
+
+@pytest.fixture(scope="module")
+def xl(made):
+    """SDXL in both forms, a kohya LoRA on all its layers, and what stock diffusers computes with that."""
+    model = diffusing.pipeline(xl=True)
+    folder, file = tiny.save(model, made / "xl"), diffusing.single_file(model, made / "files" / "xl.safetensors")
+    adapter = diffusing.kohya_xl(made / "loras" / "xl.safetensors", model)
+    expected = denoised(load(folder, adapter))
+    assert (expected - denoised(model)).abs().max() > 1e-2
+    return SimpleNamespace(folder=folder, file=file, adapter=adapter, expected=expected)
+
+
+class TestSDXL:
+    def test_kohya_on_both_forms(self, xl, tmp_path, out):
+        regraft.apply(xl.folder, xl.adapter, out)
+        assert_close(denoised(load(out)), xl.expected)
+        regraft.apply(xl.file, xl.adapter, tmp_path / "file")
+        assert_close(denoised(diffusing.from_single_file(tmp_path / "file" / xl.file.name, xl.folder)), xl.expected)
+        assert regraft.adapter_check(xl.file, xl.adapter, runtime="diffusers").faults == []
+
+    def test_to_diffusers_and_back_with_the_single_file(self, xl, tmp_path, out):
+        regraft.adapter_convert(xl.file, xl.adapter, out, to="diffusers")
+        assert_close(denoised(load(xl.folder, out / DIFFUSERS_FILE)), xl.expected)
+        regraft.adapter_convert(xl.file, out, tmp_path / "back", to="kohya")
+        stems = ({key.partition(".")[0] for key in load_file(file)} for file in (xl.adapter, tmp_path / "back" / LORA))
+        assert next(stems) == next(stems)
+        assert_close(denoised(load(xl.folder, tmp_path / "back" / LORA)), xl.expected)
+
+    def test_to_peft(self, xl, out):
+        regraft.adapter_convert(xl.file, xl.adapter, out, to="peft")
+        model = load(xl.folder)
+        for name in ("unet", "text_encoder", "text_encoder_2"):
+            setattr(model, name, tiny.in_peft(getattr(model, name), out / name))
+        assert_close(denoised(model), xl.expected)
+
+    @pytest.mark.parametrize("by_output", [False, True])
+    def test_a_dora_on_the_fused_and_transposed_weights_of_openclip(self, by_output, xl, tmp_path, out):
+        modules = pytest.importorskip("lycoris.modules")
+        model, tensors, layer = load(xl.folder), {}, "text_model.encoder.layers.0.self_attn"
+        for name in (f"{layer}.q_proj", f"{layer}.v_proj", "text_projection"):
+            stem, settings = "lora_te2_" + name.replace(".", "_"), {"weight_decompose": True, "wd_on_out": by_output}
+            module = modules.LoConModule(stem, model.text_encoder_2.get_submodule(name), lora_dim=2, **settings)
+            tiny.disturb(module, size=0.1).apply_to()
+            tensors |= {f"{stem}.{key}": value.detach() for key, value in module.state_dict().items()}
+        regraft.apply(xl.file, diffusing.saved(tensors, tmp_path / "dora.safetensors"), out)
+        assert_close(denoised(diffusing.from_single_file(out / xl.file.name, xl.folder)), denoised(model))
+
+    def test_combine_refuses_two_layouts(self, xl, style, out):
+        with pytest.raises(
+            RegraftError, match=r"in two ways, as in lora_unet_input_blocks.* and lora_unet_down_blocks"
+        ):
+            regraft.adapter_combine([xl.adapter, style], out)
+
+
+class TestFlux:
+    """Every layer, at the heights that diffusers' converters have fixed. Those converters are the judges."""
+
+    @pytest.fixture(scope="class")
+    def flux(self, made):
+        original, tensors = diffusing.narrow_flux(), {}
+        merged = dict(original)
+        for seed, name in enumerate(name for name in original if name.endswith(".weight")):
+            parts = diffusing.lora("lora_unet_" + name[:-7].replace(".", "_"), original[name].shape, 3, seed)
+            down, up, alpha = parts.values()
+            merged[name] = original[name] + alpha / 3 * up @ down
+            tensors |= parts
+        folder = tiny.save(diffusing.flux(), made / "flux")
+        diffusing.saved(diffusing.flux_in_diffusers(original), folder / "diffusion_pytorch_model.safetensors")
+        return SimpleNamespace(
+            file=diffusing.saved(original, made / "files" / "flux.safetensors"),
+            folder=folder,
+            adapter=diffusing.saved(tensors, made / "loras" / "flux.safetensors"),
+            merged=merged,
+        )
+
+    def test_kohya_on_the_folder(self, flux, out):
+        regraft.apply(flux.folder, flux.adapter, out)
+        assert_close(tiny.tensors_in(out), diffusing.flux_in_diffusers(flux.merged))
+
+    def test_diffusers_names_on_the_single_file(self, flux, tmp_path, out):
+        for base in (flux.folder, flux.file):
+            regraft.adapter_convert(base, flux.adapter, tmp_path / "lora", to="diffusers", overwrite=True)
+            regraft.apply(flux.file, tmp_path / "lora", out, overwrite=True)
+            assert_close(load_file(out / flux.file.name), flux.merged)
+
+    def test_check_names_the_layers_that_diffusers_drops(self, flux):
+        loaded = diffusers.FluxPipeline.lora_state_dict(load_file(flux.adapter))
+        dropped = {key for key in loaded if ".lora_B." in key and not key.startswith("transformer.")}
+        for base in (flux.folder, flux.file):
+            (fault,) = regraft.adapter_check(base, flux.adapter, runtime="diffusers").faults
+            assert re.search(rf"cannot map .* lora_unet_final_layer.* and {len(dropped) - 2} more", fault)
+
+    def test_kohya_from_a_folder_has_other_names(self, flux, tmp_path, out):
+        assert "lora_transformer_" in regraft.adapter_convert(flux.folder, flux.adapter, out, to="kohya").warnings[0]
+        regraft.apply(flux.file, out, tmp_path / "merged")
+        assert_close(load_file(tmp_path / "merged" / flux.file.name), flux.merged)
 
 
 LYCORIS = {
@@ -270,7 +386,7 @@ class TestExtract:
         tuned = fine_tuned()
         tiny.disturb(tuned.unet, "conv_in.bias", "conv_norm_out")
         regraft.extract(bundle, diffusing.single_file(tuned, tmp_path / "tuned.safetensors"), out)
-        names = load_file(out / "lora.safetensors")
+        names = load_file(out / LORA)
         assert {"diffusion_model.out.0.diff", "diffusion_model.input_blocks.0.0.diff_b"} <= names.keys()
         assert "text_encoders.clip_l.transformer.text_model.encoder.layers.0.self_attn.q_proj.alpha" in names
         regraft.apply(bundle, out, tmp_path / "merged")
@@ -295,8 +411,10 @@ class TestExtract:
 
 class TestAdapterCommands:
     @pytest.mark.parametrize(("to", "file"), [("diffusers", DIFFUSERS_FILE), ("kohya", "style.safetensors")])
-    def test_convert(self, to, file, pipeline, style, styled, out):
-        assert regraft.adapter_convert(pipeline, style, out, to=to).files == [file]
+    @pytest.mark.parametrize("is_single_file", [False, True])
+    def test_convert(self, to, file, is_single_file, pipeline, bundle, style, styled, out):
+        assert regraft.adapter_convert(bundle if is_single_file else pipeline, style, out, to=to).files == [file]
+        assert "lora_unet_input_blocks" not in str(load_file(out / file).keys())
         assert_close(denoised(load(pipeline, out / file)), styled)
         assert not regraft.adapter_check(pipeline, out).bound
         assert regraft.adapter_check(pipeline, out, runtime="comfyui").ok
@@ -327,11 +445,11 @@ class TestAdapterCommands:
             )
         assert_close(denoised(model), styled)
 
-    def test_convert_refuses_what_would_be_lost(self, pipeline, bundle, style, tmp_path, out):
+    def test_convert_refuses_what_would_be_lost(self, pipeline, style, tmp_path, out):
         more = diffusing.saved(
             load_file(style) | {"lora_unet_conv_in.diff_b": torch.ones(16)}, tmp_path / "more.safetensors"
         )
-        for base, to, message in ((pipeline, "diffusers", r"conv_in\.bias"), (bundle, "diffusers", "original names")):
+        for base, to, message in ((pipeline, "peft", r"conv_in\.bias"), (pipeline, "comfyui", "the original ones")):
             with pytest.raises(RegraftError, match=message):
                 regraft.adapter_convert(base, more, out, to=to)
 
@@ -341,11 +459,16 @@ class TestAdapterCommands:
         model = load(pipeline, style)
         model.load_lora_weights(tmp_path, weight_name=other.name)
         model.set_adapters(["default_0", "default_1"], [0.7, -0.4])
-        assert_close(denoised(load(pipeline, out / style.name)), denoised(model))
-        assert (header(out / style.name)["ss_output_name"], "sshs_model_hash" in header(out / style.name)) == (
-            "style",
-            False,
-        )
+        assert_close(denoised(load(pipeline, out / LORA)), denoised(model))
+        assert header(out / LORA).keys() & {"ss_output_name", "sshs_model_hash"} == {"ss_output_name"}
+
+    def test_combine_warns_of_two_families(self, style, tmp_path, out):
+        files = [
+            diffusing.saved(load_file(style), tmp_path / f"{version}.safetensors", ss_base_model_version=version)
+            for version in ("sd_v1", "sd_1.5", "flux1")
+        ]
+        assert regraft.adapter_combine(files[:2], out).warnings == []
+        assert "flux1, sd_v1" in regraft.adapter_combine(files[::2], out, overwrite=True).warnings[0]
 
     def test_resize_gives_the_best_factors(self, style, out):
         errors = {module.name: module.error for module in regraft.adapter_resize(style, out, rank=2).modules}
@@ -364,8 +487,23 @@ class TestAdapterCommands:
 
 
 class TestOtherCommands:
-    def test_inspect_and_diff(self, pipeline, bundle, style):
-        assert regraft.inspect(pipeline).parameters == regraft.inspect(bundle).parameters
-        assert regraft.inspect(style).adapter.ranks == [2, 3, 4]
-        result = regraft.diff(pipeline, f"{pipeline}+{style}")
+    def test_inspect(self, pipeline, style):
+        model = diffusing.pipeline()
+        sizes = (tensor.numel() for part in (model.unet, model.text_encoder, model.vae) for tensor in part.parameters())
+        assert regraft.inspect(pipeline).parameters == sum(sizes)
+        adapter = regraft.inspect(style).adapter
+        assert (adapter.format, adapter.ranks, adapter.modules) == ("kohya", [2, 3, 4], 8)
+        assert {"attn1_to_q", "attn2_to_out_0", "conv1", "self_attn_q_proj"} <= set(adapter.targets)
+
+    @pytest.mark.parametrize("is_single_file", [False, True])
+    def test_diff_merge_and_verify(self, is_single_file, pipeline, bundle, style, tmp_path, out):
+        base = bundle if is_single_file else pipeline
+        result = regraft.diff(base, f"{base}+{style}")
         assert (result.counts["changed"], result.warnings) == (8, [])
+        assert regraft.merge([base, f"{base}+{style}"], out).warnings == []
+        assert regraft.verify(out, [base, style]).ok
+        model = load(pipeline, style)
+        model.set_adapters("default_0", 0.5)
+        merged = diffusing.from_single_file(out / bundle.name, pipeline) if is_single_file else load(out)
+        assert_close(denoised(merged), denoised(model))
+        assert names_in(out) == ({bundle.name} if is_single_file else names_in(pipeline))

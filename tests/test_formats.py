@@ -1,5 +1,6 @@
 """Stored data keeps opening. The files in `frozen` were written by the release that introduced their format."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from regraft.tensors.spec import Spec
 from regraft.tensors.value import as_bytes
 
 V1 = Path(__file__).parent / "frozen" / "v1"
+V2 = V1.with_name("v2")
 
 
 def raw(tensor):
@@ -45,6 +47,48 @@ class TestVersion1:
         torch.testing.assert_close([own.data for own in trainable], list(tiny.tensors_in(V1 / "training").values()))
         assert scheduler.get_last_lr() == pytest.approx([0.001])
         assert all(optimizer.state[tensor]["step"] == 1 and tensor.grad.any() for tensor in trainable)
+
+
+class TestSidecarVersion2:
+    """An adapter for the base of version 1, which had a pooling config and a value head beside it when it was bound."""
+
+    @pytest.fixture
+    def base(self, tmp_path):
+        base = shutil.copytree(V1 / "base", tmp_path / "base")
+        (base / "1_Pooling").mkdir()
+        (base / "1_Pooling" / "config.json").write_text('{"pooling_mode": "mean"}')
+        save_file({"weight": torch.ones(3)}, base / "value_head.safetensors")
+        return base
+
+    def test_it_applies(self, base, out):
+        assert regraft.apply(base, V2 / "bound", out).bound
+        expected = tiny.in_peft(tiny.load(base), V2 / "bound").merge_and_unload().bfloat16()
+        torch.testing.assert_close(tiny.load(out).bfloat16().state_dict(), expected.state_dict())
+
+    def test_all_that_it_binds(self, base, tmp_path):
+        adapter = shutil.copytree(V2 / "bound", tmp_path / "adapter")
+        tiny.edit_json(adapter / "adapter_config.json", lora_alpha=99)
+        tiny.edit_json(base / "config.json", hidden_act="gelu")
+        tiny.edit_json(base / "1_Pooling" / "config.json", pooling_mode="cls")
+        save_file({"weight": torch.zeros(3)}, base / "value_head.safetensors")
+        faults = " ".join(regraft.adapter_check(base, adapter).faults)
+        assert [name for name in ("lora_alpha", "hidden_act", "pooling_mode", "value_head") if name not in faults] == []
+
+    def test_version_1_bound_only_the_weights(self, base):
+        tiny.edit_json(base / "config.json", hidden_act="gelu")
+        assert regraft.adapter_check(base, V1 / "training").ok
+
+
+def test_comparing_bits_can_fail(tmp_path):
+    """Many tests rest on this helper."""
+    with pytest.raises(AssertionError, match="holds no weights"):
+        tiny.assert_same_bits(tmp_path / "missing", tmp_path / "missing too")
+    patch = shutil.copytree(V1 / "exact", tmp_path / "copy") / "regraft_patch.safetensors"
+    tiny.assert_same_bits(V1 / "exact", patch.parent)
+    content = patch.read_bytes()
+    patch.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(AssertionError):
+        tiny.assert_same_bits(V1 / "exact", patch.parent)
 
 
 def test_hashes_are_as_the_manual_defines_them(base, adapter, out, tmp_path):

@@ -205,6 +205,21 @@ class TestValidation:
             AdapterRecord.capture(lora(), "v1").validate_for(other, "v2")
         assert [problem.split()[0] for problem in refusal.value.problems] == ["It", "base_id", "scale", "dropout"]
 
+    @pytest.mark.parametrize("settings", [{}, {"modules_to_save": ["norm"], "lora_dropout": 0.1, "use_dora": True}])
+    def test_a_model_that_was_loaded_for_inference(self, settings, out):
+        AdapterRecord.capture(tiny.with_lora(tiny.build(), **QV, **settings)).save(out)
+        assert AdapterRecord.load(out).validate_for(tiny.in_peft(tiny.build(), out)) == []
+        injected = tiny.build()
+        injected.load_adapter(str(out))
+        assert AdapterRecord.load(out).validate_for(injected) == []
+
+    def test_the_same_weights_under_another_activation(self, base, out):
+        other = tiny.with_lora(tiny.build(hidden_act="gelu"), **QV)
+        with pytest.raises(RegraftError, match=r"hidden_act \('gelu', not 'silu'\)"):
+            AdapterRecord.capture(lora()).validate_for(other)
+        AdapterRecord.capture(other).save(out)
+        assert "hidden_act" in regraft.adapter_check(base, out).faults[0]
+
     def test_labels(self):
         model = lora()
         labelled, plain = AdapterRecord.capture(model, "v1"), AdapterRecord.capture(model)

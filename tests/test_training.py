@@ -1,9 +1,12 @@
 """`TrainingState` and `BindingCallback`."""
 
 import copy
+import re
 import subprocess
 import sys
+from collections import defaultdict
 
+import numpy as np
 import pytest
 import resumable
 import tiny
@@ -25,6 +28,19 @@ def test_a_run_resumed_in_a_new_process_is_the_same_run(out, tmp_path):
     assert resumed_losses == losses
     torch.testing.assert_close(weights, parts[0].state_dict(), atol=0, rtol=0)
     assert regraft.verify(out).ok
+
+
+def test_numpy_scalars_are_captured(out):
+    def setup():
+        model, optimizer, _ = resumable.setup(seed=4)
+        return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step))
+
+    parts, fresh = setup(), setup()
+    resumable.train(*parts, range(3))
+    state = {"best": np.float32(0.5), "seen": [np.int64(3), (np.bool_(True),)], np.int64(1): np.str_("a")}
+    TrainingState.capture(*parts, state).save(out)
+    assert TrainingState.load(out).restore_into(*fresh) == {"best": 0.5, "seen": [3, (True,)], 1: "a"}
+    assert fresh[2].get_last_lr() == parts[2].get_last_lr()
 
 
 class TestRefusals:
@@ -60,9 +76,18 @@ class TestRefusals:
             state.restore_into(model, optimizer, scheduler)
         assert (len(optimizer.state), scheduler.last_epoch) == (0, 0)
 
-    def test_state_that_needs_pickled_code(self):
-        with pytest.raises(RegraftError, match="state\\['where'\\] is a CompletedProcess"):
-            TrainingState.capture(*resumable.setup(seed=4), {"where": subprocess.CompletedProcess([], 0)})
+    @pytest.mark.parametrize(
+        ("state", "message"),
+        [
+            ({"where": subprocess.CompletedProcess([], 0)}, "state['where'] is a CompletedProcess"),
+            ({"data": [0, {"order": np.arange(3)}]}, "state['data'][1]['order'] is a ndarray"),
+            ({"losses": defaultdict(list, a=[np.float32(1)])}, "state['losses'] is a defaultdict"),
+            ({"next": lambda: 0}, "state['next'] is a function"),
+        ],
+    )
+    def test_state_that_needs_pickled_code(self, state, message):
+        with pytest.raises(RegraftError, match=re.escape(message)):
+            TrainingState.capture(*resumable.setup(seed=4), state)
 
     @pytest.mark.parametrize("has_receipt", [True, False])
     def test_a_file_that_would_run_code(self, has_receipt, state, out, tmp_path):
@@ -85,7 +110,9 @@ class TestCallback:
         rows = [{"input_ids": ids, "labels": ids} for ids in tiny.IDS["input_ids"]]
         settings = {"max_steps": 4, "save_steps": 2, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
         arguments = tf.TrainingArguments(folder, **settings, **options)
-        return tf.Trainer(model, arguments, train_dataset=rows, callbacks=[BindingCallback("v1")] * bound)
+        return tf.Trainer(
+            model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[BindingCallback("v1")] * bound
+        )
 
     @pytest.mark.parametrize("restores_callbacks", [False, True])
     def test_checkpoints_are_bound_and_resume(self, restores_callbacks, base, tuned, out, tmp_path):
@@ -98,6 +125,21 @@ class TestCallback:
         second.train(str(out / "checkpoint-2"))
         torch.testing.assert_close(second.model.state_dict(), first.model.state_dict())
         assert regraft.adapter_check(base, tmp_path / "again" / "checkpoint-4").bound
+
+    @pytest.mark.parametrize("loads_the_best", [False, True])
+    def test_the_final_model_is_bound_by_one_call(self, loads_the_best, base, tuned, out, tmp_path):
+        best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "greater_is_better": True}
+        trainer, final = self.trainer(out, **best if loads_the_best else {}), tmp_path / "final"
+        (callback,) = (one for one in trainer.callback_handler.callbacks if isinstance(one, BindingCallback))
+        trainer.train()
+        trainer.save_model(final)
+        (warning,) = regraft.adapter_check(tuned, final).warnings
+        assert "that you know it was trained on" in warning
+        with pytest.raises(RegraftError, match="does not hold the model's"):
+            callback.bind(out / ("checkpoint-4" if loads_the_best else "checkpoint-2"))
+        callback.bind(final)
+        assert regraft.adapter_check(base, final).bound
+        assert not regraft.adapter_check(tuned, final).ok
 
     def test_resuming_on_another_base_or_from_a_damaged_checkpoint(self, out):
         self.trainer(out).train()

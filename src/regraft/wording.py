@@ -37,4 +37,6 @@ def natural_order(name: str) -> list[str | int]:
 
 def without_indexes(name: str) -> str:
     """`layers.3.mlp` as `layers.*.mlp`, so that one line can stand for every layer."""
+    if name.startswith(("lora_", "lycoris_")):  # kohya's names have underscores for dots.
+        name = re.sub(r"(?<=_)[0-9]+(?=_)", "*", name)
     return ".".join("*" if part.isdecimal() else part for part in name.split("."))

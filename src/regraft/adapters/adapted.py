@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from regraft.adapters.adapter import Factors
-from regraft.tensors.derived import rounded
+from regraft.tensors.derived import cast, rounded
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import Tiled, Value
@@ -144,6 +144,21 @@ class Shifted(Value):
         dtype = working_dtype(self.base.spec)
         weight, change = (part.read(reader, span).to(reader.device, dtype) for part in (self.base, self.difference))
         return _added(reader, self, weight, self.scale * change)
+
+
+@dataclass(frozen=True)
+class Scaled(Value):
+    name: str
+    source: Value
+    scale: float
+
+    @classmethod
+    def of(cls, source: Value, scale: float, name: str, dtype: str = "float32") -> Value:
+        return cast(source, dtype, name) if scale == 1 else cls(source.spec.as_dtype(dtype), name, source, scale)
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        values = self.source.read(reader, span).to(working_dtype(self.source.spec))
+        return rounded(self.scale * values, self.spec.torch_dtype, self.name)
 
 
 @dataclass(frozen=True)

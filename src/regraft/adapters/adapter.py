@@ -5,11 +5,12 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_weights
+from regraft.checkpoint.folders import ADAPTER_CONFIG, read_weights
 from regraft.checkpoint.settings import setting_files
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.engine.writer import Plan
@@ -22,7 +23,7 @@ from regraft.tensors.value import Value
 
 _TRAVELLING = (*sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.PROCESSOR, sidefiles.GENERATION_CONFIG)
 _WRAPPER_PARTS = ("base_layer", "token_adapter")
-_ADAPTER_KEY = re.compile(r"(^|\.)lora_|[._]lora\.|\.(hada|lokr)_w|\.(diff|diff_b|w_norm|set_weight)$")
+_ADAPTER_KEY = re.compile(r"(^|\.)lora_|[._]lora\d?\.|\.(hada|lokr)_w|\.(diff|diff_b|w_norm|set_weight)$")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,15 @@ class Factors:
     product: Value | None = None
     """B·A itself, where that is quicker to compute another way."""
 
+    @property
+    def rank(self) -> int:
+        return self.a.spec.shape[0]
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """The shape of B·A, with any kernel flattened."""
+        return self.b.spec.shape[0], math.prod(self.a.spec.shape[1:])
+
 
 @dataclass(frozen=True)
 class Term:
@@ -50,10 +60,6 @@ class Term:
     experts: int = 1
     parameters: tuple[str, ...] = ()
     """The parameters that it may stand for, where it adapts a parameter and not a layer."""
-
-    @property
-    def matrix(self) -> tuple[int, int]:
-        return self.factors.b.spec.shape[0], math.prod(self.factors.a.spec.shape[1:])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -100,8 +106,14 @@ class Adapter(ABC):
         return sidefiles.select(self.checkpoint.files, _TRAVELLING) | setting_files(self.checkpoint.files)
 
     @property
+    def card(self) -> Path | None:
+        """Its model card. One beside a lone file may be about anything."""
+        card = self.checkpoint.sources[0].location.folder / sidefiles.CARD
+        return card if self.config_file and card.is_file() else None
+
+    @property
     def ranks(self) -> list[int]:
-        return sorted({factors.a.spec.shape[0] for factors in self.factors.values()})
+        return sorted({factors.rank for factors in self.factors.values()})
 
     @property
     def model_class(self) -> str | None:
@@ -115,6 +127,16 @@ class Adapter(ABC):
     def config_file(self) -> Json:
         """The contents of its config file, in a format that has one."""
         return {}
+
+    @property
+    def settings(self) -> Json:
+        """What its files say about it, for people to read."""
+        return {key: value for key, value in self.config_file.items() if value}
+
+    @property
+    def layer_names(self) -> list[str]:
+        """The kinds of layer that it adapts, such as `q_proj`."""
+        return sorted({unwrapped(path).rpartition(".")[2] for path in self.factors})
 
     @property
     def is_dora(self) -> bool:
@@ -146,7 +168,8 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
     files = [file for source in checkpoint.sources for file in source.weights if file not in source.components]
     if files and all(file.startswith("adapter_model.") for file in files):
         return True
-    return not checkpoint.config and any(map(_ADAPTER_KEY.search, checkpoint.root_tensors))
+    is_model = not {"model_type", "architectures", "_class_name"}.isdisjoint(checkpoint.config)
+    return not is_model and any(map(_ADAPTER_KEY.search, checkpoint.root_tensors))
 
 
 def read_adapter(checkpoint: Checkpoint) -> Adapter:
@@ -155,8 +178,7 @@ def read_adapter(checkpoint: Checkpoint) -> Adapter:
     from regraft.adapters.diffusion import is_for_diffusion, read_diffusion
     from regraft.adapters.peft import read_peft
 
-    is_peft = ADAPTER_WEIGHTS in checkpoint.sources[0].weights and ADAPTER_CONFIG in checkpoint.files
-    return read_diffusion(checkpoint) if not is_peft and is_for_diffusion(checkpoint) else read_peft(checkpoint)
+    return read_diffusion(checkpoint) if is_for_diffusion(checkpoint) else read_peft(checkpoint)
 
 
 def read_sidecar(checkpoint: Checkpoint) -> tuple[Checkpoint, Sidecar, dict[str, Value], dict[str, Value]]:

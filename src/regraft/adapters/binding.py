@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from regraft import wording
 from regraft.adapters.adapter import Adapter
+from regraft.adapters.peft import hub_name
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import affects_outputs, changed_fields, section_for
@@ -15,7 +16,7 @@ from regraft.engine.digests import table_of
 from regraft.engine.runner import Runner
 from regraft.formats.fingerprint import Fingerprint
 from regraft.formats.jsonfiles import Json
-from regraft.formats.sidecar import Binding, scaling_of
+from regraft.formats.sidecar import SCALING, Binding, bound_fields
 from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
 from regraft.models.identity import fingerprint
@@ -70,7 +71,7 @@ def bind_to(runner: Runner, view: ModelView) -> Binding:
         fingerprint=fingerprint(runner, view),
         components=_components(runner, view),
         settings=settings_to_bind(checkpoint),
-        source=checkpoint.label,
+        source=hub_name(checkpoint) or checkpoint.label,
     )
 
 
@@ -138,15 +139,16 @@ def changed_settings(
                 yield f"{name}{place} ({after!r:.60}, not {before!r:.60})"
 
 
-def scaling_faults(adapter: Adapter) -> Iterator[str]:
-    """Edits to the adapter's config, since it was bound, that change the size of its effect."""
-    recorded = (adapter.sidecar.base and adapter.sidecar.base.scaling) or {}
-    for name, now in scaling_of(adapter.config_file).items():
+def config_edits(adapter: Adapter) -> Iterator[str]:
+    """Edits to the adapter's config, since it was bound, that change its effect."""
+    recorded = (adapter.sidecar.base and adapter.sidecar.base.adapter_settings) or {}
+    for name, now in bound_fields(adapter.config_file).items():
         if recorded.get(name, now) != now:
-            yield (
-                f"Its alpha was edited: {name} is {now!r:.60}, and was {recorded[name]!r:.60} when it was bound. "
-                "Restore it, and use --scale."
-            )
+            edit = f"{name} is {now!r:.60}, and was {recorded[name]!r:.60} when it was bound"
+            if name in SCALING:
+                yield f"Its alpha was edited: {edit}. Restore it, and use --scale."
+            else:
+                yield f"Its config was edited: {edit}. Restore it, or bind it again if the edit is right."
 
 
 def _check_weights(runner: Runner, binding: Binding, view: ModelView, usage: Usage) -> Identity:

@@ -9,8 +9,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from regraft.adapters.adapter import Adapter
+from regraft.adapters.peft import BASE_NAME
+from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.errors import RegraftError
 from regraft.formats.sidecar import Binding
+from regraft.models.classes import quantised_on_loading
 from regraft.models.modules import Layer
 from regraft.models.view import ModelView
 from regraft.tensors.derived import axis_moved, rounded
@@ -58,6 +62,25 @@ def recorded_roundings(binding: Binding | None) -> dict[str, Rounding]:
             block = max(_BLOCK, 1 << round(math.log2(max(2 * math.prod(codes.shape), 1) / max(*scales.shape, 1))))
         roundings[name] = Rounding(state["kind"] or "int8", f"{name}.nested_absmax" in table, block, binding.dtype)
     return roundings
+
+
+def trained_base_as(base: Checkpoint, adapter: Adapter) -> str | None:
+    """The `base_as` that gives the model that was trained, for a QLoRA on a base that is not quantised itself.
+
+    A record knows. Otherwise there are two signs: the card that older versions of PEFT wrote, and the base's name.
+    """
+    if base.sources[0].decoded:
+        return None
+    if recorded_roundings(adapter.sidecar.base):
+        return TRAINED
+    card = adapter.card.read_text(errors="replace") if adapter.card else ""
+    stated = dict(re.findall(r"(?m)^- (load_in_\dbit|bnb_4bit_\w+): (\w+)", card))
+    if stated.get("load_in_8bit") == "True":
+        return "int8"
+    if stated.get("load_in_4bit") == "True":
+        kind = "nf4" if stated.get("bnb_4bit_quant_type") == "nf4" else "fp4"
+        return kind + _DOUBLE if stated.get("bnb_4bit_use_double_quant") == "True" else kind
+    return "nf4" + _DOUBLE if "bnb-4bit" in str(adapter.config_file.get(BASE_NAME)) else None
 
 
 def roundings_for(
@@ -130,21 +153,12 @@ class Requantised(Tiled, Measured):
 
 
 def _quantised_by_default(view: ModelView) -> list[str]:
-    """transformers quantises every plain linear layer but the head, tied weights and the model's last parameter."""
-    architecture = view.architecture
-    if architecture.model is None:
+    if view.architecture.model is None:
         raise RegraftError(
             f"--base-as needs the class of {view.checkpoint.label} to tell which layers bitsandbytes rounds, and "
-            f"there is none: {architecture.unchecked}."
+            f"there is none: {view.architecture.unchecked}."
         )
-    last = [name for name, _ in architecture.model.named_parameters()][-1]
-    spared = {last, f"{architecture.head}.weight", *architecture.ties, *architecture.ties.values()}
-    linear = (
-        f"{name}.weight"
-        for name, module in architecture.model.named_modules()
-        if type(module) is torch.nn.Linear or architecture.modules[name].layer is Layer.CONV1D
-    )
-    return [name for name in linear if name in view.tensors and name not in spared]
+    return [name for name in quantised_on_loading(view.architecture) if name in view.tensors]
 
 
 def _in_rows(values: Tensor, width: int) -> Tensor:

@@ -6,8 +6,8 @@ A module goes by its stem: its key without the suffix that names a tensor's role
 import json
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,14 +15,14 @@ import numpy as np
 
 from regraft import wording
 from regraft.adapters.adapter import Adapter, AdapterFiles, Factors, Term, read_sidecar
-from regraft.adapters.peft import config_at_scale_one
+from regraft.adapters.peft import PREFIX, config_at_scale_one
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.diffusion import Duty, Network, as_safetensors, still_true
-from regraft.checkpoint.folders import DIFFUSERS_ADAPTER
+from regraft.checkpoint.folders import ADAPTER_CONFIG, DIFFUSERS_ADAPTER
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.container import WeightsFile
-from regraft.formats.jsonfiles import parse_json
+from regraft.formats.jsonfiles import Json, parse_json
 from regraft.formats.peft_config import PeftConfig, read_peft_config
 from regraft.formats.sidecar import SIDECAR
 from regraft.tensors.reader import Reader
@@ -32,7 +32,7 @@ from regraft.tensors.value import Bytes, Raw, Stored, Value
 KOHYA, COMFYUI, DIFFUSERS = "kohya", "comfyui", "diffusers"
 _CONFIGS = "lora_adapter_metadata"
 _USUAL_FILE = "lora.safetensors"
-_TEXT_MODEL = "text_model."
+TEXT_MODEL = "text_model."
 
 _KOHYA_STEMS: dict[str, Duty] = {
     "lora_unet_": "denoiser",
@@ -57,6 +57,8 @@ _ROLES = {
     **dict.fromkeys(("lora_down.weight", "lora_A.weight", "lora.down.weight", "lora_linear_layer.down.weight"), "a"),
     **dict.fromkeys(("lora_up.weight", "lora_B.weight", "lora.up.weight", "lora_linear_layer.up.weight"), "b"),
     **dict.fromkeys(("dora_scale", "lora_magnitude_vector", "lora_magnitude_vector.weight"), "magnitude"),
+    "lora_A.default.weight": "a",
+    "lora_B.default.weight": "b",
     "lora_mid.weight": "core",
     "lora_B.bias": "bias",
     "alpha": "alpha",
@@ -68,6 +70,13 @@ _ROLES = {
     **{name: name for name in (*_LOHA, *_LOKR)},
 }
 _KEY = re.compile(rf"(?P<stem>.+?)\.(?P<suffix>{'|'.join(map(re.escape, _ROLES))})")
+# Before it used PEFT, diffusers kept an attention layer's LoRA in its processor, under the UNet's names for the layers.
+_IN_PROCESSOR = re.compile(r"(?P<parent>\w+)(\.processor)?\.to_(?P<layer>q|k|v|out)_lora\.(?=(down|up)\.weight$)")
+_UNET_LAYOUTS = (
+    re.compile(r"(input_blocks|middle_block|output_blocks)[._]"),
+    re.compile(r"(down_blocks|mid_block|up_blocks)[._]"),
+)
+_SHOWN_FROM_HEADER = ("ss_base_model_version", "ss_sd_model_name", "modelspec.architecture", "modelspec.trigger_phrase")
 _ANY_SHAPE = ("magnitude", "bias", "alpha", "whole", "weight change", "bias change")
 
 
@@ -104,6 +113,32 @@ class DiffusionAdapter(Adapter):
             dict.fromkeys([*self.factors, *(key.rpartition(".")[0] for key in (*self.differences, *self.whole))])
         )
 
+    @property
+    def header(self) -> Mapping[str, str]:
+        return _main_file(self.checkpoint)[1].metadata
+
+    @property
+    def settings(self) -> Json:
+        kinds = sorted({module.kind for module in self.modules.values()})
+        networks = Counter(address_of(stem).network for stem in self.stems)
+        stated = {key: self.header[key] for key in _SHOWN_FROM_HEADER if key in self.header}
+        return {"kinds": kinds, "networks": dict(networks), "use_dora": self.is_dora} | stated
+
+    @property
+    def layer_names(self) -> list[str]:
+        """A flattened name has no last part, so this takes all after the number of its block."""
+        modules = (flat(address_of(stem).module) for stem in self.factors)
+        return sorted({re.sub(r".*(blocks?|layers|attentions|resnets)(_\d+)+_", "", module) for module in modules})
+
+    def keys_of(self, stems: Iterable[str]) -> dict[str, dict[str, int]]:
+        """Each of these modules' keys in the file, as `lora_targets` takes them."""
+        keys: dict[str, dict[str, int]] = {stem: {} for stem in stems}
+        for key, value in self.tensors.items():
+            stem, role = _parsed(key) or ("", "")
+            if stem in keys and role in ("a", "b", "alpha"):
+                keys[stem][key] = value.spec.shape[0] if role == "b" else 0
+        return keys
+
     def scale_of(self, stem: str) -> float:
         module, address = self.modules[stem], address_of(stem)
         if module.rank is None:
@@ -124,8 +159,8 @@ class DiffusionAdapter(Adapter):
         return {stem: Term(factors, self.scale_of(stem)) for stem, factors in self.factors.items()}, []
 
     def as_saved(self) -> AdapterFiles:
-        name, weights = _main_file(self.checkpoint)
-        return AdapterFiles(as_safetensors(name), self.tensors, metadata=still_true(weights.metadata))
+        name, _ = _main_file(self.checkpoint)
+        return AdapterFiles(as_safetensors(name), self.tensors, metadata=still_true(self.header))
 
 
 @dataclass(frozen=True)
@@ -149,7 +184,7 @@ def address_of(stem: str) -> Address:
 def stem_of(dialect: str, network: Network, module: str, *, has_one_encoder: bool) -> str | None:
     """The inverse of `address_of`; None for a network that the dialect cannot name."""
     if network.duty in ("clip", "second clip") and module.startswith(("encoder.", "embeddings.", "final_layer_norm")):
-        module = _TEXT_MODEL + module  # transformers has dropped this prefix, and every loader of adapters expects it.
+        module = TEXT_MODEL + module  # transformers has dropped this prefix, and every loader of adapters expects it.
     if dialect == DIFFUSERS:
         return f"{network.name}.{module}" if _FOLDER.fullmatch(f"{network.name}.") else None
     if network.duty == "other":
@@ -175,11 +210,40 @@ def flat(module: str) -> str:
     return module.replace(".", "_")
 
 
+def lookup_key(name: str) -> str:
+    """What every spelling of a module's or tensor's name within one layout has in common."""
+    return flat(name).removeprefix(flat(TEXT_MODEL))
+
+
+def naming_clashes(adapters: Sequence[DiffusionAdapter]) -> Iterator[str]:
+    """Without the base, two names for one layer cannot be summed. Loaders would keep one and drop the other."""
+    stems: dict[tuple[str, str], str] = {}
+    layouts: dict[re.Pattern[str], str] = {}
+    pairs = []
+    for stem in dict.fromkeys(stem for adapter in adapters for stem in adapter.stems):
+        _, network, module = address_of(stem)
+        network = "denoiser" if network in ("unet", "transformer") else network
+        if (other := stems.setdefault((network, lookup_key(module)), stem)) != stem:
+            pairs.append([other, stem])
+        layouts |= {layout: stem for layout in _UNET_LAYOUTS if layout.match(module) and layout not in layouts}
+    if len(layouts) > 1:
+        pairs.insert(0, list(layouts.values()))
+    for first, second in pairs[:1]:
+        yield (
+            f"They name their layers in two ways, as in {first} and {second}. If they are for one model, "
+            "`regraft adapter convert` with that model gives each the same names."
+        )
+
+
 def is_for_diffusion(checkpoint: Checkpoint) -> bool:
-    name, weights = _main_file(checkpoint)
-    stems = [key["stem"] for key in map(_KEY.fullmatch, checkpoint.root_tensors) if key]
-    is_named = any(address_of(stem).module != stem for stem in stems)
-    return is_named or (bool(stems) and (name == DIFFUSERS_ADAPTER or _CONFIGS in weights.metadata))
+    """PEFT's files go by their name or their prefix. Any other LoRA is taken for a diffusion model's."""
+    stems = [parsed[0] for parsed in map(_parsed, checkpoint.root_tensors) if parsed]
+    if not _main_file(checkpoint)[0].startswith("adapter_model."):
+        return any(not stem.startswith(PREFIX) for stem in stems)
+    # Some trainers save ComfyUI's names in PEFT's folder. ComfyUI reads no config, so that must have no scale.
+    config = checkpoint.json(ADAPTER_CONFIG)
+    has_scale = config.get("lora_alpha") != config.get("r") or config.get("use_rslora") or config.get("alpha_pattern")
+    return not has_scale and any(address_of(stem).dialect != DIFFUSERS for stem in stems)
 
 
 def read_diffusion(checkpoint: Checkpoint) -> DiffusionAdapter:
@@ -219,19 +283,17 @@ def write_diffusion(
     factors: Mapping[str, Factors],
     differences: Mapping[str, Value],
     whole: Mapping[str, Value],
-    like: Adapter | None = None,
+    like: Sequence[Adapter] = (),
 ) -> AdapterFiles:
-    """Factors by their stems, at scale 1, which every loader reads alike. `like` gives its file's name and header."""
+    """Factors by their stems, at scale 1, which every loader reads alike. `like` are the adapters that it came from."""
     tensors: dict[str, Value] = {}
     # diffusers would misread alphas that differ there. With none at all, every loader takes the scale to be 1.
-    has_alphas = len({module.a.spec.shape[0] for module in factors.values()}) < 2 or not any(
-        map(is_unet_attention, factors)
-    )
+    has_alphas = len({module.rank for module in factors.values()}) < 2 or not any(map(is_unet_attention, factors))
     for stem, module in factors.items():
         if dialect == DIFFUSERS:
             parts = {"lora_A.weight": module.a, "lora_B.weight": module.b, "lora_magnitude_vector": module.magnitude}
         else:
-            alpha = _Alpha(Spec("float32", ()), module.a.spec.shape[0]) if has_alphas else None
+            alpha = _Alpha(Spec("float32", ()), module.rank) if has_alphas else None
             parts = {"lora_down.weight": module.a, "lora_up.weight": module.b, "alpha": alpha}
             parts["dora_scale"] = module.magnitude
         parts["lora_B.bias"] = module.bias
@@ -241,12 +303,30 @@ def write_diffusion(
         tensors[f"{stem}.{'diff_b' if parameter == 'bias' else 'diff'}"] = value
     tensors |= {f"{key.rpartition('.')[0]}.set_weight": value for key, value in whole.items()}
 
-    file, metadata = DIFFUSERS_ADAPTER if dialect == DIFFUSERS else _USUAL_FILE, {}
-    if isinstance(like, DiffusionAdapter):
-        saved = like.as_saved()
-        file = saved.file if like.dialect == dialect else file
-        metadata = {key: text for key, text in saved.metadata.items() if not key.startswith((_CONFIGS, "ss_network_"))}
-    return AdapterFiles(file, tensors, metadata=metadata | _header(dialect, factors))
+    sources = [adapter.as_saved() for adapter in like if isinstance(adapter, DiffusionAdapter)]
+    file = DIFFUSERS_ADAPTER if dialect == DIFFUSERS else _USUAL_FILE
+    if len(sources) == 1 and (like[0].dialect == DIFFUSERS) == (dialect == DIFFUSERS):
+        file = sources[0].file
+    # A sum is not any one of its parts, so it keeps only what their headers agree on.
+    agreed = {
+        key: text
+        for source in sources[:1]
+        for key, text in source.metadata.items()
+        if not key.startswith((_CONFIGS, "ss_network_")) and all(other.metadata.get(key) == text for other in sources)
+    }
+    return AdapterFiles(file, tensors, metadata=agreed | _header(dialect, factors))
+
+
+def _parsed(key: str) -> tuple[str, str] | None:
+    """A key's stem and its tensor's role."""
+
+    def layer_itself(match: re.Match[str]) -> str:
+        if match["parent"] == "self_attn":
+            return f"self_attn.{match['layer']}_proj.lora."
+        return f"{match['parent']}.to_{match['layer'].replace('out', 'out.0')}.lora."
+
+    match = _KEY.fullmatch(_IN_PROCESSOR.sub(layer_itself, key) if "_lora." in key else key)
+    return (match["stem"], _ROLES[match["suffix"]]) if match else None
 
 
 def _main_file(checkpoint: Checkpoint) -> tuple[str, WeightsFile]:
@@ -257,11 +337,11 @@ def _by_stem(tensors: Mapping[str, Value]) -> tuple[dict[str, dict[str, Value]],
     roles: defaultdict[str, dict[str, Value]] = defaultdict(dict)
     problems, unknown = [], []
     for name, value in tensors.items():
-        if (key := _KEY.fullmatch(name)) is None:
+        if (parsed := _parsed(name)) is None:
             unknown.append(name)
             continue
-        role, spec = _ROLES[key["suffix"]], value.spec
-        if roles[key["stem"]].setdefault(role, value) is not value:
+        (stem, role), spec = parsed, value.spec
+        if roles[stem].setdefault(role, value) is not value:
             problems.append(f"{name} is stored under two names.")
         elif role == "alpha":
             problems += [] if spec.numel == 1 else [f"{name} is not one number."]
@@ -316,14 +396,14 @@ def _configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:
 
 def _header(dialect: str, factors: Mapping[str, Factors]) -> dict[str, str]:
     """Without its config diffusers guesses the targets by their suffixes, which goes wrong with mixed ranks."""
-    ranks = {stem: module.a.spec.shape[0] for stem, module in factors.items()}
+    ranks = {stem: module.rank for stem, module in factors.items()}
     if dialect != DIFFUSERS:
         rank = str(max(ranks.values())) if len(set(ranks.values())) == 1 else "Dynamic"
         return {"ss_network_module": "networks.lora", "ss_network_dim": rank, "ss_network_alpha": rank}
     networks: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for stem in factors:
         address = address_of(stem)
-        networks[stem.removesuffix(address.module)][address.module.removeprefix(_TEXT_MODEL)] = stem
+        networks[stem.removesuffix(address.module)][address.module.removeprefix(TEXT_MODEL)] = stem
     fields: dict[str, object] = {}
     for start, stems in networks.items():
         usual = config_at_scale_one({module: ranks[stem] for module, stem in stems.items()})["r"]

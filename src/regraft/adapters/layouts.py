@@ -4,38 +4,57 @@ A flattened name cannot be unflattened, so the base's names are flattened and th
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from regraft import wording
-from regraft.adapters.adapted import Form
+from regraft.adapters.adapted import Adapted, Form, Scaled, Shifted
 from regraft.adapters.adapter import Factors
-from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, DiffusionAdapter, address_of, flat, stem_of
+from regraft.adapters.diffusion import (
+    COMFYUI,
+    DIFFUSERS,
+    KOHYA,
+    DiffusionAdapter,
+    address_of,
+    flat,
+    lookup_key,
+    stem_of,
+)
 from regraft.adapters.placement import Change, Placement
-from regraft.checkpoint.diffusion import Network, network_config
+from regraft.checkpoint.diffusion import Network, denoiser_of, network_config
 from regraft.errors import RegraftError
-from regraft.models.diffusers_names import Renaming, lora_targets, renamings
+from regraft.formats.jsonfiles import Json
+from regraft.models.diffusers_names import Renaming, RowNumbers, RowsOf, lora_targets, renaming_of
 from regraft.models.view import ModelView
-from regraft.tensors.derived import Computed, part_of
+from regraft.tensors.derived import axis_moved, cast, concatenated, part_of
 from regraft.tensors.names import owner_of
-from regraft.tensors.rows import gather_rows
-from regraft.tensors.spec import Spec
+from regraft.tensors.rows import ZERO, gather_rows
 from regraft.tensors.value import Value
 
-_RowList = tuple[int, ...]
+_Content = TypeVar("_Content", Factors, Value)
+# Where no network has the duty that a stem names, its folder decides: some trainers call Flux's T5 `te2`.
+_FOLDERS = {"clip": "text_encoder", "second clip": "text_encoder_2"}
 
 
 class Route(NamedTuple):
     """Rows of an adapter's change, and the rows of a tensor that they go to."""
 
     tensor: str
-    source: _RowList
-    target: _RowList
+    source: RowNumbers
+    target: RowNumbers
+    is_transposed: bool = False
+    """Whether the change is transposed first."""
+
+
+class _Piece(NamedTuple):
+    """What one key of an adapter brings to one tensor."""
+
+    key: str
+    route: Route
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +63,6 @@ class NetworkNames:
 
     view: ModelView
     network: Network
-    wanted: Sequence[str] = ()
-    """The adapter's modules here, by which the right converter is known."""
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -53,51 +70,63 @@ class NetworkNames:
         return {name.removeprefix(network.prefix): tensors[name].spec.shape for name in tensors if network.holds(name)}
 
     @cached_property
-    def renaming(self) -> Renaming:
-        """Of the converters that accept the network, the one that knows most of the adapter's names."""
-        wanted = {_key(f"{module}.weight") for module in self.wanted}
-        choices = renamings(self.shapes, self.network.name)
-        return max(choices, key=lambda choice: len(wanted.intersection(map(_key, choice))), default={})
-
-    def routes(self, module: str, parameter: str, rows: int) -> list[Route]:
-        """Empty if there is no such module. A name that could be either of two raises ValueError."""
-        if name := self._look_up(self._stored, module, parameter):
-            return [self._route(name, range(rows), range(self._height(name)))]
-        if self.network.is_original:
-            name = self._look_up(self._renamed, module, parameter)
-            return [self._route(self.renaming[name].name, range(rows), self.renaming[name].rows)] if name else []
-        if self.network.duty != "denoiser":
-            return []
-        targets = lora_targets(f"lora_unet_{flat(module)}", rows, network_config(self.view.checkpoint, self.network))
-        names = {f"{target}.{parameter}": source for target, source in targets.items()}
-        if not names.keys() <= self.shapes.keys():
-            return []
-        return [self._route(name, source, range(self._height(name))) for name, source in names.items()]
+    def config(self) -> Json:
+        """diffusers' config for it. A single file has none, so its tensors say what the converters need."""
+        return network_config(self.view.checkpoint, self.network) or self._renaming.config
 
     @cached_property
-    def _stored(self) -> dict[str, list[str]]:
+    def as_stored(self) -> dict[str, RowsOf]:
+        return {name: RowsOf(name, np.arange(math.prod(shape[:1]))) for name, shape in self.shapes.items()}
+
+    @property
+    def in_diffusers(self) -> dict[str, RowsOf]:
+        return self._renaming.tensors if self.network.is_original else self.as_stored
+
+    def in_dialect(self, dialect: str) -> dict[str, RowsOf]:
+        """Every dialect has transformers' names for OpenCLIP, and kohya's has diffusers' for SD 1 and 2."""
+        is_early_unet = self.network.name == "unet" and "label_emb.0.0.weight" not in self.shapes
+        is_renamed = self.network.duty != "denoiser" or dialect == DIFFUSERS or (dialect == KOHYA and is_early_unet)
+        return self.in_diffusers if is_renamed else self.as_stored
+
+    def routes(self, module: str, parameter: str, shape: tuple[int, int]) -> list[Route]:
+        """Empty if there is no such module. A name that could be either of two raises ValueError."""
+        # OpenCLIP's projection has the name of transformers' and is its transpose, so there the map comes first.
+        is_openclip = self.network.is_original and self.network.duty != "denoiser"
+        name = _look_up(self._stored_keys, module, parameter)
+        if name and not (is_openclip and _look_up(self._renamed_keys, module, parameter)):
+            return [self._route(self.as_stored[name], np.arange(shape[0]))]
+        if self.network.is_original:
+            name = _look_up(self._renamed_keys, module, parameter)
+            target = self.in_diffusers.get(name or "")
+            return [self._route(target, np.arange(shape[target.is_transposed]))] if target else []
+        if self.network.duty != "denoiser":
+            return []
+        stem = f"lora_unet_{flat(module)}"
+        keys = {f"{stem}.lora_down.weight": 0, f"{stem}.lora_up.weight": shape[0], f"{stem}.alpha": 0}
+        sources = {
+            f"{target.removeprefix(f'{self.network.name}.')}.{parameter}": source.rows
+            for target, source in lora_targets(keys, self.config).items()
+        }
+        if not sources.keys() <= self.shapes.keys():
+            return []
+        return [self._route(self.as_stored[name], rows) for name, rows in sources.items()]
+
+    @cached_property
+    def _renaming(self) -> Renaming:
+        return renaming_of(self.shapes, self.network.name)
+
+    @cached_property
+    def _stored_keys(self) -> dict[str, list[str]]:
         return _by_key(self.shapes)
 
     @cached_property
-    def _renamed(self) -> dict[str, list[str]]:
-        return _by_key(self.renaming)
+    def _renamed_keys(self) -> dict[str, list[str]]:
+        return _by_key(self.in_diffusers)
 
-    def _height(self, name: str) -> int:
-        return math.prod(self.shapes[name][:1])
-
-    def _route(self, name: str, source: Sequence[int], target: Sequence[int]) -> Route:
-        return Route(self.network.prefix + name, tuple(source), tuple(target))
-
-    @staticmethod
-    def _look_up(table: Mapping[str, list[str]], module: str, parameter: str) -> str | None:
-        """Flux calls a norm's weight its scale, and ComfyUI names any other tensor in full."""
-        for name in (f"{module}.weight", f"{module}.scale", module) if parameter == "weight" else (f"{module}.bias",):
-            choices = table.get(_key(name), [])
-            if len(choices) > 1 and (name not in choices or "." not in module):
-                raise ValueError(f"could be any of {wording.listing(choices)}")
-            if choices:
-                return name if name in choices else choices[0]
-        return None
+    def _route(self, target: RowsOf, source: RowNumbers) -> Route:
+        # With the tensor's rows in order, a change to all of them needs no scattering.
+        order = np.argsort(target.rows) if len(source) == len(target.rows) else slice(None)
+        return Route(self.network.prefix + target.name, source[order], target.rows[order], target.is_transposed)
 
 
 def place_diffusion(adapter: DiffusionAdapter, view: ModelView) -> Placement:
@@ -105,15 +134,19 @@ def place_diffusion(adapter: DiffusionAdapter, view: ModelView) -> Placement:
     if not view.architecture.networks:
         placement.problems.append(f"It is a {adapter.dialect} adapter, and the base is not a diffusion model.")
         return placement
-    router = _Router(adapter, placement)
-    pieces: dict[str, list[tuple[str, Route]]] = {}
-    for stem, factors in adapter.factors.items():
-        for route in router.routes(stem, "weight", factors.b.spec.shape[0], math.prod(factors.a.spec.shape[1:])):
-            pieces.setdefault(route.tensor, []).append((stem, route))
-    for name, parts in pieces.items():
-        _place_factors(adapter, placement, name, parts)
-    for tensors, placed in ((adapter.differences, placement.differences), (adapter.whole, placement.replacements)):
-        placed |= _place_whole(router, tensors, must_cover=tensors is adapter.whole)
+    router = _Router(placement)
+    for name, pieces in router.pieces({key: value.spec.shape for key, value in adapter.differences.items()}).items():
+        placement.differences[name] = _assembled(adapter.differences, pieces, view.tensors[name])
+    for name, pieces in router.pieces({key: value.spec.shape for key, value in adapter.whole.items()}).items():
+        if sum(len(piece.route.target) for piece in pieces) < math.prod(view.tensors[name].spec.shape[:1]):
+            placement.problems.append(f"{pieces[0].key} would replace only a part of {name}.")
+        placement.replacements[name] = _assembled(adapter.whole, pieces, view.tensors[name])
+    shapes = {f"{stem}.weight": module.matrix for stem, module in adapter.factors.items()}
+    for name, pieces in router.pieces(shapes).items():
+        try:
+            _place_factors(adapter, placement, name, pieces)
+        except ValueError as error:
+            placement.problems.append(f"{owner_of(pieces[0].key)} {error}.")
     if placement.unmatched:
         names = wording.listing(placement.unmatched, 3)
         placement.problems.append(f"The base has no {names}, under any name that diffusers maps. Is this its base?")
@@ -122,60 +155,35 @@ def place_diffusion(adapter: DiffusionAdapter, view: ModelView) -> Placement:
     return placement
 
 
-def stems_for(view: ModelView, dialect: str) -> dict[str, list[tuple[str, _RowList | None]]]:
-    """Each tensor's keys in a dialect (a stem, then `weight` or `bias`), with their rows where it is split."""
-    networks = view.architecture.networks
-    has_one_encoder = sum(network.duty not in ("denoiser", "other") for network in networks) == 1
-    keys: dict[str, list[tuple[str, _RowList | None]]] = {}
-    for network in networks:
-        names = NetworkNames(view, network)
-        known: list[tuple[str, str, _RowList | None]] = [(name, name, None) for name in names.shapes]
-        if network.is_original and network.duty != "denoiser":  # Every dialect has transformers' names for OpenCLIP.
-            known = [(rows.name, name, rows.rows) for name, rows in names.renaming.items()]
-        for stored, name, rows in known:
-            module, _, parameter = name.rpartition(".")
-            if parameter not in ("weight", "bias"):
-                module, parameter = name, "weight"
-            if stem := stem_of(dialect, network, module, has_one_encoder=has_one_encoder):
-                keys.setdefault(network.prefix + stored, []).append((f"{stem}.{parameter}", rows))
-    return keys
-
-
 def under_stems(
     view: ModelView, dialect: str, factors: Mapping[str, Factors], differences: Mapping[str, Value]
 ) -> tuple[dict[str, Factors], dict[str, Value], list[str]]:
     """Changes by the names of a model's tensors, under a dialect's names; and those for which it has none."""
-    keys = stems_for(view, dialect)
+    wanted = [*factors, *differences]
     named_factors, named_differences, sources = {}, {}, dict[str, str]()
-    for name in (*factors, *differences):
-        for key, rows in keys.get(name, ()):
-            if (other := sources.setdefault(key, name)) != name:
-                raise RegraftError(
-                    f"{other} and {name} would have one name in a {dialect} adapter. Use another format."
-                )
-            if name in factors:
-                module = factors[name]
-                magnitude = (
-                    module.magnitude
-                    if module.magnitude_by_input
-                    else module.magnitude and _rows(module.magnitude, rows)
-                )
-                named_factors[owner_of(key)] = replace(module, b=_rows(module.b, rows), magnitude=magnitude)
-            if name in differences:
-                named_differences[key] = _rows(differences[name], rows)
-    return named_factors, named_differences, [name for name in (*factors, *differences) if name not in keys]
+    for key, name, part in _keys_in(view, dialect, wanted):
+        if (other := sources.setdefault(key, name)) != name:
+            raise RegraftError(f"{other} and {name} would have one name in a {dialect} adapter. Use another format.")
+        if name in differences:
+            named_differences[key] = _turned(_rows_of(differences[name], part.rows), part.is_transposed)
+        if name in factors:
+            try:
+                named_factors[owner_of(key)] = _turned(_factor_rows(factors[name], part.rows), part.is_transposed)
+            except ValueError as error:
+                raise RegraftError(f"The change to {name} {error}.") from None
+    named = set(sources.values())
+    return named_factors, named_differences, [name for name in wanted if name not in named]
 
 
 def require_nameable(view: ModelView, dialect: str) -> None:
-    """diffusers maps names one way only, and each of these dialects is tied to one layout."""
-    label, networks = view.checkpoint.label, view.architecture.networks
-    denoiser = next((network for network in networks if network.duty == "denoiser"), None)
+    """diffusers maps original names to its own, and not back."""
+    label, denoiser = view.checkpoint.label, denoiser_of(view.architecture.networks)
     if denoiser is None:
         raise RegraftError(f"A {dialect} adapter is for a diffusion model's denoiser, and {label} has none.")
-    if dialect == DIFFUSERS and denoiser.is_original:
+    if dialect == DIFFUSERS and not NetworkNames(view, denoiser).in_diffusers:
         raise RegraftError(
-            f"{label} has its original names, and a diffusers adapter needs diffusers'. Give the model's diffusers "
-            "folder, or write kohya's dialect, which diffusers loads too."
+            f"{label} has its original names, and diffusers has no converter that takes it. Give the model's "
+            "diffusers folder, or write kohya's dialect."
         )
     if dialect == COMFYUI and network_config(view.checkpoint, denoiser):
         raise RegraftError(
@@ -184,143 +192,194 @@ def require_nameable(view: ModelView, dialect: str) -> None:
         )
 
 
-class _Router:
-    def __init__(self, adapter: DiffusionAdapter, placement: Placement) -> None:
-        self.placement, self.crossed = placement, list[str]()
-        stems: dict[Network | None, list[str]] = {}
-        for stem in adapter.stems:
-            stems.setdefault(self._network(stem), []).append(address_of(stem).module)
-        self._names = {network: NetworkNames(placement.view, network, stems[network]) for network in stems if network}
+def naming_warnings(view: ModelView, dialect: str) -> Iterator[str]:
+    denoiser = denoiser_of(view.architecture.networks)
+    if dialect == KOHYA and denoiser and denoiser.name != "unet" and network_config(view.checkpoint, denoiser):
+        yield (
+            f"{view.checkpoint.label} has diffusers' names, so the adapter has those after `lora_transformer_`, which "
+            "not every loader reads. For kohya's usual names, give the model as a single file."
+        )
 
-    def routes(self, stem: str, parameter: str, rows: int, columns: int) -> list[Route]:
-        """Where all of a change of this size goes. If any of it has no place, the placement gets the problem."""
-        network, module, tensors = self._network(stem), address_of(stem).module, self.placement.view.tensors
-        try:
-            routes = self._names[network].routes(module, parameter, rows) if network else []
-        except ValueError as error:
-            self.placement.problems.append(f"{stem} {error}.")
-            return []
-        if not routes:
+
+def _keys_in(view: ModelView, dialect: str, wanted: Sequence[str]) -> Iterator[tuple[str, str, RowsOf]]:
+    """Each key in a dialect (a stem, then `weight` or `bias`), with its tensor and the part that it stands for."""
+    networks, is_wanted = view.architecture.networks, set(wanted).__contains__
+    has_one_encoder = sum(network.duty not in ("denoiser", "other") for network in networks) == 1
+    for network in (network for network in networks if any(map(network.holds, wanted))):
+        for name, part in NetworkNames(view, network).in_dialect(dialect).items():
+            module, _, parameter = name.rpartition(".")
+            if parameter not in ("weight", "bias"):
+                module, parameter = name, "weight"
+            stem = stem_of(dialect, network, module, has_one_encoder=has_one_encoder)
+            if stem and is_wanted(network.prefix + part.name):
+                yield f"{stem}.{parameter}", network.prefix + part.name, part
+
+
+class _Router:
+    """Finds where an adapter's keys go. If any part of one has no place, the placement gets the problem."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.crossed = placement, list[str]()
+        self._networks = [NetworkNames(placement.view, network) for network in placement.view.architecture.networks]
+
+    def pieces(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[_Piece]]:
+        """By the model's tensors. A key is a stem, then `weight` or `bias`."""
+        pieces: dict[str, list[_Piece]] = {}
+        for key, shape in shapes.items():
+            stem, _, parameter = key.rpartition(".")
+            try:
+                for route in self._routes(stem, parameter, (math.prod(shape[:1]), math.prod(shape[1:]))):
+                    pieces.setdefault(route.tensor, []).append(_Piece(key, route))
+            except ValueError as error:
+                self.placement.problems.append(f"{stem} {error}.")
+        for name, rivals in list(pieces.items()):
+            if np.bincount(np.concatenate([piece.route.target for piece in rivals])).max() > 1:
+                stems = wording.listing(owner_of(piece.key) for piece in pieces.pop(name))
+                self.placement.problems.append(f"{stems} all mean {name}.")
+        return pieces
+
+    def _routes(self, stem: str, parameter: str, shape: tuple[int, int]) -> list[Route]:
+        names, module = self._names_for(stem), address_of(stem).module
+        if not (routes := names.routes(module, parameter, shape) if names else []):
             self.placement.unmatched.append(stem)
             return []
-        specs = [tensors[route.tensor].spec for route in routes]
-        if sorted(row for route in routes for row in route.source) != list(range(rows)) or any(
+        rows, columns = shape[::-1] if routes[0].is_transposed else shape
+        specs = [self.placement.view.tensors[route.tensor].spec for route in routes]
+        if not np.array_equal(np.sort(np.concatenate([route.source for route in routes])), np.arange(rows)) or any(
             len(route.source) != len(route.target) or math.prod(spec.shape[1:]) != columns or not spec.is_float
             for route, spec in zip(routes, specs, strict=True)
         ):
-            shape = list(specs[0].shape)
-            self.placement.problems.append(f"{stem} has the size {[rows, columns]}, and {routes[0].tensor} is {shape}.")
-            return []
-        if _key(module) not in _key(routes[0].tensor):
+            raise ValueError(f"has the size {list(shape)}, and {routes[0].tensor} is {list(specs[0].shape)}")
+        if lookup_key(module) not in lookup_key(routes[0].tensor):
             self.crossed.append(f"{stem} to {routes[0].tensor}")
         return routes
 
-    def _network(self, stem: str) -> Network | None:
-        networks, wanted = self.placement.view.architecture.networks, address_of(stem).network
+    def _names_for(self, stem: str) -> NetworkNames | None:
+        wanted = address_of(stem).network
         duty = "denoiser" if wanted in ("unet", "transformer") else wanted
-        named = [network for network in networks if network.name == wanted]
-        return next(iter(named or [network for network in networks if network.duty == duty]), None)
+        choices = [names for names in self._networks if names.network.duty == duty]
+        choices += [names for names in self._networks if names.network.name == _FOLDERS.get(wanted, wanted)]
+        return next(iter(choices), None)
 
 
-def _place_factors(adapter: DiffusionAdapter, placement: Placement, name: str, parts: list[tuple[str, Route]]) -> None:
-    shape, (stem, route) = placement.view.tensors[name].spec.shape, parts[0]
-    modules = [adapter.factors[stem] for stem, _ in parts]
-    if problem := _overlap(name, parts):
-        placement.problems.append(problem)
-    elif len(shape) < 2:
-        placement.problems.append(f"{name} cannot take the factors of {stem}.")
-    elif len(parts) == 1 and _is_whole(route, shape) and len(route.source) == modules[0].b.spec.shape[0]:
-        if problem := _misfit(modules[0], name, placement.view):
-            placement.problems.append(f"{stem} {problem}.")
-        placement.changes[name] = Change(_shaped(modules[0], shape), Form.PLAIN, adapter.scale_of(stem))
-    elif any(module.magnitude or module.bias for module in modules):
-        placement.problems.append(f"{stem} has a magnitude or a bias, which regraft does not move between rows.")
+def _place_factors(adapter: DiffusionAdapter, placement: Placement, name: str, pieces: list[_Piece]) -> None:
+    """Splitting a layer shares A and slices B. Fusing stacks the As under a block-diagonal B, so the ranks add."""
+    weight = placement.view.tensors[name]
+    shape, targets = weight.spec.shape, [piece.route.target for piece in pieces]
+    if len(shape) < 2:
+        raise ValueError(f"has factors, and {name} is not a matrix")
+    changes = []
+    for key, route in pieces:
+        factors = _factor_rows(_turned(adapter.factors[owner_of(key)], route.is_transposed), route.source)
+        factors = _shaped(factors, (len(route.target), *shape[1:]))
+        changes.append(Change(factors, Form.PLAIN, adapter.scale_of(owner_of(key))))
+    is_whole = len(targets[0]) == shape[0]
+    if any(change.factors.bias for change in changes) and not (
+        is_whole and f"{owner_of(name)}.bias" in placement.view.tensors
+    ):
+        raise ValueError("has a LoRA bias, and the base's layer has no such bias to add it to")
+
+    if is_whole:
+        placement.changes[name] = changes[0]
+    elif any(change.factors.magnitude for change in changes):
+        # Each DoRA has norms of its own part, so no one pair of factors stands for them all.
+        if name in placement.differences or name in placement.replacements:
+            raise ValueError(f"is a DoRA on a part of {name}, which the adapter also changes whole")
+        parts = [
+            _dora_change(name, _rows_of(weight, rows), change) for rows, change in zip(targets, changes, strict=True)
+        ]
+        placement.differences[name] = _scattered(parts, targets, shape[0])
     else:
-        # Splitting shares A and slices B. Fusing stacks the As under a block-diagonal B, so the ranks add.
-        rank = sum(module.a.spec.shape[0] for module in modules)
-        settings = tuple((route.source, route.target, adapter.scale_of(stem)) for stem, route in parts)
-        a = Computed(Spec("float32", (rank, *shape[1:])), _stacked, tuple(module.a for module in modules))
-        b = Computed(Spec("float32", (shape[0], rank)), _scattered, tuple(m.b for m in modules), (shape[0], settings))
-        placement.changes[name] = Change(_shaped(Factors(a, b), shape), Form.PLAIN, 1.0)
+        lefts = [
+            _scattered([Scaled.of(_as_matrix(change.factors.b), change.scale, name)], [rows], shape[0])
+            for rows, change in zip(targets, changes, strict=True)
+        ]
+        a = concatenated([change.factors.a for change in changes], 0, "float32")
+        placement.changes[name] = Change(_shaped(Factors(a, concatenated(lefts, 1, "float32")), shape), Form.PLAIN, 1.0)
 
 
-def _place_whole(router: _Router, tensors: Mapping[str, Value], *, must_cover: bool) -> dict[str, Value]:
-    pieces: dict[str, list[tuple[str, Route]]] = {}
-    for key, value in tensors.items():
-        stem, _, parameter = key.rpartition(".")
-        for route in router.routes(stem, parameter, math.prod(value.spec.shape[:1]), math.prod(value.spec.shape[1:])):
-            pieces.setdefault(route.tensor, []).append((key, route))
-    placed: dict[str, Value] = {}
-    for name, parts in pieces.items():
-        shape, values = router.placement.view.tensors[name].spec.shape, tuple(tensors[key] for key, _ in parts)
-        if problem := _overlap(name, parts):
-            router.placement.problems.append(problem)
-        elif len(parts) == 1 and _is_whole(parts[0][1], shape) and values[0].spec.numel == math.prod(shape):
-            placed[name] = part_of(values[0], 0, shape)
-        elif must_cover and sum(len(route.target) for _, route in parts) != shape[0]:
-            router.placement.problems.append(f"{parts[0][0]} would replace only a part of {name}.")
-        else:
-            settings = tuple((route.source, route.target, 1.0) for _, route in parts)
-            placed[name] = Computed(Spec("float32", shape), _summed_rows, values, (shape[0], settings))
-    return placed
+def _dora_change(name: str, weight: Value, change: Change) -> Value:
+    spec = weight.spec.as_dtype("float32")
+    adapted = Adapted(spec, name, weight, change.factors, change.form, change.scale, strength=1.0, tallied=False)
+    return Shifted(spec, name, adapted, weight, -1.0)
 
 
-def _overlap(name: str, parts: list[tuple[str, Route]]) -> str | None:
-    rows = [row for _, route in parts for row in route.target]
-    return f"{wording.listing(stem for stem, _ in parts)} all mean {name}." if len(set(rows)) < len(rows) else None
+def _assembled(tensors: Mapping[str, Value], pieces: list[_Piece], weight: Value) -> Value:
+    """Whole tensors of an adapter, in the shape of the weight that they are for."""
+    parts = [_rows_of(_turned(tensors[key], route.is_transposed), route.source) for key, route in pieces]
+    if parts[0].spec.numel < weight.spec.numel:
+        parts = [cast(_as_matrix(part), "float32", piece.key) for part, piece in zip(parts, pieces, strict=True)]
+        parts = [_scattered(parts, [piece.route.target for piece in pieces], weight.spec.shape[0])]
+    return part_of(parts[0], 0, weight.spec.shape)
 
 
-def _is_whole(route: Route, shape: tuple[int, ...]) -> bool:
-    return route.source == route.target == tuple(range(math.prod(shape[:1])))
+def _scattered(parts: Sequence[Value], targets: Sequence[RowNumbers], height: int) -> Value:
+    """A tensor with each part in its rows, and zeros in the rest."""
+    rows, owners = np.zeros(height, np.int64), np.full(height, ZERO)
+    for owner, target in enumerate(targets):
+        rows[target], owners[target] = np.arange(len(target)), owner
+    return gather_rows(parts, rows, owners)
 
 
-def _misfit(factors: Factors, name: str, view: ModelView) -> str | None:
-    outputs, inputs = view.tensors[name].spec.shape[:2]
-    if factors.magnitude and factors.magnitude.spec.numel != (inputs if factors.magnitude_by_input else outputs):
-        return "has a magnitude that does not fit the base's layer"
-    if factors.bias and (factors.bias.spec.numel != outputs or f"{owner_of(name)}.bias" not in view.tensors):
-        return "has a LoRA bias, and the base's layer has no such bias to add it to"
-    return None
+def _rows_of(value: Value, rows: RowNumbers) -> Value:
+    return gather_rows([value], rows) if value.spec.shape else value
+
+
+def _factor_rows(factors: Factors, rows: RowNumbers) -> Factors:
+    """The same change for some of its outputs."""
+    if (b := _rows_of(factors.b, rows)) is factors.b:
+        return factors
+    magnitude, height = factors.magnitude, factors.matrix[0]
+    by_output = (factors.bias, None if factors.magnitude_by_input else magnitude)
+    if any(part.spec.numel != height for part in by_output if part):
+        raise ValueError("has a magnitude or a bias that does not fit its factors")
+    if magnitude and not factors.magnitude_by_input:
+        magnitude = _rows_of(part_of(magnitude, 0, (height,)), rows)
+    elif magnitude and len(rows) < height:
+        raise ValueError("has a DoRA's norms by input, which cannot be split between layers")
+    bias, product = (part and _rows_of(part, rows) for part in (factors.bias, factors.product))
+    return replace(factors, b=b, bias=bias, magnitude=magnitude, product=product)
+
+
+def _turned(content: _Content, is_transposed: bool) -> _Content:
+    """OpenCLIP stores its projection as [in, out], and transformers as [out, in]."""
+    if not is_transposed:
+        return content
+    if isinstance(content, Value):
+        return axis_moved(_as_matrix(content), 0, 1)
+    a, b, product = (part and _turned(part, True) for part in (content.b, content.a, content.product))
+    assert a and b
+    by_input = content.magnitude is not None and not content.magnitude_by_input
+    return replace(content, a=a, b=b, product=product, magnitude_by_input=by_input)
+
+
+def _as_matrix(value: Value) -> Value:
+    return part_of(value, 0, (math.prod(value.spec.shape[:1]), math.prod(value.spec.shape[1:])))
 
 
 def _shaped(factors: Factors, shape: tuple[int, ...]) -> Factors:
     """Trainers differ on whether a kernel is flattened, and models on whether a 1×1 convolution is a linear layer."""
-    a, b = Form.PLAIN.factor_shapes(shape, factors.a.spec.shape[0])
+    if factors.magnitude and factors.magnitude.spec.numel != shape[factors.magnitude_by_input]:
+        raise ValueError("has a magnitude that does not fit the base's layer")
+    if factors.bias and factors.bias.spec.numel != shape[0]:
+        raise ValueError("has a bias that does not fit the base's layer")
+    a, b = Form.PLAIN.factor_shapes(shape, factors.rank)
     return replace(factors, a=part_of(factors.a, 0, a), b=part_of(factors.b, 0, b))
 
 
-def _rows(value: Value, rows: _RowList | None) -> Value:
-    return value if rows is None else gather_rows([value], rows)
+def _look_up(table: Mapping[str, list[str]], module: str, parameter: str) -> str | None:
+    """Flux calls a norm's weight its scale, and ComfyUI names any other tensor in full."""
+    for name in (f"{module}.weight", f"{module}.scale", module) if parameter == "weight" else (f"{module}.bias",):
+        choices = table.get(lookup_key(name), [])
+        if len(choices) > 1 and (name not in choices or "." not in module):
+            raise ValueError(f"could be any of {wording.listing(choices)}")
+        if choices:
+            return name if name in choices else choices[0]
+    return None
 
 
-def _key(name: str) -> str:
-    return flat(name).removeprefix("text_model_")
-
-
-def _by_key(names: Mapping[str, object]) -> dict[str, list[str]]:
+def _by_key(names: Iterable[str]) -> dict[str, list[str]]:
     table: dict[str, list[str]] = {}
     for name in names:
-        table.setdefault(_key(name), []).append(name)
+        table.setdefault(lookup_key(name), []).append(name)
     return table
-
-
-def _stacked(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten(1).float() for tensor in tensors])
-
-
-def _moved(
-    tensors: list[Tensor], height: int, settings: tuple[tuple[_RowList, _RowList, float], ...]
-) -> Iterator[Tensor]:
-    for tensor, (source, target, scale) in zip(tensors, settings, strict=True):
-        rows = tensor.reshape(len(tensor), -1).float()
-        moved = rows.new_zeros(height, rows.shape[1])
-        moved[torch.tensor(target, device=rows.device)] = scale * rows[torch.tensor(source, device=rows.device)]
-        yield moved
-
-
-def _scattered(tensors: list[Tensor], height: int, settings: tuple[tuple[_RowList, _RowList, float], ...]) -> Tensor:
-    return torch.cat(list(_moved(tensors, height, settings)), dim=1)
-
-
-def _summed_rows(tensors: list[Tensor], height: int, settings: tuple[tuple[_RowList, _RowList, float], ...]) -> Tensor:
-    return torch.stack(list(_moved(tensors, height, settings))).sum(0)

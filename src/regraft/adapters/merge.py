@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from regraft import wording
 from regraft.adapters.adapted import Adapted, Shifted, WithRows
 from regraft.adapters.adapter import Adapter
-from regraft.adapters.binding import check_stored, scaling_faults
-from regraft.adapters.bitsandbytes import TRAINED, as_loaded, recorded_roundings, roundings_for
+from regraft.adapters.binding import check_stored, config_edits
+from regraft.adapters.bitsandbytes import as_loaded, roundings_for, trained_base_as
 from regraft.adapters.diffusion import DiffusionAdapter
 from regraft.adapters.layouts import place_diffusion
 from regraft.adapters.peft import PeftAdapter
@@ -67,10 +67,10 @@ def apply_adapter(
         refuse_if(patch_faults(runner, adapter, placement), summary)
     elif adapter.sidecar.patch:
         warnings.append("The patch was not used: it holds only for the adapter's own base, at scale 1.")
-    if not base_as and trained_base_as(base, adapter):
+    if not base_as and (rounding := trained_base_as(base, adapter)):
         warnings.append(
             f"{adapter.label} was trained on a base that bitsandbytes had rounded, so on {base.label} it gives another "
-            "model than the one that was trained. `regraft apply --base-as trained` rounds the base first."
+            f"model than the one that was trained. `regraft apply --base-as {rounding}` rounds the base first."
         )
     rule = DTypeRule(main_dtype(value.spec for value in base.tensors.values()), dtype)
     application = _Application(runner, classes, adapter, placement, rule, strength, tallied)
@@ -100,10 +100,8 @@ def require_own_base(
     """Refuse what breaks a binding. With `any_base`, return it as warnings."""
     if (binding := adapter.sidecar.base) is None:
         return []
-    identity, edits = (
-        check_stored(runner, classes, adapter, placement.view, placement.usage),
-        [*scaling_faults(adapter)],
-    )
+    identity = check_stored(runner, classes, adapter, placement.view, placement.usage)
+    edits = list(config_edits(adapter))
     if identity.matches:
         placement.notes += identity.notes
     elif not any_base:
@@ -111,11 +109,6 @@ def require_own_base(
     refuse_if(() if any_base else edits, summary)
     faults = edits if identity.matches else [identity.problem(binding), *edits]
     return [f"{adapter.label} was applied all the same. {fault}" for fault in faults]
-
-
-def trained_base_as(base: Checkpoint, adapter: Adapter) -> str | None:
-    """The `base_as` that gives the model that was trained, for a QLoRA on a base that is not quantised itself."""
-    return TRAINED if recorded_roundings(adapter.sidecar.base) and not base.sources[0].decoded else None
 
 
 class _Application:

@@ -18,6 +18,7 @@ from regraft.tensors.value import Value
 
 PEFT = "peft"
 PREFIX = "base_model.model."
+BASE_NAME = "base_model_name_or_path"
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _SUFFIXES = {
     "a": ".lora_A.weight",
@@ -41,7 +42,7 @@ class PeftAdapter(Adapter):
         config = self.config
         layers = [factors for path, factors in self.factors.items() if config.targets(path) is not False]
         stacks = map(config.rank_of, config.target_parameters or [])
-        return sorted({*(factors.a.spec.shape[0] for factors in layers), *stacks})
+        return sorted({*(factors.rank for factors in layers), *stacks})
 
     @property
     def model_class(self) -> str | None:
@@ -113,7 +114,10 @@ class PeftAdapter(Adapter):
 def read_peft(checkpoint: Checkpoint) -> PeftAdapter:
     label = checkpoint.label
     if ADAPTER_CONFIG not in checkpoint.files:
-        raise RegraftError(f"{label} is not a PEFT adapter: it has no {ADAPTER_CONFIG}.")
+        raise RegraftError(
+            f"{label} is not a PEFT adapter: it has no {ADAPTER_CONFIG}. Nor are its tensors named as in kohya's, "
+            f"ComfyUI's or diffusers' adapters: {wording.listing(checkpoint.root_tensors, 2)}."
+        )
     config = read_peft_config(checkpoint.json(ADAPTER_CONFIG), f"{ADAPTER_CONFIG} in {label}")
     checkpoint, sidecar, extra, corrections = read_sidecar(checkpoint)
 
@@ -193,15 +197,20 @@ def config_at_scale_one(ranks: Mapping[str, int], stacks: Mapping[str, int] | No
     }
 
 
+def hub_name(base: Checkpoint) -> str | None:
+    """The id under which the Hub has this very model, and not just a repository that holds it in some folder."""
+    location = base.sources[0].location
+    return location.hub_id if len(base.sources) == 1 and location.folder.name == location.revision else None
+
+
 def naming_base(base: Checkpoint) -> Json:
     """The fields that name a base. Adapters get shared, so they hold its Hub id, or else the path as it was typed."""
-    if len(base.sources) > 1:
-        return {"base_model_name_or_path": None, "revision": None}
     location = base.sources[0].location
-    return {
-        "base_model_name_or_path": location.hub_id or _typed_folder(location),
-        "revision": location.revision if location.hub_id and "@" in location.label else None,
-    }
+    if len(base.sources) > 1:
+        return {BASE_NAME: None, "revision": None}
+    if name := hub_name(base):
+        return {BASE_NAME: name, "revision": location.revision if "@" in location.label else None}
+    return {BASE_NAME: _typed_folder(location), "revision": None}
 
 
 def _typed_folder(location: Location) -> str:

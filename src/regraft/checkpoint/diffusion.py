@@ -1,7 +1,7 @@
 """The three forms of a diffusion model: a diffusers pipeline, one component's folder, and a single file."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
@@ -50,26 +50,31 @@ class Network(NamedTuple):
 
 
 def is_diffusion(checkpoint: Checkpoint) -> bool:
-    if MODEL_INDEX in checkpoint.files or "_diffusers_version" in checkpoint.config:
-        return True
-    return not checkpoint.config and any(map(_TIME_STEP.search, checkpoint.root_tensors))
+    return bool(networks_of(checkpoint))
 
 
 def networks_of(checkpoint: Checkpoint) -> tuple[Network, ...]:
     """None, unless it is a diffusion model."""
-    if not is_diffusion(checkpoint):
-        return ()
-    if MODEL_INDEX in checkpoint.files:
+    config, names = checkpoint.config, checkpoint.root_tensors
+    if MODEL_INDEX in checkpoint.files and not names:
         return tuple(_in_pipeline(checkpoint))
-    if checkpoint.config:
-        kind = str(checkpoint.config.get("_class_name"))
-        name = "unet" if "UNet" in kind else "transformer" if "Transformer" in kind else kind
-        return (Network(name, "other" if name == kind else "denoiser", ""),)
-    return tuple(_in_single_file(checkpoint.root_tensors))
+    if name := _denoiser_kind(config):
+        return (Network(name, "denoiser", ""),)
+    # A single file may lie beside a config, such as that of its authors' own class.
+    if {"model_type", "architectures"}.isdisjoint(config) and any(map(_TIME_STEP.search, names)):
+        return tuple(_in_single_file(names))
+    return (Network(str(config.get("_class_name")), "other", ""),) if "_diffusers_version" in config else ()
+
+
+def denoiser_of(networks: Iterable[Network]) -> Network | None:
+    return next((network for network in networks if network.duty == "denoiser"), None)
 
 
 def network_config(checkpoint: Checkpoint, network: Network) -> Json:
-    return checkpoint.json(f"{network.name}/{sidefiles.CONFIG}") or checkpoint.config
+    """diffusers' config for a denoiser. A single file has none."""
+    if not checkpoint.root_tensors:
+        return checkpoint.json(f"{network.name}/{sidefiles.CONFIG}")
+    return checkpoint.config if _denoiser_kind(checkpoint.config) else {}
 
 
 def pipeline_entries(names: Collection[str], model_index: Json) -> dict[str, str]:
@@ -119,6 +124,11 @@ def indexes_of(weights: Mapping[str, Mapping[str, Spec]]) -> dict[str, bytes]:
 def still_true(metadata: Mapping[str, str]) -> dict[str, str]:
     """A header's metadata without the hashes of the weights that it came with."""
     return {key: text for key, text in metadata.items() if not re.match(r"modelspec\.hash|sshs_\w*hash", key)}
+
+
+def _denoiser_kind(config: Json) -> str | None:
+    kind = str(config.get("_class_name")) if "_diffusers_version" in config else ""
+    return "unet" if "UNet" in kind else "transformer" if "Transformer" in kind else None
 
 
 def _in_pipeline(checkpoint: Checkpoint) -> Iterator[Network]:

@@ -32,8 +32,8 @@ _MODEL_ENTRIES = (
     "pytorch_model.bin",
 )
 DIFFUSERS_ADAPTER = "pytorch_lora_weights.safetensors"
-_ADAPTER_ENTRIES = (ADAPTER_WEIGHTS, "adapter_model.bin", DIFFUSERS_ADAPTER)
 _GGUF_PART = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-(?P<count>[0-9]{5})\.gguf")
+_ADAPTER_ENTRIES = (ADAPTER_WEIGHTS, "adapter_model.bin", DIFFUSERS_ADAPTER, "pytorch_lora_weights.bin")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 

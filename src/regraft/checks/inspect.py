@@ -3,10 +3,10 @@
 import os
 from collections import Counter
 
-from regraft.adapters.adapter import is_adapter, read_adapter, unwrapped
+from regraft.adapters.adapter import is_adapter, read_adapter
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.dequantise import quantisation_of
-from regraft.checkpoint.folders import ADAPTER_CONFIG, open_checkpoint
+from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.locations import locate, split_stack
 from regraft.checks.results import AdapterInfo, InspectResult, ShardInfo, TensorInfo
 from regraft.errors import RegraftError
@@ -23,8 +23,6 @@ def inspect_model(work: Workspace, model: PathLike) -> InspectResult:
         checkpoint = work.load(work.open_model("model", model))
     warnings, adapter = list(checkpoint.warnings), None
     if is_adapter(checkpoint):
-        if ADAPTER_CONFIG not in checkpoint.files:
-            read_adapter(checkpoint)  # Refuses it, under its format's name.
         try:
             adapter = _describe_adapter(checkpoint)
         except RegraftError as error:
@@ -70,7 +68,8 @@ def _describe_adapter(checkpoint: Checkpoint) -> AdapterInfo:
         task_type=adapter.task,
         modules=len(adapter.factors),
         ranks=adapter.ranks,
-        targets=sorted({unwrapped(path).rpartition(".")[2] for path in adapter.factors}),
+        targets=adapter.layer_names,
         whole_tensors=[*adapter.whole, *adapter.token_rows, *adapter.differences, *adapter.extra, *adapter.components],
-        settings={key: value for key, value in checkpoint.json(ADAPTER_CONFIG).items() if value},
+        settings=adapter.settings,
+        format=adapter.dialect,
     )

@@ -28,7 +28,8 @@ class AdapterInfo(Record):
     targets: list[str]
     whole_tensors: list[str]
     settings: dict[str, Any]
-    """adapter_config.json, less what is switched off."""
+    """adapter_config.json, less what is switched off; or what a diffusion adapter's names and header say."""
+    format: str = "peft"
 
 
 class InspectResult(Result):

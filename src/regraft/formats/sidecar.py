@@ -17,8 +17,14 @@ EXTRA_TENSORS = "regraft_extra.safetensors"
 PATCH = "regraft_patch.safetensors"
 
 _VERSION = 2
-_SCALING = {"lora_alpha": 8, "alpha_pattern": {}, "use_rslora": False}
-"""With PEFT's defaults."""
+SCALING = {"lora_alpha": 8, "alpha_pattern": {}, "use_rslora": False}
+_BOUND_FIELDS = SCALING | {
+    "trainable_token_indices": None,
+    "init_lora_weights": True,
+    "alora_invocation_tokens": None,
+    "layer_replication": None,
+}
+"""The fields of PEFT's config that change an adapter's effect but not its tensors' shapes, with their defaults."""
 
 FloatName = Literal["bfloat16", "float16", "float32", "float64"]
 
@@ -31,8 +37,8 @@ class Binding(Record):
     """The weights beside the base's own. A live model has none to show."""
     settings: dict[str, dict[str, Any]] | None = None
     """The base's config and other settings, by their files."""
-    scaling: dict[str, Any] | None = None
-    """The fields of the adapter's own config that scale its change."""
+    adapter_settings: dict[str, Any] | None = None
+    """The fields of the adapter's own config that decide what its tensors do."""
     source: str | None = None
     """What the base was called, for messages."""
     label: str | None = None
@@ -114,7 +120,8 @@ class Sidecar(Record):
 
     def describing(self, config: Json, extra_tensors: list[str]) -> "Sidecar":
         """The sidecar to write beside this adapter config and these extra tensors."""
-        base = self.base and self.base.model_copy(update={"scaling": scaling_of(config) or None, "seal": None})
+        update = {"adapter_settings": bound_fields(config) or None, "seal": None}
+        base = self.base and self.base.model_copy(update=update)
         return self.model_copy(update={"version": _VERSION, "base": base, "extra_tensors": extra_tensors})
 
     def sealed(self, tensors: Mapping[str, Value], config: Json, base_config: Json) -> "Sidecar":
@@ -128,7 +135,7 @@ class Sidecar(Record):
         return dump_json(self.model_dump(mode="json"))
 
 
-def scaling_of(config: Json) -> Json:
+def bound_fields(config: Json) -> Json:
     if not config:
         return {}
-    return {field: default if config.get(field) is None else config[field] for field, default in _SCALING.items()}
+    return {field: default if config.get(field) is None else config[field] for field, default in _BOUND_FIELDS.items()}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from regraft import wording
 from regraft.adapters.adapted import CHANGE, LOST
 from regraft.adapters.adapter import Adapter
+from regraft.adapters.bitsandbytes import trained_base_as
 from regraft.adapters.merge import Applied, apply_adapter
 from regraft.adapters.rebuild import unlike_the_fine_tune
 from regraft.checkpoint.checkpoint import Checkpoint
@@ -19,6 +20,7 @@ from regraft.tensors.spec import main_dtype
 from regraft.workspace import Workspace
 
 _WORRYING_LOSS = 0.25
+_IF_QLORA = "If it was trained in 4 or 8 bits (QLoRA), only --base-as gives the model that was trained."
 
 
 @dataclass(frozen=True)
@@ -114,10 +116,15 @@ def _notes(adapter: Adapter, options: ApplyOptions, applied: Applied, kept: list
         yield f"Kept the base's {wording.listing(kept, 2)}, which the adapter has no change for."
     if adapter.sidecar.base is None:
         yield f"{adapter.label} is not bound, so nothing but its shapes says that this is its base."
-        if not (
-            options.base_as or placement.view.checkpoint.sources[0].decoded or placement.view.architecture.unchecked
-        ):
-            yield "If it was trained in 4 or 8 bits (QLoRA), --base-as gives the model that was trained."
+    if _may_be_a_qlora(adapter, options, applied):
+        yield _IF_QLORA
+
+
+def _may_be_a_qlora(adapter: Adapter, options: ApplyOptions, applied: Applied) -> bool:
+    """PEFT's files do not say how the base was loaded. Where there is a sign of it, a warning has said so."""
+    view = applied.placement.view
+    is_settled = options.base_as or adapter.sidecar.base or trained_base_as(view.checkpoint, adapter)
+    return not (is_settled or view.checkpoint.sources[0].decoded or view.architecture.unchecked)
 
 
 def _measured(
@@ -125,12 +132,17 @@ def _measured(
 ) -> ApplyResult:
     """The result with what the saved values show."""
     saved = replace(applied.checkpoint, tensors=written.tensors)
-    lost, warnings = _lost_share(written.tallies), list(result.warnings)
+    lost, notes, warnings = _lost_share(written.tallies), list(result.notes), list(result.warnings)
     if lost is not None and lost > _WORRYING_LOSS:
         warnings.append(
             f"The change is small for {result.dtype}: rounding puts it off by {wording.percent(lost)}. "
             "Use --dtype float32 to keep it."
         )
+        if _may_be_a_qlora(
+            adapter, options, applied
+        ):  # That error is far the larger, so this warning must not be the only one.
+            notes.remove(_IF_QLORA)
+            warnings.append(_IF_QLORA)
     identity = fingerprint(work.runner, view_of(work.runner, saved, work.classes.own(saved)))
     if applied.rebuilt:
         _require_rebuilt(work, adapter, applied, applied.rebuilt if options.dtype else saved)
@@ -139,6 +151,7 @@ def _measured(
         "lost_to_rounding": lost,
         "fingerprint": identity.id,
         "exact": bool(applied.rebuilt) and not options.dtype,
+        "notes": notes,
         "warnings": warnings,
     }
     return result.model_copy(update=measured)

@@ -6,17 +6,21 @@ The usual check is settled by hashing alone, so whatever needs torch is imported
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING
 
 from regraft import wording
-from regraft.adapters.adapter import Adapter, is_adapter, plan_folder, read_adapter
+from regraft.adapters.adapter import Adapter, AdapterFiles, is_adapter, plan_folder, read_adapter
+from regraft.adapters.peft import BASE_NAME, hub_name, naming_base
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import ADAPTER_CONFIG, open_checkpoint
 from regraft.checkpoint.locations import locate
 from regraft.checkpoint.settings import settings_to_bind
+from regraft.checkpoint.sidefiles import SideFiles
 from regraft.engine.digests import block_hashes, table_of
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
@@ -45,7 +49,7 @@ class AdapterFit:
     identity: Identity | None
     """None for an adapter that is not bound."""
     edits: list[str]
-    """Changes to its scale since it was bound."""
+    """Changes to its config since it was bound."""
     warnings: list[str]
 
 
@@ -102,15 +106,14 @@ def bind_adapter(work: Workspace, model: Model, adapter: Adapter) -> BindResult:
     elif old:
         binding = binding.model_copy(update={"label": old.label})
     if fit.edits:
-        warnings.append("Its alpha was edited after it was bound. The new binding has the new value.")
+        warnings.append("Its config was edited after it was bound. The new binding has the new value.")
     update = {"base": binding, "patch": patch, "model_class": view.architecture.class_name, "live": None}
-    # The weights are the same, so the model card still holds.
-    card = adapter.checkpoint.sources[0].location.folder / sidefiles.CARD
+    saved, card = _naming(base, adapter)
     plan = plan_folder(
-        adapter.as_saved(),
+        saved,
         adapter.sidecar.model_copy(update=update),
         base_config=base.config,
-        files={**adapter.checkpoint.files, **({card.name: card} if card.is_file() and adapter.config_file else {})},
+        files={**adapter.checkpoint.files, **card},
         extra=adapter.extra,
         components=adapter.components,
         corrections=adapter.corrections,
@@ -129,8 +132,19 @@ def bind_adapter(work: Workspace, model: Model, adapter: Adapter) -> BindResult:
     return work.publish(plan, account, result, {"any_base": work.any_base})
 
 
+def _naming(base: Checkpoint, adapter: Adapter) -> tuple[AdapterFiles, SideFiles]:
+    """The adapter and its card. A path on the machine that trained it gives way to the base's Hub id."""
+    saved, card = adapter.as_saved(), adapter.card.read_bytes() if adapter.card else None
+    old, new = str(saved.config.get(BASE_NAME) or ""), hub_name(base)
+    if saved.config and new and (not old or old.startswith(".") or PureWindowsPath(old).anchor):
+        saved = replace(saved, config=saved.config | naming_base(base))
+        if card and old:
+            card = re.sub(rb"(?<=[:\s])" + re.escape(old.encode(errors="replace")) + rb"(?=\r?\n)", new.encode(), card)
+    return saved, {sidefiles.CARD: card} if card else {}
+
+
 def examine(work: Workspace, base: Checkpoint, adapter: Adapter) -> AdapterFit:
-    from regraft.adapters.binding import check_stored, scaling_faults
+    from regraft.adapters.binding import check_stored, config_edits
     from regraft.adapters.merge import apply_adapter, best_placement
     from regraft.adapters.rebuild import patch_faults
     from regraft.models.view import unchecked_warning
@@ -149,7 +163,7 @@ def examine(work: Workspace, base: Checkpoint, adapter: Adapter) -> AdapterFit:
         except RegraftError as error:
             faults += error.problems or [error.summary]
     unchecked = unchecked_warning(placement.view) if placement.view.architecture.unchecked else ()
-    return AdapterFit(placement, faults, identity, list(scaling_faults(adapter)), [*unchecked, *unmergeable])
+    return AdapterFit(placement, faults, identity, list(config_edits(adapter)), [*unchecked, *unmergeable])
 
 
 def _is_as_it_was_bound(runner: Runner, model: Model, adapter: Adapter) -> bool:

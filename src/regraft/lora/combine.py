@@ -1,6 +1,7 @@
 """The planner behind `adapter combine` and `adapter resize`: a weighted sum of adapters, as a new adapter."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +14,8 @@ from torch import Tensor
 from regraft import wording
 from regraft.adapters.adapted import Form
 from regraft.adapters.adapter import Adapter, AdapterFiles, Factors, Term, plan_folder, unwrapped
-from regraft.adapters.binding import scaling_faults
-from regraft.adapters.diffusion import write_diffusion
+from regraft.adapters.binding import config_edits
+from regraft.adapters.diffusion import DiffusionAdapter, naming_clashes, write_diffusion
 from regraft.adapters.peft import PeftAdapter, config_at_scale_one, read_peft, write_peft
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import ADAPTER_CONFIG
@@ -102,8 +103,9 @@ def combine_adapters(
         fitted, whole, report = fit.run(start, cut.rank or max(start.ranks, default=1))
         sums, summands = _add(work, summands.terms, cut, fitted), replace(summands, whole=summands.whole | whole)
     changes = _changes(summands.terms, sums, at_one_rank=portable)
+    saved = _saved(adapters, summands, changes, cut, portable)
     plan = plan_folder(
-        _saved(adapters, summands, changes, cut, portable),
+        saved,
         _sidecar(adapters, summands, is_complete=not left_out),
         files=next((adapter.files for adapter in adapters if adapter.files and not left_out), {}),
         extra=summands.extra,
@@ -115,6 +117,7 @@ def combine_adapters(
         adapters=[adapter.label for adapter in adapters],
         weights=weights,
         output=work.target.label,
+        file=None if saved.config else saved.file,
         dry_run=work.dry_run,
         size=plan.nbytes,
         error=_relative_error(list(sums.values())),
@@ -141,7 +144,7 @@ def gather(runner: Runner, adapters: Sequence[Adapter], weights: Sequence[float]
         problems = [*adapter.unmergeable(), *problems]
         if adapter.is_dora:
             problems.insert(0, f"A DoRA's change depends on its base. Use `regraft extract BASE BASE+{adapter.label}`.")
-        refuse_if((f"{adapter.label}: {problem}" for problem in problems or scaling_faults(adapter)), summary)
+        refuse_if((f"{adapter.label}: {problem}" for problem in problems or config_edits(adapter)), summary)
         for path, term in readable.items():
             terms.setdefault(path, []).append(replace(term, scale=weight * term.scale))
     problems = list(_clashes(adapters, terms))
@@ -288,8 +291,9 @@ def _configs(adapters: Sequence[Adapter]) -> list[PeftConfig]:
 
 def _clashes(adapters: Sequence[Adapter], terms: Mapping[str, list[Term]]) -> Iterator[str]:
     configs = _configs(adapters)
+    yield from naming_clashes([adapter for adapter in adapters if isinstance(adapter, DiffusionAdapter)])
     for path, module in terms.items():
-        if len({(term.experts, term.matrix, term.factors.for_embedding) for term in module}) > 1:
+        if len({(term.experts, term.factors.matrix, term.factors.for_embedding) for term in module}) > 1:
             yield f"{path} has another shape in each adapter, so they are for different bases."
         elif len({term.parameters for term in module}) > 1:
             yield f"The adapters target different parameters of {unwrapped(path)}."
@@ -333,8 +337,12 @@ def _differing_bases(first: Adapter, second: Adapter) -> list[str]:
 
 def _warnings(adapters: Sequence[Adapter], left_out: list[str]) -> Iterator[str]:
     named = {config.base_model_name_or_path for config in _configs(adapters)} - {None}
+    versions = {str(adapter.settings.get("ss_base_model_version", "")) for adapter in adapters} - {""}
+    if len({re.split(r"[^a-z]", version)[0] for version in versions}) > 1:  # Trainers differ on all but its start.
+        named |= versions
     if len(named) > 1 and not all(adapter.sidecar.base for adapter in adapters):
-        yield "The adapters name different bases. Make sure that those are the same model."
+        bases = wording.listing(sorted(map(str, named)))
+        yield f"The adapters name different bases: {bases}. Make sure that those are the same model."
     if len(bringing := [adapter.label for adapter in adapters if adapter.files or adapter.sidecar.config]) > 1:
         yield f"Several adapters bring a tokenizer or config. The first's are kept: {bringing[0]}."
     if any(adapter.sidecar.patch for adapter in adapters):
@@ -372,7 +380,7 @@ def _saved(
         if has_bias:
             factors[path] = replace(factors[path], bias=_bias(path, terms[path]))
     if not configs:
-        return write_diffusion(adapters[0].dialect, factors, summands.differences, summands.whole, like=adapters[0])
+        return write_diffusion(adapters[0].dialect, factors, summands.differences, summands.whole, like=adapters)
     config = _config(configs, terms, changes, portable)
     if not portable:
         config |= _whole_settings(configs, has_bias=has_bias, was_cut=bool(cut.rank or cut.energy))

@@ -1,15 +1,17 @@
 """`adapter convert`: an adapter is placed on its base, and written from there in another format."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 from regraft import wording
+from regraft.adapters.adapted import Scaled, Shifted
 from regraft.adapters.adapter import Adapter, AdapterFiles, Factors, plan_folder
 from regraft.adapters.binding import bind_to
-from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, KOHYA, write_diffusion
-from regraft.adapters.layouts import require_nameable, under_stems
+from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, KOHYA, TEXT_MODEL, address_of, write_diffusion
+from regraft.adapters.layouts import naming_warnings, require_nameable, under_stems
 from regraft.adapters.merge import best_placement, require_own_base
 from regraft.adapters.peft import PEFT, config_at_scale_one, write_peft
 from regraft.adapters.placement import Change, Placement
@@ -21,9 +23,8 @@ from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import dump_json
 from regraft.formats.receipt import Entry
 from regraft.formats.sidecar import Sidecar
-from regraft.lora.combine import weighted_sum
 from regraft.lora.results import ConvertResult
-from regraft.tensors.derived import Computed, cast, part_of
+from regraft.tensors.derived import cast, part_of
 from regraft.tensors.names import owner_of
 from regraft.tensors.value import Stored, Value
 from regraft.workspace import Workspace
@@ -71,48 +72,33 @@ def at_scale_one(change: Change, name: str, dtype: str | None) -> Factors:
     factors = change.factors
 
     def scaled(value: Value) -> Value:
-        if change.scale == 1:
-            return cast(value, dtype or value.spec.dtype, name)
-        wide = dtype or "float32"
-        return Computed(value.spec.as_dtype(wide), weighted_sum, (value,), ((change.scale,), wide, name))
+        return Scaled.of(value, change.scale, name, dtype or (value.spec.dtype if change.scale == 1 else "float32"))
 
     a = cast(factors.a, dtype or factors.a.spec.dtype, name)
     return replace(factors, a=a, b=scaled(factors.b), bias=factors.bias and scaled(factors.bias), product=None)
 
 
 def _to_dialect(dialect: str, conversion: Conversion) -> Plan:
-    adapter, placement, view = conversion.adapter, conversion.placement, conversion.placement.view
-    require_nameable(view, dialect)
-    factors, differences = _factors(conversion, dialect), dict(placement.differences)
-    if dialect != DIFFUSERS:  # Only PEFT's formats have a LoRA bias. It is a plain change to the layer's bias.
-        differences |= {f"{owner_of(name)}.bias": module.bias for name, module in factors.items() if module.bias}
-        factors = {name: replace(module, bias=None) for name, module in factors.items()}
-    named, named_differences, nameless = under_stems(view, dialect, factors, differences)
-    _, whole, nameless_whole = under_stems(view, dialect, {}, placement.replacements)
-    left_over = [*nameless, *nameless_whole, *(key for key in whole if key.endswith(".bias"))]
-    if dialect == DIFFUSERS:
-        left_over += [*differences, *placement.replacements]
-    _refuse_left_over(conversion, left_over)
-    return _bound(conversion, write_diffusion(dialect, named, named_differences, whole, like=adapter))
+    conversion.work.warnings += naming_warnings(conversion.placement.view, dialect)
+    return _bound(conversion, write_diffusion(dialect, *_under_stems(conversion, dialect), like=[conversion.adapter]))
 
 
 def _to_peft(conversion: Conversion) -> Plan:
     """PEFT wraps one network. An adapter for several becomes a folder for each."""
-    placement = conversion.placement
-    if not (networks := placement.view.architecture.networks) or conversion.adapter.dialect == PEFT:
+    view = conversion.placement.view
+    if not view.architecture.networks or conversion.adapter.dialect == PEFT:
         raise RegraftError(f"{conversion.adapter.label} is a PEFT adapter already. `adapter resize` rewrites one.")
-    require_nameable(placement.view, DIFFUSERS)
-    _refuse_left_over(conversion, [*placement.differences, *placement.replacements])
-    factors, saved = _factors(conversion, PEFT), {}
-    for network in networks:
-        # transformers has dropped CLIP's `text_model.` from its modules, though files still have it.
-        modules = {
-            owner_of(name.removeprefix(network.prefix)).removeprefix("text_model."): module
-            for name, module in factors.items()
-            if network.holds(name)
-        }
-        if modules:
-            saved[network.name] = write_peft(modules, {}, {}, _peft_config(modules))
+    # transformers has dropped CLIP's `text_model.` from its modules, unless the encoder has a projection.
+    projected = {
+        network.name
+        for network in view.architecture.networks
+        if network.duty == "second clip" or f"{network.prefix}text_projection.weight" in view.tensors
+    }
+    networks: defaultdict[str, dict[str, Factors]] = defaultdict(dict)
+    for stem, factors in _under_stems(conversion, DIFFUSERS)[0].items():
+        _, network, module = address_of(stem)
+        networks[network][module if network in projected else module.removeprefix(TEXT_MODEL)] = factors
+    saved = {network: write_peft(modules, {}, {}, _peft_config(modules)) for network, modules in networks.items()}
     if len(saved) == 1:
         return _bound(conversion, *saved.values())
     _refuse_left_over(conversion, [*conversion.adapter.extra, *conversion.adapter.components])
@@ -121,8 +107,31 @@ def _to_peft(conversion: Conversion) -> Plan:
     return Plan(weights, {f"{folder}/{ADAPTER_CONFIG}": dump_json(files.config) for folder, files in saved.items()})
 
 
+def _under_stems(conversion: Conversion, dialect: str) -> tuple[dict[str, Factors], dict[str, Value], dict[str, Value]]:
+    """The adapter's factors, differences and replacements, as a dialect names and shapes them."""
+    placement, view = conversion.placement, conversion.placement.view
+    require_nameable(view, dialect)
+    factors = {name: at_scale_one(change, name, conversion.dtype) for name, change in placement.changes.items()}
+    differences = dict(placement.differences)
+    if dialect != DIFFUSERS:  # Only PEFT's formats have a LoRA bias. It is a plain change to the layer's bias.
+        for name, module in factors.items():
+            if module.bias:
+                bias = f"{owner_of(name)}.bias"
+                total = differences.get(bias)
+                differences[bias] = Shifted(total.spec, bias, total, module.bias, 1.0) if total else module.bias
+                factors[name] = replace(module, bias=None)
+    named, named_differences, nameless = under_stems(view, dialect, factors, differences)
+    _, whole, nameless_whole = under_stems(view, dialect, {}, placement.replacements)
+    left_over = [*nameless, *nameless_whole, *(key for key in whole if key.endswith(".bias"))]
+    if dialect == DIFFUSERS:
+        left_over += [*differences, *placement.replacements]
+    _refuse_left_over(conversion, left_over)
+    refuse_if(_beyond(dialect, named), conversion.summary)
+    return {stem: _with_magnitude_for(dialect, module) for stem, module in named.items()}, named_differences, whole
+
+
 def _peft_config(modules: Mapping[str, Factors]) -> dict[str, object]:
-    ranks = {name: module.a.spec.shape[0] for name, module in modules.items()}
+    ranks = {name: module.rank for name, module in modules.items()}
     return config_at_scale_one(ranks) | {
         "target_modules": "|".join(map(re.escape, modules)),
         "use_dora": any(module.magnitude for module in modules.values()),
@@ -130,25 +139,25 @@ def _peft_config(modules: Mapping[str, Factors]) -> dict[str, object]:
     }
 
 
-def _factors(conversion: Conversion, dialect: str) -> dict[str, Factors]:
-    changes = conversion.placement.changes
-    factors = {name: at_scale_one(change, name, conversion.dtype) for name, change in changes.items()}
-    problems = [f"{name} is a LoRA on an embedding." for name, module in factors.items() if module.for_embedding]
-    if dialect in (PEFT, DIFFUSERS):
-        if by_input := [name for name, module in factors.items() if module.magnitude_by_input]:
-            problems.append(f"{wording.listing(by_input, 2)} have a DoRA's norms by input, and PEFT's are by output.")
-        if len({(module.magnitude is None, module.bias is None) for module in factors.values()}) > 1:
-            problems.append("Only some modules have a magnitude or a bias, and PEFT wants one on all or on none.")
-    refuse_if(problems, conversion.summary)
-    return {name: _with_magnitude_for(dialect, module) for name, module in factors.items()}
+def _beyond(dialect: str, factors: Mapping[str, Factors]) -> Iterator[str]:
+    """What a dialect's loaders could not read."""
+    yield from (f"{stem} is a LoRA on an embedding." for stem, module in factors.items() if module.for_embedding)
+    if dialect == DIFFUSERS:
+        if by_input := [stem for stem, module in factors.items() if module.magnitude_by_input]:
+            yield f"{wording.listing(by_input, 2)} have a DoRA's norms by input, and PEFT's are by output."
+        forms = {(address_of(stem).network, not module.magnitude, not module.bias) for stem, module in factors.items()}
+        if len(forms) > len({network for network, _, _ in forms}):
+            yield "Only some modules have a magnitude or a bias, and PEFT wants one on all or on none."
 
 
 def _with_magnitude_for(dialect: str, factors: Factors) -> Factors:
-    if factors.magnitude is None or factors.magnitude_by_input:
+    if factors.magnitude is None:
         return factors
     count, kernel = factors.magnitude.spec.numel, factors.b.spec.shape[2:]
-    in_peft = (1, count, *kernel) if kernel else (count,)
-    shape = in_peft if dialect in (PEFT, DIFFUSERS) else (count, 1, *kernel)
+    if dialect == DIFFUSERS:
+        shape = (1, count, *kernel) if kernel else (count,)
+    else:
+        shape = (1, count, *kernel) if factors.magnitude_by_input else (count, 1, *kernel)
     return replace(factors, magnitude=part_of(factors.magnitude, 0, shape))
 
 

@@ -15,11 +15,11 @@ from regraft.adapters.adapted import Form, Shifted
 from regraft.adapters.adapter import AdapterFiles, Factors, plan_folder
 from regraft.adapters.binding import bind_to
 from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, KOHYA, write_diffusion
-from regraft.adapters.layouts import require_nameable, under_stems
+from regraft.adapters.layouts import naming_warnings, require_nameable, under_stems
 from regraft.adapters.patch import Predicted, encode
 from regraft.adapters.peft import PEFT, config_at_scale_one, naming_base, write_peft
 from regraft.adapters.rebuild import patch_digest
-from regraft.checkpoint.diffusion import network_config
+from regraft.checkpoint.diffusion import denoiser_of, network_config
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.delta.pairing import Pairing
 from regraft.engine.digests import block_hashes
@@ -86,7 +86,7 @@ def pack(
 def dialect_for(base: ModelView, wanted: str | None) -> str:
     """The dialect that was asked for, if it can name the base's layers, or else the one that suits the base's form."""
     networks = base.architecture.networks
-    denoiser = next((network for network in networks if network.duty == "denoiser"), None)
+    denoiser = denoiser_of(networks)
     usual = PEFT if denoiser is None else DIFFUSERS if network_config(base.checkpoint, denoiser) else COMFYUI
     dialect = parse_choice(wanted, (PEFT, DIFFUSERS, KOHYA, COMFYUI), "--format") or usual
     if dialect != PEFT:
@@ -201,7 +201,10 @@ class _DiffusionPacking(Packing):
 
     @property
     def warnings(self) -> list[str]:
-        warnings, networks = [], self.pairing.base.architecture.networks
+        warnings, networks = (
+            [*naming_warnings(self.pairing.base, self.dialect)],
+            self.pairing.base.architecture.networks,
+        )
         if self.replaced:
             warnings.append(
                 f"A {self.dialect} adapter has no place for the change to {wording.listing(self.replaced, 2)}, so it "

@@ -106,6 +106,8 @@ class RewriteResult(Result):
     adapters: list[str]
     weights: list[float]
     output: str
+    file: str | None = None
+    """The file in `output` that a loader is given, for a diffusion model's adapter."""
     dry_run: bool
     size: int
     error: float

@@ -3,15 +3,16 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from regraft import wording
 from regraft.adapters.adapter import Adapter, unwrapped
 from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, KOHYA, DiffusionAdapter, address_of, is_unet_attention
+from regraft.adapters.layouts import NetworkNames
 from regraft.adapters.peft import PeftAdapter
 from regraft.adapters.placement import Change, Placement
-from regraft.checkpoint.diffusion import network_config
+from regraft.checkpoint.diffusion import denoiser_of
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
@@ -152,7 +153,9 @@ def _diffusers(adapter: DiffusionAdapter, placement: Placement) -> Iterator[Obje
             _with_other_alphas(adapter)
         ),
         "skips a kohya text encoder's attention layers unless out_proj is among them": _without_out_proj(adapter),
-        "cannot map these names to the model": [] if kinds["LoKr"] else _unmapped(adapter, placement),
+        "cannot map these names to the model, which `adapter convert --to diffusers` avoids": _unmapped(
+            adapter, placement
+        ),
     }
     for reason, names in dropped.items():
         if names:
@@ -183,18 +186,28 @@ def _was_flattened(change: Change) -> bool:
 
 
 def _unmapped(adapter: DiffusionAdapter, placement: Placement) -> list[str]:
-    """The kohya stems that diffusers' own converter, when it is asked, puts nowhere in the denoiser."""
-    view = placement.view
-    denoiser = next((network for network in view.architecture.networks if network.duty == "denoiser"), None)
-    if denoiser is None or not (config := network_config(view.checkpoint, denoiser)):
+    """The stems that diffusers' own converter, when it is asked, puts nowhere in the denoiser."""
+    denoiser = denoiser_of(placement.view.architecture.networks)
+    stems = [
+        stem
+        for stem, module in adapter.modules.items()
+        if module.kind == "LoRA" and address_of(stem)[:2] in ((KOHYA, "denoiser"), (COMFYUI, "denoiser"))
+    ]
+    if denoiser is None or not stems:
         return []
-    unmapped = []
-    for stem, factors in adapter.factors.items():
-        if address_of(stem)[:2] == (KOHYA, "denoiser"):
-            targets = lora_targets(stem, factors.b.spec.shape[0], config)
-            if not (targets and all(f"{denoiser.prefix}{module}.weight" in placement.changes for module in targets)):
-                unmapped.append(stem)
-    return unmapped
+    names = NetworkNames(placement.view, denoiser)
+    keys = adapter.keys_of(stems)
+    # One key that a converter does not know makes it fail, and then each module is asked about alone.
+    targets = [*lora_targets(_joined(keys.values()), names.config).items()] or [
+        target for module_keys in keys.values() for target in lora_targets(module_keys, names.config).items()
+    ]
+    layers = {f"{denoiser.name}.{owner_of(name)}" for name in names.in_diffusers if name.endswith(".weight")}
+    loaded = {rows.name for module, rows in targets if module in layers}
+    return [stem for stem in stems if loaded.isdisjoint(keys[stem])]
+
+
+def _joined(tables: Iterable[dict[str, int]]) -> dict[str, int]:
+    return {key: rows for table in tables for key, rows in table.items()}
 
 
 def _comfyui(adapter: DiffusionAdapter, placement: Placement) -> Iterator[Objection]:

@@ -164,6 +164,21 @@ def task_type(architecture: Architecture) -> str | None:
     return None if task == "SEQ_2_SEQ_LM" and not model.config.is_encoder_decoder else task
 
 
+def quantised_on_loading(architecture: Architecture) -> list[str]:
+    """The weights that transformers gives to bitsandbytes by default: its plain linear layers, less those it spares."""
+    from transformers.pytorch_utils import Conv1D
+    from transformers.quantizers import HfQuantizer
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    model = architecture.model
+    spared = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+    return [
+        f"{name}.weight"
+        for name, module in model.named_modules()
+        if (type(module) is torch.nn.Linear or isinstance(module, Conv1D)) and should_convert_module(name, spared)
+    ]
+
+
 def _names_for(config: Json, tables: Any) -> list[str]:
     entries = (table.get(str(config.get("model_type"))) for table in tables)
     return list(dict.fromkeys(entry if isinstance(entry, str) else entry[0] for entry in entries if entry))

@@ -1,140 +1,169 @@
 """How a diffusion model's original names become diffusers', found by passing row numbers through its converters.
 
-regraft keeps no table of its own. The converters only rename, slice and join, so the numbers that come out say where
-each row went. They are not all public; tests/test_diffusion.py holds them to what diffusers' loaders do.
+regraft keeps no table of its own. The converters only rename, slice, join and transpose, so the numbers that come out
+say where each row went. They are not all public; tests/test_diffusion.py holds them to what diffusers' loaders do.
 """
 
+import inspect
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from regraft import wording
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json
 from regraft.models.configs import quietly
 
+RowNumbers = NDArray[np.int64]
 _ROWS = 1 << 24
 """A probe holds its tensor's number times this, plus its row."""
 _IN_BUNDLE = "model.diffusion_model."
 _PROBE_RANK = 2
+_UNET = "UNet2DConditionModel"
+_LEAST_LIKENESS = 0.5
+_Converter = Callable[[dict[str, Tensor]], Any]
 
 
 class RowsOf(NamedTuple):
     """Some rows of a tensor, in the order in which another tensor has them."""
 
     name: str
-    rows: tuple[int, ...]
+    rows: RowNumbers
+    is_transposed: bool = False
+    """Whether the other has them as its columns."""
 
 
-Renaming = dict[str, RowsOf]
-"""By diffusers' names, the original tensor's rows that each consists of."""
+class Renaming(NamedTuple):
+    tensors: dict[str, RowsOf]
+    """By diffusers' names, the original tensor's rows that each consists of."""
+    config: Json
+    """As much of diffusers' config as its converters read."""
 
 
-def renamings(shapes: Mapping[str, tuple[int, ...]], network: str) -> Iterator[Renaming]:
-    """For a network with its original names, what each of the converters that accept it makes of it."""
-    names = list(shapes)
-    with _diffusers():
+def renaming_of(shapes: Mapping[str, tuple[int, ...]], network: str) -> Renaming:
+    """What diffusers makes of a network in a single file. Without a converter for it, that is no tensors."""
+    with _diffusers() as diffusers:
         from diffusers.loaders import single_file_model, single_file_utils
 
+        if network == "unet":
+            config = _unet_config(shapes)
+            return Renaming(_follow(partial(single_file_utils.convert_ldm_unet_checkpoint, config=config), shapes), config)
+        if network != "transformer":
+            encoder = SimpleNamespace(config=SimpleNamespace(hidden_size=shapes.get("ln_final.weight", (0,))[0]))
+            convert = partial(single_file_utils.convert_open_clip_checkpoint, encoder, prefix=_IN_BUNDLE)
+            return Renaming(_follow(convert, shapes), {})
+
+        # Many converters accept any file. The right one gives the names that its class has.
+        best, highest = Renaming({}, {}), _LEAST_LIKENESS
         classes = single_file_model.SINGLE_FILE_LOADABLE_CLASSES
-    converters: list[Callable[[dict[str, Tensor]], Any]]
-    if network == "unet":
-        converters = [lambda probes: single_file_utils.convert_ldm_unet_checkpoint(probes, _unet_config(names))]
-    elif network == "transformer":
-        functions = (entry["checkpoint_mapping_fn"] for kind, entry in classes.items() if "Transformer" in kind)
-        converters = [partial(function, config={}) for function in dict.fromkeys(functions)]
-    else:
-        encoder = SimpleNamespace(config=SimpleNamespace(hidden_size=shapes.get("ln_final.weight", (0,))[0]))
-        converters = [partial(single_file_utils.convert_open_clip_checkpoint, encoder, prefix=_IN_BUNDLE)]
-    for convert in converters:
-        probes = {_IN_BUNDLE + name: _probe(place, shapes[name]) for place, name in enumerate(names) if shapes[name]}
-        if converted := _attempt(convert, probes):
-            traced = {key: _traced(tensor, names) for key, tensor in converted.items()}
-            yield {key: rows for key, rows in traced.items() if rows}
+        for kind in sorted((kind for kind in classes if "Transformer" in kind), key=len):
+            tensors = _follow(partial(classes[kind]["checkpoint_mapping_fn"], config={}), shapes)
+            if tensors and (likeness := _likeness(tensors, getattr(diffusers, kind, None))) > highest:
+                best, highest = Renaming(tensors, {"_class_name": kind}), likeness
+        return best
 
 
-def lora_targets(stem: str, rows: int, config: Json) -> dict[str, tuple[int, ...]]:
-    """The modules that diffusers would load this kohya stem's LoRA into, each with the rows of B that it gets."""
-    kind = str(config.get("_class_name"))
-    family = "StableDiffusionXL" if "UNet" in kind else kind.partition("Transformer")[0]
-    with _diffusers():
-        from diffusers import loaders
-        from diffusers.utils import convert_unet_state_dict_to_peft
+def lora_targets(keys: Mapping[str, int], config: Json) -> dict[str, RowsOf]:
+    """The modules that diffusers would load a LoRA into, each with the rows of the B factor that it gets.
 
-        loader = getattr(loaders, f"{family}LoraLoaderMixin", None)
+    `keys` are those of the LoRA's file, with the number of rows for a B factor and 0 for any other tensor. A module's
+    name starts with that of its network, unless the converter forgets it, and then the pipeline does not load it.
+    """
+    names, kind = list(keys), str(config.get("_class_name"))
 
-    def convert(probes: dict[str, Tensor]) -> Any:
-        if "UNet" not in kind:
-            return loader.lora_state_dict(probes) if loader else None
-        converted = loader and loader.lora_state_dict(probes, unet_config=SimpleNamespace(**config))[0]
-        return convert_unet_state_dict_to_peft(converted)
+    def probe(place: int, key: str) -> Tensor:
+        if keys[key]:
+            return _probe(place, (keys[key], 1)).repeat(1, _PROBE_RANK)
+        return torch.tensor(float(_PROBE_RANK)) if key.endswith(".alpha") else torch.ones(_PROBE_RANK, 1)
 
-    up = torch.arange(1.0, rows + 1).unsqueeze(1).repeat(1, _PROBE_RANK)
-    probes = {"lora_down.weight": torch.ones(_PROBE_RANK, 1), "lora_up.weight": up, "alpha": torch.tensor(_PROBE_RANK)}
-    converted = _attempt(convert, {f"{stem}.{suffix}": probe for suffix, probe in probes.items()})
-    return {
-        key.partition(".")[2].removesuffix(".lora_B.weight"): tuple(int(row) - 1 for row in tensor[:, 0].tolist())
-        for key, tensor in converted.items()
-        if key.endswith(".lora_B.weight")
-    }
+    # A converter fails in its own way on names or sizes that it was not written for.
+    with _diffusers() as diffusers, suppress(Exception):
+        probes = {key: probe(place, key) for place, key in enumerate(names)}
+        if "UNet" in kind:
+            loader = diffusers.loaders.StableDiffusionXLLoraLoaderMixin
+            converted = loader.lora_state_dict(probes, unet_config=SimpleNamespace(**config))[0]
+        else:
+            family = kind.partition("Transformer")[0]
+            loader = getattr(diffusers.loaders, f"{family}LoraLoaderMixin", None)
+            converted = (loader or getattr(diffusers, f"{family}Pipeline")).lora_state_dict(probes)
+        if not any(".lora_B." in key for key in converted):
+            converted = diffusers.utils.convert_unet_state_dict_to_peft(converted)
+        ups = {key.removesuffix(".lora_B.weight"): up for key, up in converted.items() if key.endswith("lora_B.weight")}
+        return {module: rows for module, up in ups.items() if (rows := _traced(up[:, :1], names))}
+    return {}
 
 
 @contextmanager
-def _diffusers() -> Iterator[None]:
+def _diffusers() -> Iterator[Any]:
     """Its converters log advice about files that the user did not give them."""
     try:
-        from diffusers.utils import logging as its_logging
+        import diffusers
+        import diffusers.loaders
     except ImportError:
         raise RegraftError(
-            "The adapter and the model name their layers in different layouts, and diffusers has the map between them. "
+            "This needs the map between a model's original names and those of diffusers, which diffusers has. "
             "Run `pip install 'regraft[diffusion]'`."
         ) from None
-    verbosity = its_logging.get_verbosity()
-    its_logging.set_verbosity(logging.CRITICAL)
+    verbosity = diffusers.utils.logging.get_verbosity()
+    diffusers.utils.logging.set_verbosity(logging.CRITICAL)
     try:
         with quietly():
-            yield
+            yield diffusers
     finally:
-        its_logging.set_verbosity(verbosity)
+        diffusers.utils.logging.set_verbosity(verbosity)
 
 
-def _attempt(convert: Callable[[dict[str, Tensor]], Any], probes: dict[str, Tensor]) -> dict[str, Tensor]:
-    with _diffusers():
-        try:
-            return dict(convert(probes))
-        except Exception:  # A converter fails in its own way on names or sizes that it was not written for.
-            return {}
+def _follow(convert: _Converter, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, RowsOf]:
+    names = [name for name, shape in shapes.items() if shape]
+    probes = {_IN_BUNDLE + name: _probe(place, shapes[name]) for place, name in enumerate(names)}
+    with suppress(Exception):  # As in `lora_targets`.
+        traced = {key.removeprefix(_IN_BUNDLE): _traced(tensor, names) for key, tensor in convert(probes).items()}
+        return {key: rows for key, rows in traced.items() if rows}
+    return {}
+
+
+def _likeness(names: Collection[str], model_class: Any) -> float:
+    """The share of all names that both these and the class have, whatever their layers."""
+    with suppress(Exception), torch.device("meta"), torch.random.fork_rng(devices=[]):
+        depths = inspect.signature(model_class.__init__).parameters.keys() & {"num_layers", "num_single_layers"}
+        expected = model_class(**dict.fromkeys(depths, 2)).state_dict()
+        ours, theirs = (set(map(wording.without_indexes, side)) for side in (names, expected))
+        return len(ours & theirs) / len(ours | theirs)
+    return 0.0
 
 
 def _probe(place: int, shape: tuple[int, ...]) -> Tensor:
-    rows = torch.arange(shape[0], dtype=torch.float64) + place * _ROWS
+    # No number is 0, which a converter would take for a part that a LoRA leaves alone.
+    rows = torch.arange(shape[0], dtype=torch.float64) + (place + 1) * _ROWS
     return rows.view(-1, *(1 for _ in shape[1:]))
 
 
 def _traced(tensor: Any, names: list[str]) -> RowsOf | None:
-    """None for a tensor that was transposed, computed, or joined from several."""
-    if not (isinstance(tensor, Tensor) and tensor.ndim and 0 < len(tensor) == tensor.numel()):
+    """None for a tensor that was computed, or joined from several."""
+    if not (isinstance(tensor, Tensor) and tensor.ndim and tensor.numel()):
         return None
-    numbers = tensor.flatten().long()
-    places = set((numbers // _ROWS).tolist())
-    if (
-        len(places) != 1
-        or not places <= set(range(len(names)))
-        or not torch.equal(numbers.double(), tensor.flatten().double())
-    ):
+    is_transposed = len(tensor) != tensor.numel()
+    if is_transposed and tensor.shape != (1, tensor.numel()):
         return None
-    return RowsOf(names[places.pop()], tuple((numbers % _ROWS).tolist()))
+    numbers = tensor.flatten().double().numpy()
+    places, rows = np.divmod(numbers.astype(np.int64), _ROWS)
+    if (numbers % 1).any() or (places != places[0]).any() or not 0 < places[0] <= len(names):
+        return None
+    return RowsOf(names[places[0] - 1], rows, is_transposed)
 
 
-def _unet_config(names: list[str]) -> Json:
-    """The two fields that the converter reads. Each level has its blocks and then a step down."""
+def _unet_config(names: Collection[str]) -> Json:
+    """Each level has its blocks and then a step down. Only SDXL's kind of UNet also embeds the image's size."""
     numbers = [(int(block[1]), ".op." in name) for name in names if (block := re.match(r"input_blocks\.(\d+)\.", name))]
-    first_step = min((number for number, is_step in numbers if is_step), default=max(numbers)[0] + 1)
-    has_sizes = "label_emb.0.0.weight" in names
-    return {"layers_per_block": first_step - 1, "addition_embed_type": "text_time" if has_sizes else None}
+    first_step = min((number for number, is_step in numbers if is_step), default=max(numbers, default=(0,))[0] + 1)
+    added = "text_time" if "label_emb.0.0.weight" in names else None
+    return {"_class_name": _UNET, "layers_per_block": first_step - 1, "addition_embed_type": added}

@@ -1,6 +1,7 @@
 """The results of the `adapter` commands, for the terminal."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from rich.console import RenderableType
 
@@ -47,7 +48,8 @@ def show_rewrite(result: RewriteResult) -> Iterator[RenderableType]:
     source = " + ".join(name if weight == 1 else f"{weight:g} × {name}" for weight, name in terms)
     if result.fit:
         source = f"one adapter fitted to {wording.listing(result.adapters)}"
-    yield text(f"{done} {result.output}: {source}, {wording.size(result.size)}", "bold")
+    output = Path(result.output, result.file) if result.file else result.output
+    yield text(f"{done} {output}: {source}, {wording.size(result.size)}", "bold")
     ranks = sorted(module.rank for module in result.modules)
     error = f"{wording.percent(result.error)} of the change; worst {wording.percent(result.worst_error)}"
     if result.worst_error <= 1e-6:

@@ -36,13 +36,21 @@ def show_inspect(result: InspectResult) -> Iterator[RenderableType]:
         ("side files", wording.listing(result.files, 10)),
     ]
     if adapter := result.adapter:
-        options = [name for name in ("use_rslora", "use_dora", "lora_bias") if name in adapter.settings]
-        alpha = f"{adapter.settings.get('lora_alpha', 8)}{' and per module' * ('alpha_pattern' in adapter.settings)}"
+        settings, rank = adapter.settings, span(map(str, adapter.ranks)) if adapter.ranks else None
+        options = [name for name in ("use_rslora", "use_dora", "lora_bias") if settings.get(name)]
+        form, networks = adapter.format, None
+        if adapter.format != "peft":
+            form = ", ".join([form, *settings["kinds"]])
+            networks = ", ".join(f"{network} ({count:,})" for network, count in settings["networks"].items())
+        elif rank:
+            rank += f", alpha {settings.get('lora_alpha', 8)}{' and per module' if 'alpha_pattern' in settings else ''}"
         rows += [
-            ("base", adapter.base),
+            ("format", form),
+            ("base", adapter.base or settings.get("ss_base_model_version")),
+            ("networks", networks),
             ("task", adapter.task_type),
             ("modules", f"{adapter.modules:,}: {wording.listing(adapter.targets, 10)}" if adapter.modules else None),
-            ("rank", f"{span(map(str, adapter.ranks))}, alpha {alpha}" if adapter.ranks else None),
+            ("rank", rank),
             ("options", ", ".join(options)),
             ("stored whole", wording.listing(adapter.whole_tensors)),
         ]

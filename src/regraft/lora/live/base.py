@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from regraft.adapters.peft import hub_name
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.dequantise import quantisation_of
 from regraft.checkpoint.folders import open_checkpoint
@@ -57,7 +58,7 @@ class LiveBase:
     @property
     def hub_id(self) -> str | None:
         """Its name on the Hub, even if it was loaded by the path of its folder in the cache."""
-        return self._origin.checkpoint.sources[0].location.hub_id if self._origin else None
+        return hub_name(self._origin.checkpoint) if self._origin else None
 
     def binding(self, label: str | None, replaced: Collection[str]) -> Binding:
         states = (getattr(self.tensors[name], "quant_state", None) for name in sorted(self._quantised))

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from regraft import wording
 from regraft.adapters.adapter import Adapter, plan_folder, unwrapped
-from regraft.adapters.binding import scaling_faults
-from regraft.adapters.peft import PREFIX, PeftAdapter, peft_files
+from regraft.adapters.binding import config_edits
+from regraft.adapters.peft import BASE_NAME, PREFIX, PeftAdapter, peft_files
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.engine.digests import digest_files
 from regraft.errors import RegraftError, refuse_if
@@ -85,7 +85,7 @@ class AdapterRecord:
                 f"{adapter.label} is not bound to a base. Bind it to its own with `regraft adapter bind`."
             )
         require_as_written(adapter)
-        refuse_if(scaling_faults(adapter), f"{adapter.label} is not as it was saved")
+        refuse_if(config_edits(adapter), f"{adapter.label} is not as it was saved")
         tensors = {key.removeprefix(PREFIX): Reader().whole(value) for key, value in adapter.tensors.items()}
         schema = adapter.sidecar.live or _schema_from_files(adapter)
         refuse_if(validation.tensor_problems(schema, tensors), f"{adapter.label} is damaged")
@@ -221,7 +221,7 @@ def _config_of(inventory: Inventory, hub_id: str | None) -> Json:
     config: Json = json.loads(json.dumps(inventory.config.to_dict(), default=plain)) | {"inference_mode": True}
     config.pop("runtime_config", None)
     if hub_id:
-        config["base_model_name_or_path"] = hub_id
+        config[BASE_NAME] = hub_id
     # A scale that was set on the live layer is not in the config, and stock PEFT would not know of it.
     stated = read_peft_config(config, "The adapter's config")
     rescaled = {

@@ -216,7 +216,7 @@ def _culprit(place: str, value: Any) -> tuple[str, object]:
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
     for key, item in items:
         try:
-            _round_trip(item)
+            _round_trip(_without_numpy(item))
         except _UNREADABLE:
             return _culprit(f"{place}[{key!r}]", item)
     return place, value
