@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from regraft.commands.extract import extract
     from regraft.commands.inspect import inspect
     from regraft.commands.merge import merge
+    from regraft.commands.moe import moe
     from regraft.commands.quantize import quantize
     from regraft.commands.report import report
     from regraft.commands.sae import sae_bank, sae_scan, sae_score, sae_show
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from regraft.lora.live.training import TrainingState
     from regraft.lora.results import ApplyResult, BindResult, CheckResult, ConvertResult, ExtractResult, RewriteResult
     from regraft.merging.methods.registry import merge_method
+    from regraft.merging.moe.results import MoeResult
     from regraft.merging.results import MergeResult
     from regraft.quantizing.results import QuantizeResult
     from regraft.sae.dataset import Bank
@@ -59,6 +61,7 @@ __all__ = [
     "ExtractResult",
     "InspectResult",
     "MergeResult",
+    "MoeResult",
     "QuantizeResult",
     "RegraftError",
     "ReportResult",
@@ -86,6 +89,7 @@ __all__ = [
     "inspect",
     "merge",
     "merge_method",
+    "moe",
     "quantize",
     "report",
     "sae_bank",
@@ -110,6 +114,7 @@ _HOMES = {
     "commands.extract": ["extract"],
     "commands.inspect": ["inspect"],
     "commands.merge": ["merge"],
+    "commands.moe": ["moe"],
     "commands.quantize": ["quantize"],
     "commands.report": ["report"],
     "commands.sae": ["sae_bank", "sae_scan", "sae_score", "sae_show"],
@@ -123,6 +128,7 @@ _HOMES = {
     "lora.live.training": ["TrainingState"],
     "lora.results": ["ApplyResult", "BindResult", "CheckResult", "ConvertResult", "ExtractResult", "RewriteResult"],
     "merging.methods.registry": ["merge_method"],
+    "merging.moe.results": ["MoeResult"],
     "merging.results": ["MergeResult"],
     "quantizing.results": ["QuantizeResult"],
     "sae.dataset": ["Bank"],

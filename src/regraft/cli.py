@@ -19,7 +19,7 @@ from regraft.options import COMMANDS, Argument, Command, Option, Switch
 
 FAULT_FOUND, REFUSED, INTERRUPTED = 1, 2, 130
 _ORDER = (
-    *("extract", "apply", "merge", "calibrate", "soup", "transplant", "audit", "quantize"),
+    *("extract", "apply", "merge", "moe", "calibrate", "soup", "transplant", "audit", "quantize"),
     *("inspect", "diff", "compare", "verify", "report"),
     *("adapter bind", "adapter check", "adapter combine", "adapter resize", "adapter convert"),
     *("sae scan", "sae bank", "sae score", "sae show"),

@@ -11,28 +11,46 @@ from regraft.formats.jsonfiles import Json
 from regraft.inputs import Model
 from regraft.merging.parents import Parents
 
+_RECEIPT = "`regraft.json` is its receipt: `regraft verify` checks the files against it"
+
 
 def model_card(
     method: str, parents: Parents, typed: Mapping[str, str], recipe: str, config: Json, fit: FitReport | None
 ) -> bytes:
-    models = {name: parents.models[name] for name in parents.merged}
-    hub_ids = [source.location.hub_id for model in models.values() for source in model.sources]
-    about: Json = {"tags": ["merge", "regraft"]}
+    closing = [
+        *(_fit_section(fit, _public_names(parents, typed)) if fit else ()),
+        f"{_RECEIPT}, and `regraft merge` repeats the merge from it.\n",
+    ]
+    return _card(f"A merge by {_code(method)}", ["merge"], parents, typed, recipe, config, closing)
+
+
+def mixture_card(parents: Parents, typed: Mapping[str, str], recipe: str, config: Json) -> bytes:
+    return _card("A mixture of experts", ["merge", "moe"], parents, typed, recipe, config, [f"{_RECEIPT}.\n"])
+
+
+def _card(
+    title: str,
+    tags: list[str],
+    parents: Parents,
+    typed: Mapping[str, str],
+    recipe: str,
+    config: Json,
+    closing: list[str],
+) -> bytes:
+    hub_ids = [source.location.hub_id for name in parents.merged for source in parents.models[name].sources]
+    about: Json = {"tags": [*tags, "regraft"]}
     if any(hub_ids):
         about["base_model"] = list(dict.fromkeys(filter(None, hub_ids)))
     if "model_type" in config:
         about["library_name"] = "transformers"
-    shown = {name: _code(_public_name(model, typed[name])) for name, model in models.items()}
-    fence = _fence(recipe, 3)
+    shown, fence = _public_names(parents, typed), _fence(recipe, 3)
     lines = [
         f"---\n{yaml.safe_dump(about)}---\n",
-        f"# A merge by {_code(method)}\n",
+        f"# {title}\n",
         "regraft made this model from:\n",
         *(f"- {label} (the base)" if name == parents.base else f"- {label}" for name, label in shown.items()),
         f"\n## Recipe\n\n{fence}yaml\n{recipe.rstrip()}\n{fence}\n",
-        *(_fit_section(fit, shown) if fit else ()),
-        "`regraft.json` is its receipt: `regraft verify` checks the files against it, and `regraft merge` repeats the "
-        "merge from it.\n",
+        *closing,
     ]
     return "\n".join(lines).encode(errors="replace")
 
@@ -48,6 +66,10 @@ def _fit_section(fit: FitReport, shown: Mapping[str, str]) -> Iterator[str]:
         figures = f"{final.divergence:.3g}, and {plain.divergence:.3g} before the fit"
         yield f"- The {measure} from {shown[text.teacher]} on its held-out text is {figures}."
     yield ""
+
+
+def _public_names(parents: Parents, typed: Mapping[str, str]) -> dict[str, str]:
+    return {name: _code(_public_name(parents.models[name], typed[name])) for name in parents.merged}
 
 
 def _public_name(model: Model, typed: str) -> str:

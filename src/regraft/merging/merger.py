@@ -20,7 +20,7 @@ from regraft.merging.recipes.problems import RecipeProblems
 from regraft.merging.recipes.recipe import Recipe
 from regraft.merging.recipes.request import MergeOptions, MergeRequest
 from regraft.merging.recipes.stages import parse_stages
-from regraft.options import SELF, PathLike, parse_dtype
+from regraft.options import PathLike, parse_dtype
 from regraft.tensors.value import Stored, Value
 from regraft.workspace import Workspace
 
@@ -46,7 +46,7 @@ class Merger:
     def texts(self) -> dict[str, str]:
         """It has each model's `text:`, as `self` or as a path from the working folder."""
         texts = {source.model: source.text for part in self.recipe.slices for source in part.sources if source.text}
-        return {model: text if text == SELF else self.names.existing(text) or text for model, text in texts.items()}
+        return {model: self.names.text(text) for model, text in texts.items()}
 
     def parse(self, data: object) -> Recipe:
         """Read another recipe for some or all of the same models, given as plain data."""

@@ -10,7 +10,7 @@ from regraft.checkpoint.locations import split_stack
 from regraft.inputs import Model, open_adapter, open_models
 from regraft.merging.merged import unrounded
 from regraft.merging.recipes.recipe import Recipe
-from regraft.options import PathLike
+from regraft.options import SELF, PathLike
 from regraft.workspace import Workspace
 
 
@@ -40,6 +40,10 @@ class ModelNames:
         """Find a file or a folder that the recipe names."""
         places = (path, *(os.path.join(folder, path) for folder in self.folders)) if path else ()  # noqa: PTH118
         return next((place for place in places if os.path.exists(os.path.expanduser(place))), None)  # noqa: PTH110, PTH111
+
+    def text(self, given: str) -> str:
+        """Return a `text` entry as `self`, or as a path from the working folder."""
+        return given if given == SELF else self.existing(given) or given
 
     def _resolve_part(self, part: str) -> str:
         if part in self.stages:

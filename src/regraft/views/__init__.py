@@ -22,6 +22,7 @@ VIEWS = {
     "adapter combine": "adapters.show_rewrite",
     "adapter resize": "adapters.show_rewrite",
     "merge": "merging.show_merge",
+    "moe": "moe.show_moe",
     "calibrate": "calibration.show_calibrate",
     "soup": "calibration.show_soup",
     "transplant": "vocab.show_transplant",

@@ -19,7 +19,7 @@ def fit_report(
     for number, (teacher, final) in enumerate(zip(teachers, report.final.scores, strict=True)):
         others = [row[number].divergence for other, row in enumerate(scores) if other != number]
         text = teacher.text
-        if evidence := _evidence_of_loss(teacher, final, others, is_embedding):
+        if evidence := evidence_of_loss(teacher, final, others, is_embedding):
             remedy = "Give it more text with --base-text." if text.is_base else "Give it more text, or more --weights."
             warnings.append(f"The merge has lost the skill of {text.model}: {evidence}. {remedy}")
         texts.append(
@@ -38,7 +38,7 @@ def fit_report(
     return report.model_copy(update={"texts": texts}), warnings
 
 
-def _evidence_of_loss(teacher: Teacher, final: SkillScore, others: Sequence[float], is_embedding: bool) -> str | None:
+def evidence_of_loss(teacher: Teacher, final: SkillScore, others: Sequence[float], is_embedding: bool) -> str | None:
     """`others` are the divergences on this text of the teachers that lack the skill."""
     own = teacher.own.exact if teacher.has_short_answers else None
     if own and final.exact is not None and final.exact < _LOST_EXACT_SHARE * own:

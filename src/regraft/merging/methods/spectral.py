@@ -129,7 +129,8 @@ def _least_interference(changes: list[Tensor], full_rank: int, time: float) -> T
         gram += inputs
     rates, basis = torch.linalg.eigh(gram)
     steps = (-torch.expm1(-time * rates) / rates).where(rates > _NULL / 10 * rates[-1], 0)
-    return start + descent @ basis * steps @ basis.T
+    moved: Tensor = descent @ basis * steps @ basis.T
+    return start + moved
 
 
 def _svd(matrix: Tensor, most: int | None = None, largest: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,19 +1,16 @@
 """From a recipe's data to a `Recipe`."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from os import PathLike, fspath
-from typing import Any
 
 from regraft import wording
 from regraft.errors import RegraftError
 from regraft.merging.methods.registry import Method, find_method, methods
-from regraft.merging.recipes.document import Located, line_of
+from regraft.merging.recipes.document import line_of
+from regraft.merging.recipes.fields import Data, checked_keys, dtype_at, entries_at, parse_number, shown, text_of
 from regraft.merging.recipes.problems import RecipeProblems, nearest
 from regraft.merging.recipes.recipe import (
-    Number,
     Parameters,
     Recipe,
     RecipeModule,
@@ -24,9 +21,7 @@ from regraft.merging.recipes.recipe import (
     TokenRule,
 )
 from regraft.merging.templates import BUILT_IN
-from regraft.options import parse_dtype
 
-Data = Mapping[Any, Any]
 _LAYOUTS = ("models", "slices", "modules")
 _OF_A_MODEL = ("model", "parameters", "text")
 _TOP = (
@@ -41,6 +36,8 @@ def parse_recipe(
     """`resolve` gives one name to all the ways of writing a model. `repeats` lets a model be merged with itself."""
     if not isinstance(data, Mapping):
         raise RegraftError(problems.summary, ["A recipe holds keys and values, such as merge_method: linear."])
+    if "experts" in data and "merge_method" not in data:
+        raise RegraftError(problems.summary, ["It is the recipe of a mixture of experts. Run it with `regraft moe`."])
     name = data.get("merge_method")
     method = find_method(str(name))
     parser = _Parser(problems, method or methods()["linear"], resolve, repeats)
@@ -79,8 +76,8 @@ class _Parser:
             modules=tuple(modules),
             base=self.base,
             parameters=self.parameters(top),
-            dtype=self.dtype(top, "dtype"),
-            out_dtype=self.dtype(top, "out_dtype"),
+            dtype=dtype_at(self.problems, top, "dtype"),
+            out_dtype=dtype_at(self.problems, top, "out_dtype"),
             tokenizer=self.tokenizer(top),
             chat_template=self.chat_template(top),
             architectures=self.architectures,
@@ -89,18 +86,23 @@ class _Parser:
 
     def slices(self, parent: Data) -> tuple[RecipeSlice, ...]:
         if parent.get("models") is not None:
-            sources = [self.source(entry, sliced=False) for entry in self.entries(parent, "models")]
+            sources = [
+                self.source(entry, sliced=False) for entry in entries_at(self.problems, parent, "models", "model: PATH")
+            ]
             if self.base and self.base not in (source.model for source in sources):
                 sources.append(RecipeSource(self.base))
             return (self.checked(RecipeSlice(tuple(sources), self.base), line_of(parent, "models")),)
         parts = []
-        for entry in self.entries(parent, "slices"):
+        for entry in entries_at(self.problems, parent, "slices", "sources: ..."):
             fields = self.keys(entry, ("sources", "base_model", "parameters", "residual_weight"), "a key of a slice")
             if fields.get("residual_weight") is not None:
                 self.problems.warn(
                     f"{line_of(fields, 'residual_weight')}residual_weight has no effect, as in mergekit."
                 )
-            sources = [self.source(source, sliced=True) for source in self.entries(fields, "sources")]
+            sources = [
+                self.source(source, sliced=True)
+                for source in entries_at(self.problems, fields, "sources", "model: PATH")
+            ]
             part = RecipeSlice(tuple(sources), self.model(fields, "base_model") or self.base, self.parameters(fields))
             parts.append(self.checked(part, line_of(fields, "sources")))
         if parts and not any(source.layers for part in parts for source in part.sources):
@@ -147,10 +149,7 @@ class _Parser:
         source = RecipeSource(
             self.model(fields, "model") or "", self.parameters(fields, of_model=True), place=line_of(fields, "model")
         )
-        if isinstance(text := fields.get("text"), str | PathLike) and fspath(text):
-            source = replace(source, text=fspath(text))
-        elif text is not None:
-            self.problems.refuse(f"{line_of(fields, 'text')}text must be a file's path or self, not {_shown(text)}.")
+        source = replace(source, text=text_of(self.problems, fields))
         if not sliced:
             return source
         match fields.get("layer_range"):
@@ -158,7 +157,7 @@ class _Parser:
                 return replace(source, layers=range(start, stop), place=line_of(fields, "layer_range"))
         self.problems.refuse(
             f"{line_of(fields, 'layer_range')}layer_range must be [first, last + 1], such as [0, 8], "
-            f"not {_shown(fields.get('layer_range'))}."
+            f"not {shown(fields.get('layer_range'))}."
         )
         return replace(source, model="", layers=range(1))
 
@@ -186,7 +185,7 @@ class _Parser:
             value, revision = fields.get("path"), fields.get("revision")
         if isinstance(value, str | PathLike) and fspath(value):
             return fspath(value) + (f"@{revision}" if revision else "")
-        self.problems.refuse(f"{line_of(parent, key)}{key} must be a path or a Hub id, as text, not {_shown(value)}.")
+        self.problems.refuse(f"{line_of(parent, key)}{key} must be a path or a Hub id, as text, not {shown(value)}.")
         return ""
 
     def parameters(self, parent: Data, *, of_model: bool = False) -> Parameters:
@@ -217,22 +216,13 @@ class _Parser:
                 entry if isinstance(entry, Mapping) else {"value": entry}, ("filter", "value"), "a key here"
             )
             given, here = fields.get("value"), line_of(fields, "filter") or place
-            points = [_number(point) for point in (given if isinstance(given, list | tuple) else [given])]
+            points = [parse_number(point) for point in (given if isinstance(given, list | tuple) else [given])]
             if not points or None in points:
                 hint = " Write decimals with a point." if "," in str(given) and isinstance(given, str) else ""
-                self.problems.refuse(
-                    f"{here}{name} must be a number, true, false or a list, not {_shown(given)}.{hint}"
-                )
+                self.problems.refuse(f"{here}{name} must be a number, true, false or a list, not {shown(given)}.{hint}")
                 continue
             pattern = None if fields.get("filter") in (None, "*") else str(fields["filter"])
             yield Rule(pattern, tuple(point for point in points if point is not None), here)
-
-    def dtype(self, parent: Data, key: str) -> str | None:
-        try:
-            return parse_dtype({"half": "float16", "float": "float32"}.get(str(parent.get(key)), parent.get(key)))
-        except RegraftError as error:
-            self.problems.refuse(line_of(parent, key) + error.summary.replace("--dtype", key))
-            return None
 
     def tokenizer(self, top: Data) -> TokenizerRecipe | None:
         if top.get("tokenizer_source") is not None:
@@ -246,7 +236,7 @@ class _Parser:
         multiple = fields.get("pad_to_multiple_of")
         if multiple is not None and not (type(multiple) is int and 0 < multiple <= 1 << 20):
             place = line_of(fields, "pad_to_multiple_of")
-            self.problems.refuse(f"{place}pad_to_multiple_of must be a whole number from 1 up, not {_shown(multiple)}.")
+            self.problems.refuse(f"{place}pad_to_multiple_of must be a whole number from 1 up, not {shown(multiple)}.")
         tokens = self.keys(fields.get("tokens") or {}, None, "tokens", line_of(fields, "tokens"))
         rules = {token: self.token_rule(tokens, token) for token in tokens}
         return replace(self.tokenizer_from(fields, "source"), pad_to_multiple_of=multiple, tokens=rules)
@@ -262,9 +252,9 @@ class _Parser:
     def token_rule(self, tokens: Data, token: object) -> TokenRule:
         place = line_of(tokens, token)
         if not isinstance(token, str):
-            self.problems.refuse(f"{place}YAML reads this token as {_shown(token)}. Put it in quotes.")
+            self.problems.refuse(f"{place}YAML reads this token as {shown(token)}. Put it in quotes.")
         fields = self.keys(tokens[token] or {}, ("source", "force"), "a key of a token", place)
-        source, force = fields.get("source"), bool(_number(fields.get("force")))
+        source, force = fields.get("source"), bool(parse_number(fields.get("force")))
         if not (isinstance(source, Mapping) and "kind" in source):
             return TokenRule(self.model(fields, "source"), force=force)
         source = self.keys(source, ("kind", "model", "token", "token_id"), "a key of a token's source")
@@ -280,17 +270,9 @@ class _Parser:
         if str(template).lower() not in names:
             place = line_of(top, "chat_template")
             self.problems.refuse(
-                f"{place}{_shown(template)} is neither Jinja nor a template's name. {nearest(template, names)}"
+                f"{place}{shown(template)} is neither Jinja nor a template's name. {nearest(template, names)}"
             )
         return str(template).lower()
-
-    def entries(self, parent: Data, key: str) -> list[Data]:
-        value = parent.get(key)
-        if isinstance(value, list | tuple) and value and all(isinstance(entry, Mapping) for entry in value):
-            return list(value)
-        example = "- sources: ..." if key == "slices" else "- model: PATH"
-        self.problems.refuse(f"{line_of(parent, key)}{key} must be a list of entries such as `{example}`.")
-        return []
 
     def one_of(self, parent: Data, keys: tuple[str, ...]) -> str | None:
         given = [key for key in keys if parent.get(key) is not None]
@@ -299,29 +281,4 @@ class _Parser:
         return given[0] if given else None
 
     def keys(self, data: object, valid: tuple[str, ...] | None, what: str, place: str = "") -> Data:
-        """Require a mapping, and check its keys if some are `valid`."""
-        if not isinstance(data, Mapping):
-            self.problems.refuse(f"{place}Keys and values belong here, not {_shown(data)}.")
-            return {}
-        for key in data:
-            if valid and key not in valid:
-                is_misplaced = "parameters" in valid and key in self.method.parameters
-                hint = "It is a parameter, so move it under `parameters`." if is_misplaced else nearest(key, valid)
-                self.problems.refuse_unless_lenient(f"{line_of(data, key)}{key!r} is not {what}. {hint}")
-        for key, line in data.repeated if isinstance(data, Located) else ():
-            self.problems.refuse_unless_lenient(f"line {line}: {key} is given again, and only this one would count.")
-        return data
-
-
-def _number(value: object) -> Number | None:
-    """YAML 1.1 takes 1e-5 for text, and people put numbers in quotes."""
-    if str(value).lower() in ("true", "false"):
-        return str(value).lower() == "true"
-    with suppress(ValueError, OverflowError):
-        if isinstance(value, int | float | str) and math.isfinite(float(value)):
-            return float(value)
-    return None
-
-
-def _shown(value: object) -> str:
-    return "nothing" if value is None else f"{value!r:.80}"
+        return checked_keys(self.problems, data, valid, what, place, self.method.parameters)

@@ -125,6 +125,13 @@ class MergeRequest:
             folders = (folder, beside, str(Path(beside) / folder)) if folder else (beside,)
             request = cls._of_text(options.recipe, label, folders, path)
             return replace(request, allows_repeats=True, earlier=receipt, options=options)
+        return cls.of_yaml(argument)
+
+    @classmethod
+    def of_yaml(cls, argument: PathLike) -> "MergeRequest":
+        label, path = os.fspath(argument), Path(argument).expanduser()
+        if not path.is_file():
+            raise RegraftError(f"{label} is not a file. Give a recipe's file, in YAML.")
         folders = tuple(filter(None, [os.path.dirname(label)]))  # noqa: PTH120
         return cls._of_text(read_yaml_text(path, label), label, folders, path)
 
