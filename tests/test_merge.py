@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 import regraft
 from regraft import RegraftError
 from regraft.engine.digests import digest_of
+from regraft.merging.layout.layer_fields import Reordering
 from regraft.merging.merged import FusedTaskVectors
 from regraft.merging.merger import open_merger
 from regraft.merging.recipes.request import MergeOptions, MergeRequest
@@ -357,6 +358,25 @@ GLM |= {"moe_intermediate_size": 16, "first_k_dense_replace": 1}
 GEMMA4 = {"class_name": "Gemma4ForCausalLM", "num_hidden_layers": 4, "global_head_dim": 16, "sliding_window": 4}
 GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA4 |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8}
+SPELLINGS = {
+    "a step": ("qwen2-moe", {"decoder_sparse_step": 2}, {"decoder_sparse_step": 1, "mlp_only_layers": [0, 3]}),
+    "repeated patterns": (
+        "gpt-neox",
+        {"class_name": "GPTNeoForCausalLM", "attention_types": [[["global", "local"], 2]], "window_size": 4},
+        {"attention_types": [[["global", "local", "local", "global", "local"], 1]]},
+    ),
+    "a cycle": (
+        "llama",
+        {"class_name": "RecurrentGemmaForCausalLM", "lru_width": 32},
+        {"block_types": ["recurrent"] * 3 + ["attention", "recurrent"]},
+    ),
+    "a pattern of letters": (
+        "llama",
+        {"class_name": "NemotronHForCausalLM", "hybrid_override_pattern": "M*-M"} | MAMBA,
+        {"hybrid_override_pattern": "M**-M", "num_hidden_layers": 5, "layers_block_type": None},
+    ),
+}
 
 
 class TestWhatFollowsALayer:
@@ -378,15 +398,70 @@ class TestWhatFollowsALayer:
         shares = {plan.name: plan.parameters["t"] for plan in result.tensors}
         assert [shares[f"model.layers.{at}.mlp.up_proj.weight"] for at in range(3)] == [0, 1, 0]
 
-    def test_a_draft_head_is_no_stack(self, make, out):
+    @pytest.mark.parametrize(
+        "head", ["mtp.layers.0", "model.mtp_layers.0", "model.mtp.layers.0", "eagle_module.layers.1"]
+    )
+    def test_a_draft_head_stays_whole_by_any_name(self, make, out, head):
         a, b = make("a"), make("b", seed=1)
-        names = ("mtp.layers.0.mlp.up_proj.weight", "mtp.pre_fc_norm_embedding.weight")
+        names = (f"{head}.mlp.up_proj.weight", f"{head.partition('.layers')[0]}.embed_proj.weight")
         for number, folder in enumerate((a, b)):
-            head = {name: torch.full((4,), float(number)) for name in names}
-            tiny.edit_tensors(folder, lambda tensors, head=head: tensors | head)
+            tensors = {name: torch.full((4,), float(number)) for name in names}
+            tiny.edit_tensors(folder, lambda stored, tensors=tensors: stored | tensors)
         self.passthrough(out, *stacked(a, [0, 2]), *stacked(b, [1, 2]))
         assert len(tiny.load(out).model.layers) == 3
         assert_mean(out, b, names=names)
+
+    @pytest.mark.parametrize("name", SPELLINGS)
+    def test_a_repeated_layer_that_is_skipped_changes_nothing(self, make, out, name):
+        family, settings, expected = SPELLINGS[name]
+        a = make("a", family, **{"num_hidden_layers": 4} | settings)
+        if name == "a pattern of letters":  # As such models are published.
+            config = tiny.read_json(a / "config.json") | {"hybrid_override_pattern": "M*-M", "num_hidden_layers": 4}
+            del config["layers_block_type"]
+            (a / "config.json").write_text(json.dumps(config))
+        assert not self.passthrough(out, *stacked(a, [0, 2], [1, 4])).warnings
+        written = tiny.read_json(out / "config.json")
+        assert {field: written.get(field) for field in expected} == expected
+        model = tiny.load(out)
+        layers = next(part for part in model.modules() if isinstance(part, torch.nn.ModuleList))
+        layers[2].register_forward_hook(lambda _, given, made: given[:2] if isinstance(made, tuple) else given[0])
+        torch.testing.assert_close(*(one(**tiny.IDS, use_cache=False).logits for one in (model, tiny.load(a))))
+
+    def test_a_list_that_is_as_long_by_chance_stays(self, make, out):
+        a = make("a", class_name="FalconH1ForCausalLM", mlp_multipliers=[0.5, 2.0], mamba_d_ssm=128, mamba_d_state=4)
+        self.passthrough(out, *stacked(a, [1, 2], [0, 1]))
+        assert tiny.load(out).config.mlp_multipliers == [0.5, 2.0]
+
+    def test_a_period_that_no_longer_holds_is_named(self, make, out):
+        a = make("a", class_name="SmolLM3ForCausalLM", num_hidden_layers=4, no_rope_layer_interval=2)
+        assert not self.passthrough(out, *stacked(a, [0, 4], [2, 4])).warnings
+        assert said(self.passthrough(out, *stacked(a, [0, 2], [1, 4])).warnings, "no_rope_layer_interval")
+        assert tiny.load(out).config.no_rope_layers == [1, 0, 0, 1, 0]
+
+    def test_a_scale_that_depends_on_the_place_is_named(self, make, out):
+        a = make("a", "gpt2", scale_attn_by_inverse_layer_idx=True)
+        assert said(self.passthrough(out, *stacked(a, [1, 2], [0, 1])).warnings, "runs otherwise", "scaling")
+
+    @pytest.mark.parametrize(
+        ("before", "after"),
+        [
+            ({"ple_layer_ids": [2, 4]}, {"ple_layer_ids": [2, 3, 5]}),
+            ({"kv_source_layers": [0, 1, 1, 3]}, {"kv_source_layers": [0, 1, 2, 2, 4]}),
+            ({"moe_layers_enum": "1,3,4"}, {"moe_layers_enum": "1,2,4,5"}),
+            ({"compress_ratios": [0, 4, 128, 4, 9]}, {"compress_ratios": [0, 4, 4, 128, 4, 9]}),
+            ({"moe_layer_end_index": 2, "num_hash_layers": 1}, {"moe_layer_end_index": 3, "num_hash_layers": 1}),
+            ({"per_layer_config": {"01": "x", "04": "y"}}, {"per_layer_config": {"1": "x", "2": "x", "5": "y"}}),
+            (
+                {"linear_attn_config": {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "head_dim": 8}},
+                {"linear_attn_config": {"kda_layers": [1, 2, 3, 4], "full_attn_layers": [5], "head_dim": 8}},
+            ),
+            ({"eos_token_id": [0, 1, 2, 3], "vision_config": {"depth": 4, "fullatt_block_indexes": [1]}}, {}),
+        ],
+        ids=lambda fields: next(iter(fields), "nothing"),
+    )
+    def test_other_spellings_follow(self, before, after):
+        reordering = Reordering([("a", layer) for layer in (0, 1, 1, 2, 3)], {"a": 4}, "a", drafts=1)
+        assert reordering.changes({"a": before}) == after
 
     def test_a_count_of_first_layers_follows(self, make, out):
         a = make("a", **GLM)

@@ -67,7 +67,7 @@ def is_layer_count(field: str) -> bool:
 
 def stated_depths(config: Json) -> set[int]:
     """Return the numbers of layers that a config gives its stacks, in any section."""
-    depths = {value for field, value in config.items() if is_layer_count(field) and type(value) is int}
+    depths = {value for field, value in config.items() if type(value) is int and is_layer_count(str(field))}
     return depths.union(*(stated_depths(value) for value in config.values() if isinstance(value, dict)))
 
 

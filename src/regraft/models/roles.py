@@ -113,15 +113,21 @@ PROJECTOR = re.compile(r"(^|\.)(multi_modal_projector|mm_projector|connector|mer
 VISION = re.compile(r"(^|\.)(vision_\w+|visual)\.")
 AUDIO = re.compile(r"(^|\.)audio_\w+\.")
 DRAFT = re.compile(r"(^|\.)(mtp|nextn|draft|medusa)(_\w+)?\.")
-_DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
+_DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "mtp_num_layers")
+
+
+def draft_depth(config: Json) -> int:
+    """The number of layers that a config gives its draft head."""
+    counts = (text_field(config, field) for field in _DRAFT_COUNTS)
+    return next((count for count in counts if type(count) is int and count > 0), 0)
 
 
 def draft_tensors(checkpoint: Checkpoint) -> set[str]:
     """Find a draft head for speculative decoding: by its name, or as the layers after those that the config counts."""
     count, depths = text_field(checkpoint.config, "num_hidden_layers"), depths_of(checkpoint.tensors)
-    extra = next(filter(None, (text_field(checkpoint.config, field) for field in _DRAFT_COUNTS)), None)
+    extra = draft_depth(checkpoint.config)
     drafts = set(filter(DRAFT.search, checkpoint.root_tensors))
-    if type(count) is int and type(extra) is int:
+    if type(count) is int:
         places = layers_of(checkpoint.tensors).items()
         drafts |= {name for name, place in places if count <= place.layer < depths[place.stack] == count + extra}
     return drafts

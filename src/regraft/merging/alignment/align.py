@@ -54,14 +54,13 @@ class Aligned:
     def draft_layers(self, name: str) -> set[str]:
         """Return the tensors that are numbered as layers, and lie beyond those that the model runs."""
         model = self.models[name]
-        stated, depths = stated_depths(model.config), depths_of(model.tensors)
-        # Asking the class takes seconds, so that is left to a stack which the config does not explain.
-        suspects = {stack for stack, depth in depths.items() if DRAFT.search(stack) or (stated and depth not in stated)}
-        if not suspects:
-            return set()
+        depths, places = depths_of(model.tensors), layers_of(model.tensors)
+        # Asking the class takes seconds, so that is left out for a lone stack which the config explains.
+        stated = stated_depths(model.config)
+        if not stated or (len(depths) == 1 and stated.issuperset(depths.values()) and not draft_tensors(model)):
+            return places.keys() & draft_tensors(model)
         loaded = depths_of(model.tensors.keys() - self.unloaded(name))
-        places = layers_of(model.tensors).items()
-        return {key for key, place in places if place.stack in suspects and place.layer >= loaded.get(place.stack, 0)}
+        return {key for key, place in places.items() if DRAFT.search(key) or place.layer >= loaded.get(place.stack, 0)}
 
     def depth(self, name: str, stack: str) -> int:
         return depths_of(self.models[name].tensors.keys() - self.draft_layers(name)).get(stack, 0)

@@ -3,27 +3,25 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import is_layer_count, stated_depths, text_section_key
 from regraft.formats.jsonfiles import Json
 from regraft.merging.alignment.align import Aligned
+from regraft.merging.layout.layer_fields import Origins, Reordering
 from regraft.merging.recipes.problems import RecipeProblems
-from regraft.models.roles import AUDIO, VISION
-from regraft.tensors.names import layer_of, layers_of
+from regraft.models.roles import AUDIO, VISION, draft_depth
+from regraft.tensors.names import depths_of, layer_of, layers_of
 from regraft.tensors.value import Value
 
-Origins = list[tuple[str, int]]
-"""It has, for each layer of a stack, the model and the layer whose settings that layer takes."""
+if TYPE_CHECKING:
+    from regraft.models.classes import Classes
 
-_NOT_BY_LAYER = re.compile(r"architectures|token|mrope|_factor$|^out_|stage_names|^conv_|_sizes$|^depths$|^mtp_")
-_INDEXES = re.compile(r"layers$|(layer|block|visual)_(ids|indices|indexes)$|idxs?$")
-# These count the layers of one kind at the start or at the end of a stack.
-_FIRST_FEW = ("first_k_dense_replace", "num_dense_layers", "max_window_layers", "moe_layer_start_index")
-_LAST_FEW = ("num_kv_shared_layers",)
 _PER_LAYER = "per_layer"
+# Whether a layer stores its keys and values for later ones, or is dropped in training, does not change its output.
+_INERT = re.compile(r"store|drop")
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ def layer_tables(
     classes = aligned.work.classes
     architecture = classes.own(lead)
     longer = [(aligned.lead, min(layer, count - 1)) for layer in range(count + 1)]
-    deeper = classes.like(lead.with_config(_restacked_config(aligned, stack, longer, lead.config)), architecture)
+    deeper = classes.like(lead.with_config(_restacked_config(aligned, stack, longer, lead.config)[0]), architecture)
     if named and (architecture.unchecked or deeper.unchecked):
         problems.refuse(
             f"{wording.listing(named, 3)} may have a part for each layer, and without a class for {lead.label} those "
@@ -90,9 +88,12 @@ def restacked(
     if not moved or not output.config:
         return output
     for stack, origins in moved.items():
-        config = _restacked_config(aligned, stack, origins, output.config)
-        if len(origins) != aligned.depth(aligned.lead, stack) and len(origins) not in stated_depths(config):
-            problems.warn(f"The config states no number of layers for {stack}*. It now has {len(origins)}.")
+        config, periods = _restacked_config(aligned, stack, origins, output.config)
+        if periods:
+            problems.warn(
+                f"The layers no longer alternate as {wording.listing(periods)} says. transformers reads the config's "
+                "lists, which are right, but another runtime may not. Slices of whole periods keep both true."
+            )
         output = output.with_config(config)
     _check_against_class(aligned, moved, output, problems)
     return output
@@ -102,26 +103,53 @@ def _is_moved(origins: Origins, count: int) -> bool:
     return [layer for _, layer in origins] != list(range(count))
 
 
-def _restacked_config(aligned: Aligned, stack: str, origins: Origins, config: Json) -> Json:
-    # A list that the file leaves out is made by the layers' numbers, and these have changed.
-    full = {name: aligned.work.classes.normalised(aligned.models[name]) for name in (aligned.lead, *dict(origins))}
+def _restacked_config(aligned: Aligned, stack: str, origins: Origins, config: Json) -> tuple[Json, list[str]]:
+    """Return the new config, and those of its fields that give a period which the layers no longer have."""
+    classes, lead = aligned.work.classes, aligned.models[aligned.lead]
+    models = {name: aligned.models[name] for name in (aligned.lead, *dict(origins))}
+    full = {name: classes.normalised(model) for name, model in models.items()}
     key = _section_for(stack, full[aligned.lead])
-    sections = {name: content.get(key, {}) if key else content for name, content in full.items()}
-    depths = {name: aligned.depth(name, stack) for name in full}
-    # An older file may have at its top what the class now keeps in a section, or have it in both places.
-    is_nested = key is not None and isinstance(config.get(key), dict)
-    stated = config[key] if key and is_nested else config
-    changes = _counts(stack, stated | sections[aligned.lead], depths[aligned.lead], len(origins))
-    for field, value in sections[aligned.lead].items():
-        values = {name: section.get(field, value) for name, section in sections.items()}
-        if (field in stated or not isinstance(value, dict)) and not _NOT_BY_LAYER.search(field):
-            new = _following(field, values, depths, origins, aligned.lead)
-            if new is not None and new != stated.get(field):
-                changes[field] = new
-    if not (key and is_nested):
-        return config | changes
-    repeated = {field: new for field, new in changes.items() if field in stated and config.get(field) == stated[field]}
-    return config | {key: stated | changes} | (repeated if key == text_section_key(config) else {})
+    # The class makes the lists that a file leaves out, and a file may have spellings that the class does not keep.
+    sections = {
+        name: _section(full[name], key)
+        | {field: value for field, value in _section(model.config, key).items() if value}
+        for name, model in models.items()
+    }
+    stated, depths = _section(config, key), {name: aligned.depth(name, stack) for name in models}
+    reordering = Reordering(origins, depths, aligned.lead, draft_depth(lead.config))
+    changes = reordering.changes(sections, _fixed_lists(classes, lead, sections[aligned.lead]))
+    written = _counts(stack, stated | sections[aligned.lead], depths[aligned.lead], len(origins))
+    written |= {field: value for field, value in changes.items() if field in stated}
+    # Other runtimes may not take a field that the file did not have, so one is added only where the class needs it.
+    derived = _section(classes.normalised(lead.with_config(_with_fields(config, key, written))), key)
+    written |= {
+        field: value for field, value in changes.items() if value != derived.get(field) and not isinstance(value, dict)
+    }
+    periods = [field for field in reordering.broken_periods(sections[aligned.lead], changes) if field in stated]
+    return _with_fields(config, key, written), periods
+
+
+def _section(config: Json, key: str | None) -> Json:
+    """An older file may have at its top what the class now keeps in a section."""
+    return config[key] if key and isinstance(config.get(key), dict) else config
+
+
+def _with_fields(config: Json, key: str | None, fields: Json) -> Json:
+    """A text model's field that the file repeats at its top changes in both places."""
+    if (section := _section(config, key)) is config:
+        return config | fields
+    repeated = {field: new for field, new in fields.items() if field in section and config.get(field) == section[field]}
+    return config | {str(key): section | fields} | (repeated if key == text_section_key(config) else {})
+
+
+def _fixed_lists(classes: "Classes", model: Checkpoint, section: Json) -> frozenset[str]:
+    """Name the lists that do not have an entry for each layer in the class's default config."""
+    defaults = classes.normalised(model.with_config({"model_type": section.get("model_type")}))
+    depths = stated_depths(defaults)
+    lists = {field: value for field, value in defaults.items() if isinstance(value, list | tuple) and value}
+    return frozenset(
+        field for field, value in lists.items() if depths and len(value) not in depths and "layer" not in field
+    )
 
 
 def _section_for(stack: str, config: Json) -> str | None:
@@ -141,38 +169,6 @@ def _counts(stack: str, section: Json, old: int, new: int) -> Json:
     return counts | {field: new for field in counts if counts[field] == old and is_decoder == ("decoder" in field)}
 
 
-def _following(field: str, values: Mapping[str, Any], depths: Mapping[str, int], origins: Origins, lead: str) -> Any:
-    """Return a field's value for the new order of layers, or None if it says nothing of single layers."""
-    value = values[lead]
-    if field in _FIRST_FEW + _LAST_FEW and all(type(count) is int for count in values.values()):
-        if field in _FIRST_FEW:
-            among = [layer < values[name] for name, layer in origins]
-        else:
-            among = [layer >= depths[name] - values[name] for name, layer in reversed(origins)]
-        if among != sorted(among, reverse=True):
-            return None
-        return max(value, len(among)) if value > depths[lead] and all(among) else sum(among)
-    values = {name: theirs or type(value)() for name, theirs in values.items()} if value else {}
-    if isinstance(value, dict) and value and "layer" in field and all(str(key).isdecimal() for key in value):
-        by_layer = {(name, int(key)): entry for name, entries in values.items() for key, entry in entries.items()}
-        return {str(place): by_layer[origin] for place, origin in enumerate(origins) if origin in by_layer}
-    if not value or not (isinstance(value, list) or (isinstance(value, str) and "pattern" in field)):
-        return None
-    if _INDEXES.search(field) and _are_indexes(value, depths[lead]):
-        return [place for place, (name, layer) in enumerate(origins) if layer in values[name]]
-    # A list that is named for the layers may end with the entries of a draft head.
-    tail = value[depths[lead] :] if "layer" in field else value[:0]
-    if all(len(entries) == depths[name] + len(tail) for name, entries in values.items()):
-        entries = [*(values[name][layer] for name, layer in origins), *tail]
-        return "".join(entries) if isinstance(value, str) else entries
-    return None
-
-
-def _are_indexes(value: Any, count: int) -> bool:
-    are_layers = all(type(entry) is int and 0 <= entry < count for entry in value)
-    return are_layers and value == sorted(set(value)) and (len(value) != count or count > 2)
-
-
 def _check_against_class(
     aligned: Aligned, stacks: Mapping[str, Origins], output: Checkpoint, problems: RecipeProblems
 ) -> None:
@@ -183,6 +179,9 @@ def _check_against_class(
     before = view_of(runner, lead, classes.own(lead))
     if before.architecture.unchecked:
         problems.warn(f"transformers has no class for {lead.label}, so the new order of layers is unchecked.")
+        for stack, origins in stacks.items():
+            if len(origins) != aligned.depth(aligned.lead, stack) and len(origins) not in stated_depths(output.config):
+                problems.warn(f"The config states no number of layers for {stack}*. It now has {len(origins)}.")
         return
     try:
         architecture = classes.build(output, before.architecture.class_name)
@@ -198,7 +197,14 @@ def _check_against_class(
             f"{wording.listing(faulty, 3)} as it needs them. Keep such a layer in its place."
         )
         return
+    loaded = depths_of(output.tensors.keys() - after.unknown.keys())
     for stack, origins in stacks.items():
+        if loaded.get(stack, 0) != len(origins):
+            problems.refuse(
+                f"A {architecture.class_name} would load {loaded.get(stack, 0)} of the {len(origins)} layers of "
+                f"{stack}*, because regraft finds no field in the config that counts them. Keep their number."
+            )
+            continue
         names = (
             architecture.renamed(name) for name, place in layers_of(output.tensors).items() if place.stack == stack
         )
@@ -213,14 +219,14 @@ def _check_against_class(
 
 
 def _changed_switches(output: Any, models: Mapping[str, Any], stack: str, origins: Origins) -> Iterator[str]:
-    """Name the flags and modes of each layer's modules that are not those which the layer had in its own model."""
+    """Name the flags, modes and scales in each layer that are not those which it had in its own model."""
     modules = {name: dict(model.named_modules()) for name, model in models.items() if model is not None}
     for place, (name, layer) in enumerate(origins):
         for path, module in output.get_submodule(f"{stack}{place}").named_modules():
             original = modules.get(name, {}).get(f"{stack}{layer}.{path}".rstrip("."))
             for attribute, value in vars(module).items() if original is not None else ():
                 old = getattr(original, attribute, value)
-                is_switch = isinstance(value, bool | str) or "window" in attribute
-                # Whether a layer stores its keys and values for later ones does not change what it computes.
-                if is_switch and old != value and "store" not in f"{attribute} {old} {value}":
+                is_setting = any(isinstance(one, int | float | str) for one in (old, value))
+                is_number = type(value) is int and ("layer" in attribute or (old, value) == (layer, place))
+                if is_setting and not is_number and old != value and not _INERT.search(f"{attribute} {old} {value}"):
                     yield ".".join(filter(None, [f"{stack}{place}", path, attribute]))

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from regraft import wording
 from regraft.merging.alignment.align import Aligned
-from regraft.merging.layout.restack import LayerTable, Origins, layer_tables
+from regraft.merging.layout.layer_fields import Origins
+from regraft.merging.layout.restack import LayerTable, layer_tables
 from regraft.merging.recipes.problems import RecipeProblems, nearest
 from regraft.merging.recipes.recipe import Recipe, RecipeModule, RecipeSlice
 from regraft.models.roles import AUDIO, DRAFT, PROJECTOR, VISION, comes_before_layers, is_named_as_token_head
-from regraft.tensors.names import depths_of, is_in_component, layers_of
+from regraft.tensors.names import ancestors, depths_of, is_in_component, layers_of
 
 _NamesByModel = Mapping[str, list[str]]
 
@@ -96,12 +97,14 @@ def _sliced(
     in_stack = {name for name, place in layers_of(_union(claimed)).items() if place.stack == stack}
     outside = [name for name in _union(claimed) if name not in in_stack]
     tables = layer_tables(aligned, stack, origins, outside, problems, is_one_slice=len(module.slices) == 1)
+    draft_heads = _heads_around(depths_of(outside).keys() - {stack}, stack)
     for name in outside:
         if name in tables:
             for part, depth, taken in layers:
                 yield OutputTensor(name, module, part, (name,) * len(taken), depth, tables[name], taken)
         else:
-            is_before = comes_before_layers(name) and not (is_in_component(name) or DRAFT.search(name))
+            is_draft = DRAFT.search(name) or name.startswith(draft_heads)
+            is_before = comes_before_layers(name) and not (is_in_component(name) or is_draft)
             part = module.slices[0 if is_before else -1]
             yield OutputTensor(name, module, part, (name,) * len(part.sources))
 
@@ -137,6 +140,12 @@ def _draft_layers(
             for offset in range(max(extra) + 1):
                 yield part, 0.0, tuple(counts[source.model] + offset for source in part.sources)
             return
+
+
+def _heads_around(drafts: Iterable[str], stack: str) -> tuple[str, ...]:
+    """Return, as a prefix, the outermost module around each draft stack that does not hold the model's own layers."""
+    modules = ([f"{module}." for module in ancestors(draft)] for draft in drafts)
+    return tuple(next((module for module in around if not stack.startswith(module)), around[-1]) for around in modules)
 
 
 def _origin(part: RecipeSlice, layers: tuple[int, ...]) -> tuple[str, int]:
