@@ -27,9 +27,9 @@ from regraft.models import roles
 from regraft.quantizing import mixes
 from regraft.quantizing.encoders import ENCODERS
 from regraft.quantizing.export import TIED
-from regraft.quantizing.to_gguf import (
-    Conversion,
-    declared_conversion,
+from regraft.quantizing.mapping import (
+    GgufMapping,
+    declared_mapping,
     family_of,
     is_tied_copy,
     reason_to_drop,
@@ -49,18 +49,18 @@ _CHECKED_KEYS = ("attention.head_count", "attention.layer_norm_rms_epsilon", "ex
 _NAMED = tuple[tuple[str, Value], ...]
 
 
-def conversion_like(work: Workspace, model: Checkpoint, base: Checkpoint | None, template: GgufModel) -> Conversion:
+def mapping_like(work: Workspace, model: Checkpoint, base: Checkpoint | None, template: GgufModel) -> GgufMapping:
     """`base` is the model that the template was made from, if it is known. Otherwise the model must be near that."""
     reference, drift = base or model, 0 if base else _DRIFT
     summary = f"{template.label} is not a GGUF of {reference.label} that regraft can follow"
     family = family_of(model)
     is_declared = family is not None and family.architecture == template.architecture
     if is_declared:
-        conversion = declared_conversion(work, model)
-        routes = {name: route for name, route in conversion.routes.items() if name != HEAD or name in template.types}
+        mapping = declared_mapping(work, model)
+        routes = {name: route for name, route in mapping.routes.items() if name != HEAD or name in template.types}
     else:
         routes = _learned_routes(work, reference, template, drift)
-        conversion = _conversion_by(work, model, template, routes)
+        mapping = _mapping_by(work, model, template, routes)
     tensors = {name: value for name, value in template.tensors.items() if name not in ROPE_TABLES}
     comparable = {
         name: route.convert(reference.tensors)
@@ -78,14 +78,14 @@ def conversion_like(work: Workspace, model: Checkpoint, base: Checkpoint | None,
         )
         refuse_if([f"No mapping reproduces {wording.listing(wrong, 3)}. {remedy}"], summary)
     if not is_declared:
-        refuse_if(_unfollowed(work, model, base, template, conversion), summary)
+        refuse_if(_unfollowed(work, model, base, template, mapping), summary)
         if max(excess.values()) > 0:
             work.warnings.append(
                 f"{model.label} is up to {wording.percent(max(distances.values()))} from {template.label}, "
                 "so the mapping could not be proven, and most of its config was taken to be the same. "
                 "--base checks both."
             )
-    return conversion
+    return mapping
 
 
 def types_like(work: Workspace, template: GgufModel, routes: Mapping[str, Route]) -> dict[str, str]:
@@ -115,7 +115,7 @@ def _has_sources(checkpoint: Checkpoint, route: Route) -> bool:
     )
 
 
-def _conversion_by(work: Workspace, model: Checkpoint, template: GgufModel, routes: dict[str, Route]) -> Conversion:
+def _mapping_by(work: Workspace, model: Checkpoint, template: GgufModel, routes: dict[str, Route]) -> GgufMapping:
     used = {source for route in routes.values() for source in route.sources}
     depth = 1 + max((place.layer for name in template.types if (place := layer_of(name))), default=0)
     stated = families.with_usual_names(text_config(model)).get("num_hidden_layers")
@@ -131,14 +131,14 @@ def _conversion_by(work: Workspace, model: Checkpoint, template: GgufModel, rout
         for name in ROPE_TABLES
         if name in template.types and template.types[name].name == "F32"
     }
-    return Conversion({ARCHITECTURE: template.architecture} | fields, routes, tables, dropped)
+    return GgufMapping({ARCHITECTURE: template.architecture} | fields, routes, tables, dropped)
 
 
 def _unfollowed(
-    work: Workspace, model: Checkpoint, base: Checkpoint | None, template: GgufModel, conversion: Conversion
+    work: Workspace, model: Checkpoint, base: Checkpoint | None, template: GgufModel, mapping: GgufMapping
 ) -> Iterator[str]:
     """What a GGUF with the template's header and tensors would lose of the model."""
-    routes = conversion.routes.values()
+    routes = mapping.routes.values()
     if unlike := [source for route in routes if not _has_sources(model, route) for source in route.sources]:
         yield f"{model.label} lacks {wording.listing(unlike, 3)}, or has other shapes there."
     taken: dict[str, NDArray[np.bool_]] = {}
@@ -149,11 +149,9 @@ def _unfollowed(
             indexes = np.arange(len(rows)) if route.rows is None else indexes_of(route.rows) - first
             rows[indexes[(indexes >= 0) & (indexes < len(rows))]] = True
             first += len(rows)
-    if lost := [
-        name for name in model.tensors if name not in conversion.dropped and not np.all(taken.get(name, False))
-    ]:
+    if lost := [name for name in model.tensors if name not in mapping.dropped and not np.all(taken.get(name, False))]:
         yield f"It has no place for all of {wording.listing(lost, 3)}."
-    if EMBEDDING not in conversion.routes:
+    if EMBEDDING not in mapping.routes:
         yield "It has no token embedding."
 
     config = families.with_usual_names(text_config(model))

@@ -17,9 +17,10 @@ from regraft.inputs import Model
 from regraft.quantizing import mixes
 from regraft.quantizing.encoders import ENERGY, ERROR
 from regraft.quantizing.export import Export, Types
+from regraft.quantizing.mapping import declared_mapping
 from regraft.quantizing.results import COMPRESSED_TENSORS, HeldOut, QuantizedTensor, QuantizeResult
 from regraft.quantizing.survival import made_from_codes, widened
-from regraft.quantizing.to_gguf import GgufExport, declared_conversion, gguf_export
+from regraft.quantizing.to_gguf import GgufExport, gguf_export
 from regraft.tensors.spec import main_dtype
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
@@ -108,22 +109,22 @@ def _export_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: Q
     template, mix = request.template, request.to or _USUAL_MIX
     file_type: int = gguf.LlamaFileType["ALL_F32" if mix == "F32" else f"MOSTLY_{mix}"].value
     if template is None:
-        conversion = declared_conversion(work, checkpoint)
+        mapping = declared_mapping(work, checkpoint)
     else:
-        from regraft.quantizing.like import conversion_like, types_like
+        from regraft.quantizing.like import mapping_like, types_like
 
         base = work.load(request.base) if request.base else model.base if model.adapters else None
-        conversion = conversion_like(work, checkpoint, base, template)
-    types = mixes.types_in_mix(mix, {name: route.shape for name, route in conversion.routes.items()}, conversion.fields)
+        mapping = mapping_like(work, checkpoint, base, template)
+    types = mixes.types_in_mix(mix, {name: route.shape for name, route in mapping.routes.items()}, mapping.fields)
     if template and not (request.to or request.budget):
         types, file_type = (
-            types_like(work, template, conversion.routes),
+            types_like(work, template, mapping.routes),
             template.fields.get("general.file_type", file_type),
         )
     elif template and {stored.name for stored in template.types.values()} != {"F32"}:
         # llama.cpp computes with some matrices of some families only in fp32, and the template shows which.
         types |= {name: "F32" for name, stored in template.types.items() if name in types and stored.name == "F32"}
-    return gguf_export(work, checkpoint, conversion, file_type, template.fields if template else {}), types
+    return gguf_export(work, checkpoint, mapping, file_type, template.fields if template else {}), types
 
 
 def _with_text(
