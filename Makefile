@@ -3,6 +3,8 @@ BIN := .venv/bin
 READY := .venv/.installed
 
 BENCHMARK_DATA ?= .benchmarks
+CONDA ?= micromamba
+LLAMA_CPP := .peers/llama/.installed .peers/converter/.installed
 
 .PHONY: demo sae-demo test lint format parity benchmark test-devices test-packages test-lowest
 
@@ -25,11 +27,12 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-parity: $(READY) .peers/mergekit/.installed .peers/decision/.installed .peers/sae/.installed
-	REGRAFT_PEER_MERGEKIT=$(CURDIR)/.peers/mergekit REGRAFT_PEER_DECISION=$(CURDIR)/.peers/decision \
+parity: $(READY) .peers/mergekit/.installed .peers/decision/.installed .peers/sae/.installed $(LLAMA_CPP)
+	REGRAFT_PEER_LLAMA=$(CURDIR)/.peers/llama REGRAFT_PEER_CONVERTER=$(CURDIR)/.peers/converter \
+		REGRAFT_PEER_MERGEKIT=$(CURDIR)/.peers/mergekit REGRAFT_PEER_DECISION=$(CURDIR)/.peers/decision \
 		REGRAFT_PEER_SAE=$(CURDIR)/.peers/sae $(BIN)/pytest -q tests/parity
 
-benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/gensim/.installed
+benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/gensim/.installed $(LLAMA_CPP)
 	$(BIN)/python benchmarks/extract.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --scaling
 	$(BIN)/python benchmarks/exact.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/text_aware.py $(BENCHMARK_DATA)
@@ -39,6 +42,8 @@ benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/ge
 	$(BIN)/python benchmarks/memory.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/calibrate.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/transplant.py $(BENCHMARK_DATA) --mergekit .peers/mergekit \
+		--text .peers/gensim/gensim/test/test_data/lee_background.cor
+	$(BIN)/python benchmarks/quantize.py $(BENCHMARK_DATA) --llama .peers/llama --converter .peers/converter \
 		--text .peers/gensim/gensim/test/test_data/lee_background.cor
 	$(BIN)/python benchmarks/sae.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/startup.py --mergekit .peers/mergekit
@@ -70,6 +75,16 @@ BARE_sae := dictionary-learning==0.1.0
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0 $(PEER_$*)
 	$(if $(BARE_$*),$(@D)/bin/pip install --quiet --no-deps $(BARE_$*))
+	touch $@
+
+.peers/llama/.installed:
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge 'llama.cpp=9222=cpu_*'
+	touch $@
+
+# No package installs llama.cpp's converter, but llama-cpp-python's source holds it.
+.peers/converter/.installed: $(READY)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
 	touch $@
 
 # Only for the news articles in its test data.

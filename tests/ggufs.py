@@ -95,3 +95,13 @@ def write(path, fields, tensors, type_name="F32"):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+ADAPTERS = {
+    "llama": {"target_modules": ["q_proj", "k_proj", "down_proj", "embed_tokens", "lm_head"], "use_rslora": True}
+    | {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"down_proj": 3}},
+    "gpt2": {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True},
+    "phi3": {"target_modules": ["qkv_proj", "gate_up_proj"]},
+    "mixtral": {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+}
+"""LoRAs whose scales or layouts llama.cpp does not share with PEFT."""

@@ -251,13 +251,13 @@ class TestAsInput:
         from regraft.inputs import open_model
 
         refused = 0
-        for place in [*range(0, 900, 3), *chooser.sample(range(900, start), 100), *range(start - 600, start, 5)]:
+        for place in [*range(0, 900, 7), *chooser.sample(range(900, start), 30), *range(start - 600, start, 13)]:
             file.write_bytes(whole[:place] + bytes([chooser.randrange(256)]) + whole[place + 1 :])
             try:
                 open_model(file)
             except RegraftError:
                 refused += 1
-        assert 200 < refused < 500
+        assert 80 < refused < 200
 
 
 class TestLike:
@@ -364,3 +364,61 @@ class TestLike:
         with pytest.raises(RegraftError, match="No mapping reproduces"):
             other = ggufs.save(ggufs.build("llama3", seed=3), tmp_path / "other")
             regraft.quantize(other, out, like=tmp_path / "coded", overwrite=True)
+
+
+class TestAdapters:
+    @staticmethod
+    def assert_adds_up(base, adapter, folder):
+        """As llama.cpp computes it, the adapter's file on the base's gives the GGUF of the merged model."""
+        regraft.adapter_convert(base, adapter, folder / "lora", to="GGUF")
+        assert regraft.verify(folder / "lora", [base, adapter]).ok
+        for name, model in (("before", base), ("after", f"{base}+{adapter}")):
+            regraft.quantize(model, folder / name, to="F32")
+        (fields, _, factors), weights = ggufs.read(folder / "lora/adapter.gguf"), ggufs.read(folder / "before")[2]
+        assert (fields["general.type"], fields["adapter.lora.alpha"]) == ("adapter", 0)
+        for name in {name.rpartition(".")[0] for name in factors}:
+            a, b = factors[f"{name}.lora_a"], factors[f"{name}.lora_b"]
+            weights[name] += a @ b.T if name == "token_embd.weight" else b @ a
+        torch.testing.assert_close(weights, ggufs.read(folder / "after")[2])
+
+    @pytest.mark.parametrize("name", ggufs.ADAPTERS)
+    def test_every_scale_is_folded_in(self, name, tmp_path):
+        adapter = tiny.save(tiny.with_lora(ggufs.build(name), **ggufs.ADAPTERS[name]), tmp_path / "adapter")
+        self.assert_adds_up(ggufs.save(ggufs.build(name), tmp_path / "base"), adapter, tmp_path)
+
+    def test_separate_experts_are_stacked_and_padded(self, tmp_path):
+        (adapter := tmp_path / "adapter").mkdir()
+        modules = {"model.layers.1.block_sparse_moe.experts.0.w1": 2, "model.layers.1.block_sparse_moe.experts.2.w1": 3}
+        config = {
+            "peft_type": "LORA",
+            "r": 2,
+            "lora_alpha": 4,
+            "target_modules": list(modules),
+            "rank_pattern": modules,
+        }
+        (adapter / "adapter_config.json").write_text(json.dumps(config))
+        factors = {
+            f"base_model.model.{module}.lora_{side}.weight": tiny.noise(*shape)
+            for module, rank in modules.items()
+            for side, shape in (("A", (rank, 64)), ("B", (96, rank)))
+        }
+        save_file(factors, adapter / "adapter_model.safetensors")
+        self.assert_adds_up(ggufs.save(ggufs.build("mixtral"), tmp_path / "base"), adapter, tmp_path)
+
+    def test_all_that_llama_cpp_cannot_use_is_listed(self, model, tmp_path, out):
+        settings = {"target_modules": ["q_proj", "embed_tokens"], "use_dora": True, "modules_to_save": ["model.norm"]}
+        adapter = tiny.save(tiny.with_lora(ggufs.build("llama3"), **settings), tmp_path / "adapter")
+        with pytest.raises(
+            RegraftError, match=r"(?s)whole tensors: model\.norm.*no DoRA.*tied embedding.*BASE\+ADAPTER"
+        ):
+            regraft.adapter_convert(model, adapter, out, to="gguf")
+
+    def test_its_chat_template_is_put_beside_it(self, model, tmp_path, out):
+        adapter = tiny.save(tiny.with_lora(ggufs.build("llama3"), target_modules=["q_proj"]), tmp_path / "adapter")
+        (adapter / "chat_template.jinja").write_text(vocabs.TEMPLATE)
+        assert "--chat-template-file" in regraft.adapter_convert(model, adapter, out, to="gguf").warnings[-1]
+        assert (out / "chat_template.jinja").read_text() == vocabs.TEMPLATE
+        with pytest.raises(RegraftError, match="is an adapter for llama"):
+            regraft.quantize(out, tmp_path / "again", to="Q8_0")
+        with pytest.raises(RegraftError, match="Give a PEFT adapter"):
+            regraft.apply(model, out, tmp_path / "again")

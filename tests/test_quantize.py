@@ -161,7 +161,7 @@ def test_values_that_a_type_cannot_hold(model, out, to, value):
         ({"to": "Q3_K_M"}, "must be one of Q4_0"),
         ({"to": "fp8", "budget": "1GB"}, "does not go with --to fp8"),
         ({"to": "w4a16", "like": "a.gguf"}, "does not go with --to w4a16"),
-        ({"to": "Q8_0", "base": "a"}, "needs --like"),
+        ({"to": "Q8_0", "base_as": "nf4"}, r"model\+ADAPTER"),
         ({"budget": "10KB"}, r"needs --budget \d+(\.\d)?KB"),
     ],
 )
@@ -265,6 +265,21 @@ class TestChangesToDequantisedWeights:
         regraft.quantize(model, tmp_path / "coded", to="Q4_0")
         regraft.apply(tmp_path / "coded", self.adapter(tmp_path / "adapter", 0.5), tmp_path / "merged")
         assert "was made from quantised weights" in regraft.quantize(tmp_path / "merged", out, to="Q4_0").warnings[-1]
+        result = regraft.quantize(tmp_path / "merged", out, to="Q4_0", base=tmp_path / "coded", overwrite=True)
+        assert "of the change to 2 tensors would survive" in result.warnings[-1]
+        with pytest.raises(RegraftError, match="no use without --like"):
+            regraft.quantize(tmp_path / "merged", out, to="Q4_0", base=model, overwrite=True)
+
+    def test_a_recipe_is_measured_from_its_quantised_parent(self, model, tmp_path, out):
+        regraft.quantize(model, tmp_path / "coded", to="Q4_0")
+        parents = [
+            {"model": str(parent), "parameters": {"weight": weight}}
+            for parent, weight in ((tmp_path / "coded", 0.5), (model, 0.5))
+        ]
+        (tmp_path / "recipe.yaml").write_text(json.dumps({"merge_method": "linear", "models": parents}))
+        result = regraft.quantize(tmp_path / "recipe.yaml", out, to="Q4_0")
+        assert "would survive" in result.warnings[-1]
+        assert all(tensor.surviving >= 0.9 for tensor in result.tensors if tensor.type != "F32")
 
 
 class TestCompressedTensors:
@@ -317,3 +332,23 @@ def test_a_recipe_is_merged_as_it_is_quantised(model, tmp_path, out):
     regraft.quantize(recipe, out, to="Q5_0")
     torch.testing.assert_close(ggufs.read(out)[2], ggufs.read(tmp_path / "stepwise")[2], atol=0, rtol=0)
     assert regraft.verify(out, [recipe, model, other]).ok
+
+
+def test_a_qlora_goes_onto_the_base_as_it_was_trained(model, tmp_path, out):
+    adapter = tiny.save(tiny.with_lora(ggufs.build("llama3"), target_modules=["q_proj"]), tmp_path / "adapter")
+    regraft.apply(model, adapter, tmp_path / "merged", base_as="nf4")
+    regraft.quantize(tmp_path / "merged", tmp_path / "stepwise", to="Q8_0")
+    regraft.quantize(f"{model}+{adapter}", out, to="Q8_0", base_as="NF4")
+    torch.testing.assert_close(ggufs.read(out)[2], ggufs.read(tmp_path / "stepwise")[2], atol=0, rtol=0)
+
+
+def test_a_fine_tune_keeps_its_chat_template_through_extract_and_apply(tmp_path, out):
+    tokenizer = vocabs.donors()
+    tuned = ggufs.save(tiny.plant(ggufs.build("llama3"), "q_proj"), tmp_path / "tuned", tokenizer)
+    tokenizer.chat_template, tokenizer.eos_token = None, "<|begin|>"
+    base = ggufs.save(ggufs.build("llama3"), tmp_path / "base", tokenizer)
+    regraft.extract(base, tuned, tmp_path / "adapter")
+    regraft.apply(base, tmp_path / "adapter", tmp_path / "merged")
+    for source in (tmp_path / "merged", f"{base}+{tmp_path / 'adapter'}"):
+        assert regraft.quantize(source, out, to="Q8_0", overwrite=True).stop_tokens[0] == "<|end|>"
+        assert ggufs.read(out)[0]["tokenizer.chat_template"] == vocabs.TEMPLATE

@@ -31,6 +31,8 @@ class Model:
     any_base: bool
     is_merge: bool = False
     """Whether `base` is a recipe's result. Its sources are then the recipe, and those of its parents."""
+    base_as: str | None = None
+    """How bitsandbytes rounded the base that the first adapter was trained on."""
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -38,11 +40,12 @@ class Model:
 
     def checkpoint(self, runner: Runner, classes: Classes) -> Checkpoint:
         """The model itself. Adapters are added as its tensors are read."""
-        checkpoint = self.base
+        checkpoint, base_as = self.base, self.base_as
         for adapter in self.adapters:
             from regraft.adapters.merge import apply_adapter
 
-            checkpoint = apply_adapter(runner, classes, checkpoint, adapter, any_base=self.any_base).checkpoint
+            applied = apply_adapter(runner, classes, checkpoint, adapter, base_as=base_as, any_base=self.any_base)
+            checkpoint, base_as = applied.checkpoint, None
         return replace(checkpoint, label=self.label)
 
 
@@ -59,7 +62,7 @@ def open_model(
             raise RegraftError(f"{first} is a recipe, which cannot be used here. Write it with `regraft merge` first.")
         return Model(os.fspath(argument), reader(work, first), tuple(map(open_adapter, rest)), any_base, is_merge=True)
     base = open_checkpoint(locate(argument if len(parts) == 1 else first))
-    if is_adapter(base):
+    if is_adapter(base) and not is_gguf(base):
         raise RegraftError(f"{first} is an adapter, not a model. Write BASE+{first} for the model that it makes.")
     base = dequantised(base, in_fp32=in_fp32 and not rest)
     return Model(os.fspath(argument), base, tuple(map(open_adapter, rest)), any_base)
@@ -74,7 +77,10 @@ def open_gguf(argument: PathLike) -> Model:
 
 
 def open_adapter(argument: PathLike) -> Adapter:
-    return read_adapter(open_checkpoint(locate(argument, prefer_adapter=True), prefer_adapter=True))
+    checkpoint = open_checkpoint(locate(argument, prefer_adapter=True), prefer_adapter=True)
+    if is_gguf(checkpoint):
+        raise RegraftError(f"{checkpoint.label} is a GGUF, which regraft reads only as a model. Give a PEFT adapter.")
+    return read_adapter(checkpoint)
 
 
 def open_models(

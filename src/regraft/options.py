@@ -104,6 +104,14 @@ Overwrite = Annotated[bool, Switch("Replace an earlier output, whole.")]
 DryRun = Annotated[bool, Switch("Check the inputs and say what would be done.")]
 Resume = Annotated[bool, Switch("Continue an interrupted run from its finished jobs.")]
 AnyBase = Annotated[bool, Switch("Apply a bound adapter to a base other than its own.")]
+BASE_FORMS = ("trained", "nf4", "nf4-double", "fp4", "fp4-double", "int8")
+BaseAs = Annotated[
+    str | None,
+    Option(
+        "trained|nf4|fp4|int8",
+        "For a QLoRA: first round the base as bitsandbytes did. nf4-double and fp4-double quantise the scales too.",
+    ),
+]
 Portable = Annotated[bool, Switch("Write only what every runtime reads the same way: linear layers, at one rank.")]
 TrustRemoteCode = Annotated[bool, Switch("Run code that comes with a model.")]
 OutputDType = Annotated[str | None, Option("fp32|fp16|bf16", "That of the output; by default the weights keep theirs.")]

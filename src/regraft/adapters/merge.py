@@ -58,6 +58,8 @@ def apply_adapter(
 ) -> Applied:
     """`tallied` has each merged tensor report, as it is read, how much of its change rounding loses."""
     summary = f"{adapter.label} cannot be applied to {base.label}"
+    if base_as and base.sources[0].decoded:
+        raise RegraftError(f"{base.label} is quantised already. Leave out --base-as, or give the 16-bit base.")
     refuse_if(adapter.unmergeable(), summary)
     placement = best_placement(runner, classes, base, adapter)
     refuse_if(placement.problems, summary)
@@ -70,7 +72,8 @@ def apply_adapter(
     if not base_as and (rounding := trained_base_as(base, adapter)):
         warnings.append(
             f"{adapter.label} was trained on a base that bitsandbytes had rounded, so on {base.label} it gives another "
-            f"model than the one that was trained. `regraft apply --base-as {rounding}` rounds the base first."
+            f"model than the one that was trained. With --base-as {rounding}, `apply` and `quantize` round the base "
+            "first."
         )
     rule = DTypeRule(main_dtype(value.spec for value in base.tensors.values()), dtype)
     application = _Application(runner, classes, adapter, placement, rule, strength, tallied)

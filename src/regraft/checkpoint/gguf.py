@@ -106,7 +106,7 @@ def as_model(checkpoint: Checkpoint) -> Checkpoint:
         label,
         dict(sorted(restored.items(), key=lambda item: wording.natural_order(item[0]))),
         files,
-        (replace(source, decoded=frozenset([*model.coded, *tables]), left_out=(*source.left_out, *in_config)),),
+        (replace(source, decoded=frozenset(model.coded), left_out=(*source.left_out, *in_config)),),
         (*checkpoint.notes, note),
         tuple(warnings),
     )

@@ -39,7 +39,7 @@ from regraft.options import (
 )
 
 RUNTIMES = ("vllm", "llama.cpp", "diffusers", "comfyui")
-FORMATS = ("peft", "diffusers", "kohya", "comfyui")
+FORMATS = ("peft", "gguf", "diffusers", "kohya", "comfyui")
 
 
 @command("regraft adapter combine style/ toxic/ --weights 1,-0.5 -o combined/")

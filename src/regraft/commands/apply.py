@@ -7,10 +7,12 @@ import regraft
 from regraft.errors import RegraftError
 from regraft.options import (
     AUTO,
+    BASE_FORMS,
     DEFAULT_SHARD_SIZE,
     Adapter,
     AnyBase,
     Base,
+    BaseAs,
     Device,
     DryRun,
     Memory,
@@ -28,8 +30,6 @@ from regraft.options import (
     parse_size,
 )
 
-BASE_FORMS = ("trained", "nf4", "nf4-double", "fp4", "fp4-double", "int8")
-
 
 @command("regraft apply base/ adapter/ -o merged/")
 def apply(
@@ -38,13 +38,7 @@ def apply(
     output: Output,
     *,
     scale: Annotated[float, Option("X", "Multiplies the low-rank change, but not whole tensors.")] = 1.0,
-    base_as: Annotated[
-        str | None,
-        Option(
-            "trained|nf4|fp4|int8",
-            "For a QLoRA: first round the base as bitsandbytes did. nf4-double and fp4-double quantise the scales too.",
-        ),
-    ] = None,
+    base_as: BaseAs = None,
     any_base: AnyBase = False,
     dtype: Annotated[str | None, Option("fp32|fp16|bf16", "That of the output; by default the base's.")] = None,
     shard_size: ShardSize = DEFAULT_SHARD_SIZE,
@@ -69,8 +63,6 @@ def apply(
         model = open_model(base, any_base=any_base)
         if dtype == "float32" and model.sources[0].decoded and not open_adapter(adapter).sidecar.base:
             model = open_model(base, any_base=any_base, in_fp32=True)
-        if base_as and model.sources[0].decoded:
-            raise RegraftError(f"{model.label} is quantised already. Leave out --base-as, or give the 16-bit base.")
         model, opened = work.add_model("base", model), work.open_adapter("adapter", adapter)
         work.set_output(output)
         with work.hashing(model.base.tensors.values()):

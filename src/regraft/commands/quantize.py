@@ -1,12 +1,14 @@
 """`regraft quantize`."""
 
 import os
+from dataclasses import replace
 from typing import Annotated
 
 import regraft
 from regraft.errors import RegraftError
 from regraft.options import (
     AUTO,
+    BASE_FORMS,
     DEFAULT_SEED,
     DEFAULT_SHARD_SIZE,
     DEFAULT_TOKENS,
@@ -14,6 +16,7 @@ from regraft.options import (
     SELF,
     AnyBase,
     Argument,
+    BaseAs,
     Device,
     DryRun,
     MaxTokens,
@@ -29,6 +32,7 @@ from regraft.options import (
     TrustRemoteCode,
     Workers,
     command,
+    parse_choice,
     parse_size,
     require_tokens,
 )
@@ -59,7 +63,11 @@ def quantize(
     like: Annotated[
         PathLike | None, Option("FILE.gguf", "A GGUF of the base, which shows the mapping, and without --to the types.")
     ] = None,
-    base: Annotated[PathLike | None, Option("MODEL", "The model that the --like file was made from.")] = None,
+    base: Annotated[
+        PathLike | None,
+        Option("MODEL", "What MODEL was made from: the source of the --like file, or a quantised base."),
+    ] = None,
+    base_as: BaseAs = None,
     max_tokens: MaxTokens = DEFAULT_TOKENS,
     any_base: AnyBase = False,
     shard_size: ShardSize = DEFAULT_SHARD_SIZE,
@@ -82,8 +90,7 @@ def quantize(
         from regraft.quantizing.results import LEAST_TOKENS
 
         to = _checked_type(to, has_budget=budget is not None, has_template=like is not None)
-        if base is not None and like is None:
-            raise RegraftError("--base names the model that a --like file was made from, so it needs --like.")
+        base_as = parse_choice(base_as, BASE_FORMS, "--base-as")
         budget = None if budget is None else parse_size(budget, "--budget")
         shard_size = parse_size(shard_size, "--shard-size")
         text = SELF if budget and text is None else text
@@ -91,8 +98,12 @@ def quantize(
         file = None if text is None else read_text(text, LEAST_TOKENS)
         work.add_files("text", file)
         opened = open_model(model, any_base=any_base, in_fp32=True, work=work)
-        work.add_model("model", opened, fingerprinted=False)
+        if base_as and not opened.adapters:
+            raise RegraftError(f"--base-as rounds the base under an adapter, so write {opened.label}+ADAPTER.")
+        opened = work.add_model("model", replace(opened, base_as=base_as), fingerprinted=False)
         original = None if base is None else open_model(base, any_base=any_base, in_fp32=True, work=work)
+        if original and like is None and not original.sources[0].decoded:
+            raise RegraftError(f"{original.label} is not quantised, so --base has no use without --like.")
         template = None if like is None else open_gguf(like)
         for role, reference in (("base", original), ("like", template)):
             if reference:
@@ -102,7 +113,10 @@ def quantize(
             from regraft.checkpoint.gguf import GgufModel
             from regraft.quantizing.quantize import QuantizeRequest, quantize_model
 
-        options = {"to": to, "budget": budget, "like": like and os.fspath(like), "text": text and os.fspath(text)}
+        paths = {"text": text, "like": like, "base": base}
+        options = {"to": to, "budget": budget, "base_as": base_as} | {
+            name: os.fspath(path) for name, path in paths.items() if path
+        }
         options |= {} if text is None else {"max_tokens": max_tokens, "seed": seed}
         header = GgufModel.of(template.base) if template else None
         request = QuantizeRequest(to, text is not None, file, max_tokens, budget, shard_size, header, original)

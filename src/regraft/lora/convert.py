@@ -83,6 +83,14 @@ def _to_dialect(dialect: str, conversion: Conversion) -> Plan:
     return _bound(conversion, write_diffusion(dialect, *_under_stems(conversion, dialect), like=[conversion.adapter]))
 
 
+def _to_gguf(conversion: Conversion) -> Plan:
+    from regraft.quantizing.lora import plan_gguf_lora
+
+    changes = conversion.placement.changes | conversion.placement.on_disk
+    factors = {name: at_scale_one(change, name, conversion.dtype) for name, change in changes.items()}
+    return plan_gguf_lora(conversion.work, conversion.adapter, conversion.placement, factors, conversion.summary)
+
+
 def _to_peft(conversion: Conversion) -> Plan:
     """PEFT wraps one network. An adapter for several becomes a folder for each."""
     view = conversion.placement.view
@@ -192,5 +200,6 @@ def _account(adapter: Adapter, placement: Placement, plan: Plan) -> Iterator[Ent
 
 WRITERS: dict[str, Callable[[Conversion], Plan]] = {
     PEFT: _to_peft,
+    "gguf": _to_gguf,
     **{dialect: partial(_to_dialect, dialect) for dialect in (DIFFUSERS, KOHYA, COMFYUI)},
 }

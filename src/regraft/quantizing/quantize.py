@@ -8,7 +8,8 @@ from typing import Any
 import gguf
 
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.dequantise import is_gguf
+from regraft.checkpoint.dequantise import dequantised, is_gguf
+from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.gguf import GgufModel
 from regraft.data.text import TextFile
 from regraft.engine.writer import Tallies
@@ -40,7 +41,7 @@ class QuantizeRequest:
     shard_size: int
     template: GgufModel | None
     base: Model | None
-    """The model that the template was made from."""
+    """What the model was made from: the template's source, or weights that were quantised already."""
 
 
 def quantize_model(
@@ -50,8 +51,8 @@ def quantize_model(
     work.use_torch_for(checkpoint.tensors.values())
     export, types = _export_of(work, model, checkpoint, request)
     surviving: dict[str, float] = {}
-    if model.base.sources[0].decoded:
-        types, surviving = widened(work, export, model.base, types)
+    if coded := _quantised_origin(work, model, request.base):
+        types, surviving = widened(work, export, coded, types)
     elif any(map(export.encoder_of, types.values())):
         work.warnings += made_from_codes(model.base)
     tallies: Tallies = {}
@@ -125,6 +126,16 @@ def _export_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: Q
         # llama.cpp computes with some matrices of some families only in fp32, and the template shows which.
         types |= {name: "F32" for name, stored in template.types.items() if name in types and stored.name == "F32"}
     return gguf_export(work, checkpoint, mapping, file_type, template.fields if template else {}), types
+
+
+def _quantised_origin(work: Workspace, model: Model, base: Model | None) -> Checkpoint | None:
+    """The dequantised weights that the model is a change to. A recipe's are those of its first such parent."""
+    if base and base.sources[0].decoded:
+        return work.load(base)
+    source = next((source for source in model.base.sources if source.decoded), None)
+    if source and model.is_merge:
+        return dequantised(open_checkpoint(source.location), in_fp32=True)
+    return model.base if source else None
 
 
 def _with_text(

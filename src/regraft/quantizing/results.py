@@ -15,7 +15,7 @@ class QuantizedTensor(Record):
     error: float | None = None
     """The norm of what rounding changed, over that of the weights. A dry run has none."""
     surviving: float | None = None
-    """Where an adapter was added to dequantised weights: the share of its change that rounding keeps."""
+    """Where dequantised weights were changed: the share of that change that rounding keeps."""
 
 
 class HeldOut(Record):

@@ -55,7 +55,8 @@ def made_from_codes(checkpoint: Checkpoint) -> Iterator[str]:
         if len(receipt.inputs) > 1 and (coded := [one.source for one in receipt.inputs if one.decoded]):
             yield (
                 f"{checkpoint.label} was made from quantised weights ({wording.listing(coded)}). In the same type, "
-                f"a small change to those rounds straight back. {_REMEDY}, or quantise BASE+ADAPTER, which measures it."
+                f"a small change to those rounds straight back. {_REMEDY}. "
+                f"With --base {coded[0]}, regraft measures what survives, and widens the tensors that need it."
             )
 
 

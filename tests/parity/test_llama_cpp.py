@@ -1,0 +1,182 @@
+"""GGUF against llama.cpp. REGRAFT_PEER_LLAMA names an environment with its programs, and REGRAFT_PEER_CONVERTER the
+folder of its converter."""
+
+import ctypes
+import inspect
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import gguf
+import ggufs
+import numpy as np
+import pytest
+import sentencepiece
+import tiny
+import torch
+import transformers as tf
+from test_quantize import WIDE, heavy_tailed
+
+import regraft
+from regraft.quantizing.encoders import ENCODERS
+
+pytestmark = pytest.mark.hub
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SENTENCEPIECE = {"mistral": tf.LlamaTokenizer, "mixtral": tf.LlamaTokenizer, "phi3": tf.LlamaTokenizer}
+SENTENCEPIECE |= {"gemma2": tf.GemmaTokenizer, "gemma3": tf.GemmaTokenizer}
+PROMPT = "Wrap the text so that it fits in lines of no more than the given width, and return a list of the lines."
+AWKWARD = "Hello  world,\n\n\tit's 12345.6 o'clock!   naïve café 😀 中文 don'T\r\n  x = f(y)  "
+# These label a file, and change nothing that it computes.
+LABELS = ("general.", "tokenizer.ggml.padding_token_id", "tokenizer.ggml.add_sep_token")
+
+
+def peer(name):
+    if not (folder := os.environ.get(f"REGRAFT_PEER_{name}")):
+        pytest.skip(f"REGRAFT_PEER_{name} is not set")
+    return Path(folder)
+
+
+def llama(program, *arguments):
+    command = [peer("LLAMA") / "bin" / f"llama-{program}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
+def convert(*folders):
+    """Each model to FOLDER.gguf. One process spares the converter's imports."""
+    script = "import runpy, sys\nfor model in sys.argv[1:]:\n"
+    script += "  sys.argv = ['', model, '--outtype', 'f32', '--outfile', f'{model}.gguf']\n"
+    script += "  runpy.run_path('convert_hf_to_gguf.py', run_name='__main__')"
+    subprocess.run([sys.executable, "-c", script, *folders], cwd=peer("CONVERTER"), check=True)
+
+
+def ids_in_llama_cpp(file, text, folder):
+    (folder / "prompt").write_bytes(text.encode())
+    return json.loads(llama("tokenize", "-m", file, "-f", folder / "prompt", "--ids", "--no-escape", "--log-disable"))
+
+
+def assert_llama_cpp_computes(model, file, folder, *options):
+    saving = ["--save-logits", "--logits-output-dir", folder / "logits", "--tensor-filter", "none"]
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 256, "-t", 1]
+    llama("debug", "-m", file, "-p", PROMPT, *saving, *exact, *options)
+    ids = np.fromfile(next((folder / "logits").glob("*-tokens.bin")), np.int32)
+    logits = np.fromfile(folder / f"logits/llamacpp-{file.stem}.bin", np.float32)
+    with torch.no_grad():
+        wanted = model(torch.tensor(ids).long()[None]).logits[0, -1]
+    assert (torch.from_numpy(logits) - wanted).norm() < 5e-3 * wanted.norm()  # llama.cpp's GELU is a table in fp16.
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, published):
+    """A tiny model of each family with a real kind of tokenizer, and beside it the converter's GGUF."""
+    root = tmp_path_factory.mktemp("models")
+    for name in ggufs.MODELS | ggufs.OTHERS:
+        folder = root / name
+        if name not in SENTENCEPIECE:
+            tiny.save(ggufs.build(name, 49152), folder)
+            for path in published(INSTRUCT).glob("tokenizer*.json"):
+                shutil.copy(path, folder)
+            continue
+        tiny.save(ggufs.build(name, 608), folder)
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(inspect.getsource(textwrap).splitlines()),
+            model_prefix=folder / "tokenizer",
+            vocab_size=600,
+            model_type="bpe",
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=not name.startswith("gemma"),
+            minloglevel=2,
+        )
+        roles = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": None, "mask_token": None}
+        tiny.save(SENTENCEPIECE[name].from_pretrained(folder, add_bos_token=True, **roles), folder)
+    convert(*root.iterdir())
+    return root
+
+
+@pytest.mark.parametrize("name", ggufs.MODELS)
+def test_a_family_has_the_converters_tensors_and_settings(name, models, out):
+    regraft.quantize(models / name, out, to="F32")
+    (ours, _, tensors), (theirs, _, wanted) = ggufs.read(out), ggufs.read(models / f"{name}.gguf")
+    torch.testing.assert_close(tensors, wanted, atol=0, rtol=1e-6)
+    differing = {
+        key: (str(ours.get(key))[:60], str(value)[:60])
+        for key, value in theirs.items()
+        if not key.startswith(LABELS) and ours.get(key) != value
+    }
+    assert not differing
+
+
+@pytest.mark.parametrize("name", ggufs.MODELS)
+def test_llama_cpp_computes_what_transformers_does(name, models, tmp_path, out):
+    regraft.quantize(models / name, out, to="F32")
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_file=str(models / name / "tokenizer.json"))
+    assert ids_in_llama_cpp(out / "model.gguf", AWKWARD, tmp_path) == tokenizer(AWKWARD).input_ids
+    assert_llama_cpp_computes(tiny.load(models / name), out / "model.gguf", tmp_path)
+
+
+@pytest.mark.parametrize("name", ggufs.MODELS)
+def test_the_converters_file_is_read_as_the_model(name, models, out):
+    regraft.merge([models / f"{name}.gguf"], out, method="passthrough")
+    torch.testing.assert_close(*(tiny.outputs(tiny.load(one)) for one in (out, models / name)), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ggufs.OTHERS)
+def test_another_family_is_learned_from_a_quantised_file(name, models, tmp_path, out):
+    template, tuned = tmp_path / "base.gguf", shutil.copytree(models / name, tmp_path / "tuned")
+    llama("quantize", models / f"{name}.gguf", template, "Q4_0", 1)
+    model = tiny.disturb(ggufs.build(name, 49152), size=0.004)
+    regraft.quantize(tiny.save(model, tuned), out, to="F32", like=template, base=models / name)
+    assert_llama_cpp_computes(model, out / "model.gguf", tmp_path)
+    regraft.quantize(tuned, out, like=template, base=models / name, overwrite=True)
+    assert ggufs.read(out)[1] == ggufs.read(template)[1]
+
+
+@pytest.mark.parametrize("name", ggufs.ADAPTERS)
+def test_llama_cpp_applies_an_adapter_as_peft_does(name, models, tmp_path, out):
+    trained = tiny.with_lora(tiny.load(models / name), **ggufs.ADAPTERS[name])
+    regraft.adapter_convert(models / name, tiny.save(trained, tmp_path / "adapter"), out, to="gguf")
+    assert_llama_cpp_computes(trained, models / f"{name}.gguf", tmp_path, "--lora", out / "adapter.gguf")
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_an_encoder_is_no_worse_than_ggmls(name):
+    library = ctypes.CDLL(str(next((peer("LLAMA") / "lib").glob("libggml-base.*"))))
+    weights, kind, pointer = heavy_tailed(256, 2048), gguf.GGMLQuantizationType[name], ctypes.c_void_p
+    data = np.empty(gguf.quant_shape_to_byte_shape(weights.shape, kind), np.uint8)
+    sizes = map(ctypes.c_int64, (0, *weights.shape))
+    library.ggml_quantize_chunk(kind.value, pointer(weights.ctypes.data), pointer(data.ctypes.data), *sizes, None)
+    ours, theirs = ENCODERS[name].rounded(weights), gguf.dequantize(data, kind)
+    assert np.linalg.norm(ours - weights) <= np.linalg.norm(theirs - weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("llama", {"num_hidden_layers": 16}), ("qwen3-moe", {}), ("mixtral", {"num_local_experts": 8}), ("gpt2", {})],
+)
+def test_the_mixes_are_llama_quantizes(name, settings, tmp_path, out):
+    settings = WIDE | {"num_hidden_layers": 9, "head_dim": 64} | settings
+    folder = ggufs.save(ggufs.build(name, **settings), tmp_path / "model")
+    regraft.quantize(folder, tmp_path / "whole", to="F32")
+    for mix in ("Q4_0", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"):
+        llama("quantize", tmp_path / "whole/model.gguf", tmp_path / "theirs.gguf", mix, 1)
+        ours = {tensor.name: tensor.type for tensor in regraft.quantize(folder, out, to=mix, dry_run=True).tensors}
+        assert ours == ggufs.read(tmp_path / "theirs.gguf")[1], mix
+
+
+def test_a_real_model_tokenises_alike_answers_and_stops(published, tmp_path, out):
+    regraft.quantize(published(INSTRUCT), out, to="Q4_K_M")
+    tokenizer, file = tf.AutoTokenizer.from_pretrained(published(INSTRUCT)), out / "model.gguf"
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": AWKWARD}], tokenize=False)
+    for text in (chat, inspect.getsource(textwrap)):
+        assert ids_in_llama_cpp(file, text, tmp_path) == tokenizer(text).input_ids
+    chatting = ["--jinja", "-cnv", "-st", "-n", 200, "--temp", 0, "-t", 1]
+    answer = llama("completion", "-m", file, "-p", "What is the capital of France?", *chatting)
+    assert "Paris" in answer
+    assert "[end of text]" in answer
