@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 LAYERS = 22
 """With this many, the model has 1.2B parameters."""
@@ -24,6 +25,15 @@ LARGE = {
     "vocab_size": 32000,
 }
 """With 32 layers, these widths make 7.2B parameters."""
+MANY_EXPERTS = {
+    "num_hidden_layers": 52,
+    "num_experts": 384,
+    "hidden_size": 32,
+    "moe_intermediate_size": 8,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 256,
+}
 RANK = 16
 CHANGE = 0.01
 """The LoRA's size, relative to the weight's."""
@@ -58,6 +68,28 @@ def llama(folder: Path, layers: int, lora: int | None, widths: dict[str, int] = 
             tensors[name] = base.get_tensor(name).float().addmm_(*factors, alpha=CHANGE * 0.02 / RANK**0.5).bfloat16()
         else:
             tensors[name] = base.get_tensor(name)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    config.save_pretrained(folder)
+    return folder
+
+
+def mixture(folder: Path, seed: int) -> Path:
+    """A Qwen3-MoE with as many tensors as the largest open models, 60,375, in 39 MB. Seed 0 is the base."""
+    folder = folder / f"experts{seed}"
+    if (folder / "config.json").exists():
+        return folder
+    config = Qwen3MoeConfig(**MANY_EXPERTS, architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16")
+    with torch.device("meta"):
+        model = Qwen3MoeForCausalLM(config)
+    base, change = torch.Generator().manual_seed(0), torch.Generator().manual_seed(seed)
+    tensors = {}
+    for name, tensor in revert_weight_conversion(model, model.state_dict()).items():
+        weight = 0.02 * torch.randn(tensor.shape, generator=base)
+        if seed and name.endswith("_proj.weight"):
+            left, right = (torch.randn(size, 1, generator=change) for size in tensor.shape)
+            weight += 0.002 * left @ right.T
+        tensors[name] = weight.bfloat16()
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config.save_pretrained(folder)

@@ -22,8 +22,7 @@ from regraft.engine.measuring import measured
 from regraft.engine.runner import Runner
 from regraft.engine.writer import Plan, Written, write
 from regraft.errors import RegraftError
-from regraft.formats.jsonfiles import dump_json
-from regraft.formats.receipt import RECEIPT, Entry, Input, Receipt
+from regraft.formats.receipt import RECEIPT, Entry, Input, Receipt, encode_receipt
 from regraft.inputs import Model
 from regraft.options import AUTO, DEFAULT_SEED, PathLike
 from regraft.provenance import describe_inputs
@@ -230,10 +229,10 @@ class Workspace:
             execution=self.runner.execution,
             inputs=described,
             account=entries,
-            result=result.model_dump(mode="json"),
+            result={},
             files=written.digests,
         )
-        sidefiles.write_file(self.stage.output / RECEIPT, dump_json(receipt.model_dump(mode="json", exclude_none=True)))
+        sidefiles.write_file(self.stage.output / RECEIPT, encode_receipt(receipt, result))
         self.stage.publish()
         return result
 

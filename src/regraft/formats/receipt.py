@@ -1,21 +1,39 @@
-"""`regraft.json`: what went into an output, what was done, and what came out."""
+"""`regraft.json`: what went into an output, what was done, and what came out.
 
+Version 1 lists each tensor. Version 2, for a model with thousands of experts, has the same fields with patterns for
+names. Reading expands them, so no other code knows the difference.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from regraft.errors import RegraftError
-from regraft.formats.jsonfiles import parse_versioned
-from regraft.results import Record
+from regraft.formats import tensor_groups
+from regraft.formats.jsonfiles import Json, dump_json, parse_versioned
+from regraft.formats.tensor_groups import Digests
+from regraft.results import Record, Result
 from regraft.version import __version__
+from regraft.wording import natural_order
 
 RECEIPT = "regraft.json"
+MOST_LISTED = 5_000
+"""Up to this many tensors in one model, a receipt is of version 1, which every release reads."""
 
 
 class FileDigest(Record):
     size: int
     digest: str
     tensors: dict[str, str] | None = None
-    """Each tensor's hash, for a weights file."""
+    """Each tensor's hash, or the start of it, for a weights file."""
+
+    @property
+    def short_tensors(self) -> dict[str, str]:
+        """As much of each hash as a receipt of any version has."""
+        return {name: digest[: tensor_groups.SHORT_DIGEST] for name, digest in (self.tensors or {}).items()}
+
+    def matches(self, other: "FileDigest | None") -> bool:
+        return other is not None and (self.size, self.digest) == (other.size, other.digest)
 
 
 class Input(Record):
@@ -52,7 +70,7 @@ class Execution(Record):
 
 class Receipt(Record):
     format: Literal["regraft-receipt"] = "regraft-receipt"
-    version: int = 1
+    version: int = 2
     regraft: str = __version__
     command: str
     options: dict[str, Any]
@@ -61,10 +79,93 @@ class Receipt(Record):
     account: list[Entry]
     result: dict[str, Any]
     files: dict[str, FileDigest]
+    grouped: list[str] | None = None
+    """In a file of version 2, the fields of `result` that hold patterns."""
+
+
+def encode_receipt(receipt: Receipt, result: Result) -> bytes:
+    """The file's content. The result comes apart from the rest, so that a long one is never all JSON at once."""
+    models = [receipt.files, *(one.files for one in receipt.inputs)]
+    if max(sum(len(file.tensors or ()) for file in files.values()) for files in models) <= MOST_LISTED:
+        fields: Json = {"version": 1, "result": result.model_dump(mode="json")}
+    else:
+        lists = {
+            field: tensor_groups.grouped_items(items) for field, items in result if tensor_groups.can_be_grouped(items)
+        }
+        fields = {
+            "version": 2,
+            "inputs": [
+                _with_names_changed(one, tensor_groups.patterns_for, tensor_groups.grouped_digests)
+                for one in receipt.inputs
+            ],
+            "account": _grouped_account(receipt.account),
+            "result": result.model_copy(update={field: [] for field in lists}).model_dump(mode="json") | lists,
+            "files": _with_digests_changed(receipt.files, tensor_groups.grouped_digests),
+            "grouped": list(lists),
+        }
+    return dump_json(receipt.model_copy(update=fields).model_dump(mode="json", exclude_none=True))
 
 
 def read_receipt(folder: Path, label: str, remedy: str = "") -> Receipt:
     if not (folder / RECEIPT).is_file():
         cause = f"has no {RECEIPT}, so regraft did not write it" if folder.is_dir() else "is not a folder"
         raise RegraftError(f"{label} {cause}. {remedy}".rstrip())
-    return parse_versioned(Receipt, folder / RECEIPT, f"{RECEIPT} in {label}")
+    return parse_receipt(folder / RECEIPT, f"{RECEIPT} in {label}")
+
+
+def parse_receipt(path: Path, label: str) -> Receipt:
+    """A receipt of either version, with each tensor listed."""
+    receipt = parse_versioned(Receipt, path, label)
+    if receipt.version == 1:
+        return receipt
+    try:
+        lists = {field: tensor_groups.expanded_items(receipt.result.get(field)) for field in receipt.grouped or ()}
+        fields = {
+            "inputs": [
+                _with_names_changed(one, tensor_groups.expanded_names, tensor_groups.expanded_digests)
+                for one in receipt.inputs
+            ],
+            "account": _expanded_account(receipt.account),
+            "result": receipt.result | lists,
+            "files": _with_digests_changed(receipt.files, tensor_groups.expanded_digests),
+            "grouped": None,
+        }
+    except (ValueError, RecursionError) as error:
+        raise RegraftError(f"{label} is damaged: {error}.") from None
+    return receipt.model_copy(update=fields)
+
+
+def _with_names_changed(
+    one: Input, names: Callable[[list[str]], list[str]], digests: Callable[[Digests], Digests]
+) -> Input:
+    decoded = one.decoded and names(one.decoded)
+    return one.model_copy(update={"files": _with_digests_changed(one.files, digests), "decoded": decoded})
+
+
+def _with_digests_changed(
+    files: Mapping[str, FileDigest], change: Callable[[Digests], Digests]
+) -> dict[str, FileDigest]:
+    return {
+        name: file.model_copy(update={"tensors": file.tensors and change(file.tensors)}) for name, file in files.items()
+    }
+
+
+def _grouped_account(account: Sequence[Entry]) -> list[Entry]:
+    rows = (
+        ((entry.action, entry.reason, tuple(tensor_groups.patterns_for(entry.sources or ()))), (entry.tensor,))
+        for entry in account
+    )
+    return [
+        Entry(tensor=pattern, action=action, reason=reason, sources=list(sources) or None)
+        for (action, reason, sources), (pattern,) in tensor_groups.fold(rows)
+    ]
+
+
+def _expanded_account(groups: Sequence[Entry]) -> list[Entry]:
+    tensor_groups.require_plausible(name for group in groups for name in (group.tensor, *(group.sources or ())))
+    entries = []
+    for group in groups:
+        sources = group.sources and tensor_groups.expanded_names(group.sources)
+        names = tensor_groups.expand(group.tensor)
+        entries += [group.model_copy(update={"tensor": name, "sources": sources}) for name in names]
+    return sorted(entries, key=lambda entry: natural_order(entry.tensor))

@@ -114,9 +114,9 @@ def _changed_files(
     """An older receipt lists a component as a side file or not at all, and lists a parent's reports and data too."""
     for name, digest in before.items():
         if digest.tensors is not None or counts_components:
-            is_same = digest == now.get(name)
+            is_same = digest.matches(now.get(name))
         elif name in now:
-            is_same = digest == (now[name] if now[name].tensors is None else digest_of(folder / name))
+            is_same = digest.matches(now[name] if now[name].tensors is None else digest_of(folder / name))
         else:
             is_same = not sidefiles.choose([name], ())
         if not is_same:

@@ -13,8 +13,8 @@ from regraft.data.text import TextFile
 from regraft.engine.memory import return_freed_memory
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.formats.jsonfiles import parse_versioned, validated
-from regraft.formats.receipt import RECEIPT, Receipt
+from regraft.formats.jsonfiles import validated
+from regraft.formats.receipt import RECEIPT, parse_receipt
 from regraft.inputs import Model
 from regraft.models.roles import token_tables
 from regraft.models.view import ModelView, unchecked_warning, view_of
@@ -181,7 +181,7 @@ def _mapped_in_receipt(output: Checkpoint, matching: Matching) -> list[MappedTok
     path, label = output.sources[0].location.folder / RECEIPT, f"{RECEIPT} in {output.label}"
     if not path.is_file():
         return []
-    listed = parse_versioned(Receipt, path, label).result.get("mapped")
+    listed = parse_receipt(path, label).result.get("mapped")
     tokens = [validated(MappedToken, entry, label) for entry in listed] if isinstance(listed, list) else []
     return [
         token

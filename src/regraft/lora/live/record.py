@@ -20,9 +20,9 @@ from regraft.checkpoint.sidefiles import SideFiles
 from regraft.engine.digests import digest_files
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.fingerprint import Fingerprint
-from regraft.formats.jsonfiles import Json, parse_versioned
+from regraft.formats.jsonfiles import Json
 from regraft.formats.peft_config import read_peft_config
-from regraft.formats.receipt import RECEIPT, Entry, Receipt
+from regraft.formats.receipt import RECEIPT, Entry, parse_receipt
 from regraft.formats.sidecar import SIDECAR, AdapterTarget, Binding, Schema, Sidecar, TensorSchema
 from regraft.inputs import open_adapter
 from regraft.lora.live import validation
@@ -184,11 +184,13 @@ def require_as_written(adapter: Adapter, *others: str) -> None:
     folder = source.location.folder
     if not (folder / RECEIPT).is_file():
         return
-    receipt = parse_versioned(Receipt, folder / RECEIPT, os.fspath(folder / RECEIPT))
+    receipt = parse_receipt(folder / RECEIPT, os.fspath(folder / RECEIPT))
     with Workspace("AdapterRecord.load", {}) as work:
         digests = digest_files(work.runner, source.weights, {name: folder / name for name in others})
     changed = [
-        f"{name} is not as it was written." for name, digest in digests.items() if receipt.files.get(name) != digest
+        f"{name} is not as it was written."
+        for name, digest in digests.items()
+        if not digest.matches(receipt.files.get(name))
     ]
     refuse_if(changed, f"{adapter.label} is damaged")
 

@@ -10,8 +10,8 @@ import yaml
 
 from regraft.checkpoint import sidefiles
 from regraft.errors import RegraftError
-from regraft.formats.jsonfiles import Json, parse_versioned, validated
-from regraft.formats.receipt import RECEIPT, Receipt
+from regraft.formats.jsonfiles import Json, validated
+from regraft.formats.receipt import RECEIPT, Receipt, parse_receipt
 from regraft.merging.fit.request import FitOptions
 from regraft.merging.methods.registry import Method, find_method
 from regraft.merging.recipes.document import parse_documents, read_yaml_text
@@ -117,7 +117,7 @@ class MergeRequest:
             cause = "is one model" if path.exists() else "is not a file"
             raise RegraftError(f"{label} {cause}. Give a recipe's file, or two or more models.")
         if path.name == RECEIPT:
-            receipt = parse_versioned(Receipt, path, label)
+            receipt = parse_receipt(path, label)
             if receipt.command != "merge":
                 raise RegraftError(f"{label} is the receipt of `regraft {receipt.command}`, and holds no recipe.")
             options, beside = validated(MergeOptions, receipt.options, label), os.path.normpath(path.parent / "..")
