@@ -1,17 +1,33 @@
-"""The limit for a merge: read every input, write as many bytes as one has, and sync."""
+"""The limit for a merge: on every core, read and hash each input, hash and write as many bytes as one has, and sync."""
 
 import os
 import sys
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-output, *inputs = map(Path, sys.argv[1:])
-buffer = memoryview(bytearray(1 << 21))
-with ExitStack() as stack:
-    target = stack.enter_context(output.open("wb", buffering=0))
-    sources = [stack.enter_context(path.open("rb", buffering=0)) for path in inputs]
-    while size := [source.readinto(buffer) for source in sources][-1]:
-        target.write(buffer[:size])
+from blake3 import blake3
+
+BLOCK, BLOCKS_PER_TASK = 1 << 21, 16
+
+output, *inputs = sys.argv[1:]
+size = Path(inputs[0]).stat().st_size
+sources = [os.open(path, os.O_RDONLY) for path in inputs]
+target = os.open(output, os.O_WRONLY | os.O_CREAT)
+os.ftruncate(target, size)
+
+
+def copy(first: int) -> None:
+    buffer = memoryview(bytearray(BLOCK))
+    for offset in range(first, min(first + BLOCKS_PER_TASK * BLOCK, size), BLOCK):
+        for source in sources:
+            block = buffer[: os.preadv(source, [buffer], offset)]
+            blake3(block).digest()
+        blake3(block).digest()
+        os.pwrite(target, block, offset)
         if hasattr(os, "posix_fadvise"):  # This starts the write-back and frees written pages, as regraft does.
-            os.posix_fadvise(target.fileno(), 0, target.tell(), os.POSIX_FADV_DONTNEED)
-    os.fsync(target.fileno())
+            os.posix_fadvise(target, 0, offset + len(block), os.POSIX_FADV_DONTNEED)
+
+
+with ThreadPoolExecutor(os.cpu_count()) as pool:
+    list(pool.map(copy, range(0, size, BLOCKS_PER_TASK * BLOCK)))
+os.fsync(target)

@@ -1,6 +1,8 @@
 """What all results share. Result types import no torch, so that showing one is quick."""
 
 from enum import StrEnum, auto
+from functools import cache
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -9,6 +11,11 @@ class Record(BaseModel):
     """Immutable data that converts to and from JSON."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    @classmethod
+    def compact(cls, **fields: Any) -> Self:
+        """One of very many. Its fields are neither checked nor copied, and it shares the set of their names."""
+        return cls.model_construct(_set_of(*fields), **fields)
 
 
 class Result(Record):
@@ -29,3 +36,6 @@ class Relation(StrEnum):
     CHANGED = auto()
     UNRELATED = auto()
     OTHER_ARCHITECTURE = auto()
+@cache
+def _set_of(*names: str) -> set[str]:
+    return set(names)

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Generic, TypeVar
 
 from blake3 import blake3
@@ -12,7 +12,7 @@ from blake3 import blake3
 from regraft.engine.buffers import release_buffers
 from regraft.engine.devices import is_beyond_device, turn_on
 from regraft.tensors.reader import Extent, Ledger, Reader
-from regraft.tensors.value import File, Value
+from regraft.tensors.value import File, Stored, Value
 
 _T = TypeVar("_T")
 BLOCKS_PER_JOB = 16
@@ -34,6 +34,13 @@ class Job(Generic[_T]):
     prefers: int = field(default=0, compare=False)
     """Further memory that only makes it faster. Where there is no room for that, its reader is `frugal`."""
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.function, self.arguments))
+
     @property
     def files(self) -> set[File]:
         return {part for part in parts_of(self.arguments) if isinstance(part, File)}
@@ -41,7 +48,7 @@ class Job(Generic[_T]):
     @cached_property
     def need(self) -> int:
         """An estimate of its peak memory."""
-        values = [part for part in parts_of(self.arguments) if isinstance(part, Value)]
+        values = {id(part): part for part in parts_of(self.arguments) if isinstance(part, Value)}.values()
         working = max((value.working_bytes for value in values), default=0)
         return self.holds + working + sum(value.held_bytes for value in values)
 
@@ -96,13 +103,23 @@ def _call(job: Job[_T], reader: Reader) -> Outcome[_T]:
     return Outcome(job.function(reader, *job.arguments), reader.hashed, reader.wrote)
 
 
-def parts_of(item: object, seen: set[int] | None = None) -> Iterator[object]:
-    """Everything in a job's arguments or in a value, however deep."""
-    seen = set() if seen is None else seen
-    if id(item) in seen:
-        return
-    seen.add(id(item))
-    yield item
-    inside = [getattr(item, own.name) for own in fields(item) if own.compare] if is_dataclass(item) else item
-    for part in inside if isinstance(inside, tuple | list) else ():
-        yield from parts_of(part, seen)
+def parts_of(item: object) -> Iterator[object]:
+    """Every record, such as a value or a file, in a job's arguments or in a value, however deep. Some may repeat."""
+    waiting, seen = [item], set()
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, Stored):
+            yield item
+            yield item.file
+        elif (names := compared_fields(type(item))) is None:
+            waiting += reversed(item) if isinstance(item, tuple | list) else ()
+        elif id(item) not in seen:
+            seen.add(id(item))
+            yield item
+            waiting += [getattr(item, name) for name in reversed(names)]
+
+
+@cache
+def compared_fields(kind: type) -> tuple[str, ...] | None:
+    """The fields that tell a dataclass's instances apart, or None for any other type."""
+    return tuple(field.name for field in fields(kind) if field.compare) if is_dataclass(kind) else None

@@ -8,7 +8,7 @@ entry is believed.
 import io
 import pickle
 import sys
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from pathlib import Path
 from types import FunctionType
@@ -19,7 +19,7 @@ from blake3 import blake3
 from pydantic import BaseModel
 
 from regraft.checkpoint.staging import Stage
-from regraft.engine.job import Job, Outcome
+from regraft.engine.job import Job, Outcome, compared_fields
 from regraft.tensors.hashing import file_digest
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import File, as_bytes
@@ -60,12 +60,14 @@ class Journal:
         return self.stage.journal / self._key((__version__, device, str(torch), job), {}).hex()
 
     def _key(self, item: object, known: dict[int, bytes]) -> bytes:
+        if isinstance(item, _PLAIN):
+            return f"{type(item).__name__}:{item!a};".encode()
         if id(item) in known:
             return known[id(item)]
         if isinstance(item, tuple):
-            content = b"".join(self._key(part, known) for part in item)
-        elif is_dataclass(item) and _is_ours(type(item)) and not hasattr(item, "identity"):
-            content = b"".join(self._key(getattr(item, own.name), known) for own in fields(item) if own.compare)
+            content = b"".join([self._key(part, known) for part in item])
+        elif (names := compared_fields(type(item))) is not None and _is_ours(type(item)) and "identity" not in names:
+            content = b"".join([self._key(getattr(item, name), known) for name in names])
         elif isinstance(item, bytes):
             content = item
         elif isinstance(item, Path):
@@ -73,7 +75,7 @@ class Journal:
             content = ascii(File.at(item, "") if is_input else item).encode()
         elif isinstance(item, FunctionType) and _is_ours(item) and "<" not in item.__qualname__:
             content = f"{item.__module__}.{item.__qualname__}".encode()
-        elif isinstance(item, _PLAIN) or (isinstance(item, BaseModel) and _is_ours(type(item))):
+        elif isinstance(item, BaseModel) and _is_ours(type(item)):
             content = ascii(item).encode()
         else:
             raise _NotRepeatable

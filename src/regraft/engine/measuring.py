@@ -1,12 +1,13 @@
 """The measuring round, which gives each `Measured` value its statistics before its blocks are read."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from regraft.engine.job import Job
+from regraft.engine.job import Job, compared_fields
 from regraft.engine.runner import Runner
 from regraft.tensors.reader import Reader
+from regraft.tensors.spec import Spec
 from regraft.tensors.value import Measured, Stored, Value
 
 _Key = TypeVar("_Key")
@@ -22,7 +23,7 @@ def measured(runner: Runner, tensors: Mapping[_Key, Value]) -> dict[_Key, Value]
             return values
         # The largest first, so that no worker is left alone with an embedding at the end.
         ready = sorted(filler.ready, key=lambda value: -value.spec.nbytes)
-        statistics = runner.run_keyed("Measuring", {own: Job(_measure, (own,), own.spec.nbytes) for own in ready})
+        statistics = runner.run_keyed("Measuring", {one: Job(_measure, (one,), one.spec.nbytes) for one in ready})
 
 
 class _Filler:
@@ -35,7 +36,7 @@ class _Filler:
 
     def fill(self, item: Any) -> tuple[Any, bool]:
         """The item with the statistics that are known, and whether it still lacks some."""
-        if isinstance(item, Stored | type) or not (isinstance(item, tuple) or is_dataclass(item)):
+        if isinstance(item, Stored | Spec) or not (isinstance(item, tuple) or compared_fields(type(item))):
             return item, False
         if id(item) not in self._seen:
             self._seen[id(item)] = self._fill_parts(item)
@@ -45,7 +46,7 @@ class _Filler:
         is_unmeasured = isinstance(item, Measured) and item.statistics is None and item.needs_statistics
         if is_unmeasured and item in self.statistics:
             return replace(item, statistics=self.statistics[item]), False
-        names = None if isinstance(item, tuple) else [field.name for field in fields(item) if field.compare]
+        names = compared_fields(type(item))
         parts = item if names is None else [getattr(item, name) for name in names]
         filled = [self.fill(part) for part in parts]
         if any(new is not old for old, (new, _) in zip(parts, filled, strict=True)):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from regraft import wording
@@ -31,6 +32,7 @@ _T = TypeVar("_T")
 _Key = TypeVar("_Key")
 _MOST_DEFAULT_WORKERS = 8  # Beyond this the disk is the limit, and each worker costs memory.
 _MOST_WORKERS = 4096
+_QUEUED_PER_WORKER = 64  # A queued job takes 2 KB, and a round may have 100,000.
 _QUICK_SWITCH_SECONDS = 5e-5
 
 
@@ -171,15 +173,23 @@ class Runner:
             return_freed_memory()
         if cluster:
             cluster.require_visible(file for job in distinct for file in job.files)
-        outcomes = self._recall(journal, list(distinct))
-        futures = {self._start(job, cluster, here): job for job in distinct if job not in outcomes}
+        results = {job: self._absorb(outcome) for job, outcome in self._recall(journal, list(distinct)).items()}
+        waiting = deque(job for job in distinct if job not in results)
+        futures: dict[Future[Outcome[_T]], Job[_T]] = {}
+        finished: SimpleQueue[Future[Outcome[_T]]] = SimpleQueue()
+        most_queued = len(waiting) if cluster else _QUEUED_PER_WORKER * self.workers
         try:
-            with progress.steps(title, sum(job.nbytes for job in futures.values()), in_bytes=True) as step:
-                for future in as_completed(futures):
-                    job = futures[future]
-                    outcomes[job] = future.result()
+            with progress.steps(title, sum(job.nbytes for job in waiting), in_bytes=True) as step:
+                while waiting or futures:
+                    while waiting and len(futures) < most_queued:
+                        job = waiting.popleft()
+                        futures[future := self._start(job, cluster, here)] = job
+                        future.add_done_callback(finished.put)
+                    outcome = (future := finished.get()).result()
+                    job = futures.pop(future)
                     if journal:
-                        journal.record(job, self._jobs_device, outcomes[job])
+                        journal.record(job, self._jobs_device, outcome)
+                    results[job] = self._absorb(outcome)
                     step(job.nbytes)
         except RegraftError:
             # The caller may report this and go on, but by then no job of this round may still be writing.
@@ -197,11 +207,7 @@ class Runner:
         finally:
             if cluster:
                 cluster.end_round()
-        for outcome in outcomes.values():
-            self.ledger.update(outcome.hashed)
-            self._fell_back += outcome.fell_back
-            self._nodes.update([outcome.node] if outcome.node else [])
-        return [outcomes[job].result for job in jobs]
+        return [results[job] for job in jobs]
 
     def remembered(self, key: Hashable, compute: Callable[[], _T]) -> _T:
         """The result of work that is no job, such as running a model, through the journal. `key` must decide it."""
@@ -251,6 +257,13 @@ class Runner:
             with lock:
                 over.set()
             sys.setswitchinterval(interval)
+
+    def _absorb(self, outcome: Outcome[_T]) -> _T:
+        self.ledger.update(outcome.hashed)
+        self._fell_back += outcome.fell_back
+        if outcome.node:
+            self._nodes[outcome.node] += 1
+        return outcome.result
 
     def _recall(self, journal: Journal | None, jobs: list[Job[_T]]) -> dict[Job[_T], Outcome[_T]]:
         if journal is None or not journal.stage.target.resume:

@@ -113,15 +113,14 @@ class Plan:
     @property
     def need(self) -> int:
         """The memory of the job that takes most."""
-        return max((job.need for job in _jobs(self.pieces(lambda shard, name: Slot(Path(), 0)))), default=0)
+        nowhere = Slot(Path(), 0)
+        return max((job.need for job in _jobs(self.pieces(lambda shard, name: nowhere))), default=0)
 
-    def pieces(self, slot_of: Callable[[str, str], Slot]) -> list["_Piece"]:
-        return [
-            _Piece(shard, name, value, block, slot_of(shard, name))
-            for shard, tensors in self.weights.items()
-            for name, value in tensors.items()
-            for block in value.spec.blocks()
-        ]
+    def pieces(self, slot_of: Callable[[str, str], Slot]) -> Iterator["_Piece"]:
+        for file, tensors in self.weights.items():
+            for name, value in tensors.items():
+                slot = slot_of(file, name)
+                yield from (_Piece(name, value, block, slot) for block in value.spec.blocks())
 
     def require_space(self, stage: Stage) -> None:
         stage.require_space(self.nbytes - sum(map(stage.take_over, self.weights)))
@@ -146,7 +145,6 @@ class Written:
 
 
 class _Piece(NamedTuple):
-    shard: str
     name: str
     value: Value
     block: range
@@ -161,30 +159,36 @@ class _Piece(NamedTuple):
 def write(runner: Runner, stage: Stage, plan: Plan) -> Written:
     plan.require_space(stage)
     plan = replace(plan, weights=_measured(runner, plan.weights))
-    slots = {
-        file: plan.container_of(file).create(stage.output / file, _specs(tensors))
-        for file, tensors in plan.weights.items()
-    }
-    pieces = plan.pieces(lambda shard, name: slots[shard][name])
-    jobs = _jobs(pieces)
-    results = runner.run("Writing", jobs)
-    if runner.is_distributed:
-        results = _read_back(runner, jobs, results)
+    hashes, tallies = _write_tensors(runner, stage, plan)
 
     # Reading the headers back checks them, and pairing each block with a hash confirms that no slot was left empty.
     weights = {}
     for file in plan.weights:
         plan.container_of(file).finish(stage.output / file)
         weights[file] = plan.container_of(file).read(File.at(stage.output / file, file))
-    for piece, block_hash in zip(pieces, (found for hashes, _ in results for found in hashes), strict=True):
-        runner.ledger[weights[piece.shard].tensors[piece.name], piece.block.start] = block_hash
-    tallies: Counter[tuple[str, str]] = Counter()
-    for _, own in results:
-        tallies.update(own)
+    saved = (weights[file].tensors[name] for file, tensors in plan.weights.items() for name in tensors)
+    blocks = ((value, block.start) for value in saved for block in value.spec.blocks())
+    runner.ledger.update(zip(blocks, hashes, strict=True))
     for name, content in plan.files.items():
         sidefiles.write_file(stage.output / name, content)
     digests = digest_files(runner, weights, {name: stage.output / name for name in sorted(plan.files)})
-    return Written(plan, weights, digests, dict(tallies))
+    return Written(plan, weights, digests, tallies)
+
+
+def _write_tensors(runner: Runner, stage: Stage, plan: Plan) -> _Wrote:
+    """Each block's hash in the plan's order, and the sums that the values kept as they were read."""
+    slots = {
+        file: plan.container_of(file).create(stage.output / file, _specs(tensors))
+        for file, tensors in plan.weights.items()
+    }
+    jobs = list(_jobs(plan.pieces(lambda shard, name: slots[shard][name])))
+    results = runner.run("Writing", jobs)
+    if runner.is_distributed:
+        results = _read_back(runner, jobs, results)
+    tallies: Counter[tuple[str, str]] = Counter()
+    for _, of_job in results:
+        tallies.update(of_job)
+    return [block_hash for hashes, _ in results for block_hash in hashes], dict(tallies)
 
 
 def _read_back(runner: Runner, jobs: list[Job[_Wrote]], results: list[_Wrote]) -> list[_Wrote]:
@@ -222,14 +226,12 @@ def _measured(runner: Runner, weights: Mapping[str, Mapping[str, Value]]) -> dic
     return {file: {name: values[file, name] for name in tensors} for file, tensors in weights.items()}
 
 
-def _jobs(pieces: list[_Piece]) -> list[Job[_Wrote]]:
-    return [
-        Job(_write_pieces, (batch,), sum(len(piece.block) * piece.value.spec.itemsize for piece in batch))
-        for batch in _batches(pieces)
-    ]
+def _jobs(pieces: Iterable[_Piece]) -> Iterator[Job[_Wrote]]:
+    for batch in _batches(pieces):
+        yield Job(_write_pieces, (batch,), sum(len(piece.block) * piece.value.spec.itemsize for piece in batch))
 
 
-def _batches(pieces: list[_Piece]) -> Iterator[tuple[_Piece, ...]]:
+def _batches(pieces: Iterable[_Piece]) -> Iterator[tuple[_Piece, ...]]:
     """A job keeps what it computes until it ends, so small tensors count as a block each."""
     batch: list[_Piece] = []
     for piece in pieces:
@@ -248,7 +250,7 @@ def _starts_grain(piece: _Piece) -> bool:
 def _write_pieces(reader: Reader, pieces: tuple[_Piece, ...]) -> _Wrote:
     hashes = []
     for piece in pieces:
-        _, name, value, block, slot = piece
+        name, value, block, slot = piece
         data = value.read_raw(reader, block)
         if len(data) != len(block) * value.spec.itemsize:
             raise RuntimeError(f"{name} yielded {len(data)} bytes for {len(block)} elements of {value.spec.dtype}")

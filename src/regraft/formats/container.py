@@ -11,6 +11,8 @@ from typing import NamedTuple
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import Bytes, File, Stored
 
+_WRITE_BACK_BYTES = 1 << 21
+
 
 @dataclass(frozen=True)
 class WeightsFile:
@@ -28,13 +30,14 @@ class Slot:
     offset: int
 
     def write(self, start: int, data: Bytes) -> None:
+        first, last = self.offset + start, self.offset + start + len(data)
         with self.path.open("r+b") as handle:
-            handle.seek(self.offset + start)
+            handle.seek(first)
             handle.write(data.data)
-            if hasattr(os, "posix_fadvise"):
+            if hasattr(os, "posix_fadvise") and first // _WRITE_BACK_BYTES != last // _WRITE_BACK_BYTES:
                 # This starts the write-back now, which keeps the final sync short. It also frees the pages that are
                 # on disk by now, and reusing those is much quicker than taking fresh ones.
-                os.posix_fadvise(handle.fileno(), 0, self.offset + start + len(data), os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(handle.fileno(), 0, last, os.POSIX_FADV_DONTNEED)
 
 
 class FileLayout(NamedTuple):

@@ -1,9 +1,11 @@
 """Safetensors files. The whole header is checked on opening, and later code trusts it."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
 _DTYPE_OF_CODE = {dtype.code: name for name, dtype in DTYPES.items()}
+_shared_spec = lru_cache(1024)(Spec)  # A large model has 100,000 tensors in a few dozen shapes.
 _OTHER_CONTENTS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights. Run `git lfs pull`.",
     b"GGUF": "is a GGUF file. Give it a name that ends in .gguf.",
@@ -123,10 +126,10 @@ def _refs(file: File, entries: Mapping[str, Any], data_start: int) -> Iterator[R
             case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if all(
                 type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, stop)
             ):
-                spec = Spec(_dtype_of(code, name, file.label), tuple(shape))
+                spec = _shared_spec(_dtype_of(code, name, file.label), tuple(shape))
                 if len(shape) > 64 or stop - start != spec.nbytes:
                     raise ValueError(f"the shape of {name} does not fit its {stop - start} bytes")
-                yield Ref(spec, file, name, data_start + start)
+                yield Ref(spec, file, sys.intern(name), data_start + start)
             case _:
                 raise ValueError(f"{name} lacks a valid dtype, shape or byte range")
 

@@ -14,7 +14,7 @@ from regraft.formats.receipt import Entry
 from regraft.merging import merged
 from regraft.merging.alignment.align import Aligned
 from regraft.merging.alignment.side_files import with_component_files
-from regraft.merging.layout.parameters import check_filters, resolve
+from regraft.merging.layout.parameters import TensorParameters, check_filters, resolve
 from regraft.merging.layout.picks import Pick, Picker, Picks
 from regraft.merging.layout.restack import restacked
 from regraft.merging.layout.slices import MergeLayout, OutputTensor, lay_out
@@ -22,12 +22,14 @@ from regraft.merging.methods.averages import WeightedSum
 from regraft.merging.methods.spectral import Spectral
 from regraft.merging.recipes.problems import RecipeProblems
 from regraft.merging.recipes.recipe import Recipe, RecipeSource
-from regraft.merging.results import TensorPlan, TensorSource
+from regraft.merging.results import TensorPlan, TensorSource, Values
 from regraft.tensors.hashing import is_finite
 from regraft.tensors.names import split_component
 from regraft.tensors.spec import DTYPES, DTypeRule, Spec, main_dtype
 from regraft.tensors.value import Stored, Value
 from regraft.workspace import Workspace
+
+_NO_PARAMETERS: Values = {}
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class _TensorPlanner:
     spared: dict[str, None] = field(default_factory=dict)
     buffers: list[tuple[str, list[Value]]] = field(default_factory=list)
     """These cannot be averaged, and so must be equal in all the models."""
+    _parameters: dict[str, TensorParameters] = field(default_factory=dict)
+    """Tensors with equal parameters share one copy of them."""
 
     @cached_property
     def main_dtypes(self) -> dict[str, str]:
@@ -136,6 +140,7 @@ class _TensorPlanner:
             return self._average(name, picks.all, "Its slice has one source.")
         if (parameters := resolve(self.recipe, output, picks.models, self.picker.refusals)) is None:
             return None
+        parameters = self._parameters.setdefault(repr((parameters.shared, parameters.each)), parameters)
         if method.most == 1 and parameters.arithmetic == WeightedSum((1.0,)):
             return self._average(name, picks.models, None)
         value = merged.merged(
@@ -154,13 +159,13 @@ class _TensorPlanner:
 
             value = spectral_merge(value, parameters.arithmetic, architecture, self.device)
         pairs = zip(picks.models, parameters.each, strict=True)
-        plan = TensorPlan(
+        plan = TensorPlan.compact(
             name=name,
             action="merged",
             dtype=value.spec.dtype,
             shape=value.spec.shape,
-            sources=[TensorSource(model=pick.model, tensor=pick.tensor, parameters=values) for pick, values in pairs],
-            base=picks.base and TensorSource(model=picks.base.model, tensor=picks.base.tensor),
+            sources=[_source(pick, values) for pick, values in pairs],
+            base=picks.base and _source(picks.base),
             parameters=parameters.shared,
         )
         return _Planned(value, plan)
@@ -170,12 +175,12 @@ class _TensorPlanner:
         value = picks[0].value
         if _is_arithmetic(value):
             value = merged.mean_of(name, [self._input(pick) for pick in picks], self._dtype_for(name, picks))
-        plan = TensorPlan(
+        plan = TensorPlan.compact(
             name=name,
             action="copied" if len(picks) == 1 else "merged",
             dtype=value.spec.dtype,
             shape=value.spec.shape,
-            sources=[TensorSource(model=pick.model, tensor=pick.tensor) for pick in picks],
+            sources=[_source(pick) for pick in picks],
             reason=reason,
         )
         return _Planned(value, plan)
@@ -203,6 +208,10 @@ class _TensorPlanner:
             return pick.value.spec
         value = stage.tensors.get(pick.tensor)
         return pick.value.spec.as_dtype(value.spec.dtype if value else self.main_dtypes[pick.model])
+
+
+def _source(pick: Pick, parameters: Values = _NO_PARAMETERS) -> TensorSource:
+    return TensorSource.compact(model=pick.model, tensor=pick.tensor, parameters=parameters)
 
 
 def _joined(parts: list[_Planned], axis: int) -> _Planned:
@@ -237,7 +246,7 @@ def _account(recipe: Recipe, aligned: Aligned, layout: MergeLayout, plans: list[
     held = dict.fromkeys(name for model in recipe.merged for name in aligned.models[model].tensors)
     reason = "The recipe takes it from no model."
     return [
-        *(Entry(tensor=plan.name, action=plan.action, reason=plan.reason) for plan in plans),
+        *(Entry.compact(tensor=plan.name, action=plan.action, reason=plan.reason) for plan in plans),
         *aligned.dropped,
         *(Entry(tensor=name, action="dropped", reason=reason) for name in held if name not in read),
     ]

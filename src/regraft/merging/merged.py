@@ -37,6 +37,7 @@ KERNEL_DEVICES = ("auto", "cpu")
 _SAMPLE = 4096
 """So many elements of each block show what rounding does, at no cost that can be measured."""
 _FROM_INPUT, _FROM_OUTPUT, _FROM_ZERO = "merged from input", "merged from output", "merged from zero"
+_ALL_TENSORS = ""
 _FP32_NOISE = 1e-6
 
 
@@ -135,7 +136,7 @@ class Merged(Tiled, Measured):
         # Where there is no base, the change is that from the nearest model.
         change = min(from_inputs) if self.base is None else from_inputs[-1]
         for measure, amount in ((_FROM_INPUT, change), (_FROM_OUTPUT, from_output), (_FROM_ZERO, from_zero)):
-            reader.tally(self.name, measure, amount / sampled)
+            reader.tally(_ALL_TENSORS, measure, amount / sampled)
 
 
 class _Loaded(NamedTuple):

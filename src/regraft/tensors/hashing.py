@@ -18,22 +18,25 @@ _SAMPLE_BYTES = 512
 @dataclass(frozen=True, slots=True)
 class BlockHash:
     stored: bytes
-    """Of the bytes as they are stored."""
-    value: bytes
-    """Of the values, whichever dtype holds them."""
+    """The digest of the stored bytes."""
+    precision: str
+    """The narrowest dtype that holds the values."""
+    narrow: bytes
+    """The digest of the values in that dtype."""
     finite: bool
 
     @property
-    def precision(self) -> str:
-        """The narrowest dtype that holds the values, whose name `value` starts with."""
-        return self.value[: -len(self.stored)].decode()
+    def value(self) -> bytes:
+        """It stands for the values, whichever dtype holds them."""
+        return self.precision.encode() + self.narrow
 
 
 def hash_block(data: Bytes, dtype: str) -> BlockHash:
     stored = blake3(data.data).digest()
-    narrow_dtype, narrow = narrowest(data, dtype)
-    value = stored if narrow is data else blake3(narrow.data).digest()
-    return BlockHash(stored, narrow_dtype.encode() + value, is_finite(data, dtype))
+    precision, narrow = narrowest(data, dtype)
+    return BlockHash(
+        stored, precision, stored if narrow is data else blake3(narrow.data).digest(), is_finite(data, dtype)
+    )
 
 
 def combine(hashes: Iterable[bytes]) -> str:

@@ -1,6 +1,7 @@
 """What tensor names spell out: components, the tree of modules, and stacks of layers."""
 
 import re
+import sys
 from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+    return sys.intern(".".join(part for part in name.split(".") if part not in WRAPPERS))
 
 
 def in_component(file: str, name: str) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -54,11 +55,11 @@ class Spec:
     def of(cls, tensor: torch.Tensor) -> Spec:
         return cls(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return DTYPES[self.dtype].bits // 8
 
@@ -78,12 +79,12 @@ class Spec:
         return dtype
 
     def as_dtype(self, dtype: str) -> Spec:
-        return replace(self, dtype=dtype)
+        return self if dtype == self.dtype else Spec(dtype, self.shape)
 
     def as_shape(self, *shape: int) -> Spec:
-        return replace(self, shape=shape)
+        return self if shape == self.shape else Spec(self.dtype, shape)
 
-    @property
+    @cached_property
     def block_size(self) -> int:
         """Elements in a full block: as many whole rows as fit, where a row is the largest slice that fits."""
         slices = (math.prod(self.shape[axis:]) for axis in range(1, len(self.shape)))

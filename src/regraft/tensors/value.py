@@ -194,6 +194,9 @@ class Ref(Stored):
 
     offset: int
 
+    def __hash__(self) -> int:
+        return hash((self.name, self.file.label))  # The ledger is asked for every block, and a path is slow to hash.
+
     def read_bytes(self, span: range, into: Bytes | None = None) -> Bytes:
         data = np.empty(len(span) * self.spec.itemsize, np.uint8) if into is None else into
         with self.file.open() as handle:
