@@ -67,6 +67,7 @@ class Workspace:
         self.warnings: list[str] = []
         self._inputs: list[_Input] = []
         self._loaded: dict[int, tuple[Model, Checkpoint]] = {}
+        self._tensor_counts: list[int] = []
         self._files: list[File] = []
         self._lone_files: list[Path] = []
         self._target: Target | None = None
@@ -80,7 +81,9 @@ class Workspace:
 
     @cached_property
     def runner(self) -> Runner:
-        return self._exits.enter_context(Runner(*map(self._options.get, ("workers", "memory", "ray"))))
+        runner = self._exits.enter_context(Runner(*map(self._options.get, ("workers", "memory", "ray"))))
+        runner.budget.count_tensors(self._tensor_counts)
+        return runner
 
     @cached_property
     def classes(self) -> Classes:
@@ -250,6 +253,9 @@ class Workspace:
 
     def _add(self, one: _Input) -> None:
         self._inputs.append(one)
+        self._tensor_counts += [len(source.stored) for source in one.sources]
+        if "runner" in vars(self):
+            self.runner.budget.count_tensors(self._tensor_counts)
         for source in one.sources:
             self._files += [File.at(path, f"{name} in {source.location.label}") for name, path in source.files.items()]
 

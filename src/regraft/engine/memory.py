@@ -3,7 +3,7 @@
 import ctypes
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +15,9 @@ from regraft.errors import RegraftError
 # What the interpreter and the libraries take before any job runs.
 _LIBRARIES = 200_000_000
 _LIBRARIES_WITH_TORCH = 520_000_000
+# What is kept for each stored tensor of an input, and for each tensor of the work: its plan, result and hashes.
+_STORED_TENSOR, _PLANNED_TENSOR = 600, 2_000
+_USUAL_TENSORS = 10_000_000  # So much of that is in the figures for the libraries.
 ANY_STREAMING = 100_000_000
 """More than a job takes that only reads block by block."""
 _ROUNDING = 10_000_000
@@ -61,12 +64,22 @@ class Budget:
     def __init__(self, limit: int | None) -> None:
         self.is_given = limit is not None
         self.limit = limit or machine_memory()
-        self._libraries, self._kept = _LIBRARIES, 0
+        self._libraries, self._tensors, self._kept = _LIBRARIES, 0, 0
         self._in_use = 0
         self._freed = threading.Condition()
 
     def count_torch(self) -> None:
         self._libraries = _LIBRARIES_WITH_TORCH
+
+    def count_tensors(self, counts: Sequence[int]) -> None:
+        """Set aside what listing the tensors takes, given each input's number. With 60,000, that is most of a run."""
+        listed = _STORED_TENSOR * sum(counts) + _PLANNED_TENSOR * max(counts, default=0)
+        self._tensors = max(listed - _USUAL_TENSORS, 0)
+
+    @property
+    def taken(self) -> int:
+        """All that is set aside before any job runs."""
+        return self._libraries + self._tensors + self._kept
 
     def keep(self, nbytes: int) -> None:
         """Set aside what stays in memory for the rest of the run, such as a model that all jobs share."""
@@ -77,12 +90,12 @@ class Budget:
 
     def enough_for(self, need: int) -> int:
         """A `--memory` under which a job of this need runs, rounded up to a size that can be typed."""
-        total = self._libraries + self._kept + max(need, ANY_STREAMING)
+        total = self.taken + max(need, ANY_STREAMING)
         step = max(_ROUNDING, 10 ** (len(str(total)) - 3))
         return int(math.ceil(total / step) * step)
 
     def fits(self, need: int) -> bool:
-        return self._libraries + self._kept + need <= self.limit
+        return self.taken + need <= self.limit
 
     def require(self, need: int, work: str, at_most: int = 0) -> None:
         """`at_most` is what a later round may turn out to need. The size that a refusal names covers that too."""
