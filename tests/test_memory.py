@@ -16,7 +16,7 @@ from test_cli import run
 
 import regraft
 from regraft import RegraftError
-from regraft.models.running.footprint import require_free
+from regraft.engine.memory import lack_of_free_memory
 from regraft.options import parse_size
 
 COMMANDS = {
@@ -112,7 +112,5 @@ def test_what_torch_holds_unused_counts_as_free_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10_000_000, 90_000_000))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 50_000_000)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 30_000_000)
-    runner = SimpleNamespace(device="cuda")
-    require_free(runner, "model", 30_000_000)
-    with pytest.raises(RegraftError, match=r"and 30(\.0)? MB of the GPU's is free\. Use --device cpu\.$"):
-        require_free(runner, "model", 30_000_001)
+    assert lack_of_free_memory(30_000_000, "cuda") is None
+    assert re.fullmatch(r"30(\.0)? MB of the GPU's is free. Use --device cpu.", lack_of_free_memory(30_000_001, "cuda"))

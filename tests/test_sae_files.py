@@ -14,10 +14,13 @@ from safetensors.torch import load_file
 
 import regraft
 from regraft import RegraftError
+from regraft.models.running.examples import Batch, Example
+from regraft.models.running.model import open_running
 from regraft.models.running.sites import Site
-from regraft.models.running.taps import Tap, find_place
+from regraft.models.running.taps import find_place
 from regraft.sae.arguments import open_sae
 from regraft.sae.autoencoder import largest
+from regraft.workspace import Workspace
 
 OWN = saes.weights()
 X = 3 * tiny.noise(40, saes.WIDTH)
@@ -151,12 +154,16 @@ def test_the_files_say_where_an_sae_reads(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3"])
-def test_the_parts_of_a_block_add_up(family):
-    ids = tiny.IDS["input_ids"]
+def test_the_parts_of_a_block_add_up(family, tmp_path):
+    folder = tiny.save(tiny.build(family), tmp_path)
+    batch = Batch(tuple(Example({"input_ids": ids}) for ids in tiny.IDS["input_ids"].tolist()))
 
     def read(role, block=1):
-        model = tiny.build(family)
-        return Tap(model, find_place(model, Site(role=role, block=block), "m"), "m").read(ids, torch.ones_like(ids))
+        with Workspace("test", {}) as work:
+            checkpoint = work.load(work.open_model("model", folder))
+            (model,) = open_running(work.runner, work.classes, [checkpoint], tokens=0, whole=role != "resid_pre")
+            tap = model.tap(find_place(model.architecture.model, Site(role=role, block=block), "m"))
+            return next(tap.read([batch]))
 
     assert read("resid_pre").equal(read("resid_post", 0))
     torch.testing.assert_close(read("resid_pre") + read("attn_out"), read("resid_mid"))

@@ -158,9 +158,9 @@ def test_one_model_is_in_memory_at_a_time(parents, data, out, monkeypatch):
 
     def watched(task, checkpoint):
         assert all(earlier() is None for earlier in loaded)
-        live = load(task, checkpoint)
-        loaded.append(weakref.ref(live.model.classifier.weight.untyped_storage()))
-        return live
+        model = load(task, checkpoint)
+        loaded.append(weakref.ref(model.weight("classifier.weight").untyped_storage()))
+        return model
 
     monkeypatch.setattr(Classifier, "load", watched)
     gc.disable()  # The command line rarely collects.

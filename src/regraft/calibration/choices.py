@@ -1,18 +1,14 @@
 """A causal language model on multiple choice. An option's logit is its log-likelihood after the prompt."""
 
-import inspect
 from collections import defaultdict
 from itertools import takewhile
 from typing import NamedTuple
-
-import torch
 
 from regraft.calibration.logits import TYPE, group_name
 from regraft.calibration.task import (
     Question,
     TextTask,
     Unencodable,
-    longest_input,
     require_known,
     require_unicode,
     text_in,
@@ -21,6 +17,7 @@ from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.data.tables import BadRow, Row, as_text, converted, is_blank, unpacked
 from regraft.data.text import Passage
 from regraft.errors import RegraftError
+from regraft.models.running.examples import Example, batched_by_length
 
 _Ids = tuple[int, ...]
 
@@ -46,7 +43,7 @@ class MultipleChoice(TextTask):
     def encode(self, content: tuple[str, list[str]]) -> tuple[list[_Choice], bool]:
         prompt, choices = content
         require_unicode(prompt, *choices)
-        model, tokenizer = self.live.model, self.live.tokenizer
+        model, tokenizer = self.model, self.model.tokenizer
         joined = [
             f"{prompt} {choice}" if prompt[-1:].strip() and choice[:1].strip() else prompt + choice
             for choice in choices
@@ -55,38 +52,35 @@ class MultipleChoice(TextTask):
         # A token may span the prompt's end, so scoring starts where the spellings part.
         shared = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, zip(alone, *wholes, strict=False)))
         has_start = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
-        start = self.live.start_for(Passage.of(prompt)) if has_start or not shared else []
+        start = model.encoder.start_for(Passage.of(prompt)) if has_start or not shared else []
         if not (start or shared):
             raise Unencodable("no prompt")
-        limit, longest = longest_input(model, tokenizer), len(start) + max(map(len, wholes)) - 1
+        limit, longest = model.longest_input, len(start) + max(map(len, wholes)) - 1
         excess = max(longest - limit, 0) if limit else 0
         if excess >= shared + len(start):
             raise Unencodable("an option longer than the model reads")
         for whole in wholes:
-            require_known(whole[shared:], model.get_input_embeddings())
-            require_known(whole, model.get_input_embeddings())
+            require_known(whole[shared:], model)
+            require_known(whole, model)
         return [_Choice((*start, *whole[excess:])[:-1], tuple(whole[shared:])) for whole in wholes], excess > 0
 
-    def logits(self, inputs: list[list[_Choice]]) -> list[list[float]]:
+    def logits(self, inputs: list[list[_Choice]], title: str) -> list[list[float]]:
         # Options of one token, such as letters, all follow the same input and share its pass.
         wanted: dict[_Ids, list[_Ids]] = defaultdict(list)
         for option in dict.fromkeys(option for options in inputs for option in options):
             wanted[option.read].append(option.scored)
-        model = self.live.model
-        can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
-
-        def run(batch: list[_Ids]) -> list[dict[_Ids, float]]:
-            kept = max(len(scored) for read in batch for scored in wanted[read])
-            ids = torch.tensor(batch, device=model.device)
-            logits = model(input_ids=ids, use_cache=False, **{"logits_to_keep": kept} if can_skip else {}).logits
-            tables = (row[-kept:].float().log_softmax(-1) for row in logits)
-            return [
-                {scored: float(table[list(range(-len(scored), 0)), list(scored)].sum()) for scored in wanted[read]}
-                for read, table in zip(batch, tables, strict=True)
-            ]
-
-        likelihoods = dict(zip(wanted, self.in_batches(list(wanted), len, run), strict=True))
-        return [[likelihoods[option.read][option.scored] for option in options] for options in inputs]
+        examples = [
+            Example({"input_ids": list(read)}, positions=list(range(len(read) - max(map(len, endings)), len(read))))
+            for read, endings in wanted.items()
+        ]
+        likelihoods: dict[_Choice, float] = {}
+        for prediction in self.model.predict(batched_by_length(examples), title):
+            for index, example in enumerate(prediction.batch.examples):
+                read = tuple(example.ids["input_ids"])
+                table = prediction.rows[prediction.owners == index].log_softmax(-1)
+                for scored in wanted[read]:
+                    likelihoods[_Choice(read, scored)] = float(table[list(range(-len(scored), 0)), list(scored)].sum())
+        return [[likelihoods[option] for option in options] for options in inputs]
 
     def _content(self, row: Row) -> tuple[str, list[str]]:
         prompt, column = text_in(row, self.options.prompt_column), self.options.choices_column

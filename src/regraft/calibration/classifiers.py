@@ -1,7 +1,6 @@
 """A transformers classifier. Its temperature is folded into its head."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from regraft.calibration.task import (
     Saved,
     TextTask,
     Unencodable,
-    longest_input,
     require_known,
     require_unicode,
     text_in,
@@ -21,12 +19,10 @@ from regraft.calibration.temperatures import Calibration
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.data.tables import Row, converted
 from regraft.errors import RegraftError
-from regraft.models.configs import quietly
-from regraft.models.view import view_of
+from regraft.models.running.examples import Batch, Example, batched, batched_by_length
 from regraft.tensors.derived import Computed, rounded
-from regraft.tensors.reader import Reader
+from regraft.tensors.names import ancestors, owner_of
 
-_Inputs = dict[str, list[int]]
 _CHECKED_ROWS = 16
 _WORST_ROUNDING = 0.05  # Far above what bf16 costs, and below what a head that is not linear would show.
 
@@ -56,42 +52,33 @@ class Classifier(TextTask):
         contents, targets = list(converted(self.rows, texts)), self.targets([names] * len(self.rows))
         return [Question(at, *pair) for at, pair in enumerate(zip(contents, targets, strict=True))]
 
-    def encode(self, content: tuple[str, str]) -> tuple[_Inputs, bool]:
+    def encode(self, content: tuple[str, str]) -> tuple[Example, bool]:
         require_unicode(*content)
         if not "".join(content).strip():
             raise Unencodable("no text")
-        model, tokenizer, texts = self.live.model, self.live.tokenizer, (content[0], content[1] or None)
-        inputs, limit = tokenizer(*texts), longest_input(model, tokenizer)
+        tokenizer, limit, texts = self.model.tokenizer, self.model.longest_input, (content[0], content[1] or None)
+        inputs = tokenizer(*texts)
         if is_cut := limit is not None and len(inputs.input_ids) > limit:
             inputs = tokenizer(*texts, truncation=True, max_length=limit)
-        require_known(inputs.input_ids, model.get_input_embeddings())
-        return dict(inputs), is_cut
+        require_known(inputs.input_ids, self.model)
+        further = {name: torch.tensor([values]) for name, values in inputs.items() if name != "input_ids"}
+        return Example({"input_ids": inputs.input_ids}, media=further), is_cut
 
-    def logits(self, inputs: list[_Inputs]) -> list[list[float]]:
+    def logits(self, inputs: list[Example], title: str) -> list[list[float]]:
         self._sample = inputs[:_CHECKED_ROWS]
-        # A decoder without a padding token takes one row at a time.
-        has_batches = getattr(self.live.model.config.get_text_config(), "pad_token_id", None) is not None
-        limit = {} if has_batches else {"tokens": 1}
-        return self.in_batches(
-            inputs, lambda one: len(one["input_ids"]), lambda batch: self._run(batch).tolist(), **limit
-        )
+        return self._run(inputs, title).tolist()
 
     def save(self, checkpoint: Checkpoint, calibration: Calibration) -> Saved:
-        temperature, view = (
-            calibration.temperature,
-            view_of(self.work.runner, checkpoint, self.work.classes.own(checkpoint)),
-        )
-        with torch.no_grad(), quietly():
-            original, head = self._find_head()
-            if not head or any(len(view.tied_to(name)) > 1 or len(view.group_of[name].loaded) > 1 for name in head):
-                raise _unfoldable(checkpoint)
-            values = {
-                name: Computed(view.tensors[name].spec, _divided, (view.tensors[name],), (temperature, name))
-                for name in head
-            }
-            reader, live = Reader(self.work.runner.device), self.live.model
-            as_saved = {name: reader.whole(value).to(live.get_parameter(name).dtype) for name, value in values.items()}
-            rerun = torch.cat([self._run([one], as_saved) for one in self._sample])
+        temperature, view, head = calibration.temperature, self.model.view, self._find_head()
+        if not head or any(len(view.tied_to(name)) > 1 or len(view.group_of[name].loaded) > 1 for name in head):
+            raise _unfoldable(checkpoint)
+        values = {
+            name: Computed(view.tensors[name].spec, _divided, (view.tensors[name],), (temperature, name))
+            for name in head
+        }
+        original = self._run(self._sample)
+        self.model.replace(values)
+        rerun = self._run(self._sample)
         error = float((rerun * temperature - original).abs().max() / original.abs().max().clamp(min=1e-30))
         if not error <= _WORST_ROUNDING:
             raise _unfoldable(checkpoint)
@@ -105,32 +92,24 @@ class Classifier(TextTask):
         saved = super().save(folded, calibration.model_copy(update={"folded": temperature}))
         return replace(saved, head=list(stored), head_error=error)
 
-    def _run(self, batch: list[_Inputs], replaced: dict[str, Tensor] | None = None) -> Tensor:
-        model = self.live.model
-        inputs = {key: torch.tensor([one[key] for one in batch], device=model.device) for key in batch[0]}
-        output = torch.func.functional_call(model, replaced, (), inputs) if replaced else model(**inputs)
-        logits: Tensor = output.logits.float()
-        return logits
+    def _run(self, examples: list[Example], title: str | None = None) -> Tensor:
+        """A row of logits for each. Nothing is padded, so no model's way with padding can reach a temperature."""
+        model, rows = self.model, dict[Example, Tensor]()
+        # A decoder without a padding token takes one row at a time.
+        has_batches = model.text_field("pad_token_id") is not None
+        batches = batched_by_length(examples) if has_batches else batched(examples, pads=False)
+        for prediction in model.predict(batches, title):
+            logits = prediction.rows[:, 1] if model.has_binary_labels else prediction.rows
+            rows |= zip(prediction.batch.examples, logits.reshape(len(prediction.batch.examples), -1), strict=True)
+        return torch.stack([rows[example] for example in examples])
 
-    def _find_head(self) -> tuple[Tensor, list[str]]:
-        """The sample's logits, and the parameters of the last module that ran. No name says which that is."""
-        owners = {
-            module: [f"{path}.{name}" for name, _ in module.named_parameters(recurse=False)]
-            for path, module in self.live.model.named_modules()
-        }
-        last: list[str] = []
-
-        def note(module: Any, *_: Any) -> None:
-            last[:] = owners[module]
-
-        hooks = [
-            module.register_forward_hook(note) for module, names in owners.items() if names and not module._modules
-        ]
-        try:
-            return torch.cat([self._run([one]) for one in self._sample]), last
-        finally:
-            for hook in hooks:
-                hook.remove()
+    def _find_head(self) -> list[str]:
+        """The parameters of the last module that runs. No name says which that is."""
+        parameters = self.model.architecture.shapes
+        parents = {module for name in parameters for module in ancestors(owner_of(name))}
+        leaves = set(map(owner_of, parameters)) - parents - {""}
+        order = [stop.name for stop in self.model.walk([Batch((self._sample[0],))], after=leaves)]
+        return [name for name in parameters if owner_of(name) in order[-1:]]
 
 
 def _divided(inputs: list[Tensor], temperature: float, name: str) -> Tensor:

@@ -74,7 +74,7 @@ class Decisions(Task[DecisionModel]):
         return questions
 
     def load(self, checkpoint: Checkpoint) -> DecisionModel:
-        return load_decision(self.work.runner, replace(checkpoint, tensors=checkpoint.root_tensors))
+        return load_decision(self.work.runner, checkpoint)
 
     def encode(self, content: tuple[Any, Json, int]) -> tuple[Json, bool]:
         state, question, options = content
@@ -82,16 +82,16 @@ class Decisions(Task[DecisionModel]):
             raise Unencodable("one option")
         try:
             require_unicode(json.dumps([state, question], ensure_ascii=False))
-            item, is_cut = self.live.encode(state, question, as_thx01=self._as_thx01)
+            item, is_cut = self.model.encode(state, question, as_thx01=self._as_thx01)
         except (TypeError, ValueError) as error:
             raise Unencodable(f"content that laya refuses: {error}") from None
         if len(item["markers"]) < options:
             raise Unencodable("more options than fit in max_len")
-        require_known(item["ids"], self.live.model.encoder.get_input_embeddings())
+        require_known(item["ids"], self.model)
         return item, is_cut
 
-    def logits(self, inputs: list[Json]) -> list[list[float]]:
-        return self.in_batches(inputs, lambda item: len(item["ids"]), self.live.logits)
+    def logits(self, inputs: list[Json], title: str) -> list[list[float]]:
+        return self.model.logits(inputs, title)
 
     def save(self, checkpoint: Checkpoint, calibration: Calibration) -> Saved:
         is_thx01 = self.options.rule == "thx01"

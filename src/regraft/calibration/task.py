@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from regraft import wording
@@ -21,18 +20,15 @@ from regraft.calibration.results import Fitted, Kind
 from regraft.calibration.temperatures import Calibration, Link
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.data.tables import BadRow, Row, as_text, converted
-from regraft.engine import progress
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import dump_json
 from regraft.models.configs import quietly
-from regraft.models.running.footprint import require_room
-from regraft.models.running.live import LiveModel, load_live
+from regraft.models.running.decision import DecisionModel
+from regraft.models.running.examples import WAVE_TOKENS
+from regraft.models.running.model import RunningModel, open_running
 from regraft.workspace import Workspace
 
-_BATCH_TOKENS = 2048
-_Live = TypeVar("_Live")
-_Input = TypeVar("_Input")
-_Output = TypeVar("_Output")
+_Model = TypeVar("_Model", RunningModel, DecisionModel)
 
 
 class Unencodable(Exception):
@@ -57,14 +53,14 @@ class Saved:
     head_error: float | None = None
 
 
-class Task(ABC, Generic[_Live]):
+class Task(ABC, Generic[_Model]):
     """The rows as questions for one model, or for several that share its tokenizer and labels."""
 
     kind: ClassVar[Kind]
     link: Link = "softmax"
     earlier: Calibration | None = None
     """The temperatures that the model came with."""
-    live: _Live
+    model: _Model
 
     def __init__(self, work: Workspace, checkpoint: Checkpoint, rows: list[Row], options: FitOptions) -> None:
         self.work, self.rows, self.options = work, rows, options
@@ -78,14 +74,14 @@ class Task(ABC, Generic[_Live]):
         """Check the options and the rows. No weight has been read yet."""
 
     @abstractmethod
-    def load(self, checkpoint: Checkpoint) -> _Live: ...
+    def load(self, checkpoint: Checkpoint) -> _Model: ...
 
     @abstractmethod
     def encode(self, content: Any) -> tuple[Any, bool]:
         """A question as the model's input, and whether it had to be cut."""
 
     @abstractmethod
-    def logits(self, inputs: list[Any]) -> list[list[float]]: ...
+    def logits(self, inputs: list[Any], title: str) -> list[list[float]]: ...
 
     def save(self, checkpoint: Checkpoint, calibration: Calibration) -> Saved:
         """`checkpoint` is the one that was scored last."""
@@ -102,12 +98,13 @@ class Task(ABC, Generic[_Live]):
     def score(
         self, checkpoint: Checkpoint, chosen_rows: NDArray[np.bool_] | None = None, title: str = "Scoring"
     ) -> Scored:
-        vars(self).pop("live", None)  # Two models need not fit in memory together.
-        self.live, self._title = self.load(checkpoint), title
-        with torch.no_grad(), quietly():
+        if hasattr(self, "model"):  # Two models need not fit in memory together.
+            self.model.close()
+        self.model = self.load(checkpoint)
+        with quietly():
             self._encoded = self._encoded or self._encode_all(checkpoint.label)
             asked = [pair for pair in self._encoded if chosen_rows is None or chosen_rows[pair[0].row]]
-            questions, logits = [question for question, _ in asked], self.logits([inputs for _, inputs in asked])
+        questions, logits = [question for question, _ in asked], self.logits([inputs for _, inputs in asked], title)
         for question, values in zip(questions, logits, strict=True):
             if not np.isfinite(values).all():
                 raise RegraftError(
@@ -137,29 +134,6 @@ class Task(ABC, Generic[_Live]):
 
         return list(converted(self.rows, target))
 
-    def in_batches(
-        self,
-        inputs: Sequence[_Input],
-        length: Callable[[_Input], int],
-        run: Callable[[list[_Input]], Sequence[_Output]],
-        tokens: int = _BATCH_TOKENS,
-    ) -> list[_Output]:
-        """Run inputs of equal length together. Nothing is padded, so no model's way with padding can reach a logit."""
-
-        def batches() -> Iterator[list[int]]:
-            lengths = [length(one) for one in inputs]
-            # Longest first, so that a lack of memory shows at once.
-            for size, group in groupby(sorted(range(len(inputs)), key=lambda at: -lengths[at]), lengths.__getitem__):
-                alike, step = list(group), max(tokens // size, 1)
-                yield from (alike[first : first + step] for first in range(0, len(alike), step))
-
-        outputs: dict[int, _Output] = {}
-        with progress.steps(self._title, len(inputs)) as advance:
-            for batch in batches():
-                outputs.update(zip(batch, run([inputs[at] for at in batch]), strict=True))
-                advance(len(batch))
-        return [outputs[at] for at in range(len(inputs))]
-
     def _encode_all(self, label: str) -> list[tuple[Question, Any]]:
         encoded, skipped = [], defaultdict(list)
         for question in self.questions:
@@ -186,12 +160,11 @@ class Task(ABC, Generic[_Live]):
         return encoded
 
 
-class TextTask(Task[LiveModel]):
+class TextTask(Task[RunningModel]):
     """A task for a transformers model."""
 
-    def load(self, checkpoint: Checkpoint) -> LiveModel:
-        require_room(self.work.runner, checkpoint)
-        return load_live(self.work.runner, self.work.classes, checkpoint, {})
+    def load(self, checkpoint: Checkpoint) -> RunningModel:
+        return open_running(self.work.runner, self.work.classes, [checkpoint], tokens=WAVE_TOKENS)[0]
 
 
 def text_in(row: Row, column: str) -> str:
@@ -208,17 +181,8 @@ def require_unicode(*texts: str) -> None:
         raise Unencodable("half of a surrogate pair") from None
 
 
-def require_known(ids: Sequence[int], embedding: Any) -> None:
+def require_known(ids: Sequence[int], model: RunningModel | DecisionModel) -> None:
     if not ids:
         raise Unencodable("no text")
-    if max(ids) >= len(embedding.weight):
+    if not model.embeds(max(ids)):
         raise Unencodable("a token that the model has no row for")
-
-
-def longest_input(model: Any, tokenizer: Any) -> int | None:
-    """The most tokens that the model reads, if it or its tokenizer says."""
-    limits = [tokenizer.model_max_length, getattr(model.config.get_text_config(), "max_position_embeddings", None)]
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if getattr(table, "padding_idx", None) is not None and table is not None:
-        limits.append(len(table.weight) - table.padding_idx - 1)  # RoBERTa counts positions from after its padding.
-    return min((limit for limit in limits if isinstance(limit, int) and 0 < limit < 10**9), default=None)

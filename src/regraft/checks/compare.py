@@ -25,10 +25,10 @@ from regraft.errors import RegraftError
 from regraft.inputs import Model
 from regraft.models.running import media
 from regraft.models.running.decision import load_decision
-from regraft.models.running.examples import Batch, Example, batched
+from regraft.models.running.examples import WAVE_TOKENS, Batch, Example, batched, waves
 from regraft.models.running.generation import sample_text
 from regraft.models.running.kl import Scores
-from regraft.models.running.model import WAVE_TOKENS, RunningModel, open_running, waves
+from regraft.models.running.model import RunningModel, open_running
 from regraft.models.running.walk import Prediction, Stop
 from regraft.options import SELF
 from regraft.workspace import Workspace

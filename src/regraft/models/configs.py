@@ -85,9 +85,3 @@ def generation_settings(checkpoint: Checkpoint) -> Json:
             config = load_config(checkpoint.config, checkpoint.files, trust_remote_code=False)
             content = transformers.GenerationConfig.from_model_config(config).to_diff_dict()
     return {key: value for key, value in content.items() if _GENERATION_DEFAULTS.get(key) != value}
-
-
-def stop_tokens(checkpoint: Checkpoint) -> Json:
-    """The ids at which generation starts and stops. The other settings are the owner's taste in sampling."""
-    settings = checkpoint.json(sidefiles.GENERATION_CONFIG)
-    return {key: settings[key] for key in ("eos_token_id", "decoder_start_token_id") if settings.get(key) is not None}

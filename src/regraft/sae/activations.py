@@ -1,5 +1,6 @@
 """Reading a model's activations where an SAE reads them. This is the only part of the `sae` commands that runs one."""
 
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +15,8 @@ from torch import Tensor
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine import progress
 from regraft.errors import RegraftError
-from regraft.models.running.footprint import require_free, room_for
-from regraft.models.running.live import LiveModel, load_live
+from regraft.models.running.examples import WAVE_TOKENS, Batch, Example
+from regraft.models.running.model import RunningModel, open_running, streaming_bytes
 from regraft.models.running.sites import Site
 from regraft.models.running.taps import Tap, find_place
 from regraft.models.vocabulary import Vocabulary
@@ -23,15 +24,18 @@ from regraft.sae.arguments import SaeFiles
 from regraft.sae.autoencoder import Sae, fingerprint_of
 from regraft.sae.layout import SaeLayout
 from regraft.sae.windows import Ids, WindowCodec, slices
+from regraft.tensors.spec import main_dtype
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
 OUTLIER_FACTOR = 10
 """A token whose norm is more than this many times the median is an attention sink, and fires nearly everything."""
+# Up to this many parameters a model runs in fp32, which is exact and on most CPUs faster.
+_FP32_UP_TO = 2_000_000_000
 _LOADING = threading.Lock()
 
 
-class Batch(NamedTuple):
+class Activations(NamedTuple):
     """Windows, padded on the right. All but `hidden` are [windows, positions]."""
 
     ids: Tensor
@@ -49,7 +53,7 @@ class Batch(NamedTuple):
 class HookedModel:
     """A model that stops where an SAE reads, together with that SAE."""
 
-    live: LiveModel
+    model: RunningModel
     codec: WindowCodec
     tap: Tap
     sae: Sae
@@ -60,30 +64,28 @@ class HookedModel:
     @property
     def longest(self) -> int:
         """The most tokens that the model takes after the start token."""
-        limit = getattr(self.live.model.config.get_text_config(), "max_position_embeddings", None)
-        return int(min(limit or 1 << 30, self.live.tokenizer.model_max_length)) - len(self.codec.start)
+        return (self.model.longest_input or sys.maxsize) - len(self.codec.start)
 
-    def read(self, windows: Sequence[Ids]) -> Batch:
-        """Each window is run alone, after the start token."""
-        start, length = self.codec.start, max(1, *map(len, windows))
-        rows = [[*start, *window, *[self.codec.pad] * (length - len(window))] for window in windows]
-        self._require_embedded(max(map(max, rows)))
-        ids = torch.tensor(rows, dtype=torch.int64, device=self.device)
-        ends = torch.tensor([len(start) + len(window) for window in windows], device=self.device)
-        is_real = torch.arange(ids.shape[1], device=self.device) < ends[:, None]
-        hidden = self._fitted(self.tap.read(ids, is_real.long())[:, len(start) :]).float().contiguous()
-        ids, is_real = ids[:, len(start) :], is_real[:, len(start) :]
-        is_special = torch.isin(ids, ids.new_tensor(sorted(self.codec.vocabulary.special)))
-        return Batch(ids, hidden, self.sae.seen(hidden).norm(dim=2), is_real, is_real & ~is_special)
+    def read(self, windows: Sequence[Ids], batch_size: int) -> Iterator[Activations]:
+        """Batch by batch. Each window is run alone, after the start token."""
+        groups = [windows[part] for part in slices(len(windows), batch_size)]
+        for group, states in zip(groups, self.tap.read(map(self._batch, groups)), strict=True):
+            hidden = self._fitted(states[:, len(self.codec.start) :]).float().contiguous()
+            length = hidden.shape[1]
+            rows = [[*window, *[self.codec.pad] * (length - len(window))] for window in group]
+            ids = torch.tensor(rows, dtype=torch.int64, device=self.device)
+            is_real = torch.arange(length, device=self.device) < ids.new_tensor([*map(len, group)])[:, None]
+            is_special = torch.isin(ids, ids.new_tensor(sorted(self.codec.vocabulary.special)))
+            yield Activations(ids, hidden, self.sae.seen(hidden).norm(dim=2), is_real, is_real & ~is_special)
 
     def sample(self, windows: Sequence[Ids], batch_size: int) -> tuple[Tensor, float]:
         """The activations of the tokens that count, and the median norm."""
-        batches = [self.read(windows[part]) for part in slices(len(windows), batch_size)]
+        batches = list(self.read(windows, batch_size))
         norms = torch.cat([batch.norms[batch.is_ordinary] for batch in batches] or [torch.zeros(0)])
         if not len(norms):
-            raise RegraftError(f"The text has no ordinary tokens: to {self.live.label}, all are special or unknown.")
+            raise RegraftError(f"The text has no ordinary tokens: to {self.model.label}, all are special or unknown.")
         if not (median := norms.median()).isfinite():
-            raise RegraftError(f"{self.live.label} gives NaN or infinite activations at {self.tap.place.name}.")
+            raise RegraftError(f"{self.model.label} gives NaN or infinite activations at {self.tap.place.name}.")
         return torch.cat([batch.hidden[batch.counted(float(median))] for batch in batches]), float(median)
 
     def _fitted(self, hidden: Tensor) -> Tensor:
@@ -93,13 +95,14 @@ class HookedModel:
         if width != layout.width:
             raise RegraftError(
                 f"{self.sae_label} reads vectors of width {layout.width:,}, but {self.tap.place.name} in "
-                f"{self.live.label} has width {width:,}. Check the model, and --layer or --module.{trained_on(layout)}"
+                f"{self.model.label} has width {width:,}. Check the model, and --layer or --module.{trained_on(layout)}"
             )
         return hidden
 
-    def _require_embedded(self, token: int) -> None:
-        if token >= (rows := len(self.live.model.get_input_embeddings().weight)):
-            raise RegraftError(f"The tokenizer of {self.live.label} gives id {token:,}, but it embeds only {rows:,}.")
+    def _batch(self, windows: Sequence[Ids]) -> Batch:
+        rows = [[*self.codec.start, *(window or [self.codec.pad])] for window in windows]
+        self.model.require_embedded(max(map(max, rows)))
+        return Batch(tuple(Example({"input_ids": ids}) for ids in rows))
 
 
 @dataclass(frozen=True)
@@ -120,18 +123,29 @@ class HookedModelLoader:
         trusted = work.classes.trust_remote_code  # A Ray worker has to be told.
         return cls(model.label, tuple(model.tensors.items()), files, trusted, sae.label, sae.layout)
 
+    def worker_bytes(self, work: Workspace) -> int:
+        """The memory in which a Ray worker holds the hooked model whole."""
+        weights = sum(value.spec.as_dtype(self._dtype).nbytes for _, value in self.tensors)
+        return streaming_bytes(work.runner, work.classes, self._checkpoint, tokens=0) + weights + self._sae_bytes
+
     @property
-    def nbytes(self) -> int:
-        """The memory that the hooked model takes."""
-        return room_for(self._checkpoint) + 4 * self.layout.features * self.layout.width
+    def _sae_bytes(self) -> int:
+        return 4 * self.layout.features * self.layout.width
+
+    @property
+    def _dtype(self) -> str:
+        specs = [value.spec for _, value in self.tensors]
+        return "float32" if sum(spec.numel for spec in specs) <= _FP32_UP_TO else main_dtype(specs)
 
     @property
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self.label, dict(self.tensors), dict(self.files), ())
 
-    def built_here(self, work: Workspace) -> "HookedModelLoader":
-        require_free(work.runner, f"{self.label} and {self.sae_label}", self.nbytes)
-        return replace(self, built=self._build(work))
+    def built_here(self, work: Workspace, *, job_bytes: int, kept: int) -> "HookedModelLoader":
+        """The model streams if it does not fit whole beside one job and `kept`, which stays for the rest of the run."""
+        built = self._build(work, job_bytes + kept)
+        work.runner.budget.keep(kept + self._sae_bytes)
+        return replace(self, built=built)
 
     def on(self, device: str) -> HookedModel:
         if self.built and self.built.device == device:
@@ -139,14 +153,17 @@ class HookedModelLoader:
         with _LOADING:
             return _built_by_worker(replace(self, built=None), device)
 
-    def _build(self, work: Workspace) -> HookedModel:
+    def _build(self, work: Workspace, beside: int = 0) -> HookedModel:
         runner, checkpoint = work.runner, self._checkpoint
-        live = load_live(runner, work.classes, checkpoint, {})
-        tap = Tap(live.model, find_place(live.model, self.layout.site or Site(), self.label), self.label)
-        codec, sae = WindowCodec(Vocabulary(checkpoint, lambda _: live.tokenizer)), Sae.load(runner, self.layout)
+        (model,) = open_running(
+            runner, work.classes, [checkpoint], tokens=WAVE_TOKENS, beside=beside + self._sae_bytes, dtype=self._dtype
+        )
+        tokenizer = model.encoder.tokenizer
+        tap = model.tap(find_place(model.architecture.model, self.layout.site or Site(), self.label))
+        codec, sae = WindowCodec(Vocabulary(checkpoint, lambda _: tokenizer)), Sae.load(runner, self.layout)
         codec.encode([""])  # The first call resets its padding and truncation, which threads cannot do at once.
         identity = fingerprint_of(runner, self.layout, sae.encoder)
-        return HookedModel(live, codec, tap, sae, self.sae_label, identity, runner.device)
+        return HookedModel(model, codec, tap, sae, self.sae_label, identity, runner.device)
 
 
 def trained_on(layout: SaeLayout) -> str:

@@ -27,7 +27,7 @@ from regraft.inputs import Model
 from regraft.models.identity import identify
 from regraft.models.vocabulary import Vocabulary
 from regraft.sae import maemm_export, maxacts
-from regraft.sae.activations import Batch, HookedModel, HookedModelLoader, counted_by, pass_bytes, trained_on
+from regraft.sae.activations import Activations, HookedModel, HookedModelLoader, counted_by, pass_bytes, trained_on
 from regraft.sae.arguments import MAX_ACTS_FILE, SaeFiles, account_of, describe
 from regraft.sae.autoencoder import read_whole
 from regraft.sae.maxacts import MaxActs
@@ -130,9 +130,9 @@ def scan_shard(
     top = TopWindows(features, windowing.top, windowing.length)
     earlier = np.frombuffer(floor, np.float32).clip(min=_TINY)
     fire_counts, tokens = torch.zeros(features, dtype=torch.int64), torch.zeros(3, dtype=torch.int64)
-    for part in slices(len(windows), windowing.batch_size):
+    batches = hooked.read([window.ids for window in windows], windowing.batch_size)
+    for part, batch in zip(slices(len(windows), windowing.batch_size), batches, strict=True):
         reader.stop_if_cancelled()
-        batch = hooked.read([window.ids for window in windows[part]])
         counted = batch.counted(median_norm)
         acts = hooked.sae.encode(batch.hidden.flatten(0, 1)).unflatten(0, counted.shape)
         acts[torch.nonzero(~counted, as_tuple=True)] = 0
@@ -150,7 +150,7 @@ def scan_shard(
 
 def _windows(hooked: HookedModel, documents: list[tuple[int, Passage]], length: int) -> Iterator[_PendingWindow]:
     for part in slices(len(documents), _DOCUMENTS_AT_ONCE):
-        encoded = hooked.codec.encode([hooked.live.rendered(passage) for _, passage in documents[part]])
+        encoded = hooked.codec.encode([hooked.model.encoder.rendered(passage) for _, passage in documents[part]])
         for (line, _), ids in zip(documents[part], encoded, strict=True):
             yield from (_PendingWindow(tuple(ids[span]), line, span.start) for span in slices(len(ids), length))
 
@@ -167,7 +167,7 @@ def _distinct(windows: Iterator[_PendingWindow]) -> tuple[list[_PendingWindow], 
 
 
 def _entries(
-    hooked: HookedModel, batch: Batch, acts: Tensor, least: Tensor, keys: Array, places: Array, length: int
+    hooked: HookedModel, batch: Activations, acts: Tensor, least: Tensor, keys: Array, places: Array, length: int
 ) -> Entries:
     """The windows that may enter a feature's top. Only they leave the device."""
     windows, features = torch.nonzero(acts.amax(1) >= least, as_tuple=True)
@@ -227,10 +227,7 @@ def scan_corpus(
     if maemm:
         maemm_export.require_exportable(sae.layout, sae.label)
     checkpoint, shards, layout = work.load(model), list(documents), sae.layout
-    loader = HookedModelLoader.of(work, checkpoint, sae)
-    holds = _reserve_memory(work, loader, windowing, maemm=maemm, on_ray=on_ray)
-    if not on_ray:
-        loader = loader.built_here(work)
+    loader, holds = _load(work, HookedModelLoader.of(work, checkpoint, sae), windowing, maemm=maemm, on_ray=on_ray)
     spread = tuple(shards[:: -(-len(shards) // _SAMPLED_SHARDS)])
     (sample,) = work.runner.run("Sampling", [Job(sample_corpus, (loader, spread, windowing), 1, holds.sampling)])
     work.warnings += _warnings(loader, sample, maemm=maemm)
@@ -279,17 +276,20 @@ def scan_corpus(
     return work.publish(written, account, result, options | {"maemm": maemm, "any_base": work.any_base})
 
 
-def _reserve_memory(
+def _load(
     work: Workspace, loader: HookedModelLoader, windowing: Windowing, *, maemm: bool, on_ray: bool
-) -> _Holds:
+) -> tuple[HookedModelLoader, _Holds]:
     features, width, tokens = loader.layout.features, loader.layout.width, windowing.batch_size * windowing.length
     matrix, table = 4 * features * width, TopWindows.nbytes(features, windowing.top, windowing.length)
     batch = pass_bytes(tokens, width) + 4 * tokens * 3 * features
     # On Ray each job needs the model for itself. Threads share it, so it is taken off the budget once.
-    model, shared = (loader.nbytes, 0) if on_ray else (0, loader.nbytes + table)
+    model = loader.worker_bytes(work) if on_ray else 0
     holds = _Holds(model + batch + 2 * matrix, model + batch + 2 * table, model + 5 * matrix + table if maemm else 0)
-    work.require_memory("Scanning", Job(sample_corpus, (loader,), 0, max(holds)).need, kept=shared)
-    return holds
+    need = Job(sample_corpus, (loader,), 0, max(holds)).need
+    if not on_ray:
+        return loader.built_here(work, job_bytes=need, kept=table), holds
+    work.require_memory("Scanning", need)
+    return loader, holds
 
 
 def _scan_shards(

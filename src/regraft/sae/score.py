@@ -136,10 +136,12 @@ def _load(
 ) -> tuple[HookedModelLoader, Directions]:
     loader, layout, info = HookedModelLoader.of(work, model, sae), sae.layout, baseline.bank.info
     by_decoder = info is not None and info.direction == "decoder"
-    kept = loader.nbytes + (4 * layout.features * layout.width if by_decoder else 0)
+    kept = 4 * layout.features * layout.width if by_decoder else 0
     most_tokens = max(len(text.encode(errors="replace")) + 1 for text in texts)
-    work.require_memory("Scoring", 0, at_most=_batch_bytes(layout, min(batch_size, len(texts)), most_tokens), kept=kept)
-    loader = loader.built_here(work)
+    most_tokens = min(most_tokens, model.config.get("max_position_embeddings") or most_tokens)
+    loader = loader.built_here(
+        work, job_bytes=_batch_bytes(layout, min(batch_size, len(texts)), most_tokens), kept=kept
+    )
     hooked = loader.on(work.runner.device)
     for label, origin in baseline.origins.items():
         require_same_sae(origin, label, hooked.sae_fingerprint, sae.label)
@@ -222,7 +224,7 @@ def _measure(reader: Reader, setup: _Setup, texts: tuple[tuple[tuple[int, ...], 
     """A row for each text: its measures for its feature and for the other, the random cosine, and its outliers."""
     hooked = setup.loader.on(reader.device)
     windows, features, others = zip(*texts, strict=True)
-    batch = hooked.read(windows)
+    (batch,) = hooked.read(windows, len(windows))
     counted = batch.counted(setup.median_norm)
     hidden = batch.hidden.where(counted[..., None], 0)
     unit = functional.normalize(hooked.sae.seen(hidden), dim=2)

@@ -65,7 +65,7 @@ def audit_transplant(
     new.release_tokenizer()
     actual = behaviour_of(Vocabulary(output, work.classes.tokenizer), new)
     return_freed_memory()
-    at_most = 0 if weights_only else measuring_need(base, output)
+    at_most = 0 if weights_only else measuring_need(work, base, vocab_size(output.config) or 0, text, max_tokens)
     work.require_memory("The audit", 0, at_most=at_most, kept=_BYTES_PER_TOKEN * (old.size + new.size))
 
     model = TokenModel.of(work.runner, work.classes, base)

@@ -16,7 +16,7 @@ from regraft.inputs import Model
 from regraft.models.identity import identify
 from regraft.models.view import unchecked_warning
 from regraft.models.vocabulary import Vocabulary
-from regraft.tensors.derived import Joined, cast
+from regraft.tensors.derived import cast
 from regraft.tensors.names import is_in_component
 from regraft.tensors.spec import DTypeRule, main_dtype
 from regraft.tensors.value import Value
@@ -95,7 +95,7 @@ def transplant_tokenizer(
     text: TextFile | None,
     options: TransplantOptions,
 ) -> TransplantResult:
-    plan = plan_transplant(work, work.load(base), donor, mapping, options)
+    plan = plan_transplant(work, work.load(base), donor, mapping, text, options)
     rows, label = plan.rows, work.target.label
     shard_size = decision.shard_size_for(plan.original, options.shard_size)
     outline = plan.output(label, {})
@@ -138,6 +138,7 @@ def plan_transplant(
     original: Checkpoint,
     new_tokens: Model | Listed[list[str]],
     mapping: Listed[dict[str, str]] | None,
+    text: TextFile | None,
     options: TransplantOptions,
 ) -> TransplantPlan:
     base = TokenModel.of(work.runner, work.classes, decision.as_encoder(original))
@@ -166,7 +167,7 @@ def plan_transplant(
     tokenizer = store_tokenizer(work, model, old, new, wanted)
     work.warnings += _warnings(base, ids)
 
-    to_measure = measuring_need(base.checkpoint, _with_rows(base, size)) if options.text else 0
+    to_measure = measuring_need(work, base.checkpoint, size, text, options.max_tokens) if options.text else 0
     kept = _BYTES_PER_TOKEN * (old.size + new.size)
     rows = plan_rows(work, base, matching, speller, options, size, later_need=to_measure, kept=kept)
     dtypes = DTypeRule(main_dtype(value.spec for value in original.tensors.values()), options.dtype)
@@ -189,15 +190,6 @@ def _missing_tokens(base: TokenModel, ids: IdRule) -> Iterator[str]:
     for role in decision.TOKEN_ROLES if decision.is_decision_model(base.checkpoint) else ():
         if role not in new.roles:
             yield f"A decision model needs a {role} token, and {donor} has none. Name one in its tokenizer's config."
-
-
-def _with_rows(base: TokenModel, rows: int) -> Checkpoint:
-    """A checkpoint with the output's shapes, for estimating memory."""
-    tensors = dict(base.checkpoint.tensors)
-    for key in tensors:
-        if table := base.tables.get(base.name_in_memory(key)):
-            tensors[key] = Joined(table.value.spec.as_shape(*table.shape_for(rows)), ())
-    return replace(base.checkpoint, tensors=tensors)
 
 
 def _warnings(base: TokenModel, ids: IdRule) -> Iterator[str]:

@@ -23,14 +23,14 @@ from regraft.engine import progress
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
-from regraft.models.configs import NoClass, or_no_class
+from regraft.models.configs import NoClass, or_no_class, quietly
+from regraft.models.running.examples import Example, batched_by_length
 from regraft.models.running.streaming import reading_job
 from regraft.tensors.value import Value
 
 _FORWARD = ("input_ids", "attention_mask", "marker_pos", "marker_mask", "qtype", "position_ids", "option_ids")
 # thx01 gives the options this many tokens each, their marker included, and the instructions this many.
 _OPTION_TOKENS, _INSTRUCTION_TOKENS = 49, 24
-_BATCH = 8
 
 
 def import_laya(label: str) -> Any:
@@ -74,28 +74,35 @@ class DecisionModel:
         item = {"ids": ids, "markers": markers, "qtype": TYPES.index(question["type"])}
         return item | ({"layout": layout[0]} if layout else {}), cut["truncated"]
 
-    def logits(self, items: Sequence[Json]) -> list[list[float]]:
-        batch = self.laya.collate_items([items], self.tokenizer.pad_token_id or 0)
-        device = self.model.encoder.device
-        logits, _ = self.model(**{name: batch[name].to(device) for name in _FORWARD if name in batch})
-        return [row[: len(item["markers"])] for row, item in zip(logits.tolist(), items, strict=True)]
+    def embeds(self, token: int) -> bool:
+        return token < len(self.model.encoder.get_input_embeddings().weight)
 
-    @torch.no_grad()
+    def logits(self, items: Sequence[Json], title: str) -> list[list[float]]:
+        """For each encoded question, a logit for each of its options."""
+        logits: dict[int, list[float]] = {}
+        examples = [Example({"input_ids": item["ids"]}, passage=index) for index, item in enumerate(items)]
+        device = self.model.encoder.device
+        with progress.steps(title, len(items)) as advance, torch.no_grad(), quietly():
+            for batch in batched_by_length(examples):
+                indexes = [example.passage for example in batch.examples]
+                inputs = self.laya.collate_items([[items[at] for at in indexes]], self.tokenizer.pad_token_id or 0)
+                rows, _ = self.model(**{name: inputs[name].to(device) for name in _FORWARD if name in inputs})
+                logits |= zip(indexes, rows.tolist(), strict=True)
+                advance(len(indexes))
+        return [logits[index][: len(item["markers"])] for index, item in enumerate(items)]
+
+    def close(self) -> None:
+        self.model.to("meta")
+
     def calibrated_logits(self, questions: Sequence[AskedQuestion]) -> list[torch.Tensor]:
         """Each question's logits over its temperature, so that their softmax is what the package answers."""
-        items = []
+        items, as_thx01 = [], answers_as_thx01(self.config)
         for question in questions:
             try:
-                items.append(
-                    self.encode(question.state, question.definition, as_thx01=answers_as_thx01(self.config))[0]
-                )
+                items.append(self.encode(question.state, question.definition, as_thx01=as_thx01)[0])
             except (TypeError, ValueError) as error:
                 raise RegraftError(f"{question.place} has content that laya refuses: {error}") from None
-        logits = []
-        with progress.steps("Answering questions", len(items)) as advance:
-            for first in range(0, len(items), _BATCH):
-                logits += self.logits(items[first : first + _BATCH])
-                advance(len(logits) - first)
+        logits = self.logits(items, "Answering questions")
         by_type, by_bucket = shipped_temperatures(self.config)
         kinds = (question.definition["type"] for question in questions)
         return [
@@ -105,11 +112,11 @@ class DecisionModel:
 
 
 def load_decision(runner: Runner, checkpoint: Checkpoint) -> DecisionModel:
-    label, config = checkpoint.label, checkpoint.json(CONFIG)
+    label, config, tensors = checkpoint.label, checkpoint.json(CONFIG), checkpoint.root_tensors
     laya = import_laya(label)
     if absent := [key for key in ("encoder", "head_layers") if key not in config]:
         raise RegraftError(f"{CONFIG} in {label} lacks `{absent[0]}`, so neither laya nor thx01 loads it.")
-    specs = [value.spec for value in checkpoint.tensors.values()]
+    specs = [value.spec for value in tensors.values()]
     need = sum(spec.as_dtype("float32").nbytes + spec.nbytes for spec in specs)
     runner.require_memory(f"Running {label}", need, here=True)
     files = sidefiles.select(with_settled_tokenizer(checkpoint), ("encoder/*", "tokenizer/*"))
@@ -127,9 +134,9 @@ def load_decision(runner: Runner, checkpoint: Checkpoint) -> DecisionModel:
         raise RegraftError(f"{label} cannot be built as a decision model: {reason}") from None
     if None in (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id):
         raise RegraftError(f"The tokenizer of {label} lacks a CLS, SEP or MASK token, which a decision model needs.")
-    refuse_if(_misfits(model.state_dict(), checkpoint.tensors), f"{label} is not the model that its config describes")
-    jobs = [reading_job(value, torch.float32) for value in checkpoint.tensors.values()]
-    model.float().load_state_dict(dict(zip(checkpoint.tensors, runner.run("Loading", jobs, here=True), strict=True)))
+    refuse_if(_misfits(model.state_dict(), tensors), f"{label} is not the model that its config describes")
+    jobs = [reading_job(value, torch.float32) for value in tensors.values()]
+    model.float().load_state_dict(dict(zip(tensors, runner.run("Loading", jobs, here=True), strict=True)))
     return DecisionModel(laya, config, model.to(runner.device).eval().requires_grad_(False), tokenizer)
 
 

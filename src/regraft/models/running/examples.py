@@ -1,9 +1,10 @@
 """Passages as a model's inputs, and batches of them."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Literal
 
 import torch
@@ -20,6 +21,8 @@ ModelKind = Literal["causal", "encoder-decoder", "masked", "classifier", "encode
 LONGEST_WINDOW = 512
 BATCH_TOKENS = 512
 """Batches depend on the examples alone and never on memory, so that no figure does."""
+WAVE_TOKENS = 16_384
+"""The most tokens that go through the blocks of a streamed model together."""
 _MEDIA_ELEMENTS = 160  # Of a processor's output, for each position of the hidden states, at the fewest.
 _MASK_EVERY = 7  # About the 15% that masked language models are trained on.
 _ENCODER, _DECODER = "input_ids", "decoder_input_ids"
@@ -40,13 +43,14 @@ class Example:
     is_answer: bool = False
     """Whether the targets answer a prompt, so that a model can be asked to reproduce them."""
     media: dict[str, Tensor] = field(default_factory=dict)
-    """What a processor made of an image or a sound."""
+    """Further inputs, which are never padded: what a processor made of an image or a sound, or a pair's segments."""
     passage: int = 0
     """The index of the passage that it is, or is a window of."""
 
     @property
     def tokens(self) -> int:
-        return sum(map(len, self.ids.values())) + sum(map(Tensor.numel, self.media.values())) // _MEDIA_ELEMENTS
+        elements = sum(tensor.numel() for tensor in self.media.values() if tensor.is_floating_point())
+        return sum(map(len, self.ids.values())) + elements // _MEDIA_ELEMENTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,10 +125,31 @@ def batched(examples: Sequence[Example], *, pads: bool = True, tokens: int = BAT
     """Batches of about this many tokens, of examples that are alike in length. Without `pads` each runs alone."""
     waiting, batches = sorted(examples, key=lambda example: -example.tokens), []
     while waiting:
-        count = max(tokens // waiting[0].tokens, 1) if pads else 1
+        count = max(tokens // max(waiting[0].tokens, 1), 1) if pads else 1
         batches.append(Batch(tuple(waiting[:count])))
         del waiting[:count]
     return batches
+
+
+def batched_by_length(examples: Sequence[Example], tokens: int = BATCH_TOKENS) -> list[Batch]:
+    """Batches of examples of equal length, which need no padding. The longest come first."""
+    ordered = sorted(examples, key=lambda example: -example.tokens)
+    groups = (list(group) for _, group in groupby(ordered, lambda example: [*map(len, example.ids.values())]))
+    return [batch for group in groups for batch in batched(group, tokens=tokens)]
+
+
+def waves(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
+    """As many batches at a time as go through the blocks together."""
+    wave: list[Batch] = []
+    tokens = 0
+    for batch in batches:
+        if wave and tokens + batch.tokens > WAVE_TOKENS:
+            yield wave
+            wave, tokens = [], 0
+        wave.append(batch)
+        tokens += batch.tokens
+    if wave:
+        yield wave
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,10 @@ from regraft.tensors.value import Ref, as_tensor
 _CHUNK_ELEMENTS = 1 << 20
 
 
+class NotFiniteError(RegraftError):
+    """A model predicts NaN or infinity."""
+
+
 class Scores:
     """One model's sums for each passage."""
 
@@ -58,7 +62,7 @@ class Scores:
             part = slice(first, first + step)
             rows, wanted = prediction.rows[part], reference.rows[part] if reference else None
             if not rows.amax(1).isfinite().all():
-                raise RegraftError(f"{self.label} predicts NaN on this text, so it is broken.")
+                raise NotFiniteError(f"{self.label} predicts NaN on this text, so it is broken.")
             if not prediction.is_embedding:
                 rows = rows.log_softmax(-1)
             best = rows.max(-1).indices

@@ -35,26 +35,28 @@ from regraft.models.modules import Layer
 from regraft.models.running.examples import (
     BATCH_TOKENS,
     LONGEST_WINDOW,
+    WAVE_TOKENS,
     Batch,
     Example,
     ModelKind,
     TextEncoder,
     batched,
+    waves,
 )
 from regraft.models.running.pooling import pooled, read_pooling
 from regraft.models.running.streaming import StreamedModule, reading_job
+from regraft.models.running.taps import Place, Tap
 from regraft.models.running.walk import Prediction, Walk, walk
 from regraft.models.view import ModelView, view_of
 from regraft.tensors.value import Value
 
-WAVE_TOKENS = 16_384
-"""The most tokens that `predict` takes through the blocks together."""
 PREFILL_TOKENS = 3072
 """The most tokens in the prompts that are answered together."""
 _CACHE_BYTES = 512_000_000
 _MODELLING_CODE = 100_000_000  # What transformers imports to run a model, and its tokenizer.
 _STATE_COPIES = 3  # A paused pass holds its embeddings, its hidden states, and a block's output.
 _LOGIT_COPIES = 3
+_NO_LIMIT = 10**9  # A tokenizer that knows no limit gives a huge one.
 
 
 class RunningModel:
@@ -93,6 +95,11 @@ class RunningModel:
     @property
     def writes(self) -> bool:
         return self.kind in ("causal", "encoder-decoder")
+
+    @property
+    def has_binary_labels(self) -> bool:
+        """Whether each of a classifier's labels is a question of its own, with a row of logits for no and yes."""
+        return bool(self.config.num_labels == 1 or self.config.problem_type == "multi_label_classification")
 
     @property
     def blocks(self) -> list[str]:
@@ -146,19 +153,31 @@ class RunningModel:
             raise RegraftError(f"{self.label} is a {name}, which does not take text. `compare` runs it with {remedy}.")
 
     @cached_property
-    def encoder(self) -> TextEncoder:
+    def tokenizer(self) -> Any:
         self.require_text()
         loaded = (self.classes.tokenizer(files) for files in self.files)
         if (tokenizer := next((one for one in loaded if one is not None), None)) is None:
             raise RegraftError(f"{self.label} has no tokenizer that loads, so it cannot be given text.")
-        limits = [self.text_field("max_position_embeddings"), tokenizer.model_max_length, LONGEST_WINDOW]
-        limits.append(self.pooling and self.pooling.longest)
+        return tokenizer
+
+    @cached_property
+    def longest_input(self) -> int | None:
+        """The most tokens that it reads, if it or its tokenizer says."""
+        limits = [self.tokenizer.model_max_length, self.text_field("max_position_embeddings")]
+        table = getattr(getattr(self._module.base_model, "embeddings", None), "position_embeddings", None)
+        if isinstance(table, nn.Embedding) and table.padding_idx is not None:
+            limits.append(table.num_embeddings - table.padding_idx - 1)  # RoBERTa counts from after its padding.
+        return min((limit for limit in limits if isinstance(limit, int) and 0 < limit < _NO_LIMIT), default=None)
+
+    @cached_property
+    def encoder(self) -> TextEncoder:
+        limits = [self.longest_input, LONGEST_WINDOW, self.pooling and self.pooling.longest]
         generation = getattr(self._module, "generation_config", None)
-        stops = [*self.stop_ids, tokenizer.eos_token_id]
+        stops = [*self.stop_ids, self.tokenizer.eos_token_id]
         starts = (getattr(source, "decoder_start_token_id", None) for source in (generation, self.config))
         return TextEncoder(
             self.label,
-            tokenizer,
+            self.tokenizer,
             self.kind,
             window=int(min(limit for limit in limits if limit and limit > 0)),
             stop_ids=tuple(dict.fromkeys(stop for stop in stops if stop is not None)),
@@ -179,10 +198,13 @@ class RunningModel:
         """Each example's `passage` is its index among these."""
         return batched(self.examples(passages), pads=self.pads, tokens=tokens)
 
-    def require_embedded(self, token: int) -> None:
+    def embeds(self, token: int) -> bool:
         shape = self.architecture.shapes.get(f"{self.architecture.embedding}.weight", ())
-        if len(shape) == 2 and token >= shape[0]:
-            raise RegraftError(f"The tokenizer of {self.label} gives ids beyond the {shape[0]} rows of its embedding.")
+        return len(shape) != 2 or token < shape[0]
+
+    def require_embedded(self, token: int) -> None:
+        if not self.embeds(token):
+            raise RegraftError(f"The tokenizer of {self.label} gives id {token:,}, beyond the rows of its embedding.")
 
     # Running.
 
@@ -209,7 +231,7 @@ class RunningModel:
 
     def forward(self, batch: Batch) -> Prediction:
         """One plain forward pass, with gradients if they are enabled. A streamed model is read again for each."""
-        inputs = batch.inputs(self.text_field("pad_token_id") or 0, self.device)
+        inputs = self._inputs(batch)
         scored = None if batch.scored is None else batch.scored.to(self.device)
         if self.kind == "embedding":
             rows = self._embeddings(inputs, scored)
@@ -218,8 +240,12 @@ class RunningModel:
             if self._weights.head and scored is not None:
                 hook = partial(_only_scored, getcurrent(), scored)
                 undo.enter_context(self._module.get_submodule(self._weights.head).register_forward_pre_hook(hook))
-            output = self._module(**inputs, **{"use_cache": False} if self.writes else {})
+            output = self._module(**inputs)
         return Prediction(batch, *self._logits(batch, output))
+
+    def tap(self, place: Place) -> Tap:
+        """From now on the model runs only as far as this place, and jobs on several threads can share it."""
+        return Tap(self._weights, place, self._inputs, self.label)
 
     def generate(self, **arguments: Any) -> Tensor:
         """transformers' own `generate`. `generation.answer` is the way to answer passages."""
@@ -291,9 +317,9 @@ class RunningModel:
 
     def close(self) -> None:
         """Give back all the memory that was set aside for it."""
-        self.stream()
-        self.runner.budget.release(self._kept)
-        self._kept = 0
+        self._weights.close()
+        self.runner.budget.release(self._kept + self._kept_for_whole)
+        self._kept = self._kept_for_whole = 0
 
     @cached_property
     def widths(self) -> tuple[int, int]:
@@ -338,7 +364,7 @@ class RunningModel:
             prompts = min(self.cache_tokens // 2, PREFILL_TOKENS)
             activations = max(activations, self.cache_tokens * self._cache_bytes_per_token + prompts * per_token)
         block = self._weights.resident_bytes + self._weights.block_bytes - self._kept_weights
-        return max(block + activations, 4 * _LOGIT_COPIES * BATCH_TOKENS * self._vocabulary)
+        return max(block + activations, logit_bytes(self._vocabulary))
 
     @property
     def _further_bytes(self) -> int:
@@ -353,6 +379,10 @@ class RunningModel:
         heads, size = self.text_field("num_attention_heads") or 1, self.text_field("head_dim")
         keys = self.text_field("num_key_value_heads") or heads
         return int(2 * 4 * max(len(self.blocks), 1) * keys * (size or self.widths[0] // heads))
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs: dict[str, Any] = batch.inputs(self.text_field("pad_token_id") or 0, self.device)
+        return inputs | {"use_cache": False} if self.writes else inputs
 
     def _view_of(self, checkpoint: Checkpoint) -> ModelView:
         view = view_of(self.runner, checkpoint, self.architecture)
@@ -401,9 +431,8 @@ class RunningModel:
             raise RegraftError(f"{self.label} is a {self.architecture.class_name}, which gives no logits to compare.")
         logits: Tensor = output[name].float()
         if self.kind == "classifier":
-            if logits.shape[1] > 1 and self.config.problem_type != "multi_label_classification":
+            if not self.has_binary_labels:
                 return logits, examples
-            # Each label is a question of its own, with the answers no and yes.
             answers = torch.stack([torch.zeros_like(logits), logits], dim=2).flatten(0, 1)
             return answers, examples.repeat_interleave(logits.shape[1])
         if scored is None or logits.ndim != 3:  # A map of classes, as segmentation gives, has them second.
@@ -461,18 +490,17 @@ def open_running(
     return models
 
 
-def waves(batches: Sequence[Batch]) -> Iterator[list[Batch]]:
-    """As many batches at a time as go through the blocks together."""
-    wave: list[Batch] = []
-    tokens = 0
-    for batch in batches:
-        if wave and tokens + batch.tokens > WAVE_TOKENS:
-            yield wave
-            wave, tokens = [], 0
-        wave.append(batch)
-        tokens += batch.tokens
-    if wave:
-        yield wave
+def streaming_bytes(
+    runner: Runner, classes: Classes, checkpoint: Checkpoint, *, tokens: int, generates: bool = False
+) -> int:
+    """The least memory in which `open_running` would run this model alone. No weight is read."""
+    model = RunningModel(runner, classes, checkpoint, (), "float32")
+    model.tokens = max(tokens, BATCH_TOKENS)
+    return _MODELLING_CODE + model._set_aside(inside_blocks=False) + model._pass_bytes(generates=generates)
+
+
+def logit_bytes(vocabulary: int) -> int:
+    return 4 * _LOGIT_COPIES * BATCH_TOKENS * vocabulary
 
 
 def _only_scored(caller: object, scored: Tensor, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Tensor] | None:

@@ -35,6 +35,8 @@ class StreamedModule:
         self.blocks = list(_blocks(self.module))
         self.head = architecture.head if _is_table(architecture, architecture.head, Layer.LINEAR) else None
         self.is_whole = False
+        self.runs_in_jobs = False
+        """A job cannot wait for other jobs, so then it reads the weights itself."""
         self._block: str | None = None
         self._tensors: dict[str, Tensor] = {}
         self._in_fp32 = list(self.module._get_dtype_plan(self.dtype))
@@ -77,6 +79,11 @@ class StreamedModule:
             self._drop(self._streamed)
         self._load([name for name in self.values if whole or name not in self._streamed], "Loading")
 
+    def close(self) -> None:
+        """Let go of every weight now. The hooks form cycles, which only a collection would free."""
+        self.is_whole, self._block = False, None
+        self._drop(list(self._tensors))
+
     def replace(self, values: Mapping[str, Value]) -> None:
         changed = {name: value for name, value in values.items() if value != self.values[name]}
         present = [name for name in changed if name in self._tensors]
@@ -98,7 +105,10 @@ class StreamedModule:
         """Names that have one value, as tied weights do, get one tensor."""
         jobs = {name: reading_job(self.values[name], self._dtype_of(name)) for name in names}
         distinct = list(dict.fromkeys(jobs.values()))
-        tensors = dict(zip(distinct, self.runner.run(title, distinct, here=True), strict=True))
+        if self.runs_in_jobs:
+            tensors = {job: job.function(Reader(self.runner.device), *job.arguments) for job in distinct}
+        else:
+            tensors = dict(zip(distinct, self.runner.run(title, distinct, here=True), strict=True))
         for job in distinct:
             tensors[job] = tensors[job].to(self.runner.device)
         return {name: tensors[job] for name, job in jobs.items()}

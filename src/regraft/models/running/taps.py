@@ -1,6 +1,8 @@
 """Reading the activations at one place in a model, and running the model no further than that."""
 
 import re
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, NoReturn
@@ -9,7 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from regraft.errors import RegraftError
+from regraft.models.running.examples import Batch, waves
 from regraft.models.running.sites import Site
+from regraft.models.running.streaming import StreamedModule
+from regraft.models.running.walk import tensors_in, walk
 
 _INPUT, _OUTPUT = ".input", ".output"
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention")
@@ -28,7 +33,7 @@ class Place:
 
     @property
     def name(self) -> str:
-        return self.module + _INPUT * self.is_input
+        return self.module + _INPUT if self.is_input else self.module
 
 
 class _Reached(Exception):
@@ -36,30 +41,46 @@ class _Reached(Exception):
 
 
 class Tap:
-    """From now on the model stops at this place."""
+    """`RunningModel.tap` makes one."""
 
-    def __init__(self, model: Any, place: Place, label: str) -> None:
-        self.model, self.place, self.label = model, place, label
-        self._generates = model.can_generate()
-        module = model.get_submodule(place.module)
+    def __init__(
+        self, weights: StreamedModule, place: Place, inputs: Callable[[Batch], dict[str, Any]], label: str
+    ) -> None:
+        self.place, self._weights, self._inputs, self._label = place, weights, inputs, label
+        self._streaming = threading.Lock()
+        weights.runs_in_jobs = True
+        module = weights.module.get_submodule(place.module)
         if place.is_input:
-            module.register_forward_pre_hook(lambda _, args, kwargs: _stop((*args, *kwargs.values())), with_kwargs=True)
+            module.register_forward_pre_hook(
+                lambda _, args, kwargs: _stop((*args, *kwargs.values())), prepend=True, with_kwargs=True
+            )
         else:
             module.register_forward_hook(lambda _module, _args, output: _stop(output))
 
-    def read(self, ids: Tensor, mask: Tensor) -> Tensor:
-        """[sequences, positions, width], for ids that are padded on the right."""
+    def read(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
+        """[examples, positions, width] for each batch. Threads take turns with a model that streams."""
+        if self._weights.is_whole:
+            yield from map(self._activations, batches)
+            return
+        for wave in waves(batches):
+            with self._streaming:
+                events = list(walk(self._weights, self._activations, wave, (), (), lambda _: None))
+            yield from (event for event in events if isinstance(event, Tensor))
+
+    def _activations(self, batch: Batch) -> Tensor:
+        inputs = self._inputs(batch)
+        shape = inputs["input_ids"].shape
         try:
             with torch.no_grad():
-                self.model(input_ids=ids, attention_mask=mask, **{"use_cache": False} if self._generates else {})
+                self._weights.module(**inputs)
         except _Reached as reached:
-            found = reached.args[0]
-            if found is not None and ids.shape in (found.shape[:2], (len(found) // ids.shape[1], ids.shape[1])):
-                return torch.reshape(found, (*ids.shape, -1))
+            states = reached.args[0]
+            if states is not None and shape in (states.shape[:2], (len(states) // shape[1], shape[1])):
+                return torch.reshape(states, (*shape, -1))
         except ValueError:
-            if not self.model.config.is_encoder_decoder:
+            if not self._weights.module.config.is_encoder_decoder:
                 raise
-        raise RegraftError(f"{self.place.name} in {self.label} gives no vector for each token. Name another --module.")
+        raise RegraftError(f"{self.place.name} in {self._label} gives no vector for each token. Name another --module.")
 
 
 def find_place(model: Any, site: Site, label: str) -> Place:
@@ -82,24 +103,23 @@ def find_place(model: Any, site: Site, label: str) -> Place:
         name = _by_role(site.role, block(site.block), modules, label)
     is_input = name.endswith(_INPUT) and name not in modules
     name = name.removesuffix(_INPUT) if is_input else name
-    found = _named(name, modules, model)
+    path = _named(name, modules, model)
     # A wrapper, or another version of the class, puts the same blocks under another prefix.
-    if found is None and (inside := _IN_BLOCK.fullmatch(name)):
-        found = _named(block(int(inside[1])) + inside[2], modules, model)
-    if found is None:
+    if path is None and (inside := _IN_BLOCK.fullmatch(name)):
+        path = _named(block(int(inside[1])) + inside[2], modules, model)
+    if path is None:
         close = get_close_matches(name, modules, 1)
         raise RegraftError(f"{label} has no module {name}.{f' Did you mean {close[0]}?' if close else ''}")
-    layer = blocks.index(found) - is_input if found in blocks else -1
-    return Place(found, is_input, layer if layer >= 0 else None)
+    layer = blocks.index(path) - is_input if path in blocks else -1
+    return Place(path, is_input, layer if layer >= 0 else None)
 
 
-def _stop(found: Any) -> NoReturn:
-    items = found if isinstance(found, tuple | list) else list(found.values()) if isinstance(found, dict) else [found]
-    raise _Reached(next((item for item in items if isinstance(item, Tensor) and item.ndim > 1), None))
+def _stop(result: Any) -> NoReturn:
+    raise _Reached(next((tensor for tensor in tensors_in(result) if tensor.ndim > 1), None))
 
 
 def _named(name: str, modules: dict[str, nn.Module], model: Any) -> str | None:
-    return next((own for own in (name, f"{model.base_model_prefix}.{name}") if own and own in modules), None)
+    return next((full for full in (name, f"{model.base_model_prefix}.{name}") if full and full in modules), None)
 
 
 def _stack(model: Any, modules: dict[str, nn.Module]) -> str | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from greenlet import getcurrent, greenlet
@@ -20,6 +20,8 @@ from regraft.engine import progress
 from regraft.models.configs import quietly
 from regraft.models.running.examples import Batch
 from regraft.models.running.streaming import StreamedModule
+
+_Output = TypeVar("_Output")
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,13 +96,13 @@ class _Pause(NamedTuple):
 
 def walk(
     weights: StreamedModule,
-    forward: Callable[[Batch], Prediction],
+    forward: Callable[[Batch], _Output],
     batches: Sequence[Batch],
     before: Collection[str],
     after: Collection[str],
     advance: progress.Advance,
-) -> Iterator[Stop | Prediction | None]:
-    """The stops, then None, then the predictions. `advance` is told of each batch that enters a block."""
+) -> Iterator[Stop | _Output | None]:
+    """The stops, then None, then what `forward` gives. `advance` is told of each batch that enters a block."""
     passes = {greenlet(partial(forward, batch)): batch for batch in batches}
     states: dict[greenlet, Any] = {}
     modules = dict(weights.module.named_modules(remove_duplicate=False))
@@ -110,7 +112,7 @@ def walk(
     def pause(name: str, is_after: bool, _: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         current = getcurrent()
         if current in passes and current.parent is not None:
-            call = Call(passes[current], _tensors_in([*args, *kwargs.values()]), next(iter(_tensors_in(output)), None))
+            call = Call(passes[current], tensors_in([*args, *kwargs.values()]), next(iter(tensors_in(output)), None))
             current.parent.switch(_Pause(name, is_after, call))
 
     def resume(chosen: Sequence[greenlet]) -> None:
@@ -166,6 +168,6 @@ def _stop_at(name: str, module: nn.Module, is_after: bool, calls: list[Call], pr
     return Stop(name, module, is_after, calls, repeats)
 
 
-def _tensors_in(result: Any) -> list[Tensor]:
+def tensors_in(result: Any) -> list[Tensor]:
     items = result.values() if isinstance(result, dict) else result if isinstance(result, tuple | list) else [result]
     return [item for item in items if isinstance(item, Tensor)]
