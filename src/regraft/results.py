@@ -36,6 +36,8 @@ class Relation(StrEnum):
     CHANGED = auto()
     UNRELATED = auto()
     OTHER_ARCHITECTURE = auto()
+
+
 @cache
 def _set_of(*names: str) -> set[str]:
     return set(names)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,6 @@ from regraft.tensors.names import owner_of
 from regraft.tensors.rows import ZERO, gather_rows
 from regraft.tensors.value import Value
 
-_Content = TypeVar("_Content", Factors, Value)
 # Where no network has the duty that a stem names, its folder decides: some trainers call Flux's T5 `te2`.
 _FOLDERS = {"clip": "text_encoder", "second clip": "text_encoder_2"}
 
@@ -168,7 +167,9 @@ def under_stems(
             named_differences[key] = _turned(_rows_of(differences[name], part.rows), part.is_transposed)
         if name in factors:
             try:
-                named_factors[owner_of(key)] = _turned(_factor_rows(factors[name], part.rows), part.is_transposed)
+                named_factors[owner_of(key)] = _turned_factors(
+                    _factor_rows(factors[name], part.rows), part.is_transposed
+                )
             except ValueError as error:
                 raise RegraftError(f"The change to {name} {error}.") from None
     named = set(sources.values())
@@ -270,7 +271,7 @@ def _place_factors(adapter: DiffusionAdapter, placement: Placement, name: str, p
         raise ValueError(f"has factors, and {name} is not a matrix")
     changes = []
     for key, route in pieces:
-        factors = _factor_rows(_turned(adapter.factors[owner_of(key)], route.is_transposed), route.source)
+        factors = _factor_rows(_turned_factors(adapter.factors[owner_of(key)], route.is_transposed), route.source)
         factors = _shaped(factors, (len(route.target), *shape[1:]))
         changes.append(Change(factors, Form.PLAIN, adapter.scale_of(owner_of(key))))
     is_whole = len(targets[0]) == shape[0]
@@ -341,16 +342,21 @@ def _factor_rows(factors: Factors, rows: RowNumbers) -> Factors:
     return replace(factors, b=b, bias=bias, magnitude=magnitude, product=product)
 
 
-def _turned(content: _Content, is_transposed: bool) -> _Content:
+def _turned(value: Value, is_transposed: bool) -> Value:
     """OpenCLIP stores its projection as [in, out], and transformers as [out, in]."""
+    return axis_moved(_as_matrix(value), 0, 1) if is_transposed else value
+
+
+def _turned_factors(factors: Factors, is_transposed: bool) -> Factors:
     if not is_transposed:
-        return content
-    if isinstance(content, Value):
-        return axis_moved(_as_matrix(content), 0, 1)
-    a, b, product = (part and _turned(part, True) for part in (content.b, content.a, content.product))
-    assert a and b
-    by_input = content.magnitude is not None and not content.magnitude_by_input
-    return replace(content, a=a, b=b, product=product, magnitude_by_input=by_input)
+        return factors
+    a, b, product = (
+        _turned(factors.b, True),
+        _turned(factors.a, True),
+        factors.product and _turned(factors.product, True),
+    )
+    by_input = factors.magnitude is not None and not factors.magnitude_by_input
+    return replace(factors, a=a, b=b, product=product, magnitude_by_input=by_input)
 
 
 def _as_matrix(value: Value) -> Value:

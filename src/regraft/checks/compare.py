@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from regraft import wording
-from regraft.adapters.merge import apply_adapter, trained_base_as
+from regraft.adapters.bitsandbytes import trained_base_as
+from regraft.adapters.merge import apply_adapter
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.decision import is_decision_model
 from regraft.checks.results import CompareResult, Comparison, ComparisonRow, Estimate, LayerDivergence, WorstPassage

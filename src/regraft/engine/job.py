@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Generic, TypeVar
 
 from blake3 import blake3
@@ -15,6 +15,7 @@ from regraft.tensors.reader import Extent, Ledger, Reader
 from regraft.tensors.value import File, Stored, Value
 
 _T = TypeVar("_T")
+_COMPARED: dict[type, tuple[str, ...] | None] = {}
 BLOCKS_PER_JOB = 16
 
 
@@ -119,7 +120,8 @@ def parts_of(item: object) -> Iterator[object]:
             waiting += [getattr(item, name) for name in reversed(names)]
 
 
-@cache
 def compared_fields(kind: type) -> tuple[str, ...] | None:
     """The fields that tell a dataclass's instances apart, or None for any other type."""
-    return tuple(field.name for field in fields(kind) if field.compare) if is_dataclass(kind) else None
+    if kind not in _COMPARED:
+        _COMPARED[kind] = tuple(field.name for field in fields(kind) if field.compare) if is_dataclass(kind) else None
+    return _COMPARED[kind]

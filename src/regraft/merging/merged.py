@@ -127,7 +127,7 @@ class Merged(Tiled, Measured):
 
     def _tally_tensors(self, reader: Reader, span: range, exact: Tensor, others: list[Tensor]) -> None:
         first, *rest = (tensor.reshape(-1)[:_SAMPLE].cpu().double() for tensor in (exact, *others))
-        self._tally(reader, span, [float((first - other).square().sum()) for other in (*rest, 0)])
+        self._tally(reader, span, [float(gap.square().sum()) for gap in (*(first - other for other in rest), first)])
 
     def _tally(self, reader: Reader, span: range, distances: Sequence[float]) -> None:
         """Record a sample's squared distances from each input, from the rounded output and from zero."""
@@ -228,7 +228,8 @@ class FusedTaskVectors(Fused):
             norms = np.zeros((len(self.models), 2))
             for piece in self._pieces:
                 loaded = self._load(reader, piece)
-                task_vectors.add_norms(*loaded, *self._masks(loaded, piece, thresholds), norms)
+                masks = self._masks(loaded, piece, thresholds)
+                task_vectors.add_norms(loaded.inputs, loaded.kinds, loaded.size, *masks, norms)
             gains = tuple(gain(before, after) for before, after in norms.tolist())
         return thresholds, gains
 
@@ -237,10 +238,10 @@ class FusedTaskVectors(Fused):
 
         (thresholds, gains), arithmetic = statistics or self._keeping_all(), self.arithmetic
         masks = self._masks(loaded, piece, thresholds)
-        factors = np.array(gains, np.float32), np.array(arithmetic.weights, np.float32)
+        rescaling, weights = np.array(gains, np.float32), np.array(arithmetic.weights, np.float32)
         total = arithmetic.elect_signs, arithmetic.normalize, arithmetic.divisor, arithmetic.scale
         return lambda size, output, kind: merge_changes(
-            loaded.inputs, loaded.kinds, size, *masks, *factors, *total, output, kind
+            loaded.inputs, loaded.kinds, size, *masks, rescaling, weights, *total, output, kind
         )
 
     def _keeping_all(self) -> tuple[tuple[tuple[Threshold, ...], ...], tuple[float, ...]]:

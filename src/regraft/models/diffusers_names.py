@@ -56,7 +56,9 @@ def renaming_of(shapes: Mapping[str, tuple[int, ...]], network: str) -> Renaming
 
         if network == "unet":
             config = _unet_config(shapes)
-            return Renaming(_follow(partial(single_file_utils.convert_ldm_unet_checkpoint, config=config), shapes), config)
+            return Renaming(
+                _follow(partial(single_file_utils.convert_ldm_unet_checkpoint, config=config), shapes), config
+            )
         if network != "transformer":
             encoder = SimpleNamespace(config=SimpleNamespace(hidden_size=shapes.get("ln_final.weight", (0,))[0]))
             convert = partial(single_file_utils.convert_open_clip_checkpoint, encoder, prefix=_IN_BUNDLE)

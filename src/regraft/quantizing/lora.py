@@ -49,7 +49,7 @@ def plan_gguf_lora(
     if problems := list(_unusable(work, adapter, placement, routes)):
         refuse_if([*problems, _REMEDY], summary)
 
-    tensors = {}
+    tensors: dict[str, Value] = {}
     for name, route in routes.items():
         a, b = _factors_of(route, placement, factors)
         rank = b.spec.shape[-1]
@@ -110,16 +110,14 @@ def _factors_of(route: Route, placement: Placement, factors: Mapping[str, Factor
         experts = [factors.get(source) for source in route.sources]
         rank = max(expert.a.spec.shape[0] for expert in experts if expert)
         return (
-            _stack([expert and expert.a for expert in experts], (rank, shape[1])),
-            _stack([expert and expert.b for expert in experts], (shape[0], rank)),
+            _stack([expert.a if expert else None for expert in experts], (rank, shape[1])),
+            _stack([expert.b if expert else None for expert in experts], (shape[0], rank)),
         )
     a, b, form = factors[first].a, factors[first].b, placement.changes[first].form
     if form.is_stack:
-        experts, rank = shape[0], a.spec.shape[0] // shape[0]
-        a, b = (
-            reshaped(a, (experts, rank, a.spec.shape[1])),
-            axis_moved(reshaped(b, (b.spec.shape[0], rank, experts)), 2, 0),
-        )
+        count, rank = shape[0], a.spec.shape[0] // shape[0]
+        a = reshaped(a, (count, rank, a.spec.shape[1]))
+        b = axis_moved(reshaped(b, (b.spec.shape[0], rank, count)), 2, 0)
     return (a, b) if form.is_transposed == route.is_transposed else (transposed(b), transposed(a))
 
 

@@ -35,7 +35,8 @@ class Rows(Tiled, Raw):
         if owners[0] != ZERO and (owners == owners[0]).all() and high - low <= 2 * len(rows):
             # Rows that are shuffled among their neighbours are quicker to read together than one by one.
             near = self.sources[owners[0]].read_raw(reader, range(low * width, high * width))
-            return np.take(near.reshape(high - low, -1), rows - low, axis=0)
+            taken: Bytes = np.take(near.reshape(high - low, -1), rows - low, axis=0)
+            return taken
         table = np.zeros((last - first, width * itemsize), np.uint8)
         breaks = np.flatnonzero((np.diff(owners) != 0) | (np.diff(rows) != 1)) + 1
         for start, stop in pairwise([0, *breaks.tolist(), last - first]):
