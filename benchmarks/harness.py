@@ -54,7 +54,9 @@ def race(
             os.sync()
             before()
             runs[name].append(run_once(command))
-    return {name: Timing([own[0] for own in found], max(own[1] for own in found)) for name, found in runs.items()}
+    return {
+        name: Timing([run[0] for run in measured], max(run[1] for run in measured)) for name, measured in runs.items()
+    }
 
 
 def print_table(timings: Mapping[str, Timing], reference: str) -> None:

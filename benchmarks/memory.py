@@ -43,14 +43,14 @@ COMMANDS = {
 
 
 def inputs_in(folder: Path) -> dict[str, Path]:
-    found = {name: downloaded(repo) for name, repo in MODELS.items()}
-    found |= {name: folder / name for name in ("planted", "features", "rows")} | {"text": corpus(folder, 16)}
-    plant(found["base"], found["planted"])
-    save_sae(found["features"], torch.randn(12_288, 768) / 768**0.5)
-    lines = found["text"].read_text(encoding="utf-8").splitlines()
-    rows = [{"text": own, "prompt": own, "choices": ["no", "yes"], "label": at % 2} for at, own in enumerate(lines)]
-    found["rows"].write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return found
+    paths = {name: downloaded(repo) for name, repo in MODELS.items()}
+    paths |= {name: folder / name for name in ("planted", "features", "rows")} | {"text": corpus(folder, 16)}
+    plant(paths["base"], paths["planted"])
+    save_sae(paths["features"], torch.randn(12_288, 768) / 768**0.5)
+    lines = paths["text"].read_text(encoding="utf-8").splitlines()
+    rows = [{"text": line, "prompt": line, "choices": ["no", "yes"], "label": at % 2} for at, line in enumerate(lines)]
+    paths["rows"].write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return paths
 
 
 def named_size(command: Command) -> str:

@@ -14,7 +14,7 @@ METHODS = ("linear", "slerp", "dare_ties", "ties")
 
 def recipe_for(method: str, base: Path, first: Path, second: Path) -> dict:
     settings = {"weight": 0.5} | ({"density": 0.5} if "ties" in method else {})
-    models = [{"model": str(own), "parameters": dict(settings)} for own in (first, second)]
+    models = [{"model": str(model), "parameters": dict(settings)} for model in (first, second)]
     recipe = {"merge_method": method, "models": models, "dtype": "bfloat16"}
     if method == "slerp":
         return recipe | {"models": [{"model": str(second)}], "base_model": str(first), "parameters": {"t": 0.5}}

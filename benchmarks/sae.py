@@ -56,7 +56,7 @@ def corpus(folder: Path, documents: int) -> Path:
     words, chooser = " ".join(topics.values()).split(), random.Random(0)
     starts = (chooser.choices(range(len(words)), k=50) for _ in range(documents))
     path = folder / f"corpus-{documents}.txt"
-    path.write_text("".join(" ".join(" ".join(words[at : at + 8]) for at in own) + "\n" for own in starts), "utf-8")
+    path.write_text("".join(" ".join(" ".join(words[at : at + 8]) for at in line) + "\n" for line in starts), "utf-8")
     return path
 
 
@@ -81,12 +81,12 @@ def bank(folder: Path, repeats: int) -> None:
 
     ours, plain = out / "ours", out / "plain"
     assert (ours / "records.jsonl").read_bytes() == (plain / "records.jsonl").read_bytes()
-    first, second = (np.memmap(own / "vecs.f32", "<f4", "r").reshape(-1, WIDTH) for own in (ours, plain))
+    first, second = (np.memmap(bank / "vecs.f32", "<f4", "r").reshape(-1, WIDTH) for bank in (ours, plain))
     np.testing.assert_allclose(first[::101], second[::101], atol=1e-7)
     held_out = set(json.loads((plain / "split.json").read_text())["eval"])
     planted = {feature for feature in held_out if feature < 2 * PLANTED and feature ^ 1 not in held_out}
-    found = {pair["held_out"] for pair in json.loads((ours / "regraft.json").read_text())["result"]["near_duplicates"]}
-    print(f"Found {len(found & planted):,} of {len(planted):,} planted pairs, and {len(found - planted)} others.")
+    paired = {pair["held_out"] for pair in json.loads((ours / "regraft.json").read_text())["result"]["near_duplicates"]}
+    print(f"Found {len(paired & planted):,} of {len(planted):,} planted pairs, and {len(paired - planted)} others.")
 
 
 def scan_command(folder: Path, text: Path, layer: int = LAYER) -> list[str | Path]:

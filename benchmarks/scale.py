@@ -12,7 +12,7 @@ from harness import REGRAFT, evict, print_machine, race
 def measure(folder: Path, widths: dict[str, int], layers: int, arguments: argparse.Namespace) -> dict[str, float]:
     """Seconds for each byte read. The 7B pair does not fit the page cache, so every run starts from the disk."""
     base, tuned = (llama(folder, layers, lora, widths) for lora in (None, 1))
-    out, nbytes = folder / "outputs", sum((own / "model.safetensors").stat().st_size for own in (base, tuned))
+    out, nbytes = folder / "outputs", sum((model / "model.safetensors").stat().st_size for model in (base, tuned))
     options = ["--memory", "2GB", "--workers", str(arguments.workers), "--device", arguments.device, "-o", out / "out"]
     ties = ["--base", base, "--method", "ties", "--set", "density=0.5"]
     commands = {

@@ -70,7 +70,9 @@ def save_generated(folder: Path, tokens: list[str], embedding: torch.Tensor) -> 
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1, "bos_token_id": 0, "eos_token_id": 0}
     config = AutoConfig.for_model("llama", tie_word_embeddings=True, architectures=["LlamaForCausalLM"], **sizes)
     with torch.device("meta"):
-        shapes = {name: own.shape for name, own in AutoModelForCausalLM.from_config(config).named_parameters()}
+        shapes = {
+            name: parameter.shape for name, parameter in AutoModelForCausalLM.from_config(config).named_parameters()
+        }
     tensors = {name: torch.ones(shape, dtype=embedding.dtype) for name, shape in shapes.items() if "embed" not in name}
     config.save_pretrained(folder)
     save_file(tensors | {"model.embed_tokens.weight": embedding}, folder / "model.safetensors", {"format": "pt"})
@@ -99,23 +101,23 @@ def residual(folder: Path, peer: Path) -> None:
     race({PEER: [peer, base, donor, out / PEER], "omp": ours}, out, 1)
     print(f"\n| 64 atoms | Mean relative residual on {SAMPLED_TOKENS} new tokens |\n|---|---|")
     for name in (PEER, "omp"):
-        found = load_file(next((out / name).glob("*.safetensors")))["model.embed_tokens.weight"][len(shared) :]
-        print(f"| {name} | {((found - wanted).norm(dim=1) / wanted.norm(dim=1)).mean():.3f} |")
+        new_rows = load_file(next((out / name).glob("*.safetensors")))["model.embed_tokens.weight"][len(shared) :]
+        print(f"| {name} | {((new_rows - wanted).norm(dim=1) / wanted.norm(dim=1)).mean():.3f} |")
 
 
 def memory(folder: Path, tokens: int = 256_000, width: int = 4096) -> None:
     """Byte-level BPEs that share about half of their tokens."""
 
     def vocabulary(seed: int) -> list[str]:
-        chooser, found = random.Random(0), dict.fromkeys(["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())])
+        chooser, distinct = random.Random(0), dict.fromkeys(["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())])
         stems = list("Ġabcdefghijklmnopqrstuvwxyz")
-        while len(found) < tokens:
-            if len(found) == tokens // 2:
+        while len(distinct) < tokens:
+            if len(distinct) == tokens // 2:
                 chooser.seed(seed)
-            if (token := chooser.choice(stems) + chooser.choice(stems[1:27])) not in found:
-                found[token] = None
+            if (token := chooser.choice(stems) + chooser.choice(stems[1:27])) not in distinct:
+                distinct[token] = None
                 stems.append(token)
-        return list(found)
+        return list(distinct)
 
     base, donor, out = (folder / f"large-{name}" for name in ("base", "donor", "output"))
     if not (base / "tokenizer.json").exists():

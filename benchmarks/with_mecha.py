@@ -12,5 +12,5 @@ first, *rest = (sd_mecha.model(Path(file)) for file in files)
 if method == "linear":
     recipe = sd_mecha.weighted_sum(first, *rest, alpha=0.5)
 else:
-    recipe = linear.add_difference(first, sd_mecha.ties_sum(*(linear.subtract(own, first) for own in rest), k=0.5))
+    recipe = linear.add_difference(first, sd_mecha.ties_sum(*(linear.subtract(model, first) for model in rest), k=0.5))
 sd_mecha.merge(recipe, output=Path(f"{output}.safetensors"), merge_dtype=torch.float32, output_dtype=torch.bfloat16)

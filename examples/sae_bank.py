@@ -44,7 +44,7 @@ def main(folder: Path, trainer: Path) -> None:
 
     print(f"\nScoring texts for the {len(held_out)} held-out features")
     shown = regraft.sae_show(folder / SAE, folder / "scan", tokenizer=MODEL, feature=held_out, top=1)
-    best = {own.feature: own.windows[0].text for own in shown.features}
+    best = {top.feature: top.windows[0].text for top in shown.features}
     words, chooser = " ".join(documents).split(), random.Random(0)
     starts = {feature: chooser.randrange(len(words) - 24) for feature in held_out}
     high = score(folder, "top-windows.jsonl", best)

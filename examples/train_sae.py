@@ -16,12 +16,12 @@ def activations(name: str, module: str, text: str) -> torch.Tensor:
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids)
     windows = ids[: len(ids) // WINDOW * WINDOW].view(-1, WINDOW)
     windows = windows[torch.randperm(len(windows))[:MOST_WINDOWS]]
-    found = []
-    model.get_submodule(module).register_forward_hook(lambda _module, _inputs, output: found.append(output[:, 1:]))
+    states = []
+    model.get_submodule(module).register_forward_hook(lambda _module, _inputs, output: states.append(output[:, 1:]))
     with torch.no_grad():
         for batch in windows.split(64):
             model(torch.nn.functional.pad(batch, (1, 0), value=tokenizer.bos_token_id))
-    return torch.cat(found).flatten(0, 1)
+    return torch.cat(states).flatten(0, 1)
 
 
 def train(hidden: torch.Tensor) -> SparseCoder:

@@ -133,3 +133,9 @@ def test_ctrl_c_says_how_to_go_on(base, tuned, out, monkeypatch):
 def test_every_public_name_resolves():
     assert all(getattr(regraft, name) for name in regraft.__all__)
     assert not hasattr(regraft, "extrakt")
+
+
+def test_help_lists_every_command_under_a_job():
+    listing = run("--help").stdout
+    assert listing.index("Merge models:") < listing.index("Check a model:")
+    assert [name for name in COMMANDS if f"\n  {name}  " not in listing] == []

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from regraft.merging.fit import ridge
-from regraft.merging.fit.ridge import Regression, Rows, TeacherLayer
+from regraft.merging.fit.ridge import LayerRows, Regression, TeacherLayer
 
 
 def rows_of(inputs, importance=1.0):
-    return Rows(inputs, torch.arange(len(inputs)) % 4 == 0, torch.full((len(inputs),), importance))
+    return LayerRows(inputs, torch.arange(len(inputs)) % 4 == 0, torch.full((len(inputs),), importance))
 
 
 def two_texts(count, width, outputs=64):

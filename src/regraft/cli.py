@@ -12,18 +12,25 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
+from typer.core import TyperGroup
 
 import regraft
 from regraft.errors import RegraftError
 from regraft.options import COMMANDS, Argument, Command, Option, Switch
 
 FAULT_FOUND, REFUSED, INTERRUPTED = 1, 2, 130
-_ORDER = (
-    *("extract", "apply", "merge", "moe", "calibrate", "soup", "transplant", "audit", "quantize"),
-    *("inspect", "diff", "compare", "verify", "report"),
-    *("adapter bind", "adapter check", "adapter combine", "adapter resize", "adapter convert"),
-    *("sae scan", "sae bank", "sae score", "sae show"),
-)
+_JOBS = {
+    "Merge models": ("merge", "moe", "soup"),
+    "Extract and use adapters": (
+        *("extract", "apply"),
+        *("adapter bind", "adapter check", "adapter combine", "adapter resize", "adapter convert"),
+    ),
+    "Ship a model": ("quantize", "calibrate"),
+    "Check a model": ("compare", "diff", "inspect", "verify", "report"),
+    "Change a tokenizer": ("transplant", "audit"),
+    "Make datasets from SAE features": ("sae scan", "sae bank", "sae score", "sae show"),
+}
+_NAMES = [name for names in _JOBS.values() for name in names]
 _GROUPS = {
     "adapter": "Bind, check, combine, resize and convert adapters.",
     "sae": "From a sparse autoencoder and some text to a vec bank and a score.",
@@ -170,8 +177,22 @@ def _root(
     pass
 
 
+def _command(name: str) -> Command:
+    return COMMANDS[getattr(regraft, name.replace(" ", "_")).__name__]
+
+
+class _ListedByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, _NAMES))
+        for job, names in _JOBS.items():
+            with formatter.section(job):
+                summaries = (re.split(r"(?<=\.)\s", _command(name).description)[0] for name in names)
+                formatter.write_dl([(name.ljust(width), line) for name, line in zip(names, summaries, strict=True)])
+
+
 def _build() -> typer.Typer:
     root = typer.Typer(
+        cls=_ListedByJob,
         callback=_root,
         help="Checkpoint surgery that proves its work.",
         no_args_is_help=True,
@@ -182,8 +203,8 @@ def _build() -> typer.Typer:
     groups = {"": root} | {name: typer.Typer(help=text, no_args_is_help=True) for name, text in _GROUPS.items()}
     for name in _GROUPS:
         root.add_typer(groups[name], name=name)
-    for name in _ORDER:
-        command = COMMANDS[getattr(regraft, name.replace(" ", "_")).__name__]
+    for name in _NAMES:
+        command = _command(name)
         group, _, word = name.rpartition(" ")
         register = groups[group].command(word, help=command.description, epilog=f"Example: {command.example}")
         register(_callback(name, command))

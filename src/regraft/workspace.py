@@ -249,7 +249,7 @@ class Workspace:
             if not file.path.exists() or File.at(file.path, file.label) != file:
                 raise RegraftError(f"{file.label} changed while it was being read. Run again when it is complete.")
         messages = {"notes": [*self.notes, *result.notes], "warnings": [*self.warnings, *result.warnings]}
-        return result.model_copy(update={kind: list(dict.fromkeys(found)) for kind, found in messages.items()})
+        return result.model_copy(update={kind: list(dict.fromkeys(lines)) for kind, lines in messages.items()})
 
     def _add(self, one: _Input) -> None:
         self._inputs.append(one)

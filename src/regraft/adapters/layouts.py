@@ -39,7 +39,7 @@ from regraft.tensors.value import Value
 _FOLDERS = {"clip": "text_encoder", "second clip": "text_encoder_2"}
 
 
-class Route(NamedTuple):
+class RowMapping(NamedTuple):
     """Rows of an adapter's change, and the rows of a tensor that they go to."""
 
     tensor: str
@@ -49,11 +49,11 @@ class Route(NamedTuple):
     """Whether the change is transposed first."""
 
 
-class _Piece(NamedTuple):
+class _Contribution(NamedTuple):
     """What one key of an adapter brings to one tensor."""
 
     key: str
-    route: Route
+    route: RowMapping
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ class NetworkNames:
         is_renamed = self.network.duty != "denoiser" or dialect == DIFFUSERS or (dialect == KOHYA and is_early_unet)
         return self.in_diffusers if is_renamed else self.as_stored
 
-    def routes(self, module: str, parameter: str, shape: tuple[int, int]) -> list[Route]:
+    def routes(self, module: str, parameter: str, shape: tuple[int, int]) -> list[RowMapping]:
         """Empty if there is no such module. A name that could be either of two raises ValueError."""
         # OpenCLIP's projection has the name of transformers' and is its transpose, so there the map comes first.
         is_openclip = self.network.is_original and self.network.duty != "denoiser"
@@ -122,10 +122,10 @@ class NetworkNames:
     def _renamed_keys(self) -> dict[str, list[str]]:
         return _by_key(self.in_diffusers)
 
-    def _route(self, target: RowsOf, source: RowNumbers) -> Route:
+    def _route(self, target: RowsOf, source: RowNumbers) -> RowMapping:
         # With the tensor's rows in order, a change to all of them needs no scattering.
         order = np.argsort(target.rows) if len(source) == len(target.rows) else slice(None)
-        return Route(self.network.prefix + target.name, source[order], target.rows[order], target.is_transposed)
+        return RowMapping(self.network.prefix + target.name, source[order], target.rows[order], target.is_transposed)
 
 
 def place_diffusion(adapter: DiffusionAdapter, view: ModelView) -> Placement:
@@ -223,14 +223,14 @@ class _Router:
         self.placement, self.crossed = placement, list[str]()
         self._networks = [NetworkNames(placement.view, network) for network in placement.view.architecture.networks]
 
-    def pieces(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[_Piece]]:
+    def pieces(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[_Contribution]]:
         """By the model's tensors. A key is a stem, then `weight` or `bias`."""
-        pieces: dict[str, list[_Piece]] = {}
+        pieces: dict[str, list[_Contribution]] = {}
         for key, shape in shapes.items():
             stem, _, parameter = key.rpartition(".")
             try:
                 for route in self._routes(stem, parameter, (math.prod(shape[:1]), math.prod(shape[1:]))):
-                    pieces.setdefault(route.tensor, []).append(_Piece(key, route))
+                    pieces.setdefault(route.tensor, []).append(_Contribution(key, route))
             except ValueError as error:
                 self.placement.problems.append(f"{stem} {error}.")
         for name, rivals in list(pieces.items()):
@@ -239,7 +239,7 @@ class _Router:
                 self.placement.problems.append(f"{stems} all mean {name}.")
         return pieces
 
-    def _routes(self, stem: str, parameter: str, shape: tuple[int, int]) -> list[Route]:
+    def _routes(self, stem: str, parameter: str, shape: tuple[int, int]) -> list[RowMapping]:
         names, module = self._names_for(stem), address_of(stem).module
         if not (routes := names.routes(module, parameter, shape) if names else []):
             self.placement.unmatched.append(stem)
@@ -263,7 +263,7 @@ class _Router:
         return next(iter(choices), None)
 
 
-def _place_factors(adapter: DiffusionAdapter, placement: Placement, name: str, pieces: list[_Piece]) -> None:
+def _place_factors(adapter: DiffusionAdapter, placement: Placement, name: str, pieces: list[_Contribution]) -> None:
     """Splitting a layer shares A and slices B. Fusing stacks the As under a block-diagonal B, so the ranks add."""
     weight = placement.view.tensors[name]
     shape, targets = weight.spec.shape, [piece.route.target for piece in pieces]
@@ -305,7 +305,7 @@ def _dora_change(name: str, weight: Value, change: Change) -> Value:
     return Shifted(spec, name, adapted, weight, -1.0)
 
 
-def _assembled(tensors: Mapping[str, Value], pieces: list[_Piece], weight: Value) -> Value:
+def _assembled(tensors: Mapping[str, Value], pieces: list[_Contribution], weight: Value) -> Value:
     """Whole tensors of an adapter, in the shape of the weight that they are for."""
     parts = [_rows_of(_turned(tensors[key], route.is_transposed), route.source) for key, route in pieces]
     if parts[0].spec.numel < weight.spec.numel:

@@ -20,7 +20,7 @@ _NAMES = ("link", "rule", "by", "text_column", "text_pair_column", "label_column
 
 
 @dataclass(frozen=True)
-class FitOptions:
+class TemperatureOptions:
     """Their defaults and help are those of the `calibrate` command."""
 
     by: str | None
@@ -40,7 +40,7 @@ class FitOptions:
     choices_column: str
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "FitOptions":
+    def among(cls, arguments: Mapping[str, Any]) -> "TemperatureOptions":
         """The options among a function's arguments, which have the same names."""
         given = {field.name: arguments[field.name] for field in fields(cls)}
         given |= {name: column_name(given[name]) for name in _NAMES if given[name] is not None}
@@ -97,6 +97,6 @@ def data_files(data: PathLike | Sequence[PathLike]) -> list[DataFile]:
     return files
 
 
-def rows_for(checkpoint: Checkpoint, files: Sequence[DataFile], options: FitOptions) -> list[Row]:
+def rows_for(checkpoint: Checkpoint, files: Sequence[DataFile], options: TemperatureOptions) -> list[Row]:
     anchors = (*ANSWER_COLUMNS, options.label_column) if is_decision_model(checkpoint) else (options.label_column,)
     return [row for file in files for row in read_rows(file, *anchors)]

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from regraft.calibration.arguments import FitOptions
+from regraft.calibration.arguments import TemperatureOptions
 from regraft.calibration.choices import MultipleChoice
 from regraft.calibration.classifiers import Classifier
 from regraft.calibration.cross_validation import ValidatedFit
@@ -32,7 +32,7 @@ class Calibrated:
 
 
 def calibrate_model(
-    work: Workspace, model: Model, rows: list[Row], options: FitOptions, shard_size: int
+    work: Workspace, model: Model, rows: list[Row], options: TemperatureOptions, shard_size: int
 ) -> CalibrateResult:
     checkpoint = work.load(model)
     task = task_for(work, checkpoint, rows, options)
@@ -51,7 +51,7 @@ def calibrate_model(
     return work.publish(plan_for(output, shard_size), account, result, options_used(task, shard_size))
 
 
-def task_for(work: Workspace, checkpoint: Checkpoint, rows: list[Row], options: FitOptions) -> Task[Any]:
+def task_for(work: Workspace, checkpoint: Checkpoint, rows: list[Row], options: TemperatureOptions) -> Task[Any]:
     if is_decision_model(checkpoint):
         return Decisions(work, checkpoint, rows, options)
     architecture = work.classes.own(checkpoint)

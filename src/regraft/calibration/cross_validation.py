@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft import wording
-from regraft.calibration.arguments import FitOptions
+from regraft.calibration.arguments import TemperatureOptions
 from regraft.calibration.log_loss import Integers, PredictionBlock, Scored, fit, random_parts
 from regraft.calibration.results import Bin, Figures, Fitted, TemperatureGroup
 from regraft.calibration.temperatures import Calibration, Floats
@@ -100,7 +100,7 @@ def _outcomes(block: PredictionBlock, calibration: Calibration) -> Outcomes:
 
 
 class ValidatedFit:
-    def __init__(self, scored: Scored, options: FitOptions) -> None:
+    def __init__(self, scored: Scored, options: TemperatureOptions) -> None:
         self.scored, self.options = scored, options
         self.rows = int(np.count_nonzero(np.bincount(scored.rows)))
         if self.rows < 2:

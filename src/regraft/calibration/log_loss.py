@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.calibration.arguments import FitOptions
+from regraft.calibration.arguments import TemperatureOptions
 from regraft.calibration.temperatures import Calibration, Floats, Link
 from regraft.checkpoint.decision import size_bucket
 from regraft.data.tables import folded
@@ -148,7 +148,7 @@ _MOST_STEPS = 200
 
 
 def fit(
-    scored: Scored, blocks: Sequence[PredictionBlock], options: FitOptions, near: Calibration | None = None
+    scored: Scored, blocks: Sequence[PredictionBlock], options: TemperatureOptions, near: Calibration | None = None
 ) -> Calibration:
     """Fit on these blocks, starting from `near`.
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from regraft import wording
 from regraft.calibration import temperatures
-from regraft.calibration.arguments import FitOptions
+from regraft.calibration.arguments import TemperatureOptions
 from regraft.calibration.cross_validation import ValidatedFit
 from regraft.calibration.labels import SUM_TOLERANCE, target_of
 from regraft.calibration.log_loss import Scored
@@ -29,7 +29,7 @@ LOGITS, TYPE, PROBABILITIES = "logits", "type", "probabilities"
 _COARSEST_ROUNDING = 0.01
 
 
-def read_logits(file: DataFile, options: FitOptions) -> Scored:
+def read_logits(file: DataFile, options: TemperatureOptions) -> Scored:
     if file.path.suffix.lower() == ".npz":
         return _from_arrays(replace(file, counts_in="Row"), options)
     return _from_rows(read_rows(file, options.label_column), options)
@@ -39,7 +39,7 @@ def group_name(cell: Any) -> str | None:
     return None if is_blank(cell) else as_text(cell)
 
 
-def _from_rows(rows: Iterable[Row], options: FitOptions) -> Scored:
+def _from_rows(rows: Iterable[Row], options: TemperatureOptions) -> Scored:
     logits, targets, widths = array("d"), array("d"), array("q")
     types: list[str | None] = []
     values: list[str | None] = []
@@ -90,7 +90,7 @@ def _check(logits: list[float], target: list[float], link: Link) -> None:
         raise BadRow("is ragged: it has one logit, and a softmax needs two or more")
 
 
-def _from_arrays(file: DataFile, options: FitOptions) -> Scored:
+def _from_arrays(file: DataFile, options: TemperatureOptions) -> Scored:
     arrays = _arrays(file, options)
     logits = arrays[LOGITS].astype(np.float64, copy=False).reshape(len(arrays[LOGITS]), -1)
     count, width = logits.shape
@@ -106,7 +106,7 @@ def _from_arrays(file: DataFile, options: FitOptions) -> Scored:
     return Scored.of(link, logits.ravel(), targets.ravel(), np.full(count, width), np.arange(count), types, values)
 
 
-def _arrays(file: DataFile, options: FitOptions) -> dict[str, Any]:
+def _arrays(file: DataFile, options: TemperatureOptions) -> dict[str, Any]:
     needed = [LOGITS, options.label_column, *filter(None, [options.by])]
     try:
         with file.path.open("rb") as handle, np.lib.npyio.NpzFile(handle, allow_pickle=False) as archive:
@@ -157,7 +157,9 @@ def _group_names(column: Any) -> list[str | None]:
     return [names[cell] for cell in cells]
 
 
-def calibrate_logits(work: Workspace, file: DataFile, options: FitOptions, logits_are: str | None) -> CalibrateResult:
+def calibrate_logits(
+    work: Workspace, file: DataFile, options: TemperatureOptions, logits_are: str | None
+) -> CalibrateResult:
     options.refuse_shuffling()
     scored = read_logits(file, options)
     if logits_are == PROBABILITIES:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.calibration.arguments import FitOptions
+from regraft.calibration.arguments import TemperatureOptions
 from regraft.calibration.calibrate import FOLDED, calibrated, options_used, plan_for, task_for
 from regraft.calibration.cross_validation import Bootstrap, ValidatedFit
 from regraft.calibration.log_loss import Scored, random_parts
@@ -125,7 +125,7 @@ def make_soup(
     work: Workspace,
     averages: Averages,
     rows: list[Row],
-    options: FitOptions,
+    options: TemperatureOptions,
     weights: Weights | None,
     dtype: str | None,
     shard_size: int,

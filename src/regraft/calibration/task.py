@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from regraft import wording
 from regraft.calibration import temperatures
-from regraft.calibration.arguments import FitOptions
+from regraft.calibration.arguments import TemperatureOptions
 from regraft.calibration.labels import label_form, target_of
 from regraft.calibration.log_loss import Scored
 from regraft.calibration.logits import group_name
@@ -62,7 +62,7 @@ class Task(ABC, Generic[_Model]):
     """The temperatures that the model came with."""
     model: _Model
 
-    def __init__(self, work: Workspace, checkpoint: Checkpoint, rows: list[Row], options: FitOptions) -> None:
+    def __init__(self, work: Workspace, checkpoint: Checkpoint, rows: list[Row], options: TemperatureOptions) -> None:
         self.work, self.rows, self.options = work, rows, options
         self.questions = self.read(checkpoint)
         self._values = [group_name(row.need(options.by)) for row in rows] if options.by else None

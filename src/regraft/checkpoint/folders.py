@@ -211,15 +211,19 @@ def choose_entry(names: Collection[str], label: str, *, prefer_adapter: bool = F
     if entry := diffusion.best_variant([name for name in names if name.startswith(diffusion.COMPONENT_WEIGHTS)]):
         return entry
     for pattern in ("*.safetensors.index.json", "*.safetensors", "*.gguf"):
-        found = [name for name in names if sidefiles.matches(name, (pattern,)) and components.is_weights(name)]
-        if shards := [name for name in found if sidefiles.matches(name, ("*-[0-9]*-of-[0-9]*.safetensors",))]:
+        candidates = [name for name in names if sidefiles.matches(name, (pattern,)) and components.is_weights(name)]
+        if shards := [name for name in candidates if sidefiles.matches(name, ("*-[0-9]*-of-[0-9]*.safetensors",))]:
             raise RegraftError(f"{label} has shards ({wording.listing(shards)}) but no index. Download the index too.")
         if pattern == "*.gguf":  # A multimodal model's towers are in a file of their own.
-            found = sorted({parts_of_gguf(name)[0] for name in found if "mmproj" not in name or len(found) == 1})
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise RegraftError(f"{label} has several weights files ({wording.listing(found)}). Name the one to use.")
+            candidates = sorted(
+                {parts_of_gguf(name)[0] for name in candidates if "mmproj" not in name or len(candidates) == 1}
+            )
+        if len(candidates) == 1:
+            return candidates[0]
+        if candidates:
+            raise RegraftError(
+                f"{label} has several weights files ({wording.listing(candidates)}). Name the one to use."
+            )
     below = sorted({str(PurePosixPath(name).parent) for name in names if PurePosixPath(name).name in known})
     hint = f" These sub-folders do: {wording.listing(below)}." if below else ""
     raise RegraftError(f"{label} holds no weights: neither a safetensors file nor pytorch_model.bin.{hint}")

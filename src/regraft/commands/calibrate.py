@@ -105,11 +105,11 @@ def calibrate(
     from regraft.workspace import Workspace
 
     with Workspace("calibrate", arguments := locals()) as work:
-        from regraft.calibration.arguments import FitOptions, data_files, rows_for
+        from regraft.calibration.arguments import TemperatureOptions, data_files, rows_for
         from regraft.calibration.logits import LOGITS, PROBABILITIES, calibrate_logits
         from regraft.data.tables import DataFile
 
-        options, shard_size = FitOptions.among(arguments), parse_size(shard_size, "--shard-size")
+        options, shard_size = TemperatureOptions.among(arguments), parse_size(shard_size, "--shard-size")
         if output is None:
             raise RegraftError("calibrate needs an output folder.")
         if logits_are not in (None, LOGITS, PROBABILITIES):

@@ -73,7 +73,7 @@ def extract(
     seed: Seed = DEFAULT_SEED,
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.ExtractResult":
-    """Write the PEFT adapter that turns BASE into TUNED."""
+    """Write the LoRA adapter that turns BASE into TUNED."""
     from regraft.data.text import read_text
     from regraft.lora.extraction.options import LEAST_TOKENS, ExtractOptions, parse_patterns
     from regraft.workspace import Workspace

@@ -102,11 +102,11 @@ def soup(
     from regraft.workspace import Workspace
 
     with Workspace("soup", arguments := locals()) as work:
-        from regraft.calibration.arguments import FitOptions, data_files, parse_shares, rows_for
+        from regraft.calibration.arguments import TemperatureOptions, data_files, parse_shares, rows_for
         from regraft.checkpoint.decision import is_decision_model
         from regraft.merging.merger import Averages
 
-        options = FitOptions.among(arguments)
+        options = TemperatureOptions.among(arguments)
         if isinstance(models, str | os.PathLike) or len(models) < 2:
             raise RegraftError("soup needs two or more models. For one, use calibrate.")
         shares = None if weights is None else parse_shares(weights, len(models))

@@ -130,8 +130,8 @@ def read_text(argument: str | os.PathLike[str], least_tokens: int) -> TextFile |
     starts_as_json = bool(filled) and filled[0].lstrip().startswith('{"')
     is_prose = not starts_as_json and path.suffix.lower() not in JSON_SUFFIXES
     objects = json_lines(DataFile(label, path), lines, "with `text` or `messages`")
-    found = map(Passage.of, filled) if is_prose else converted(objects, passage_of)
-    rows = [row for row in found if row.shown.strip()]
+    passages = map(Passage.of, filled) if is_prose else converted(objects, passage_of)
+    rows = [row for row in passages if row.shown.strip()]
     if not rows:
         raise RegraftError(f"{label} holds no text. {needed}")
     return TextFile(label, path, rows, is_prose, is_cut)

@@ -24,5 +24,5 @@ def buffer(name: str, size: int, device: str) -> Tensor:
 
 def release_buffers(thread: int | None = None) -> None:
     """Those of one thread, or of all. A job that is still using one keeps it until it ends."""
-    for own in list(_HELD) if thread is None else [thread]:
-        _HELD.pop(own, None)
+    for holder in list(_HELD) if thread is None else [thread]:
+        _HELD.pop(holder, None)

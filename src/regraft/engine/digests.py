@@ -30,8 +30,8 @@ def block_hashes(runner: Runner, values: Iterable[Value]) -> dict[Value, list[Bl
             hashes[value] = [runner.ledger[value, block.start] for block in blocks]
         else:
             jobs[value] = list(hash_jobs([value]))
-    results = iter(runner.run("Hashing", [job for own in jobs.values() for job in own]))
-    return hashes | {value: [block for _ in own for block in next(results)] for value, own in jobs.items()}
+    results = iter(runner.run("Hashing", [job for parts in jobs.values() for job in parts]))
+    return hashes | {value: [block for _ in parts for block in next(results)] for value, parts in jobs.items()}
 
 
 def table_of(runner: Runner, tensors: Mapping[str, Value]) -> Fingerprint:

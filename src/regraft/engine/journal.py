@@ -104,10 +104,12 @@ class _Unpacker(pickle.Unpickler):
     """It builds regraft's own records and nothing else, so that a journal can hold no code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        found = getattr(sys.modules.get(module), name, None)
-        is_record = isinstance(found, type) and (is_dataclass(found) or issubclass(found, tuple | Enum | BaseModel))
-        if (is_record and _is_ours(found)) or any(found is own for own in (range, Path, _array, _tensor, _spilled)):
-            return found
+        named = getattr(sys.modules.get(module), name, None)
+        is_record = isinstance(named, type) and (is_dataclass(named) or issubclass(named, tuple | Enum | BaseModel))
+        if (is_record and _is_ours(named)) or any(
+            named is allowed for allowed in (range, Path, _array, _tensor, _spilled)
+        ):
+            return named
         raise _NotRepeatable
 
 

@@ -87,8 +87,9 @@ class Runner:
         device = devices.parse_device(device)
         import torch
 
-        here = devices.devices_here()
-        available = [*["cuda"] * self._cluster.has_gpu, "cpu"] if self._cluster else here
+        available = here = devices.devices_here()
+        if self._cluster:
+            available = ["cuda", "cpu"] if self._cluster.has_gpu else ["cpu"]
         if device == "auto":
             device = available[0]
         elif device not in available:
@@ -268,8 +269,8 @@ class Runner:
     def _recall(self, journal: Journal | None, jobs: list[Job[_T]]) -> dict[Job[_T], Outcome[_T]]:
         if journal is None or not journal.stage.target.resume:
             return {}
-        found = self._pool.map(lambda job: journal.recall(job, self._jobs_device), jobs)
-        outcomes = {job: outcome for job, outcome in zip(jobs, found, strict=True) if outcome}
+        recalled = self._pool.map(lambda job: journal.recall(job, self._jobs_device), jobs)
+        outcomes = {job: outcome for job, outcome in zip(jobs, recalled, strict=True) if outcome}
         self._resumed += len(outcomes)
         return outcomes
 

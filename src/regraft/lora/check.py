@@ -42,7 +42,7 @@ _UNBOUND = (
 
 
 @dataclass(frozen=True)
-class AdapterFit:
+class CheckedPlacement:
     placement: Placement
     faults: list[str]
     """The faults of structure. Whose base it is, is a matter for `identity`."""
@@ -143,7 +143,7 @@ def _naming(base: Checkpoint, adapter: Adapter) -> tuple[AdapterFiles, SideFiles
     return saved, {sidefiles.CARD: card} if card else {}
 
 
-def examine(work: Workspace, base: Checkpoint, adapter: Adapter) -> AdapterFit:
+def examine(work: Workspace, base: Checkpoint, adapter: Adapter) -> CheckedPlacement:
     from regraft.adapters.binding import check_stored, config_edits
     from regraft.adapters.merge import apply_adapter, best_placement
     from regraft.adapters.rebuild import patch_faults
@@ -163,7 +163,7 @@ def examine(work: Workspace, base: Checkpoint, adapter: Adapter) -> AdapterFit:
         except RegraftError as error:
             faults += error.problems or [error.summary]
     unchecked = unchecked_warning(placement.view) if placement.view.architecture.unchecked else ()
-    return AdapterFit(placement, faults, identity, list(config_edits(adapter)), [*unchecked, *unmergeable])
+    return CheckedPlacement(placement, faults, identity, list(config_edits(adapter)), [*unchecked, *unmergeable])
 
 
 def _is_as_it_was_bound(runner: Runner, model: Model, adapter: Adapter) -> bool:

@@ -71,12 +71,12 @@ class Classes:
 
     def candidates(self, checkpoint: Checkpoint, named: str | None, task: str | None) -> Iterator[Architecture]:
         """The classes that an adapter may have been trained on, likeliest first."""
-        own = self.own(checkpoint)
+        stated = self.own(checkpoint)
         first = [named] if named else []
-        if task in _TASKS and task != task_type(own):
+        if task in _TASKS and task != task_type(stated):
             first += _names_for(checkpoint.config, [_TASKS[task]])
         yield from self._buildable(checkpoint, first)
-        yield own
+        yield stated
         yield from self._buildable(checkpoint, _names_for(checkpoint.config, _LIKELY))
 
     def build(self, checkpoint: Checkpoint, name: str | None) -> Architecture:
@@ -128,10 +128,10 @@ class Classes:
             if isinstance(reference, str) and reference.endswith(f".{name}"):
                 with sidefiles.as_folder(sidefiles.select(checkpoint.files, sidefiles.CODE)) as folder:
                     return get_class_from_dynamic_module(reference, folder)
-        found = getattr(transformers, name, None)
-        if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        model_class = getattr(transformers, name, None)
+        if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
             raise NoClass(f"{name} is not one of its classes")
-        return found
+        return model_class
 
 
 def twin_of(model: Any, checkpoint: Checkpoint) -> Architecture:

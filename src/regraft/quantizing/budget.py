@@ -18,7 +18,7 @@ from regraft.formats.gguf.file import TensorType
 from regraft.quantizing import mixes
 from regraft.quantizing.encoders import ENCODERS, Encoder, sample_rows
 from regraft.quantizing.export import Export, Types
-from regraft.quantizing.text import Trial
+from regraft.quantizing.text import Unquantised
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Value
 
@@ -52,15 +52,15 @@ def spare_bytes(export: Export, types: Types, choices: Mapping[str, Sequence[str
     return budget - size
 
 
-def types_by_effect(trial: Trial, choices: Mapping[str, Sequence[str]], spare: int) -> dict[str, str]:
-    export, narrowest = trial.export, {name: kinds[0] for name, kinds in choices.items()}
-    sums = accumulate((batch.tokens for batch in trial.fitted), initial=0)
-    reference = trial.predictions(
-        [batch for batch, before in zip(trial.fitted, sums, strict=False) if before < _PROBE_TOKENS]
+def types_by_effect(unquantised: Unquantised, choices: Mapping[str, Sequence[str]], spare: int) -> dict[str, str]:
+    export, narrowest = unquantised.export, {name: kinds[0] for name, kinds in choices.items()}
+    sums = accumulate((batch.tokens for batch in unquantised.fitted), initial=0)
+    reference = unquantised.predictions(
+        [batch for batch, before in zip(unquantised.fitted, sums, strict=False) if before < _PROBE_TOKENS]
     )
 
     def divergence(names: Sequence[str]) -> float:
-        return trial.divergence(
+        return unquantised.divergence(
             reference, narrowest, {name: export.encode(name, narrowest[name]) for name in names}, None
         )
 
@@ -69,7 +69,7 @@ def types_by_effect(trial: Trial, choices: Mapping[str, Sequence[str]], spare: i
         name: Job(_relative_errors, (export.weights[name], tuple(ENCODERS[kind] for kind in kinds)), 1)
         for name, kinds in choices.items()
     }
-    errors = trial.work.runner.run_keyed("Trying the types", jobs)
+    errors = unquantised.work.runner.run_keyed("Trying the types", jobs)
     options = {
         name: [
             (TensorType(kind, export.routes[name].shape).spec.nbytes, effects[name] * error)

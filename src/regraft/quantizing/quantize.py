@@ -156,11 +156,11 @@ def _with_text(
         if work.dry_run:
             types = {**types, **{name: kinds[0] for name, kinds in choices.items()}}
             return types, _nearest(export, types), {}, None
-        trial = text.trial_on(work, export, running, request.text, request.max_tokens)
+        unquantised = text.unquantised_on(work, export, running, request.text, request.max_tokens)
         if choices:
-            types = {**types, **budget.types_by_effect(trial, choices, spare)}
+            types = {**types, **budget.types_by_effect(unquantised, choices, spare)}
         copied = _copied(model, export, types)
-        return types, *text.fit(trial, types, _nearest(export, types) | copied, copied)
+        return types, *text.fit(unquantised, types, _nearest(export, types) | copied, copied)
 
 
 def _nearest(export: Export, types: Types) -> dict[str, Value]:

@@ -21,7 +21,7 @@ _MOST_HELD_OUT_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class Trial:
+class Unquantised:
     """The unquantised model, running, and its text."""
 
     work: Workspace
@@ -62,27 +62,37 @@ def open_model(work: Workspace, export: Export, text: TextFile | None, max_token
     return model
 
 
-def trial_on(work: Workspace, export: Export, model: RunningModel, text: TextFile | None, max_tokens: int) -> Trial:
+def unquantised_on(
+    work: Workspace, export: Export, model: RunningModel, text: TextFile | None, max_tokens: int
+) -> Unquantised:
     sample = sample_text(model, text, least=LEAST_TOKENS, most=max_tokens, seed=work.seed, fewest_passages=4)
     work.notes += sample.notes
     work.warnings += model.warnings
     count = max(len(sample.passages) * min(max_tokens // _HELD_OUT_EVERY, _MOST_HELD_OUT_TOKENS) // max_tokens, 1)
-    return Trial(work, export, model, model.batches(sample.passages[count:]), model.batches(sample.passages[:count]))
+    return Unquantised(
+        work, export, model, model.batches(sample.passages[count:]), model.batches(sample.passages[:count])
+    )
 
 
 def fit(
-    trial: Trial, types: Types, nearest: Mapping[str, Value], exact: Collection[str]
+    unquantised: Unquantised, types: Types, nearest: Mapping[str, Value], exact: Collection[str]
 ) -> tuple[dict[str, Value], Tallies, HeldOut]:
     """The tensors to store and the errors of those that were fitted. The `exact` ones need no fitting."""
-    export, reference = trial.export, trial.predictions(trial.held_out)
+    export, reference = unquantised.export, unquantised.predictions(unquantised.held_out)
     encoders = {name: encoder for name in nearest if name not in exact and (encoder := export.encoder_of(types[name]))}
     fitted, tallies = (
-        rounded_with_feedback(trial.work, trial.model, trial.fitted, export, encoders) if encoders else ({}, {})
+        rounded_with_feedback(unquantised.work, unquantised.model, unquantised.fitted, export, encoders)
+        if encoders
+        else ({}, {})
     )
     stored = {**nearest, **fitted}
-    kl = nearest_kl = trial.divergence(reference, types, nearest, "Measuring plain rounding")
-    if fitted and (kl := trial.divergence(reference, types, stored, "Measuring the fit")) >= nearest_kl:
-        trial.work.notes.append(f"The fit did no better on held-out text (KL {kl:.2g}), so plain rounding was kept.")
+    kl = nearest_kl = unquantised.divergence(reference, types, nearest, "Measuring plain rounding")
+    if fitted and (kl := unquantised.divergence(reference, types, stored, "Measuring the fit")) >= nearest_kl:
+        unquantised.work.notes.append(
+            f"The fit did no better on held-out text (KL {kl:.2g}), so plain rounding was kept."
+        )
         stored, tallies, kl = dict(nearest), {}, nearest_kl
-    tokens, fitted_tokens = (sum(batch.tokens for batch in batches) for batches in (trial.held_out, trial.fitted))
+    tokens, fitted_tokens = (
+        sum(batch.tokens for batch in batches) for batches in (unquantised.held_out, unquantised.fitted)
+    )
     return stored, tallies, HeldOut(kl=kl, nearest_kl=nearest_kl, tokens=tokens, fitted_tokens=fitted_tokens)

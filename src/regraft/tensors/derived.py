@@ -37,13 +37,13 @@ class Joined(Value):
         return pieces[0] if len(pieces) == 1 else torch.cat([piece.cpu() for piece in pieces])
 
     def covering(self, span: range) -> list[tuple[Value, range]]:
-        found, start = [], 0
+        overlaps, start = [], 0
         for part in self.parts:
             size = part.spec.numel
             if inside := range(max(span.start - start, 0), min(span.stop - start, size)):
-                found.append((part, inside))
+                overlaps.append((part, inside))
             start += size
-        return found
+        return overlaps
 
 
 @dataclass(frozen=True)

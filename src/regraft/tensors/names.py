@@ -22,8 +22,8 @@ def in_component(file: str, name: str) -> str:
 
 def split_component(name: str) -> tuple[str | None, str]:
     """A tensor's component, or None for the root weights, and its name inside."""
-    found = ":" in name and _IN_COMPONENT.fullmatch(name)
-    return (found["file"], found["name"]) if found else (None, name)
+    match = ":" in name and _IN_COMPONENT.fullmatch(name)
+    return (match["file"], match["name"]) if match else (None, name)
 
 
 def is_in_component(name: str) -> bool:
@@ -76,8 +76,8 @@ class InLayer(NamedTuple):
 
 def layer_of(name: str) -> InLayer | None:
     """The outermost numbered layer that a module or parameter is, or is in."""
-    found = _NUMBERED.fullmatch(f"{name}..")
-    return InLayer(found["stack"], int(found["index"]), found["rest"][:-2]) if found else None
+    match = _NUMBERED.fullmatch(f"{name}..")
+    return InLayer(match["stack"], int(match["index"]), match["rest"][:-2]) if match else None
 
 
 def is_inner(name: str) -> bool:
@@ -86,9 +86,9 @@ def is_inner(name: str) -> bool:
 
 def layers_of(names: Iterable[str]) -> dict[str, InLayer]:
     """The root's tensors that are in layers. A layer has sub-modules, unlike the numbered steps of a small head."""
-    found = {name: place for name in names if not is_in_component(name) and (place := layer_of(name)) and place.rest}
-    stacks = {place.stack for place in found.values() if "." in place.rest}
-    return {name: place for name, place in found.items() if place.stack in stacks}
+    places = {name: place for name in names if not is_in_component(name) and (place := layer_of(name)) and place.rest}
+    stacks = {place.stack for place in places.values() if "." in place.rest}
+    return {name: place for name, place in places.items() if place.stack in stacks}
 
 
 def depths_of(names: Iterable[str]) -> dict[str, int]:

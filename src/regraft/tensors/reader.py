@@ -110,10 +110,12 @@ class Reader:
 
     def _hash(self, value: Stored, block: range, data: Bytes | None = None) -> BlockHash:
         key = (value, block.start)
-        found = self.hashed.get(key) or self._known.get(key)
-        if found is None:
-            found = self.hashed[key] = hash_block(self._bytes(value, block) if data is None else data, value.spec.dtype)
-        return found
+        hashed = self.hashed.get(key) or self._known.get(key)
+        if hashed is None:
+            hashed = self.hashed[key] = hash_block(
+                self._bytes(value, block) if data is None else data, value.spec.dtype
+            )
+        return hashed
 
 
 def refuse_non_finite(value: Stored) -> None:

@@ -63,13 +63,13 @@ def show_inspect(result: InspectResult) -> Iterator[RenderableType]:
         ("tensor", "count", "shape", "dtype", "size"),
         (
             (
-                name if len(own) > 1 else own[0].name,
-                str(len(own)),
+                name if len(alike) > 1 else alike[0].name,
+                str(len(alike)),
                 _shape(shape),
                 dtype,
-                wording.size(own[0].size * len(own)),
+                wording.size(alike[0].size * len(alike)),
             )
-            for (name, shape, dtype), own in groups.items()
+            for (name, shape, dtype), alike in groups.items()
         ),
     )
     yield ""
@@ -92,8 +92,8 @@ def show_diff(result: DiffResult) -> Iterator[RenderableType]:
         yield table(
             ("tensor", "count", "status", "change", "rank"),
             (
-                (name if len(own) > 1 else own[0].name, str(len(own)), status, _change(own), _rank(own))
-                for (name, status), own in groups.items()
+                (name if len(alike) > 1 else alike[0].name, str(len(alike)), status, _change(alike), _rank(alike))
+                for (name, status), alike in groups.items()
             ),
         )
     if "changed" in result.counts and result.relation is not Relation.OTHER_ARCHITECTURE:
@@ -164,4 +164,5 @@ def _change(tensors: Sequence[TensorChange]) -> str:
 def _rank(tensors: Sequence[TensorChange]) -> str:
     ranked = [tensor for tensor in tensors if tensor.singular_values]
     known = sorted(rank for tensor in ranked if (rank := tensor.rank or tensor.rank_above_noise) is not None)
-    return span([*map(str, known), *[">256"] * (len(known) < len(ranked))]) if ranked else ""
+    beyond = [">256"] if len(known) < len(ranked) else []
+    return span([*map(str, known), *beyond]) if ranked else ""

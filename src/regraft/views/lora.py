@@ -61,9 +61,11 @@ def show_apply(result: ApplyResult) -> Iterator[RenderableType]:
 def _errors(result: ExtractResult) -> str | None:
     if result.error is None or result.worst_error is None:
         return None
-    line = f"{wording.percent(result.error)} of the change; worst {wording.percent(result.worst_error)}"
-    is_noise = all(module.within_rounding for module in result.modules)
-    return f"{line} ({result.worst_module})" + "\nno more than the rounding in the fine-tune's weights" * is_noise
+    worst = f"{wording.percent(result.worst_error)} ({result.worst_module})"
+    line = f"{wording.percent(result.error)} of the change; worst {worst}"
+    if all(module.within_rounding for module in result.modules):
+        return f"{line}\nno more than the rounding in the fine-tune's weights"
+    return line
 
 
 def _patch(patch: PatchSummary | None) -> str | None:

@@ -36,7 +36,7 @@ _TRAINED_COPIES = 6  # A factor at the start, now and at its best; its gradient;
 
 
 @dataclass(eq=False)
-class Teacher:
+class FineTune:
     """The fine-tune, running, and its text."""
 
     model: RunningModel
@@ -63,16 +63,16 @@ def open_fine_tune(
     return model
 
 
-def teacher_of(work: Workspace, model: RunningModel, text: TextFile | None, options: ExtractOptions) -> Teacher:
+def teacher_of(work: Workspace, model: RunningModel, text: TextFile | None, options: ExtractOptions) -> FineTune:
     sample = sample_text(model, text, least=LEAST_TOKENS, most=options.max_tokens, seed=options.seed, fewest_passages=4)
     work.notes += sample.notes
     work.warnings += model.warnings
     kept = max(len(sample.passages) // _HELD_OUT_SHARE, 2)
-    return Teacher(model, sample.passages[kept:], sample.passages[:kept])
+    return FineTune(model, sample.passages[kept:], sample.passages[:kept])
 
 
 def sensitivities_of(
-    work: Workspace, factoring: Factoring, units: Collection[Unit], teacher: Teacher
+    work: Workspace, factoring: Factoring, units: Collection[Unit], teacher: FineTune
 ) -> dict[str, Ref]:
     """How much each output of each module matters, if gradients can tell."""
     model = teacher.model
@@ -84,7 +84,7 @@ def sensitivities_of(
 
 
 def fit_to_text(
-    factoring: Factoring, ranks: Mapping[Unit, int], teacher: Teacher, sensitivities: Mapping[str, Ref]
+    factoring: Factoring, ranks: Mapping[Unit, int], teacher: FineTune, sensitivities: Mapping[str, Ref]
 ) -> dict[Unit, list[float]]:
     """Fit the units that the text reaches, some blocks at a time, and return what each of their components gains."""
     units = _visible(factoring.pairing, ranks)
@@ -104,7 +104,7 @@ def fit_to_text(
     return {unit: gains[unit] for unit in ranks if unit in gains}
 
 
-def train_together(work: Workspace, factoring: Factoring, teacher: Teacher, left_out: Collection[str]) -> None:
+def train_together(work: Workspace, factoring: Factoring, teacher: FineTune, left_out: Collection[str]) -> None:
     """Each layer's factors were fitted alone. Trained together, they learn to make up for one another's errors.
 
     The teacher's model becomes the student, so that only one model is ever in memory.
@@ -157,7 +157,7 @@ def train_together(work: Workspace, factoring: Factoring, teacher: Teacher, left
         factoring.fits[units[module]] = {0: spilled}
 
 
-def _moments_on_disk(factoring: Factoring, teacher: Teacher, modules: Collection[str]) -> Iterator[dict[str, Ref]]:
+def _moments_on_disk(factoring: Factoring, teacher: FineTune, modules: Collection[str]) -> Iterator[dict[str, Ref]]:
     """One pass of the teacher gives the moments, and the targets for `train_together`."""
     model, targets = teacher.model, list[TeacherTarget]()
     waiting: dict[str, Ref] = {}

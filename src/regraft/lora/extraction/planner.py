@@ -24,7 +24,7 @@ from regraft.lora.extraction import budget
 from regraft.lora.extraction.eora import MOMENT_COPIES
 from regraft.lora.extraction.intervals import refining_bytes
 from regraft.lora.extraction.on_text import (
-    Teacher,
+    FineTune,
     fit_to_text,
     open_fine_tune,
     sensitivities_of,
@@ -150,7 +150,7 @@ def _refuse_if_unwanted(selection: TensorSelection, verdict: Verdict, sides: Sid
 
 
 def _factor(
-    work: Workspace, factoring: Factoring, selection: TensorSelection, teacher: Teacher | None
+    work: Workspace, factoring: Factoring, selection: TensorSelection, teacher: FineTune | None
 ) -> TensorSelection:
     """Give every unit its final factors. A budget may turn embeddings and heads into further units."""
     if selection.options.budget is None:
@@ -168,7 +168,7 @@ def _factor(
     return selection
 
 
-def _fit_at_rank(factoring: Factoring, units: Sequence[Unit], rank: int | None, teacher: Teacher | None) -> list[Unit]:
+def _fit_at_rank(factoring: Factoring, units: Sequence[Unit], rank: int | None, teacher: FineTune | None) -> list[Unit]:
     """Returns the units that text could improve: those whose factors cannot hold the whole change."""
     ranks = {unit: min(rank or unit.finding.rank or FULL_FINE_TUNE_RANK, unit.side) for unit in units}
     lossy = {unit: chosen for unit, chosen in ranks.items() if chosen < (unit.finding.rank or unit.side)}
@@ -178,7 +178,7 @@ def _fit_at_rank(factoring: Factoring, units: Sequence[Unit], rank: int | None, 
 
 
 def _fit_within(
-    work: Workspace, factoring: Factoring, units: Sequence[Unit], nbytes: int, teacher: Teacher | None
+    work: Workspace, factoring: Factoring, units: Sequence[Unit], nbytes: int, teacher: FineTune | None
 ) -> list[Unit]:
     """Spend `nbytes` on factors. Returns the units that text could improve."""
     costs = budget.costs_of(units, factoring.request.dtype)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from regraft.engine import progress
 from regraft.merging.fit.corrections import is_transposed, with_factors
-from regraft.merging.fit.ridge import Regression, Rows, TeacherLayer, regression_bytes
+from regraft.merging.fit.ridge import LayerRows, Regression, TeacherLayer, regression_bytes
 from regraft.models.running.examples import Batch
 from regraft.models.running.model import RunningModel
 from regraft.models.running.walk import Call, Stop, Walk
@@ -30,7 +30,7 @@ _VALIDATION_EVERY = 5
 _SEPARATE_EXPERT = re.compile(r"\.experts\.(expert_)?\d+\.")
 
 
-RouterFit = Callable[[str, list[Rows]], Mapping[str, Tensor]]
+RouterFit = Callable[[str, list[LayerRows]], Mapping[str, Tensor]]
 """From a module's name and each text's inputs there, to new parameters."""
 
 
@@ -66,12 +66,12 @@ class TeacherPass:
             return rows
         return rows[(self.repeats > 0).to(rows.device)]
 
-    def rows(self, calls: Sequence[Call]) -> Rows:
+    def rows(self, calls: Sequence[Call]) -> LayerRows:
         passages, inputs = torch.cat([call.passages() for call in calls]), self.gathered(calls)
         counts = torch.ones(len(passages)) if self.repeats is None or len(inputs) == len(passages) else self.repeats
         is_validation = ((passages - passages.min()) % _VALIDATION_EVERY == 1) & (counts == 1)
         importance = counts.float() * (self.importance / len(passages))
-        return Rows(inputs, is_validation[counts > 0].to(inputs.device), importance[counts > 0].to(inputs.device))
+        return LayerRows(inputs, is_validation[counts > 0].to(inputs.device), importance[counts > 0].to(inputs.device))
 
 
 @dataclass(frozen=True)
@@ -215,7 +215,7 @@ class _Solver:
         return {name: with_factors(self.student, module, self.limit.base[name], factors, self.scratch, "float32")}
 
     def _experts(
-        self, stop: Stop, calls: Sequence[Sequence[Call]], rows: Sequence[Rows], inputs: Sequence[Tensor]
+        self, stop: Stop, calls: Sequence[Sequence[Call]], rows: Sequence[LayerRows], inputs: Sequence[Tensor]
     ) -> Iterator[tuple[str, Value]]:
         """Each expert is refitted on the tokens that the student sends it, towards the teacher's expert there."""
         module: Any = stop.module
@@ -237,7 +237,7 @@ class _Solver:
             for text, other, (chosen, gates) in zip(rows, inputs, choices, strict=True):
                 gate = (gates * (chosen == expert)).sum(1)
                 sent = gate != 0
-                texts.append(Rows(text.inputs[sent], text.is_validation[sent], (text.importance * gate**2)[sent]))
+                texts.append(LayerRows(text.inputs[sent], text.is_validation[sent], (text.importance * gate**2)[sent]))
                 theirs.append(other[sent])
             for name in names if any(map(len, theirs)) else ():
                 weight, bias = layer_of(self.student, name, expert)
@@ -251,7 +251,7 @@ class _Solver:
                     project = torch.nn.functional.linear
                     theirs = [activate(project(layer.inputs, layer.weight, layer.bias)) for layer in layers]
                     texts = [
-                        Rows(activate(project(text.inputs, weight, bias)), text.is_validation, text.importance)
+                        LayerRows(activate(project(text.inputs, weight, bias)), text.is_validation, text.importance)
                         for text in texts
                     ]
         return ((name, self._stored(name, stack)) for name, stack in stacks.items())

@@ -23,7 +23,7 @@ _SKETCH = 48
 
 
 @dataclass(frozen=True)
-class Rows:
+class LayerRows:
     """One text at one layer."""
 
     inputs: Tensor
@@ -55,7 +55,7 @@ class Refit:
 class Regression:
     """The inputs of a layer. Layers that read the same inputs, such as q, k and v, share one."""
 
-    def __init__(self, texts: Sequence[Rows]) -> None:
+    def __init__(self, texts: Sequence[LayerRows]) -> None:
         self.texts = texts
         energies = [torch.linalg.vector_norm(text.inputs, dim=1).square() for text in texts]
         typical = float(torch.cat(energies).median())

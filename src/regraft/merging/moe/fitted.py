@@ -13,7 +13,7 @@ from torch import Tensor
 from regraft.checks.skills import SkillScore
 from regraft.merging.fit.layers import TeacherPass, layers_bytes, linear_layers, refit_layers
 from regraft.merging.fit.report import evidence_of_loss
-from regraft.merging.fit.ridge import Regression, Rows, TeacherLayer
+from regraft.merging.fit.ridge import LayerRows, Regression, TeacherLayer
 from regraft.merging.fit.teachers import Teacher, mean_divergence, skill_scores, tokens_in
 from regraft.merging.moe.assembly import IN_MLP, Mixture
 from regraft.merging.moe.results import ExpertFit
@@ -79,7 +79,7 @@ def fit_mixture(
     return FittedMixture(mixture.with_parameters(values), fits, is_refitted)
 
 
-def fit_router(texts: Sequence[Rows]) -> Tensor:
+def fit_router(texts: Sequence[LayerRows]) -> Tensor:
     """Return the router that sends each text's rows to the expert with that text's number."""
     inputs = texts[0].inputs
     zeros = inputs.new_zeros(len(texts), inputs.shape[1])

@@ -29,23 +29,23 @@ def pictures_of(result: Result) -> Iterator[Picture]:
 
 @pictures_of.register
 def _diff(result: DiffResult) -> Iterator[Picture]:
-    changes = {own.name: own.relative for own in result.tensors if own.relative is not None}
+    changes = {tensor.name: tensor.relative for tensor in result.tensors if tensor.relative is not None}
     yield from _by_layer("Change by layer and module, relative to the base", changes)
     yield from _spectra(result.tensors)
 
 
 @pictures_of.register
 def _extract(result: ExtractResult) -> Iterator[Picture]:
-    own = [(result.rank, result.error)] if result.rank and result.error is not None else []
+    chosen = [(result.rank, result.error)] if result.rank and result.error is not None else []
     yield from plot(
         "Error against rank",
         "What a plain SVD of each rank leaves of the change. The dot is this adapter, at its most common rank.",
         Axis("rank", is_whole=True),
         Axis("error in the weights", _PERCENT.form, covers=(0, 1)),
-        [Series("a plain SVD", list(enumerate(result.error_by_rank))), Series("this adapter", own, "dots")],
+        [Series("a plain SVD", list(enumerate(result.error_by_rank))), Series("this adapter", chosen, "dots")],
     )
     yield from _spectra(result.modules)
-    yield from _by_layer("Error by layer and module", {f"{own.name}.": own.error for own in result.modules})
+    yield from _by_layer("Error by layer and module", {f"{module.name}.": module.error for module in result.modules})
 
 
 @pictures_of.register
@@ -53,7 +53,7 @@ def _rewrite(result: RewriteResult) -> Iterator[Picture]:
     if result.fit:
         yield from _skills(result.fit)
         return
-    yield from _by_layer("Error by layer and module", {f"{own.name}.": own.error for own in result.modules})
+    yield from _by_layer("Error by layer and module", {f"{module.name}.": module.error for module in result.modules})
 
 
 @pictures_of.register
@@ -83,10 +83,10 @@ def _merge(result: MergeResult) -> Iterator[Picture]:
     if result.fit:
         yield from _skills(result.fit)
         return
-    layers = layers_of([own.name for own in result.tensors])
-    origins = layers_of([source.tensor for own in result.tensors for source in own.sources])
+    layers = layers_of([tensor.name for tensor in result.tensors])
+    origins = layers_of([source.tensor for tensor in result.tensors for source in tensor.sources])
     curves: dict[str, dict[tuple[str, str], list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
-    for plan in (own for own in result.tensors if own.name in layers):
+    for plan in (tensor for tensor in result.tensors if tensor.name in layers):
         layer, kind = layers[plan.name].layer, wording.without_indexes(plan.name)
         for source in plan.sources:
             origin = {"source layer": origins[source.tensor].layer} if source.tensor in origins else {}
@@ -94,12 +94,12 @@ def _merge(result: MergeResult) -> Iterator[Picture]:
                 curves[name][source.model, kind].append((layer, value))
         for name, value in plan.parameters.items():
             curves[name][kind.partition("*.")[2].partition(".")[0], kind].append((layer, value))
-    for name, own in curves.items():
-        points = [point for curve in own.values() for point in curve]
+    for name, by_label in curves.items():
+        points = [point for curve in by_label.values() for point in curve]
         is_restacked = name == "source layer"
         if name != "weight" and (all(a == b for a, b in points) if is_restacked else len({b for _, b in points}) == 1):
             continue
-        distinct = dict.fromkeys((label, tuple(curve)) for (label, _), curve in own.items())
+        distinct = dict.fromkeys((label, tuple(curve)) for (label, _), curve in by_label.items())
         series = [Series(label, curve, "dots" if is_restacked else "joined") for label, curve in distinct]
         y = Axis(name, is_whole=is_restacked, covers=(0,))
         yield from plot(f"The {name} of each layer", "", Axis("layer", is_whole=True), y, series[:_MOST_CURVES])
@@ -113,8 +113,8 @@ def _calibrate(result: CalibrateResult) -> Iterator[Picture]:
 @pictures_of.register
 def _soup(result: SoupResult) -> Iterator[Picture]:
     is_sweep = result.search == "sweep"
-    points = [(own.weights[-1] if is_sweep else at, own.log_loss) for at, own in enumerate(result.trials, 1)]
-    chosen = [point for point, own in zip(points, result.trials, strict=True) if own.weights == result.weights]
+    points = [(trial.weights[-1] if is_sweep else at, trial.log_loss) for at, trial in enumerate(result.trials, 1)]
+    chosen = [point for point, trial in zip(points, result.trials, strict=True) if trial.weights == result.weights]
     yield from plot(
         "The sweep" if is_sweep else "The greedy search",
         f"Each candidate is recalibrated, on {wording.count(result.search_rows, 'row')}. Lower is better.",
@@ -127,15 +127,15 @@ def _soup(result: SoupResult) -> Iterator[Picture]:
 
 @pictures_of.register
 def _vocabulary(result: TransplantResult | AuditResult) -> Iterator[Picture]:
-    for own in result.norms:
-        counts = {f"{sum(own.shared):,} shared": own.shared, f"{sum(own.new):,} new": own.new}
+    for norms in result.norms:
+        counts = {f"{sum(norms.shared):,} shared": norms.shared, f"{sum(norms.new):,} new": norms.new}
         yield from plot(
             "Norms of the new and the shared rows",
-            f"In {own.tensor}. New rows should lie among the shared ones; the base's median is {own.usual:.3g}.",
+            f"In {norms.tensor}. New rows should lie among the shared ones; the base's median is {norms.usual:.3g}.",
             Axis("norm", lambda value: f"{value:.3g}", is_log=True),
             Axis("share of the rows", _PERCENT.form, covers=(0,)),
             [
-                _histogram(name, own.edges, (count / sum(bins) for count in bins))
+                _histogram(name, norms.edges, (count / sum(bins) for count in bins))
                 for name, bins in counts.items()
                 if any(bins)
             ],
@@ -186,14 +186,16 @@ def _skills(fit: FitReport) -> Iterator[Picture]:
 
 
 def _windows(features: Iterable[FeatureWindows]) -> Iterator[Picture]:
-    for own in (own for own in features if own.windows and own.peak > 0):
+    for feature in (feature for feature in features if feature.windows and feature.peak > 0):
         lines = []
-        for window in own.windows:
-            shares = ((activation or 0) / own.peak for activation in window.activations)
+        for window in feature.windows:
+            shares = ((activation or 0) / feature.peak for activation in window.activations)
             pieces = (piece.replace("\n", "\\n") for piece in window.pieces)
             lines.append((f"{window.peak:.3g}", list(zip(pieces, shares, strict=True))))
-        rate = "" if own.firing_rate is None else f" It is active on {wording.percent(own.firing_rate)} of tokens."
-        yield Highlights(f"Feature {own.feature}", f"Its top windows, each with its peak.{rate}", lines)
+        rate = (
+            "" if feature.firing_rate is None else f" It is active on {wording.percent(feature.firing_rate)} of tokens."
+        )
+        yield Highlights(f"Feature {feature.feature}", f"Its top windows, each with its peak.{rate}", lines)
 
 
 def _by_layer(title: str, values: Mapping[str, float]) -> list[Picture]:
@@ -207,9 +209,9 @@ def _by_layer(title: str, values: Mapping[str, float]) -> list[Picture]:
 
 def _spectra(matrices: Sequence[TensorChange | ModuleFit]) -> list[Picture]:
     curves = [
-        [(place, value / own.noise_edge) for place, value in enumerate(own.singular_values, 1)]
-        for own in matrices
-        if own.noise_edge and own.singular_values
+        [(place, value / matrix.noise_edge) for place, value in enumerate(matrix.singular_values, 1)]
+        for matrix in matrices
+        if matrix.noise_edge and matrix.singular_values
     ]
     shown = curves[:: len(curves) // _MOST_CURVES + 1]
     return plot(
@@ -227,15 +229,15 @@ def _spectra(matrices: Sequence[TensorChange | ModuleFit]) -> list[Picture]:
 
 
 def _bits_per_byte(estimates: Mapping[str, Estimate | None], about: str = "") -> list[Picture]:
-    known = {name: own for name, own in estimates.items() if own}
+    known = {name: estimate for name, estimate in estimates.items() if estimate}
     return plot(
         "Bits per byte",
         f"{about}Lower is better. The bars are 95% intervals; a difference on the same text has a narrower one.",
         Axis("", names=list(known)),
         Axis("bits per byte"),
         [
-            Series("", [(at, own.low), (at, own.value), (at, own.high)], "interval")
-            for at, own in enumerate(known.values())
+            Series("", [(at, estimate.low), (at, estimate.value), (at, estimate.high)], "interval")
+            for at, estimate in enumerate(known.values())
         ],
     )
 
@@ -251,7 +253,7 @@ def _worst(comparison: Comparison) -> Iterator[Picture]:
 
 def _reliability(fitted: Fitted) -> list[Picture]:
     sides = {"before": fitted.before, "after": fitted.after}
-    curves = {name: [(at.confidence, at.accuracy) for at in own.reliability] for name, own in sides.items() if own}
+    curves = {name: [(at.confidence, at.accuracy) for at in side.reliability] for name, side in sides.items() if side}
     return plot(
         "Reliability",
         "On the dashed line, answers are right as often as the model says. A dot is a bin of answers.",
