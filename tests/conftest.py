@@ -10,6 +10,8 @@ from hubs import hub  # noqa: F401
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 
+from regraft.tensors.spec import Spec
+
 # Ray is to stay on the loopback interface, and to report to nobody.
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 settings.register_profile("regraft", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -46,6 +48,14 @@ def gpu(device):
     if device == "cpu":
         pytest.skip("it needs pytest --device cuda or mps")
     return device
+
+
+@pytest.fixture
+def block_elements(monkeypatch):
+    """Sets the size of a block, so that a tiny tensor has several."""
+    # Equal specs are shared, and would keep the size that another test saw.
+    monkeypatch.setattr(Spec, "block_size", property(Spec.block_size.func))
+    return lambda count: monkeypatch.setattr("regraft.tensors.spec.BLOCK_ELEMENTS", count)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import pytest
 import tiny
 import torch
 import transformers as tf
-from peft import PeftModel
 
 import regraft
 from regraft import RegraftError
@@ -67,8 +66,8 @@ def test_each_kind_of_lora(variant, tmp_path, out):
 @pytest.mark.parametrize(
     "variant", ["dora", "dora on an embedding", "token rows", "fused experts", "transposed experts"]
 )
-def test_weights_of_several_blocks(variant, tmp_path, out, monkeypatch):
-    monkeypatch.setattr("regraft.tensors.spec.BLOCK_ELEMENTS", 200)
+def test_weights_of_several_blocks(variant, tmp_path, out, block_elements):
+    block_elements(200)
     test_each_kind_of_lora(variant, tmp_path, out)
 
 
@@ -247,13 +246,14 @@ class TestOlderLibraries:
         vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 4, "out_hidden_size": 32}
         config = tf.Qwen2_5_VLConfig(text_config=tiny.DECODER | {"rope_parameters": rope}, vision_config=vision)
         model = tf.Qwen2_5_VLForConditionalGeneration(config).eval()
-        adapter = tiny.save(tiny.with_lora(model, target_modules=r".*language_model.*up_proj"), tmp_path / "adapter")
+        trained = tiny.with_lora(model, target_modules=r".*language_model.*up_proj")
+        adapter = tiny.save(trained, tmp_path / "adapter")
         older = ("model.language_model.", "model.")
         tiny.edit_tensors(adapter, lambda old: {name.replace(*older): tensor for name, tensor in old.items()})
         tiny.edit_json(adapter / "adapter_config.json", target_modules=r"^(model).*\.up_proj$")
         base = tiny.save(model, tmp_path / "base")
         assert len(regraft.apply(base, adapter, out).merged) == 2
-        tiny.assert_same_outputs(tiny.load(out), PeftModel.from_pretrained(tiny.load(base), adapter))
+        tiny.assert_same_outputs(tiny.load(out), trained)
 
 
 class TestWhatIsSaid:

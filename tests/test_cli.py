@@ -87,7 +87,8 @@ def test_a_command_and_its_function_take_the_same_options(name):
     assert options.keys() == function.keys()
     for option, parameter in function.items():
         if parameter.default is not parameter.empty:
-            assert (options[option] or None) == (parameter.default or None)
+            # A flag that may repeat has a list where the function also takes one value.
+            assert (options[option] or None) in (parameter.default or None, [parameter.default])
     assert "Example: regraft" in run(*name.split(), "--help").stdout
 
 

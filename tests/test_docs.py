@@ -62,7 +62,7 @@ def test_commands(page, base, tuned, adapter, tmp_path, monkeypatch):
         tiny.save(tiny.tokenizer(), tiny.save(tiny.disturb(tiny.build("bert-classifier"), seed=seed), tmp_path / name))
     rows = (f"{text},{at % 2}\n" for at, text in enumerate(tiny.sentences(40)))
     Path("held_out.csv").write_text("text,label\n" + "".join(rows))
-    tiny.write_rows(Path("logits.jsonl"), [{"logits": [1.0, 0.0], "label": int(at > 30)} for at in range(40)])
+    tiny.write_rows(Path("logits.jsonl"), [{"logits": [2.0, -1.0], "label": int(at > 30)} for at in range(40)])
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     lines = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
     commands = [line[1:] for line in lines if line[:1] == ["regraft"]]

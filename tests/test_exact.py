@@ -86,8 +86,8 @@ def test_the_sign_of_a_zero(rebuilt):
     rebuilt(base, tuned)
 
 
-def test_weights_of_several_blocks(rebuilt, monkeypatch):
-    monkeypatch.setattr("regraft.tensors.spec.BLOCK_ELEMENTS", 200)
+def test_weights_of_several_blocks(rebuilt, monkeypatch, block_elements):
+    block_elements(200)
     monkeypatch.setattr("regraft.delta.difference.BLOCK_ELEMENTS", 200)
     monkeypatch.setattr("regraft.lora.extraction.intervals.KEPT_ELEMENTS", 0)
     rebuilt(tiny.build("mixtral").bfloat16(), tiny.plant(tiny.build("mixtral"), "proj").bfloat16())

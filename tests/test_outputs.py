@@ -90,7 +90,7 @@ class TestInterruptions:
 
     def test_kill_9_half_way(self, base, adapter, out):
         script = (
-            "import os, signal, sys, regraft; from regraft.formats.shards import Slot; "
+            "import os, signal, sys, regraft; from regraft.formats.container import Slot; "
             "Slot.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL); regraft.apply(*sys.argv[1:])"
         )
         assert subprocess.run([sys.executable, "-c", script, base, adapter, out]).returncode == -9

@@ -46,8 +46,8 @@ def decoded(model):
     ("family", "base_as"),
     [("llama", kind) for kind in ("nf4", "nf4-double", "fp4", "fp4-double", "int8")] + [("gpt2", "nf4-double")],
 )
-def test_the_weights_are_those_of_bitsandbytes(family, base_as, tmp_path, out, monkeypatch):
-    monkeypatch.setattr("regraft.tensors.spec.BLOCK_ELEMENTS", 20_000)
+def test_the_weights_are_those_of_bitsandbytes(family, base_as, tmp_path, out, block_elements):
+    block_elements(20_000)
     model = tiny.build(family, **WIDE[family])
     base, expected = (
         tiny.save(model, tmp_path / "base"),
@@ -87,7 +87,7 @@ def test_the_layers_are_those_that_transformers_quantises(family, tmp_path, out)
 def test_signs_of_a_qlora_in_pefts_own_files(card, name, base_as, base, adapter, out):
     (adapter / "README.md").write_text(card)
     tiny.edit_json(adapter / "adapter_config.json", base_model_name_or_path=name)
-    assert f"--base-as {base_as}`" in regraft.apply(base, adapter, out, dry_run=True).warnings[0]
+    assert f"--base-as {base_as}," in regraft.apply(base, adapter, out, dry_run=True).warnings[0]
 
 
 def test_bf16_is_not_blamed_alone(adapter, tmp_path, out):

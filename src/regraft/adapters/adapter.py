@@ -108,8 +108,8 @@ class Adapter(ABC):
     @property
     def card(self) -> Path | None:
         """Its model card. One beside a lone file may be about anything."""
-        card = self.checkpoint.sources[0].location.folder / sidefiles.CARD
-        return card if self.config_file and card.is_file() else None
+        cards = (source.location.folder / sidefiles.CARD for source in self.checkpoint.sources if self.config_file)
+        return next(filter(Path.is_file, cards), None)
 
     @property
     def ranks(self) -> list[int]:

@@ -39,8 +39,8 @@ class Pickle(Safetensors):
 
 
 def read_pickle(file: File) -> WeightsFile:
-    """A state dict, which holds nothing but tensors."""
-    return _read(file, lambda content: content)
+    """A state dict, which holds nothing but tensors. Lightning's `.ckpt` keeps it beside a trainer's state."""
+    return _read(file, _state_dict)
 
 
 def read_pickled_data(file: File) -> WeightsFile:
@@ -49,6 +49,14 @@ def read_pickled_data(file: File) -> WeightsFile:
     A matrix that is stored column by column is given as its transpose, under `NAME.T`, so it need not be loaded whole.
     """
     return _read(file, _as_stored)
+
+
+def _state_dict(content: dict[Any, Any]) -> dict[Any, Any]:
+    """Other weights beside it, such as an average, would be lost, so such a file is left as it is and refused."""
+    inner = content.get("state_dict")
+    others = (item.values() if isinstance(item, dict) else [item] for item in content.values() if item is not inner)
+    has_others = any(isinstance(item, torch.Tensor) for items in others for item in items)
+    return inner if isinstance(inner, dict) and not has_others else content
 
 
 def _as_stored(content: dict[Any, Any]) -> dict[Any, Any]:

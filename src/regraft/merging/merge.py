@@ -26,7 +26,8 @@ _WORRYING_LOSS = 0.25
 def plan_merge(work: Workspace, merger: Merger, model: MergedModel, files: SideFiles) -> Plan:
     """Plan the output with these further files, and refuse it if it cannot be written within the memory."""
     output = model.checkpoint
-    plan = Plan.for_model(with_tallies(output.tensors), {**output.files, **files}, merger.options.shard_size)
+    tensors, lead = with_tallies(output.tensors), merger.parents.models[merger.aligned.lead].base
+    plan = Plan.for_model(tensors, {**output.files, **files}, merger.options.shard_size, like=lead)
     work.require_memory("The merge", plan.need)
     return plan
 

@@ -100,7 +100,8 @@ def schema_problems(recorded: Schema, live: Schema) -> Iterator[str]:
         yield from _set_problems(
             recorded.tensors, live.tensors, "The model has no place for {}.", "The record lacks {}."
         )
-    is_for_inference = not any(tensor.trainable for tensor in live.tensors.values())
+    # transformers' `load_adapter` freezes only the factors, and leaves modules_to_save trainable.
+    is_for_inference = not any(tensor.trainable for key, tensor in live.tensors.items() if ".lora_" in key)
     for field in ("shape",) if is_for_inference else ("shape", "trainable"):
         shared = recorded.tensors.keys() & live.tensors.keys()
         pairs = {
