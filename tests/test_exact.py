@@ -89,7 +89,7 @@ def test_the_sign_of_a_zero(rebuilt):
 def test_weights_of_several_blocks(rebuilt, monkeypatch, block_elements):
     block_elements(200)
     monkeypatch.setattr("regraft.delta.difference.BLOCK_ELEMENTS", 200)
-    monkeypatch.setattr("regraft.lora.extraction.intervals.KEPT_ELEMENTS", 0)
+    monkeypatch.setattr("regraft.delta.difference.KEPT_ELEMENTS", 0)
     rebuilt(tiny.build("mixtral").bfloat16(), tiny.plant(tiny.build("mixtral"), "proj").bfloat16())
 
 
@@ -187,3 +187,15 @@ def test_any_bits_can_be_corrected_to_any_others(content, dtype):
     code, count = patch.encode(actual, predicted)
     assert bool(count) == (content[:32] != content[32:])
     assert not count or patch.decode(code, predicted).tobytes() == content[:32]
+
+
+def test_the_compiled_pass_is_the_one_in_torch(rebuilt, tmp_path, out, monkeypatch):
+    base = tiny.build(**WIDE).bfloat16()
+    rebuilt(base, tiny.plant(tiny.build(**WIDE).bfloat16(), "up_proj").bfloat16())
+    monkeypatch.setattr("regraft.lora.extraction.intervals._COMPILED_FROM", 1 << 30)
+    for name, exact in (("naive", True), ("plain", False)):
+        regraft.extract(tmp_path / "base", tmp_path / "tuned", tmp_path / name, exact=exact)
+    compiled, naive, plain = (
+        b @ a for a, b in (tiny.tensors_in(own).values() for own in (out, tmp_path / "naive", tmp_path / "plain"))
+    )
+    assert (compiled - naive).norm() < 0.02 * (compiled - plain).norm()

@@ -19,7 +19,7 @@ from regraft.tensors.value import Value, as_bytes
 
 # A larger difference is read again for each product rather than kept.
 KEPT_ELEMENTS = 64 * BLOCK_ELEMENTS
-_EXPONENT_BITS = 0x7F80_0000
+EXPONENT_BITS = 0x7F80_0000
 # The mean of (2^floor(log2 x) / x)²: what a value's square says about the square of its spacing.
 _MEAN_SQUARED_FLOOR = 0.54
 # The highest rank that is searched for, with its spare columns, and the copies of a sketch that an iteration holds.
@@ -77,10 +77,10 @@ class Difference:
         self.reader, self.matrix, self.seed, self.device = reader, matrix, matrix.seed, reader.device
         self.rows, self.columns = matrix.rows, matrix.columns
         self._step = max(1, BLOCK_ELEMENTS // self.columns)
-        self._kept = self.rows * self.columns <= KEPT_ELEMENTS and not reader.frugal
+        self.is_kept = self.rows * self.columns <= KEPT_ELEMENTS and not reader.frugal
         # Each block starts on a cache line, kept or not, since BLAS may round by where its operands lie.
         size = min(self._step, self.rows) * self.columns
-        stride, count = size + -size % _ALIGNMENT, -(-self.rows // self._step) if self._kept else 1
+        stride, count = size + -size % _ALIGNMENT, -(-self.rows // self._step) if self.is_kept else 1
         self._values = buffer("values", count * stride, reader.device).view(count, stride)
         self._scratch = buffer("scratch", size, reader.device).view(-1, self.columns)
 
@@ -141,13 +141,11 @@ class Difference:
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         for rows in self._row_ranges():
-            yield rows, self._block(rows) if self._kept else self._subtract(rows, *self._read(rows))
+            yield rows, self._block(rows) if self.is_kept else self._subtract(rows, *self._read(rows))
 
     def pairs(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """The base's and the fine-tune's own values, in fp32."""
-        for rows in self._row_ranges():
-            base, tuned = (block.to(self.device, torch.float32) for block in self._read(rows))
-            yield rows, base, tuned
+        """The base's and the fine-tune's own values, as they are stored."""
+        return ((rows, *self._read(rows)) for rows in self._row_ranges())
 
     def _row_ranges(self) -> Iterator[slice]:
         return (slice(top, min(top + self._step, self.rows)) for top in range(0, self.rows, self._step))
@@ -158,7 +156,7 @@ class Difference:
         return base.view(-1, self.columns), tuned.view(-1, self.columns)
 
     def _block(self, rows: slice) -> Tensor:
-        block = self._values[rows.start // self._step if self._kept else 0]
+        block = self._values[rows.start // self._step if self.is_kept else 0]
         return block[: (rows.stop - rows.start) * self.columns].view(-1, self.columns)
 
     def _subtract(self, rows: slice, base: Tensor, tuned: Tensor) -> Tensor:
@@ -173,7 +171,7 @@ class Difference:
         energies, by_row, by_column = sums
         torch.linalg.vector_norm(self._subtract(rows, base, tuned), dim=1, out=energies).square_()
         floors = self._scratch[: len(tuned)]
-        floors.view(torch.int32).bitwise_and_(_EXPONENT_BITS)
+        floors.view(torch.int32).bitwise_and_(EXPONENT_BITS)
         torch.sum(floors.square_(), dim=1, out=by_row)
         by_column += floors.sum(0)
 

@@ -195,7 +195,7 @@ class Ref(Stored):
     offset: int
 
     def __hash__(self) -> int:
-        return hash((self.name, self.file.label))  # The ledger is asked for every block, and a path is slow to hash.
+        return hash((self.name, self.file.path))  # The ledger is asked for every block, so this leaves out the rest.
 
     def read_bytes(self, span: range, into: Bytes | None = None) -> Bytes:
         data = np.empty(len(span) * self.spec.itemsize, np.uint8) if into is None else into

@@ -81,7 +81,7 @@ def truncate(reader: Reader, matrix: Matrix, fit: SpilledFactors, request: Facto
 
 def refit_job(matrix: Matrix, fit: SpilledFactors, request: FactorRequest) -> Job[tuple[SpilledFactors, bool]]:
     holds = refining_bytes(matrix.rows, matrix.columns, fit.rank)
-    return matrix.job(refit_exactly, fit, request, rank=fit.rank, holds=holds, copies=4)
+    return matrix.job(refit_exactly, fit, request, rank=fit.rank, holds=holds, copies=2)
 
 
 def refit_exactly(
