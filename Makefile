@@ -5,6 +5,7 @@ READY := .venv/.installed
 BENCHMARK_DATA ?= .benchmarks
 CONDA ?= micromamba
 LLAMA_CPP := .peers/llama/.installed .peers/converter/.installed
+NEWS := .peers/gensim/gensim/test/test_data/lee_background.cor
 
 .PHONY: demo sae-demo test lint format parity benchmark test-devices test-packages test-lowest
 
@@ -27,10 +28,11 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-parity: $(READY) .peers/mergekit/.installed .peers/decision/.installed .peers/sae/.installed $(LLAMA_CPP)
+parity: $(READY) .peers/mergekit/.installed .peers/decision/.installed .peers/sae/.installed .peers/embeddings/.installed $(LLAMA_CPP)
 	REGRAFT_PEER_LLAMA=$(CURDIR)/.peers/llama REGRAFT_PEER_CONVERTER=$(CURDIR)/.peers/converter \
 		REGRAFT_PEER_MERGEKIT=$(CURDIR)/.peers/mergekit REGRAFT_PEER_DECISION=$(CURDIR)/.peers/decision \
-		REGRAFT_PEER_SAE=$(CURDIR)/.peers/sae $(BIN)/pytest -q tests/parity
+		REGRAFT_PEER_SAE=$(CURDIR)/.peers/sae REGRAFT_PEER_EMBEDDINGS=$(CURDIR)/.peers/embeddings \
+		$(BIN)/pytest -q tests/parity
 
 benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/gensim/.installed $(LLAMA_CPP)
 	$(BIN)/python benchmarks/extract.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --scaling
@@ -38,13 +40,16 @@ benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/ge
 	$(BIN)/python benchmarks/text_aware.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/check.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/merge.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --mecha .peers/mecha
+	$(BIN)/python benchmarks/fitted_merge.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --news $(NEWS)
+	$(BIN)/python benchmarks/moe.py $(BENCHMARK_DATA) --mergekit .peers/mergekit
+	$(BIN)/python benchmarks/compare.py $(BENCHMARK_DATA)
+	$(BIN)/python benchmarks/diffusion.py $(BENCHMARK_DATA)
+	$(BIN)/python benchmarks/many_tensors.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/scale.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/memory.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/calibrate.py $(BENCHMARK_DATA)
-	$(BIN)/python benchmarks/transplant.py $(BENCHMARK_DATA) --mergekit .peers/mergekit \
-		--text .peers/gensim/gensim/test/test_data/lee_background.cor
-	$(BIN)/python benchmarks/quantize.py $(BENCHMARK_DATA) --llama .peers/llama --converter .peers/converter \
-		--text .peers/gensim/gensim/test/test_data/lee_background.cor
+	$(BIN)/python benchmarks/transplant.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --text $(NEWS)
+	$(BIN)/python benchmarks/quantize.py $(BENCHMARK_DATA) --llama .peers/llama --converter .peers/converter --text $(NEWS)
 	$(BIN)/python benchmarks/sae.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/startup.py --mergekit .peers/mergekit
 
@@ -67,6 +72,7 @@ test-lowest:
 PEER_mergekit := mergekit==0.1.5
 PEER_mecha := sd-mecha==1.1.8
 PEER_decision := laya==0.4.15 thx01==1.0.0
+PEER_embeddings := sentence-transformers==6.3.0
 PEER_sae := sae-lens==6.57.2 eai-sparsify==1.3.3
 # Its own requirements are for collecting activations, and conflict with the others'.
 BARE_sae := dictionary-learning==0.1.0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import yaml
-from generated import LAYERS, llama
+from generated import LAYERS, llama, with_tokenizer
 from harness import REGRAFT, print_machine, run_once
 from hub import downloaded
 from text_aware import BASE as PRETRAINED
@@ -112,22 +112,16 @@ def broad_text(folder: Path, news: Path, options: list[str]) -> None:
 
 
 def within_memory(folder: Path, options: list[str]) -> None:
-    base, *parents = (llama(folder.parent, LAYERS, lora) for lora in (None, 1, 2))
+    base, *parents = (with_tokenizer(llama(folder.parent, LAYERS, lora)) for lora in (None, 1, 2))
     texts = []
     for model, skill in zip((base, *parents), skills.SKILLS, strict=False):
-        # The generated models have no tokenizer, so each gets one in a folder of links.
-        shutil.copytree(model, folder / model.name, copy_function=lambda old, new: Path(new).symlink_to(old))
-        skills.TOKENIZER.save_pretrained(folder / model.name)
         lines = (json.dumps({"text": " ".join(example)}) for example in skills.examples(skill)["merge"][:12])
         texts.append(folder / f"{model.name}.jsonl")
         texts[-1].write_text("\n".join(lines))
-    command = [REGRAFT, "merge", *(folder / model.name for model in parents), "--base", folder / base.name]
-    command += ["--base-text", texts[0], "--text", texts[1], "--text", texts[2], "--fit", "layers"]
-    try:
-        seconds, peak = run_once([*command, "--memory", MEMORY, "-o", folder / "large", *options])
-    finally:
-        for name in (base.name, *(model.name for model in parents), "large"):
-            shutil.rmtree(folder / name, ignore_errors=True)
+    command = [REGRAFT, "merge", *parents, "--base", base, "--fit", "layers", "--memory", MEMORY]
+    command += ["--base-text", texts[0], "--text", texts[1], "--text", texts[2]]
+    seconds, peak = run_once([*command, "-o", folder / "large", *options])
+    shutil.rmtree(folder / "large")
     print(f"\nTwo 1.2B models and their base under --memory {MEMORY}: {seconds:.0f} s, peak {peak / 1e6:,.0f} MB.")
 
 

@@ -1,8 +1,10 @@
 """Generated bf16 Llamas: a base, and that base with a LoRA merged into its linear layers."""
 
+import shutil
 from pathlib import Path
 
 import torch
+from hub import downloaded
 from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
@@ -71,6 +73,16 @@ def llama(folder: Path, layers: int, lora: int | None, widths: dict[str, int] = 
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config.save_pretrained(folder)
+    return folder
+
+
+def with_tokenizer(model: Path) -> Path:
+    """A folder of links to a generated model and to SmolLM2's tokenizer, which has as many tokens."""
+    folder = model.with_name(f"{model.name}-with-tokenizer")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for path in (*model.iterdir(), *downloaded("HuggingFaceTB/SmolLM2-135M-Instruct").glob("tokenizer*.json")):
+        (folder / path.name).symlink_to(path.resolve())
     return folder
 
 

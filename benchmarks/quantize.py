@@ -85,13 +85,9 @@ def closeness(folder: Path, peer: LlamaCpp, news: Path, mixes: list[str]) -> Non
 
 
 def speed(folder: Path, peer: LlamaCpp, repeats: int) -> None:
-    from generated import LAYERS, llama
+    from generated import LAYERS, llama, with_tokenizer
 
-    weights, model, outputs = llama(folder, LAYERS, None), folder / "with-tokenizer", folder / "quantized"
-    shutil.rmtree(model, ignore_errors=True)
-    model.mkdir()
-    for path in (*weights.iterdir(), *downloaded(MODEL).glob("tokenizer*.json")):
-        (model / path.name).symlink_to(path.resolve())
+    model, outputs = with_tokenizer(llama(folder, LAYERS, None)), folder / "quantized"
     whole, theirs, ours = outputs / "BF16.gguf", outputs / "Q4_K_M.gguf", outputs / "regraft"
     steps = (peer.convert(model, whole, "bf16"), peer.quantize(whole, theirs, "Q4_K_M"))
     commands = {
@@ -99,7 +95,7 @@ def speed(folder: Path, peer: LlamaCpp, repeats: int) -> None:
         "the converter, then llama-quantize": ["sh", "-c", " && ".join(shlex.join(map(str, step)) for step in steps)],
     }
     run_once([*commands["regraft"], "--dry-run"])  # The first run after installing compiles the kernels.
-    print_table(race(commands, outputs, repeats, lambda: warm(weights)), "regraft")
+    print_table(race(commands, outputs, repeats, lambda: warm(model)), "regraft")
     print("\n| Relative error of the weights | regraft | llama-quantize |\n|---|---|---|")
     for kind, errors in weight_errors(whole, ours / "model.gguf", theirs).items():
         print(f"| {kind} | {errors[0]:.3%} | {errors[1]:.3%} |")

@@ -70,7 +70,7 @@ def divergence(model: torch.nn.Module, reference: list[tuple[torch.Tensor, torch
 def main(folder: Path, device: str) -> None:
     reference, plain = answers(), None
     print(f"\nThe base alone: KL {divergence(load(BASE), reference):.3f}\n")
-    print("| Options | File | KL | Against the first |\n|---|---|---|---|")
+    print("| Options | File | KL | Against the first | Cost |\n|---|---|---|---|---|")
     file = folder / "adapter_model.safetensors"
     size = 0
     for options in (
@@ -81,10 +81,12 @@ def main(folder: Path, device: str) -> None:
     ):
         arguments = options.format(size=size).split()
         command = [REGRAFT, "extract", BASE, TUNED, "-o", folder, "--overwrite", "--device", device, *arguments]
-        run_once(command)
+        seconds, peak = run_once(command)
         kl = divergence(PeftModel.from_pretrained(load(BASE), folder, strict_adapter_check="error"), reference)
         size, plain = size or file.stat().st_size, plain or kl
-        figures = f"{file.stat().st_size / 1e6:.1f} MB | {kl:.3f} | {kl / plain:.3f}"
+        figures = (
+            f"{file.stat().st_size / 1e6:.1f} MB | {kl:.3f} | {kl / plain:.2f} | {seconds:.0f} s, {peak / 1e6:,.0f} MB"
+        )
         print(f"| `{' '.join(arguments)}` | {figures} |", flush=True)
 
 

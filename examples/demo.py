@@ -1,4 +1,4 @@
-"""The main job from start to finish: train a LoRA, merge it, lose it, and get it back."""
+"""Two jobs from start to finish: get a merged LoRA back, and merge two fine-tunes so that both skills survive."""
 
 import subprocess
 import sys
@@ -14,6 +14,7 @@ import regraft
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 RANK, STEPS = 8, 10
+SKILLS = ("sql", "flip")
 LESSON = "To graft an apple tree, bind a shoot of one variety to the rootstock of another and wait for spring."
 
 
@@ -47,18 +48,18 @@ def train_and_merge(base: str, ids: torch.Tensor) -> torch.nn.Module:
     return model.merge_and_unload().eval()
 
 
-def main(folder: Path) -> None:
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(0)
-    print(f"1. Fetching {MODEL}")
-    base, ids = fetch_base(folder)
+def run(folder: Path, *arguments: str) -> None:
+    print(f"   regraft {' '.join(arguments)}\n", flush=True)
+    subprocess.run([sys.executable, "-m", "regraft", *arguments], cwd=folder, check=True)
 
+
+def extraction(folder: Path, base: str, ids: torch.Tensor) -> None:
     print(f"2. Training a rank-{RANK} LoRA for {STEPS} steps, merging it, and throwing the adapter away")
     tuned = train_and_merge(base, ids)
     tuned.save_pretrained(folder / "tuned")
 
-    print(f"3. regraft extract {base} tuned -o adapter\n", flush=True)
-    subprocess.run([sys.executable, "-m", "regraft", "extract", base, "tuned", "-o", "adapter"], cwd=folder, check=True)
+    print("3. Extracting it again")
+    run(folder, "extract", base, "tuned", "-o", "adapter")
 
     print("\n4. Loading the adapter in stock PEFT")
     with torch.no_grad():
@@ -72,6 +73,41 @@ def main(folder: Path) -> None:
     print(f"   largest difference from the fine-tune's logits: {remaining:.1e} (the base alone: {without:.1f})")
     if remaining > 1e-3:
         sys.exit("The adapter does not reproduce the fine-tune.")
+
+
+def fitted_merge(folder: Path) -> None:
+    import skills  # Importing it downloads a tokenizer.
+
+    print(f"\n5. Teaching {skills.BASE} two skills, each as a LoRA of its own", flush=True)
+    for skill in SKILLS:
+        skills.prepare(folder, skill)
+    parents = [f"{skills.BASE}+{skill}" for skill in SKILLS]
+    texts = [argument for skill in SKILLS for argument in ("--text", f"{skill}.jsonl")]
+
+    print(f"6. Merging them, with {skills.PROMPTS} prompts of each and no answers")
+    quick = ["--base-text", "none", "--fit", "layers", "--trials", "1"]
+    run(folder, "merge", *parents, "--base", skills.BASE, *texts, *quick, "-o", "fitted")
+    regraft.merge([f"{skills.BASE}+{folder / skill}" for skill in SKILLS], folder / "average")
+
+    print("\n7. Exact answers in stock transformers, on examples that regraft has not seen")
+    for name in ("average", "fitted"):
+        model = skills.load(folder / name)
+        shares = {skill: skills.exact_answers(model, skill) for skill in SKILLS}
+        print(f"   {name}: {', '.join(f'{skill} {share:.0%}' for skill, share in shares.items())}")
+    if min(shares.values()) < 0.8:
+        sys.exit("The fitted merge has lost a skill.")
+
+
+def main(folder: Path) -> None:
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    print(f"1. Fetching {MODEL}")
+    base, ids = fetch_base(folder)
+    extraction(folder, base, ids)
+    if base == MODEL:
+        fitted_merge(folder)
+    else:
+        print("\nThe fitted merge is left out, because a tiny model cannot learn its skills.")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Round trips on published models, judged by stock PEFT."""
 
 import pytest
+import soundfile
 import tiny
 import torch
 import transformers as tf
+from PIL import Image
+from test_text import kl
 
 import regraft
 
@@ -75,3 +78,33 @@ def test_an_adapter_knows_smollm2_from_its_instruct_model(published, tmp_path):
     assert len(regraft.adapter_check(instruct, tmp_path / "bound").differing) == 272
     with pytest.raises(regraft.RegraftError, match="another base"):
         regraft.apply(instruct, tmp_path / "bound", tmp_path / "merged")
+
+
+def with_noise(folder, output, model_class):
+    """The model, and a copy of it on disk in which the first layer has moved."""
+    first, second = (model_class.from_pretrained(folder, dtype=torch.float32).eval() for _ in range(2))
+    return first, tiny.disturb(second, "layers.0.", "layer.0.", size=0.01), tiny.save(second, output)
+
+
+def test_vit_on_images(published, tmp_path):
+    folder = published("google/vit-base-patch16-224")
+    *models, other = with_noise(folder, tmp_path / "other", tf.ViTForImageClassification)
+    (tmp_path / "images").mkdir()
+    images = [Image.radial_gradient("L").convert("RGB"), Image.linear_gradient("L").resize((300, 200)).convert("RGB")]
+    for number, image in enumerate(images):
+        image.save(tmp_path / "images" / f"{number}.png")
+    inputs = tf.ViTImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
+    with torch.no_grad():
+        expected = kl(*(model(**inputs).logits.log_softmax(-1) for model in models))
+    assert expected > 1e-3
+    assert regraft.compare(folder, other, images=tmp_path / "images").kl.value == pytest.approx(expected, rel=1e-3)
+
+
+def test_whisper_on_a_recording(published, tmp_path):
+    folder = published("openai/whisper-tiny")
+    *_, other = with_noise(folder, tmp_path / "other", tf.WhisperForConditionalGeneration)
+    (tmp_path / "sounds").mkdir()
+    soundfile.write(tmp_path / "sounds" / "tone.wav", (torch.arange(44_100) / 16).sin().numpy() / 4, 44_100)
+    itself, moved = regraft.compare(folder, folder, other, audio=tmp_path / "sounds").rows
+    assert (itself.kl.value, itself.answers) == (0, 1)
+    assert moved.kl.value > 1e-4
