@@ -106,9 +106,8 @@ class _Problem:
         if self._is_compiled:
             from regraft.lora.extraction.intervals_kernel import to_excess
 
-            sums = to_excess(
-                *(part.numpy() for part in (product, block.change, block.radius, leverages)), margin, by_rows
-            )
+            change, radius = block.change.numpy(), block.radius.numpy()
+            sums = to_excess(product.numpy(), change, radius, leverages.numpy(), margin, by_rows)
             return product, torch.from_numpy(sums)
         error, reach = product.neg_().add_(block.change), (block.radius - margin).relu_()
         excess = error.sub_(error.clamp(-reach, reach))
@@ -152,4 +151,5 @@ def _curvatures(sums: Tensor, rank: int) -> Tensor:
     spares a system of equations for each row and column.
     """
     shares, squares = sums.clamp(min=1e-20)
-    return ((shares / rank).sqrt() + (squares / shares).sqrt()).square().div(_OVERSHOOT).clamp(max=1)
+    edge = torch.sqrt(shares / rank) + torch.sqrt(squares / shares)
+    return edge.square().div(_OVERSHOOT).clamp(max=1)
