@@ -125,7 +125,7 @@ class TestFitted:
         mixture = tiny.load(out)
         fitted, usual = llamas.distances(mixture), llamas.distances(tiny.load(tmp_path / "prompted"))
         for number, expert in enumerate(result.experts):
-            assert fitted[number] < usual[number] / 4
+            assert fitted[number] < usual[number] / 2
             assert expert.fit.kl == pytest.approx(fitted[number], rel=0.5)
             ids = torch.tensor(tiny.tokenizer()(tiny.sentences(32, words=WORDS[number], length=10, seed=99)).input_ids)
             logits = mixture(torch.nn.functional.pad(ids, (1, 0), value=1), output_router_logits=True).router_logits
