@@ -16,7 +16,7 @@ WORDS = ("the", "of", "water", "city", "long", "made", "night", "people", "small
 """Each is one token."""
 
 
-def main(folder: Path, device: str, repeats: int) -> None:
+def main(folder: Path, device: str, repeats: int, dtypes: list[str]) -> None:
     rng, text, out = random.Random(0), folder / "passages.jsonl", folder / "outputs"
     pair = [with_tokenizer(llama(folder, LAYERS, lora)) for lora in (None, 1)]
     passages = (" ".join(rng.choices(WORDS, k=TOKENS)) for _ in range(PASSAGES))
@@ -24,7 +24,7 @@ def main(folder: Path, device: str, repeats: int) -> None:
     plain = [sys.executable, Path(__file__).with_name("compare_plain.py"), *pair, text]
     commands = {
         "regraft": [REGRAFT, "compare", *pair, "--text", text, "--memory", MEMORY, "--device", device],
-        **{f"a plain loop in {dtype}": [*plain, dtype, device] for dtype in ("float32", "bfloat16")},
+        **{f"a plain loop in {dtype}": [*plain, dtype, device] for dtype in dtypes},
     }
     print_table(race(commands, out, repeats, partial(warm, *pair)), reference="regraft")
     half = [with_tokenizer(llama(folder, LAYERS // 2, lora)) for lora in (None, 1)]
@@ -37,6 +37,9 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="where the generated models are kept")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument(
+        "--dtypes", nargs="+", default=["float32"], help="the plain loop's; bfloat16 is very slow on most CPUs"
+    )
     given = parser.parse_args()
     print_machine()
-    main(given.folder.resolve(), given.device, given.repeats)
+    main(given.folder.resolve(), given.device, given.repeats, given.dtypes)

@@ -217,10 +217,10 @@ class Workspace:
         plan = output if isinstance(output, Plan) else output.plan
         sources = [source for one in self._inputs if one.is_accounted for source in one.sources]
         loaded = [checkpoint.tensors for _, checkpoint in self._loaded.values()]
-        listed = {entry.tensor for entry in entries}
         unread = {entry.tensor: entry for _, checkpoint in self._loaded.values() for entry in checkpoint.unread}
-        entries = [*entries, *(entry for name, entry in unread.items() if name not in listed)]
-        entries = account.completed(entries, sources, [*plan.by_name, *named, *loaded])
+        for entry in entries:
+            unread.pop(entry.tensor, None)
+        entries = account.completed([*entries, *unread.values()], sources, [*plan.by_name, *named, *loaded])
         if self.dry_run:
             return self.finish(result)
         written = self.write(output) if isinstance(output, Plan) else output

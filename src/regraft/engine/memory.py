@@ -16,7 +16,7 @@ from regraft.errors import RegraftError
 _LIBRARIES = 200_000_000
 _LIBRARIES_WITH_TORCH = 520_000_000
 # What is kept for each stored tensor of an input, and for each tensor of the work: its plan, result and hashes.
-_STORED_TENSOR, _PLANNED_TENSOR = 600, 2_000
+_STORED_TENSOR, _PLANNED_TENSOR = 1_800, 1_300
 _USUAL_TENSORS = 10_000_000  # So much of that is in the figures for the libraries.
 ANY_STREAMING = 100_000_000
 """More than a job takes that only reads block by block."""

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Bytes = NDArray[np.uint8]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Value(ABC):
     """A recipe for a tensor. It holds no data and no open file, so it is cheap to keep, hash and pickle."""
 
@@ -56,7 +56,7 @@ class Value(ABC):
         return 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Raw(Value):
     """A value that makes its own bytes, and so can be written without torch."""
 
@@ -174,7 +174,7 @@ class File:
             raise RegraftError(f"{self.label} changed while it was being read. Run again when it is complete.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stored(Raw):
     """A tensor whose bytes are in a file."""
 
@@ -188,9 +188,12 @@ class Stored(Raw):
         return reader.stored(self, span)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Ref(Stored):
-    """A byte range of a file. It is read and not mapped, because mapped pages count as resident memory."""
+    """A byte range of a file. It is read and not mapped, because mapped pages count as resident memory.
+
+    It and its base classes have slots, because a large model has 100,000 of them.
+    """
 
     offset: int
 
