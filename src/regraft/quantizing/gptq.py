@@ -31,7 +31,8 @@ from regraft.workspace import Workspace
 
 _PANEL = 32
 _CHUNK_ELEMENTS = 1 << 22
-_RIDGE = 1e-3
+_RIDGE = 0.6
+"""A share of the median input's size that every input is given, since those which this text leaves idle serve others."""
 
 
 @dataclass(frozen=True)
