@@ -64,8 +64,8 @@ test-packages:
 test-lowest:
 	$(PYTHON) -m venv .peers/lowest
 	.peers/lowest/bin/pip install --quiet uv
-	.peers/lowest/bin/uv pip install --quiet --python .peers/lowest --resolution lowest-direct --editable '.[ray,laya]'
-	.peers/lowest/bin/uv pip install --quiet --python .peers/lowest bitsandbytes hypothesis pytest pytest-xdist scipy
+	.peers/lowest/bin/uv pip install --quiet --python .peers/lowest --resolution lowest-direct --editable '.[diffusion,laya,media,ray]'
+	.peers/lowest/bin/uv pip install --quiet --python .peers/lowest --editable '.[dev]'
 	.peers/lowest/bin/pytest -q -n 2 --dist loadfile
 
 # A peer lives in an environment of its own.
