@@ -7,7 +7,7 @@ from pathlib import Path
 from generated import mixture
 from harness import REGRAFT, print_machine, run_once
 
-MEMORY = {"linear": "500MB", "ties": "700MB", "diff": "1GB", "extract": "1.2GB"}
+MEMORY = {"linear": "500MB", "ties": "700MB", "diff": "1.2GB", "extract": "1.2GB"}
 """The last two load torch."""
 
 
