@@ -32,7 +32,7 @@ from regraft.workspace import Workspace
 _PANEL = 32
 _CHUNK_ELEMENTS = 1 << 22
 _RIDGE = 0.6
-"""A share of the median input's size that every input is given, since those which this text leaves idle serve others."""
+"""Every input gets this share of the median one's size, because those that one text leaves idle serve other text."""
 
 
 @dataclass(frozen=True)
