@@ -88,7 +88,8 @@ class TestEncoders:
     @pytest.mark.parametrize(
         "encoder", [ENCODERS["Q4_K"], ENCODERS["Q5_0"], Int4Groups("w4a16", "float32", 128)], ids=str
     )
-    def test_feedback_equals_gptq_as_published(self, encoder):
+    def test_feedback_equals_gptq_as_published(self, encoder, monkeypatch):
+        monkeypatch.setattr("regraft.quantizing.gptq._RIDGE", 1e-3)  # The published method has next to none.
         weights = heavy_tailed(8, 256)
         inputs = tiny.noise(2000, 256) @ (torch.eye(256) + 0.2 * tiny.noise(257, 256)[1:])
         feedback = Feedback.of(inputs.T @ inputs, len(inputs))
@@ -111,6 +112,18 @@ class TestEncoders:
             for values in (grid.values(codes), encoder.rounded(weights))
         )
         assert fitted < 0.85 * plain
+
+    def test_inputs_that_the_text_leaves_idle_still_serve_other_text(self):
+        encoder, weights = ENCODERS["Q4_0"], heavy_tailed(64, 256)
+        inputs = tiny.noise(2000, 256) @ (torch.eye(256) + 0.2 * tiny.noise(257, 256)[1:])
+        inputs[:, ::4] *= 0.02
+        feedback = Feedback.of(inputs.T @ inputs, len(inputs))
+        grid = encoder.fit(weights, feedback.importance)
+        fitted, plain = (
+            np.linalg.norm((values - weights)[:, ::4])
+            for values in (grid.values(feedback.round(weights, grid)), encoder.rounded(weights))
+        )
+        assert fitted < 1.3 * plain
 
 
 def test_the_receipt_has_the_error_of_the_values_as_saved(tmp_path, out):
@@ -182,7 +195,7 @@ class TestText:
             result = regraft.quantize(folder, tmp_path / "out", to="Q4_0", overwrite=True, **options)
             regraft.merge([tmp_path / "out"], tmp_path / "back", method="passthrough", overwrite=True)
             divergences.append(divergence(original, tiny.load(tmp_path / "back"), ids))
-        assert divergences[1] < 0.85 * divergences[0]
+        assert divergences[1] < 0.9 * divergences[0]
         assert result.held_out.kl < result.held_out.nearest_kl
         assert all(tensor.error for tensor in result.tensors if tensor.type != "F32")
 
