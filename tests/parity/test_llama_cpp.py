@@ -32,6 +32,25 @@ PROMPT = "Wrap the text so that it fits in lines of no more than the given width
 AWKWARD = "Hello  world,\n\n\tit's 12345.6 o'clock!   naïve café 😀 中文 don'T\r\n  x = f(y)  "
 # These label a file, and change nothing that it computes.
 LABELS = ("general.", "tokenizer.ggml.padding_token_id", "tokenizer.ggml.add_sep_token")
+# The converter knows a splitting rule by a hash of token ids, so it cannot know Qwen2's on a borrowed vocabulary.
+# It also asks GPT-NeoX's config for `rotary_pct`, which transformers renames on loading.
+CONVERT = """
+import runpy, sys
+sys.path.insert(0, "gguf-py")
+from conversion.base import ModelBase, TextModel
+loaded = ModelBase.load_hparams
+def load_hparams(*arguments, **options):
+    config = loaded(*arguments, **options)
+    if config["model_type"] == "gpt_neox":
+        config["rotary_pct"] = config["rope_parameters"]["partial_rotary_factor"]
+    return config
+ModelBase.load_hparams = staticmethod(load_hparams)
+by_hash = TextModel.get_vocab_base_pre
+TextModel.get_vocab_base_pre = lambda self, given: "qwen2" if "Qwen2" in type(given).__name__ else by_hash(self, given)
+for model in sys.argv[1:]:
+    sys.argv = ["", model, "--outtype", "f32", "--outfile", f"{model}.gguf"]
+    runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
+"""
 
 
 def peer(name):
@@ -49,10 +68,7 @@ def llama(program, *arguments):
 
 def convert(*folders):
     """Each model to FOLDER.gguf. One process spares the converter's imports."""
-    script = "import runpy, sys\nfor model in sys.argv[1:]:\n"
-    script += "  sys.argv = ['', model, '--outtype', 'f32', '--outfile', f'{model}.gguf']\n"
-    script += "  runpy.run_path('convert_hf_to_gguf.py', run_name='__main__')"
-    subprocess.run([sys.executable, "-c", script, *folders], cwd=peer("CONVERTER"), check=True)
+    subprocess.run([sys.executable, "-c", CONVERT, *folders], cwd=peer("CONVERTER"), check=True)
 
 
 def ids_in_llama_cpp(file, text, folder):

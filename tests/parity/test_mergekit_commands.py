@@ -74,8 +74,9 @@ def folder(tmp_path_factory):
         torch.save(tensors, folder / f"{seed}.pt")
     for name, recipe in RECIPES.items():
         (folder / f"{name}.yaml").write_text(recipe.replace("$", f"{folder}/"))
+    between = str(folder / "between")  # mergekit would look a relative path up on the Hub.
     commands = [
-        ["mergekit-multi", "stages.yaml", "--out-path", "peer stages", "--intermediate-dir", "between"],
+        ["mergekit-multi", "stages.yaml", "--out-path", "peer stages", "--intermediate-dir", between],
         ["mergekit-pytorch", "bare.yaml", "peer bare"],
         *(["mergekit-moe", f"{name}.yaml", f"peer {name}"] for name in MIXTURES),
     ]
