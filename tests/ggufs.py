@@ -40,7 +40,7 @@ MODELS = {
 # These have no declared mapping.
 OTHERS = {
     "gpt-neox": ("GPTNeoXForCausalLM", {}),
-    "mamba": ("MambaForCausalLM", {"intermediate_size": 128, "initializer_range": 0.1}),
+    "mamba": ("MambaForCausalLM", {"intermediate_size": 128, "time_step_rank": 32, "initializer_range": 0.1}),
     "qwen2-moe": (
         "Qwen2MoeForCausalLM",
         {

@@ -97,6 +97,8 @@ def models(tmp_path_factory, published):
             tiny.save(ggufs.build(name, 49152), folder)
             for path in published(INSTRUCT).glob("tokenizer*.json"):
                 shutil.copy(path, folder)
+            if name == "qwen2":  # transformers gives this family its own splitting rule, whatever the file says.
+                tiny.save(tf.AutoTokenizer.from_pretrained(folder), folder)
             continue
         tiny.save(ggufs.build(name, 608), folder)
         sentencepiece.SentencePieceTrainer.train(
@@ -108,10 +110,15 @@ def models(tmp_path_factory, published):
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,
             add_dummy_prefix=not name.startswith("gemma"),
+            control_symbols=["<|endoftext|>"] if name == "phi3" else [],  # llama.cpp looks it up in any Phi-3.
             minloglevel=2,
         )
         roles = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": None, "mask_token": None}
         tiny.save(SENTENCEPIECE[name].from_pretrained(folder, add_bos_token=True, **roles), folder)
+    # A published Phi-3 lists its special tokens in the tokenizer's config too.
+    config, added = root / "phi3/tokenizer_config.json", json.loads((root / "phi3/tokenizer.json").read_text())
+    listed = {token.pop("id"): token for token in added["added_tokens"]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"added_tokens_decoder": listed}))
     convert(*root.iterdir())
     return root
 
@@ -121,6 +128,11 @@ def test_a_family_has_the_converters_tensors_and_settings(name, models, out):
     regraft.quantize(models / name, out, to="F32")
     (ours, _, tensors), (theirs, _, wanted) = ggufs.read(out), ggufs.read(models / f"{name}.gguf")
     torch.testing.assert_close(tensors, wanted, atol=0, rtol=1e-6)
+    for fields in (ours, theirs):
+        if scores := fields.get("tokenizer.ggml.scores"):
+            # No merge makes a control token, and the converter scores those differently from family to family.
+            pairs = zip(scores, fields["tokenizer.ggml.token_type"], strict=True)
+            fields["tokenizer.ggml.scores"] = [score for score, kind in pairs if kind != gguf.TokenType.CONTROL]
     differing = {
         key: (str(ours.get(key))[:60], str(value)[:60])
         for key, value in theirs.items()

@@ -49,6 +49,9 @@ def tokenizer_fields(work: Workspace, checkpoint: Checkpoint, rows: int, like: M
     fields |= {f"{PREFIX}{vocabulary.ROLES[role]}_token_id": index for role, index in special.items()}
     fields |= {f"{PREFIX}{role}_token_id": index for role, index in zip(vocabulary.STOPS, stops, strict=False)}
     fields |= {f"{PREFIX}add_bos_token": bool(before), f"{PREFIX}add_eos_token": bool(after)}
+    # Left to itself, llama.cpp drops the spaces before punctuation for some splitting rules.
+    if isinstance(cleans := checkpoint.json(sidefiles.TOKENIZER_CONFIG).get("clean_up_tokenization_spaces"), bool):
+        fields[f"{PREFIX}clean_spaces"] = cleans
     if "unk" in special and fields[f"{PREFIX}model"] == "llama" and not _lists_added(checkpoint, special["unk"]):
         fields[f"{PREFIX}token_type"][special["unk"]] = gguf.TokenType.UNKNOWN
 

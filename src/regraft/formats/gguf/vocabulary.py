@@ -26,7 +26,7 @@ _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # llama.cpp's converter hides these from the output even where the tokenizer does not call them special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
-_ADDED_SCORE, _NEVER_MERGED = -1000.0, -1e9
+_ADDED_SCORE, _UNUSED_SCORE, _NEVER_MERGED = -1000.0, -10000.0, -1e9
 
 _SUFFIXES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -97,10 +97,15 @@ def fields_of(tokenizer: Json, rows: int, scores: Mapping[str, float], label: st
     if model.get("byte_fallback"):
         fields = {"model": "llama", "pre": "default", "add_space_prefix": _adds_space(splitter, label)}
         fields["scores"] = _scores(texts, pairs, scores, tokens.keys() - model["vocab"].values())
+        fields["scores"][types == TokenType.UNUSED] = _UNUSED_SCORE
+        if scheme := _prepend_scheme(tokenizer):
+            fields["metaspace.prepend_scheme"] = scheme
         types[[index for index, text in enumerate(texts) if _BYTE.fullmatch(text)]] = TokenType.BYTE
     else:
         fields = {"model": "gpt2", "pre": _splitting_of(splitter, bool(model.get("ignore_merges")), label)}
-        fields["merges"] = [" ".join(pair) for pair in pairs]
+        fields |= {"merges": [" ".join(pair) for pair in pairs], "add_space_prefix": False}
+    if splitter.normalizer and "é" in splitter.normalizer.normalize_str("e\u0301"):
+        fields["normalizer.nfc"] = True
     for index, token in added.items():
         if index < rows and (token.get("special") or _LOOKS_SPECIAL.fullmatch(texts[index])):
             types[index] = TokenType.CONTROL
@@ -143,6 +148,7 @@ def tokenizer_of(fields: Metadata) -> tuple[Json, Json] | None:
     elif stated.get("model") == "gpt2" and rule and "merges" in stated:
         model = {"vocab": vocabulary, "merges": stated["merges"], "ignore_merges": rule.takes_whole_words}
         tokenizer = {"model": {"type": "BPE"} | model, "pre_tokenizer": _pre_tokenizer(rule), "decoder": _BYTE_LEVEL}
+        tokenizer["normalizer"] = {"type": "NFC"} if stated.get("normalizer.nfc") else None
     else:
         return None
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -204,6 +210,13 @@ def _adds_space(splitter: Tokenizer, label: str) -> bool:
     if text not in (expected, _SPACE + expected):
         raise _refusal(label, "it normalises text in a way that llama.cpp does not")
     return text != expected
+
+
+def _prepend_scheme(tokenizer: Json) -> str | None:
+    """Whether a Metaspace step puts a space before the first piece of a text, before every piece, or before none."""
+    splitter = tokenizer.get("pre_tokenizer") or {}
+    steps = splitter.get("pretokenizers", [splitter])
+    return next((step.get("prepend_scheme") for step in steps if step.get("type") == "Metaspace"), None)
 
 
 def _scores(texts: Sequence[str], pairs: Sequence[Sequence[str]], stated: Mapping[str, float], added: set[int]) -> Any:
