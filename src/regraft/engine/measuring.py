@@ -43,7 +43,7 @@ class _Filler:
         return self._seen[id(item)]
 
     def _fill_parts(self, item: Any) -> tuple[Any, bool]:
-        is_unmeasured = isinstance(item, Measured) and item.statistics is None and item.needs_statistics
+        is_unmeasured = isinstance(item, Measured) and item.is_unmeasured
         if is_unmeasured and item in self.statistics:
             return replace(item, statistics=self.statistics[item]), False
         names = compared_fields(type(item))

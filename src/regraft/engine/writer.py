@@ -12,7 +12,7 @@ from regraft.checkpoint.folders import container_for, require_inside
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.checkpoint.staging import Stage
 from regraft.engine.digests import digest_files
-from regraft.engine.job import BLOCKS_PER_JOB, Job
+from regraft.engine.job import BLOCKS_PER_JOB, Job, parts_of
 from regraft.engine.measuring import measured
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
@@ -24,10 +24,11 @@ from regraft.tensors.hashing import BlockHash, hash_block
 from regraft.tensors.names import in_component, split_component
 from regraft.tensors.reader import Extent, Reader
 from regraft.tensors.spec import Spec
-from regraft.tensors.value import File, Stored, Value
+from regraft.tensors.value import File, Measured, Stored, Value
 
 Tallies = dict[tuple[str, str], float]
 _Wrote = tuple[list[BlockHash], Tallies]
+_MOST_ELEMENTS_FOR_ONE_JOB = 1 << 28  # A few seconds' work, for which the other workers may have to wait at the end.
 
 
 @dataclass(frozen=True)
@@ -222,8 +223,18 @@ def _specs(tensors: Mapping[str, Value]) -> dict[str, Spec]:
 
 
 def _measured(runner: Runner, weights: Mapping[str, Mapping[str, Value]]) -> dict[str, dict[str, Value]]:
-    values = measured(runner, {(file, name): value for file in weights for name, value in weights[file].items()})
+    values = {(file, name): value for file in weights for name, value in weights[file].items()}
+    values |= measured(runner, {key: value for key, value in values.items() if not _is_measured_on_writing(value)})
     return {file: {name: values[file, name] for name in tensors} for file, tensors in weights.items()}
+
+
+def _is_measured_on_writing(value: Value) -> bool:
+    """Whether one job can both measure and write it.
+
+    Then the disk writes while the cores measure, and the second reading finds the inputs in the page cache.
+    """
+    unmeasured = [part for part in parts_of(value) if isinstance(part, Measured) and part.is_unmeasured]
+    return all(part is value for part in unmeasured) and value.spec.numel <= _MOST_ELEMENTS_FOR_ONE_JOB
 
 
 def _jobs(pieces: Iterable[_Piece]) -> Iterator[Job[_Wrote]]:
@@ -244,7 +255,9 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[tuple[_Piece, ...]]:
 
 
 def _starts_grain(piece: _Piece) -> bool:
-    return piece.block.start % piece.value.grain < piece.value.spec.block_size
+    value = piece.value
+    grain = value.spec.numel if isinstance(value, Measured) and value.is_unmeasured else value.grain
+    return piece.block.start % grain < value.spec.block_size
 
 
 def _write_pieces(reader: Reader, pieces: tuple[_Piece, ...]) -> _Wrote:

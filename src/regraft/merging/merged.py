@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from regraft.errors import RegraftError
 from regraft.merging.kernels import floats
@@ -223,6 +224,7 @@ class FusedTaskVectors(Fused):
                 lambda piece: list(_magnitudes(self._load(reader, piece))),
                 self._pieces,
                 sparsifier.ranks(self.spec.numel),
+                lambda piece: _counted_magnitudes(self._load(reader, piece)),
             )
         if self.arithmetic.rescale:
             norms = np.zeros((len(self.models), 2))
@@ -340,6 +342,14 @@ def _magnitudes(loaded: _Loaded) -> Singles:
     output = np.empty((len(loaded.inputs) - 1, loaded.size), np.float32)
     magnitudes(*loaded, output)
     return output
+
+
+def _counted_magnitudes(loaded: _Loaded) -> NDArray[np.int32]:
+    from regraft.merging.kernels import task_vectors, top_k
+
+    counts = np.zeros((len(loaded.inputs) - 1, top_k.BINS), np.int32)
+    task_vectors.count_magnitudes(*loaded, counts)
+    return counts
 
 
 def _to_rising_chances(sizes: Singles, density: float, epsilon: float) -> None:

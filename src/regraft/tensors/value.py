@@ -130,8 +130,8 @@ class Tiled(Value):
 class Measured(Value):
     """A value whose every block depends on statistics of the whole tensor, such as the threshold of TIES.
 
-    The engine's measuring round finds them once. A job that reads a value which has not been through that round finds
-    them itself, which is slower and gives the same result.
+    The engine's measuring round finds them once, for all jobs. A job that reads a value which has not been through that
+    round finds them itself, with the same result.
     """
 
     statistics: Hashable = field(default=None, kw_only=True)
@@ -144,8 +144,12 @@ class Measured(Value):
     def needs_statistics(self) -> bool:
         return True
 
+    @property
+    def is_unmeasured(self) -> bool:
+        return self.statistics is None and self.needs_statistics
+
     def statistics_for(self, reader: Reader) -> Any:
-        if self.statistics is None and self.needs_statistics:
+        if self.is_unmeasured:
             return reader.once((Measured, self), lambda: self.measure(reader))
         return self.statistics
 

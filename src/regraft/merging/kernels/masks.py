@@ -24,7 +24,8 @@ def _mix(x: np.uint32) -> np.uint32:
 @kernel("void(f4[::1], i8, i8)", reorder_sums=False)
 def uniform(numbers: NDArray[np.float32], position: int, stream: int) -> None:
     """A stream repeats after 2³² positions, which does a mask no harm."""
-    first, second = u32((position + stream) & 0xFFFF_FFFF), u32(stream >> 24)
+    counter, key = u32((position + stream) & 0xFFFF_FFFF), u32(stream >> 24)
     for i in range(len(numbers)):
-        bits = _mix(u32(_mix(u32(first + u32(i))) ^ second))
+        bits = _mix(u32(_mix(counter) ^ key))
         numbers[i] = np.float32(np.int32(bits >> u32(8))) * np.float32(2.0**-24)
+        counter = u32(counter + u32(1))  # Adding `i` instead would be done in 64 bits, at half the vector width.

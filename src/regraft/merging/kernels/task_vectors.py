@@ -11,24 +11,20 @@ from numpy.typing import NDArray
 from regraft.engine.jit import kernel
 from regraft.merging.kernels.floats import CHUNK, Integers, Singles, narrow, widen
 from regraft.merging.kernels.masks import uniform
+from regraft.merging.kernels.top_k import COARSE, count_scores
 from regraft.tensors.value import Bytes
 
 _PIECE = "u1[:, ::1], i8[::1], i8"
 _THINNING = "i8, f4[:, ::1], i8[:, ::1], i8[::1], f4[:, ::1]"
+i32 = np.int32
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
-@kernel("void(u1[::1], i8, i8, f4[::1], f4[::1])", reorder_sums=False)
-def _subtract(stored: Bytes, kind: int, start: int, base: Singles, change: Singles) -> None:
-    widen(stored, kind, start, change)
-    for i in range(len(change)):
-        change[i] -= base[i]
-
-
-@kernel("void(f4[::1], f4[::1], i8, i8, f4[::1], i8[::1], i8, f4[::1])", reorder_sums=False)
+@kernel("void(f4[::1], f4[::1], f4[::1], i8, i8, f4[::1], i8[::1], i8, f4[::1])", reorder_sums=False)
 def _thin(
-    change: Singles,
-    draws: Singles,
+    values: Singles,
+    base: Singles,
+    kept: Singles,
     offset: int,
     start: int,
     scores: Singles,
@@ -36,25 +32,32 @@ def _thin(
     stream: int,
     chances: Singles,
 ) -> None:
-    high, low = scores[0], scores[1]
-    if np.isfinite(high) or low != -np.inf:
-        high_end = np.int32(min(max(positions[0] - offset - start, 0), CHUNK))
-        low_end = np.int32(min(max(positions[1] - offset - start, 0), CHUNK))
-        for i in range(len(change)):
-            size = abs(change[i])
-            above_high = (size > high) | ((size == high) & (np.int32(i) < high_end))
-            above_low = (size > low) | ((size == low) & (np.int32(i) < low_end))
-            change[i] = change[i] if above_low & ~above_high else _ZERO
+    """Fill `kept` with the changes, and with zero for each that is dropped.
+
+    No loop may leave an element as it was: that compiles to masked stores, which are slow on AMD's cores.
+    """
     if len(chances) > 1:
-        uniform(draws, offset + start, stream)
+        uniform(kept, offset + start, stream)
         rising = chances[start:]
-        for i in range(len(change)):
-            change[i] = change[i] if draws[i] < rising[i] else _ZERO
+        for i in range(len(kept)):
+            change = values[i] - base[i]
+            kept[i] = change if kept[i] < rising[i] else _ZERO
     elif chances[0] < 1:
-        uniform(draws, offset + start, stream)
+        uniform(kept, offset + start, stream)
         chance = chances[0]
-        for i in range(len(change)):
-            change[i] = change[i] if draws[i] < chance else _ZERO
+        for i in range(len(kept)):
+            change = values[i] - base[i]
+            kept[i] = change if kept[i] < chance else _ZERO
+    else:
+        high, low = np.float32(scores[0]).view(np.int32), np.float32(scores[1]).view(np.int32)
+        high_end = i32(min(max(positions[0] - offset - start, 0), CHUNK))
+        low_end = i32(min(max(positions[1] - offset - start, 0), CHUNK))
+        for i in range(len(kept)):
+            change = values[i] - base[i]
+            size = np.float32(abs(change)).view(np.int32)  # Sizes sort as their bits do, so adding 1 wins a tie.
+            above_high = i32(size + i32(i32(i) < high_end)) > high
+            above_low = i32(size + i32(i32(i) < low_end)) > low
+            kept[i] = change if above_low & ~above_high else _ZERO
 
 
 @kernel("f4(f4[::1])")
@@ -78,6 +81,21 @@ def magnitudes(inputs: Bytes, kinds: Integers, size: int, output: Singles) -> No
                 change[i] = abs(change[i] - base[i])
 
 
+@kernel(f"void({_PIECE}, i4[:, ::1])", reorder_sums=False)
+def count_magnitudes(inputs: Bytes, kinds: Integers, size: int, counts: NDArray[np.int32]) -> None:
+    """Add to each model's coarse histogram. The magnitudes never leave the processor's first cache."""
+    scratch = np.empty((2, CHUNK), np.float32)
+    for start in range(0, size, CHUNK):
+        length = min(CHUNK, size - start)
+        base, change = scratch[0, :length], scratch[1, :length]
+        widen(inputs[-1], kinds[-1], start, base)
+        for model in range(len(kinds) - 1):
+            widen(inputs[model], kinds[model], start, change)
+            for i in range(length):
+                change[i] = abs(change[i] - base[i])
+            count_scores(change, COARSE, counts[model])
+
+
 @kernel(f"void({_PIECE}, {_THINNING}, f8[:, ::1])", reorder_sums=False)
 def add_norms(
     inputs: Bytes,
@@ -94,13 +112,15 @@ def add_norms(
     scratch = np.empty((3, CHUNK), np.float32)
     for start in range(0, size, CHUNK):
         length = min(CHUNK, size - start)
-        base, change, draws = scratch[0, :length], scratch[1, :length], scratch[2, :length]
+        base, values, kept = scratch[0, :length], scratch[1, :length], scratch[2, :length]
         widen(inputs[-1], kinds[-1], start, base)
         for model in range(len(kinds) - 1):
-            _subtract(inputs[model], kinds[model], start, base, change)
-            norms[model, 0] += _l1_norm(change)
-            _thin(change, draws, offset, start, scores[model], positions[model], streams[model], chances[model])
-            norms[model, 1] += _l1_norm(change)
+            widen(inputs[model], kinds[model], start, values)
+            _thin(values, base, kept, offset, start, scores[model], positions[model], streams[model], chances[model])
+            for i in range(length):
+                values[i] -= base[i]
+            norms[model, 0] += _l1_norm(values)
+            norms[model, 1] += _l1_norm(kept)
 
 
 @kernel(f"void({_PIECE}, {_THINNING}, f4[::1], f4[::1], b1, b1, f4, f4, u1[::1], i8)", reorder_sums=False)
@@ -123,27 +143,24 @@ def merge_changes(
     kind: int,
 ) -> None:
     """With `elect`, `normalize` divides by the agreeing weights. Without, the sum is divided by `divisor`."""
-    scratch = np.empty((8, CHUNK), np.float32)
+    scratch = np.empty((8, CHUNK + 16), np.float32)  # Rows that lay 4 KB apart would compete for the same cache lines.
     total, up, down, up_weight, down_weight = scratch[3], scratch[4], scratch[5], scratch[6], scratch[7]
     for start in range(0, size, CHUNK):
         length = min(CHUNK, size - start)
-        base, change, draws = scratch[0, :length], scratch[1, :length], scratch[2, :length]
-        scratch[3:] = 0
+        base, values, kept = scratch[0, :length], scratch[1, :length], scratch[2, :length]
         widen(inputs[-1], kinds[-1], start, base)
         for model in range(len(kinds) - 1):
-            _subtract(inputs[model], kinds[model], start, base, change)
-            _thin(change, draws, offset, start, scores[model], positions[model], streams[model], chances[model])
+            widen(inputs[model], kinds[model], start, values)
+            _thin(values, base, kept, offset, start, scores[model], positions[model], streams[model], chances[model])
             gain, weight = gains[model], weights[model]
-            for i in range(length):
-                change[i] = change[i] * gain * weight
-                total[i] += change[i]
-            if elect:
-                for i in range(length):
-                    up[i] += change[i] if change[i] > 0 else _ZERO
-                    up_weight[i] += weight if change[i] > 0 else _ZERO
-                for i in range(length):
-                    down[i] += change[i] if change[i] < 0 else _ZERO
-                    down_weight[i] += weight if change[i] < 0 else _ZERO
+            for i in range(length):  # Indexing `scratch` itself lets the compiler see that the rows do not overlap.
+                vote = scratch[2, i] * gain * weight
+                scratch[3, i] = (scratch[3, i] if model else _ZERO) + vote
+                if elect:
+                    scratch[4, i] = (scratch[4, i] if model else _ZERO) + (vote if vote > 0 else _ZERO)
+                    scratch[5, i] = (scratch[5, i] if model else _ZERO) + (vote if vote < 0 else _ZERO)
+                    scratch[6, i] = (scratch[6, i] if model else _ZERO) + (weight if vote > 0 else _ZERO)
+                    scratch[7, i] = (scratch[7, i] if model else _ZERO) + (weight if vote < 0 else _ZERO)
         if elect:
             for i in range(length):
                 rise, fall, rise_weight, fall_weight = up[i], down[i], up_weight[i], down_weight[i]

@@ -15,8 +15,8 @@ _Histogram = tuple[NDArray[np.int32], NDArray[np.int32]]
 
 u32 = np.uint32
 _SIGN = u32(1 << 31)
-_BINS = 1 << 17
-_COARSE = -1
+BINS = 1 << 17
+COARSE = -1
 
 
 class Threshold(NamedTuple):
@@ -33,9 +33,15 @@ NOTHING, EVERYTHING = Threshold(math.inf, 0), Threshold(-math.inf, 0)
 
 
 def find_thresholds(
-    scores_of: Callable[[range], Sequence[Scores]], pieces: list[range], counts: Sequence[Sequence[int]]
+    scores_of: Callable[[range], Sequence[Scores]],
+    pieces: list[range],
+    counts: Sequence[Sequence[int]],
+    coarse_counts_of: Callable[[range], NDArray[np.int32]] | None = None,
 ) -> tuple[tuple[Threshold, ...], ...]:
-    """For each series of scores and each of its counts, find the threshold that selects exactly that many."""
+    """For each series of scores and each of its counts, find the threshold that selects exactly that many.
+
+    `coarse_counts_of` gives a row of `COARSE` counts for each series, where that is quicker than storing scores.
+    """
     wanted = {(series, count) for series, asked in enumerate(counts) for count in asked if count > 0}
 
     def scan(views: set[tuple[int, int]]) -> dict[tuple[int, int], list[_Histogram]]:
@@ -46,14 +52,18 @@ def find_thresholds(
                 histograms.append(_histogram(scores[series], upper))
         return histograms_of
 
-    coarse = scan({(series, _COARSE) for series, _ in wanted})
-    located = {(series, count): _locate(coarse[series, _COARSE], count) for series, count in wanted}
+    if coarse_counts_of:
+        by_piece = [list(map(_in_use, coarse_counts_of(piece))) for piece in pieces]
+        coarse = {(series, COARSE): [row[series] for row in by_piece] for series, _ in wanted}
+    else:
+        coarse = scan({(series, COARSE) for series, _ in wanted})
+    located = {(series, count): _locate(coarse[series, COARSE], count) for series, count in wanted}
     fine = scan({(series, place // 2) for (series, _), (place, _, _) in located.items() if place % 2})
     thresholds = {}
     for (series, count), (place, piece, ties) in located.items():
         upper, lower = place // 2, 0
         if place % 2:
-            lower, piece, ties = _locate(fine[series, upper], count - _above(coarse[series, _COARSE], place))
+            lower, piece, ties = _locate(fine[series, upper], count - _above(coarse[series, COARSE], place))
         key = u32(upper << 16 | lower)
         score = u32(key ^ _SIGN if key & _SIGN else ~key).view(np.float32)
         last = np.flatnonzero(scores_of(pieces[piece])[series] == score)[ties - 1]
@@ -65,10 +75,10 @@ def find_thresholds(
 
 def _locate(histograms: list[_Histogram], count: int) -> tuple[int, int, int]:
     """Find the bin of the count-th largest score, its piece, and its place from 1 up among that piece's in the bin."""
-    totals = np.zeros(_BINS, np.int64)
+    totals = np.zeros(BINS, np.int64)
     for bins, counts in histograms:
         totals[bins] += counts
-    used = np.flatnonzero(totals)[::-1]
+    used = np.flatnonzero(totals != 0)[::-1]
     place = int(used[np.searchsorted(totals[used].cumsum(), count)])
     left = count - _above(histograms, place)
     for piece, (bins, counts) in enumerate(histograms):
@@ -83,14 +93,18 @@ def _above(histograms: list[_Histogram], place: int) -> int:
 
 
 def _histogram(scores: Scores, upper: int) -> _Histogram:
-    counts = np.zeros(_BINS, np.int32)
-    _count(scores, upper, counts)
+    counts = np.zeros(BINS, np.int32)
+    count_scores(scores, upper, counts)
+    return _in_use(counts)
+
+
+def _in_use(counts: NDArray[np.int32]) -> _Histogram:
     bins = np.flatnonzero(counts != 0).astype(np.int32)
     return bins, counts[bins]
 
 
 @kernel("void(f4[::1], i8, i4[::1])", reorder_sums=False)
-def _count(scores: Scores, upper: int, counts: NDArray[np.int32]) -> None:
+def count_scores(scores: Scores, upper: int, counts: NDArray[np.int32]) -> None:
     """Count by the upper 16 bits; or, among the scores with the given upper bits, by the lower.
 
     Scores whose lower bits are all zero get bins of their own. Most changes of a 16-bit model are such, and a threshold
@@ -102,7 +116,7 @@ def _count(scores: Scores, upper: int, counts: NDArray[np.int32]) -> None:
         for i in range(len(chunk)):
             bits = np.float32(chunk[i] + np.float32(0)).view(np.uint32)  # Adding zero turns −0 into 0.
             keys[i] = u32(~bits) if bits & _SIGN else u32(bits | _SIGN)  # As integers, these sort as the scores do.
-        if upper == _COARSE:
+        if upper == COARSE:
             for i in range(len(chunk)):
                 keys[i] = u32((keys[i] >> u32(16)) << u32(1)) | u32((keys[i] & u32(0xFFFF)) != 0)
             for i in range(len(chunk)):
