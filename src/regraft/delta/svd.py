@@ -71,7 +71,7 @@ class Sketch:
         """Iterate until the first `rank` triples are as good as a full SVD's."""
         while 0 < rank < self.width < self.side and self._iterations < _MOST_ITERATIONS:
             captured = float(self._values[:rank].square().sum())
-            gain = captured - float(self._earlier[:rank].square().sum())
+            gain = captured - float(torch.linalg.svdvals(self._earlier)[:rank].square().sum())
             error = max(self.difference.energy - captured, _ARITHMETIC_NOISE * self.difference.energy)
             # Each step shrinks what is left by about the squared gap, so the last gain predicts all later ones.
             gap = (self.values[rank] / self.values[rank - 1]) ** 2 if self.values[rank - 1] else 0
@@ -100,9 +100,8 @@ class Sketch:
         return difference.residual(left.float(), right.float())
 
     def _iterate(self) -> None:
-        self._right, earlier = _orthonormal(self.difference.transposed_times(self._left))
+        self._right, self._earlier = _orthonormal(self.difference.transposed_times(self._left))
         self._left, core = _orthonormal(self.difference.times(self._right))
-        self._earlier = torch.linalg.svdvals(earlier)
         self._u, self._values, self._vh = torch.linalg.svd(core)
         self.values: list[float] = self._values.tolist()
         self._iterations += 1
