@@ -228,6 +228,15 @@ class TestBudget:
         assert large > 5 * small
         assert (out / "adapter_model.safetensors").stat().st_size > 6000 - 320
 
+    @pytest.mark.parametrize("module", ["0.mlp.up_proj", "0.mlp.down_proj"])
+    def test_a_high_rank_is_as_good_as_a_full_svd(self, module, base, tmp_path, out):
+        before, after = tiny.build(), tiny.disturb(tiny.build(), module)
+        (fitted,) = regraft.extract(base, tiny.save(after, tmp_path / "tuned"), out, budget="6KB").modules
+        name = f"model.layers.{module}.weight"
+        values = torch.linalg.svdvals(after.state_dict()[name] - before.state_dict()[name])
+        assert len(values) / 3 <= fitted.rank < len(values)
+        assert fitted.error == pytest.approx(float(values[fitted.rank :].norm() / values.norm()), rel=1e-3)
+
     def test_no_rank_is_spent_on_noise(self, base, tuned, out):
         assert {module.rank for module in regraft.extract(base, tuned, out, budget="1GB").modules} == {2}
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from regraft.adapters.adapted import squared_norm
 from regraft.delta.difference import Difference, Matrix
-from regraft.delta.svd import Sketch
+from regraft.delta.svd import Operator, Sketch
 from regraft.engine.job import Job
 from regraft.lora.extraction.svd_jobs import SpilledFactors
 from regraft.tensors.derived import spill
@@ -55,9 +55,11 @@ def fit_in_order(
     """
     difference = Difference(reader, matrix)
     operator = _Weighted(difference, weights) if weights else None
-    if operator and _DENSE_FROM * rank >= min(operator.rows, operator.columns):
-        vectors, gains = _by_gram_matrix(operator, rank)
-        left, right = operator.factors(vectors)
+    if _DENSE_FROM * rank >= min(difference.rows, difference.columns):
+        vectors, gains = _by_gram_matrix(operator or difference, rank)
+        left, right = (
+            operator.factors(vectors) if operator else _balanced(vectors, difference.transposed_times(vectors))
+        )
     else:
         sketch = Sketch(operator or difference, rank)
         sketch.converge(rank)
@@ -96,13 +98,17 @@ class _Weighted:
 
     def factors(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """Δ projected onto these output directions, in the stored weight's own orientation."""
-        b, a = vectors / self._scale, self._backward(vectors * self._scale)
-        balance = (a.norm(dim=1, keepdim=True) / b.norm(dim=1, keepdim=True).clamp(min=1e-20)).sqrt().clamp(min=1e-20)
-        b, a = b * balance, a / balance
-        return (a.T, b) if self._flipped else (b.T, a)
+        left, right = _balanced(vectors / self._scale, self._backward(vectors * self._scale))
+        return (right.T, left.T) if self._flipped else (left, right)
 
 
-def _by_gram_matrix(operator: _Weighted, rank: int) -> tuple[Tensor, list[float]]:
+def _balanced(b: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+    """Factors of bᵀ·a in which each component has the same norm on both sides."""
+    balance = (a.norm(dim=1, keepdim=True) / b.norm(dim=1, keepdim=True).clamp(min=1e-20)).sqrt().clamp(min=1e-20)
+    return (b * balance).T, a / balance
+
+
+def _by_gram_matrix(operator: Operator, rank: int) -> tuple[Tensor, list[float]]:
     """The leading left singular vectors as rows, and their squared values, from the smaller Gram matrix."""
     is_tall = operator.rows > operator.columns
     identity = torch.eye(min(operator.rows, operator.columns), dtype=torch.float32, device=operator.device)
