@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+from typing import get_args, get_type_hints
 
 import pytest
 import saes
@@ -16,6 +17,7 @@ from test_cli import run
 
 import regraft
 from regraft import RegraftError
+from regraft.views import VIEWS, view_of_command
 
 NASTY = "<img src=x onerror=alert(1)>&amp;{{7*7}}"
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -82,6 +84,16 @@ def test_the_verdict_comes_first_and_then_its_pictures(pages, name, titles):
     body = pages[name].partition("<body>")[2]
     assert titles[0] in re.search("<h1.*</h1>", body)[0]
     assert sorted(titles, key=body.index) == titles
+
+
+def test_no_page_shows_a_next_step_or_a_python_object(pages):
+    assert [name for name, page in pages.items() if re.search("next: | object at 0x", page)] == []
+
+
+@pytest.mark.parametrize("command", VIEWS)
+def test_a_result_names_the_command_whose_view_shows_it(command):
+    result_type = get_type_hints(view_of_command(command))["result"]
+    assert command in get_args(result_type.model_fields["command"].annotation)
 
 
 def test_error_against_rank_is_that_of_a_full_svd(base, tuned, out):

@@ -1,9 +1,11 @@
 """Sizes, counts and lists of names, as people write and read them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 _UNITS = ("B", "KB", "MB", "GB", "TB")
+_T = TypeVar("_T")
 
 
 def size(nbytes: float) -> str:
@@ -12,6 +14,11 @@ def size(nbytes: float) -> str:
         nbytes /= 1000
         power += 1
     return f"{nbytes:.3g} {_UNITS[power]}" if nbytes < 1000 else f"{nbytes:,.0f} {_UNITS[power]}"
+
+
+def size_as_typed(nbytes: float) -> str:
+    """As the value of an option."""
+    return size(nbytes).replace(" ", "")
 
 
 def count(number: int, noun: str) -> str:
@@ -33,6 +40,15 @@ def listing(names: Iterable[str], most: int = 4) -> str:
 def natural_order(name: str) -> list[str | int]:
     """A sort key that puts layer 2 before layer 10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+
+
+def in_natural_order(by_name: Mapping[str, _T]) -> dict[str, _T]:
+    return {name: by_name[name] for name in sorted(by_name, key=natural_order)}
+
+
+def kinds(names: Iterable[str], most: int = 4) -> str:
+    """A listing in which one name stands for every layer's."""
+    return listing(dict.fromkeys(map(without_indexes, names)), most)
 
 
 def without_indexes(name: str) -> str:

@@ -1,5 +1,7 @@
 """What `regraft quantize` returns."""
 
+from typing import Literal
+
 from regraft.results import Record, Result
 
 LEAST_TOKENS = 256
@@ -29,6 +31,7 @@ class HeldOut(Record):
 
 
 class QuantizeResult(Result):
+    command: Literal["quantize"] = "quantize"
     model: str
     output: str
     to: str

@@ -8,12 +8,11 @@ from rich.console import RenderableType
 from regraft import wording
 from regraft.lora.results import BindResult, CheckResult, ConvertResult, RewriteResult
 from regraft.views.skills import skill_facts, skill_tables
-from regraft.views.text import facts, labelled, names, next_step, span, text
+from regraft.views.text import facts, labelled, names, next_step, span, text, wrote
 
 
 def show_bind(result: BindResult) -> Iterator[RenderableType]:
-    done = "Dry run: would write" if result.dry_run else "Wrote"
-    yield text(f"{done} {result.output}: {result.adapter}, bound to {result.base}", "bold")
+    yield wrote(result.output, f"{result.adapter}, bound to {result.base}", dry_run=result.dry_run)
     yield facts([("fingerprint", result.fingerprint)])
     if not result.dry_run:
         yield next_step("adapter", "check", result.base, result.output)
@@ -34,8 +33,9 @@ def show_check(result: CheckResult) -> Iterator[RenderableType]:
 
 
 def show_convert(result: ConvertResult) -> Iterator[RenderableType]:
-    done = "Dry run: would write" if result.dry_run else "Wrote"
-    yield text(f"{done} {result.output}: {result.adapter}, from {result.source_format} to {result.format}", "bold")
+    yield wrote(
+        result.output, f"{result.adapter}, from {result.source_format} to {result.format}", dry_run=result.dry_run
+    )
     contents = f"{wording.count(result.modules, 'module')}, {wording.size(result.size)}"
     yield facts([("files", wording.listing(result.files)), ("holds", contents)])
     if not result.dry_run:
@@ -43,13 +43,12 @@ def show_convert(result: ConvertResult) -> Iterator[RenderableType]:
 
 
 def show_rewrite(result: RewriteResult) -> Iterator[RenderableType]:
-    done = "Dry run: would write" if result.dry_run else "Wrote"
     terms = zip(result.weights, result.adapters, strict=True)
     source = " + ".join(name if weight == 1 else f"{weight:g} × {name}" for weight, name in terms)
     if result.fit:
         source = f"one adapter fitted to {wording.listing(result.adapters)}"
     output = Path(result.output, result.file) if result.file else result.output
-    yield text(f"{done} {output}: {source}, {wording.size(result.size)}", "bold")
+    yield wrote(output, f"{source}, {wording.size(result.size)}", dry_run=result.dry_run)
     ranks = sorted(module.rank for module in result.modules)
     error = f"{wording.percent(result.error)} of the change; worst {wording.percent(result.worst_error)}"
     if result.worst_error <= 1e-6:

@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from regraft import wording
 from regraft.calibration.results import CalibrateResult, Figures, Fitted, SoupResult, TemperatureGroup, Trial, as_typed
 from regraft.checks.results import Estimate
-from regraft.views.text import facts, names, next_step, table, text
+from regraft.views.text import facts, names, next_step, table, text, wrote
 
 _FIGURES = ("log loss", "Brier score", "calibration error", "accuracy")
 _GROUPS_SHOWN = 20
@@ -22,7 +22,7 @@ def show_calibrate(result: CalibrateResult) -> Iterator[RenderableType]:
     if result.dry_run:
         yield text(f"Dry run: {result.source} can be calibrated on {_counts(result)} into {result.output}", "bold")
         return
-    yield text(f"Wrote {result.output}: {result.source}, calibrated on {_counts(result)}", "bold")
+    yield wrote(result.output, f"{result.source}, calibrated on {_counts(result)}")
     yield from _fit(result)
     yield next_step("report", result.output)
 
@@ -33,8 +33,7 @@ def show_soup(result: SoupResult) -> Iterator[RenderableType]:
     else:
         shares = zip(result.weights, result.models, strict=True)
         mixture = " + ".join(f"{weight:.3g} × {model}" for weight, model in shares if weight)
-    verb = "Dry run: would write" if result.dry_run else "Wrote"
-    yield text(f"{verb} {result.output}: {mixture}, calibrated on {_counts(result)}", "bold")
+    yield wrote(result.output, f"{mixture}, calibrated on {_counts(result)}", dry_run=result.dry_run)
     if result.soup is None:
         return
     yield from _fit(result)

@@ -25,14 +25,15 @@ _VALUE_WIDTH = 60
 
 def show_inspect(result: InspectResult) -> Iterator[RenderableType]:
     what = "an adapter" if result.kind == "adapter" else result.architecture or "a model"
-    yield text(f"{result.source}: {what}, {result.parameters:,} parameters, {wording.size(result.size)}", "bold")
+    yield text(f"{result.source}: {what}, {result.parameters:,} parameters", "bold")
     shares = [f"{name} ({wording.percent(n / result.parameters)})" for name, n in result.dtypes.items() if n]
+    stored = sum(shard.size for shard in result.shards)
     rows = [
         ("tensors", f"{len(result.tensors):,}"),
         ("dtypes", ", ".join(shares if len(shares) > 1 else result.dtypes)),
         ("quantised", result.quantisation),
         ("ties", result.tied_embedding and f"the head is tied to {result.tied_embedding}"),
-        ("weights", wording.listing(f"{shard.name} ({wording.size(shard.size)})" for shard in result.shards)),
+        ("weights", f"{wording.size(stored)} in {wording.listing(shard.name for shard in result.shards)}"),
         ("side files", wording.listing(result.files, 10)),
     ]
     if adapter := result.adapter:

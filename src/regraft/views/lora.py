@@ -8,7 +8,7 @@ from regraft import wording
 from regraft.lora.results import ApplyResult, ExtractResult, PatchSummary
 from regraft.views.checks import side_facts
 from regraft.views.compare import comparison_facts
-from regraft.views.text import facts, names, next_step, span, text
+from regraft.views.text import facts, names, next_step, span, text, weights_files, wrote
 
 
 def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
@@ -39,8 +39,7 @@ def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
 
 
 def show_apply(result: ApplyResult) -> Iterator[RenderableType]:
-    contents = f"{wording.size(result.size)} of {result.dtype} in {wording.count(result.shards, 'weights file')}"
-    yield text(f"{'Dry run: would write' if result.dry_run else 'Wrote'} {result.output}: {contents}", "bold")
+    yield wrote(result.output, weights_files(result.size, result.dtype, result.shards), dry_run=result.dry_run)
     merged = wording.count(len(result.merged), "tensor") + (f", at scale {result.scale:g}" if result.scale != 1 else "")
     lost = result.lost_to_rounding
     yield facts(

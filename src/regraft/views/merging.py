@@ -3,20 +3,19 @@
 import re
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 
 from regraft import wording
 from regraft.merging.results import MergeResult, TensorPlan, TensorSource, Values
 from regraft.views.skills import fit_summary, skill_facts, skill_tables
-from regraft.views.text import facts, labelled, names, next_step, text
+from regraft.views.text import NextStep, facts, labelled, names, next_step, weights_files, wrote
 
 _PREDICTS_FROM_TEXT = re.compile(r"LM$|LMHead|ConditionalGeneration|(Sequence|Token)Classification")
 
 
 def show_merge(result: MergeResult) -> Iterator[RenderableType]:
     marks = {model: f"#{number}" for number, model in enumerate(result.models, 1)}
-    contents = f"{wording.size(result.size)} of {result.dtype} in {wording.count(result.shards, 'weights file')}"
-    yield text(f"{'Dry run: would write' if result.dry_run else 'Wrote'} {result.output}: {contents}", "bold")
+    yield wrote(result.output, weights_files(result.size, result.dtype, result.shards), dry_run=result.dry_run)
     yield facts(_summary(result, marks if result.dry_run else {}))
     if result.dry_run:
         yield ""
@@ -28,14 +27,16 @@ def show_merge(result: MergeResult) -> Iterator[RenderableType]:
     elif _PREDICTS_FROM_TEXT.search(result.architecture or "") and len(result.models) > 1:
         tip = "Skills may have been lost. To keep them, give each model a --text FILE of what it is for."
         yield labelled("tip", tip, "dim")
-    yield _next_step(result)
+    yield from _next_steps(result)
 
 
-def _next_step(result: MergeResult) -> RenderableType:
+def _next_steps(result: MergeResult) -> list[NextStep]:
     if not _PREDICTS_FROM_TEXT.search(result.architecture or ""):
-        return next_step("diff", result.files_from, result.output)
+        return [next_step("diff", result.files_from, result.output)]
+    if result.fit and result.fit.texts:  # The tables have compared it with each parent already.
+        return [next_step("report", result.output)]
     parents = [model for model in result.models if model != result.base or len(result.models) <= 2]
-    return Group(*(next_step("compare", parent, result.output) for parent in parents))
+    return [next_step("compare", parent, result.output) for parent in parents]
 
 
 def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str | None]]:

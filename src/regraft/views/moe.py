@@ -6,7 +6,7 @@ from rich.console import RenderableType
 
 from regraft import wording
 from regraft.merging.moe.results import MoeResult
-from regraft.views.text import facts, next_step, table, text
+from regraft.views.text import facts, next_step, table, weights_files, wrote
 
 _SHARED_LAYERS = {
     "base": "the base's",
@@ -16,8 +16,7 @@ _SHARED_LAYERS = {
 
 
 def show_moe(result: MoeResult) -> Iterator[RenderableType]:
-    contents = f"{wording.size(result.size)} of {result.dtype} in {wording.count(result.shards, 'weights file')}"
-    yield text(f"{'Dry run: would write' if result.dry_run else 'Wrote'} {result.output}: {contents}", "bold")
+    yield wrote(result.output, weights_files(result.size, result.dtype, result.shards), dry_run=result.dry_run)
     experts = (f"{expert.model} (shared)" if expert.is_shared else expert.model for expert in result.experts)
     yield facts(
         [

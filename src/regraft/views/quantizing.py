@@ -7,20 +7,19 @@ from rich.console import RenderableType
 
 from regraft import wording
 from regraft.quantizing.results import HeldOut, QuantizeResult
-from regraft.views.text import facts, names, next_step, text
+from regraft.views.text import facts, names, next_step, wrote
 
 
 def show_quantize(result: QuantizeResult) -> Iterator[RenderableType]:
     form = f"GGUF ({result.architecture}, {result.to})" if result.architecture else f"compressed-tensors ({result.to})"
-    action = "Dry run: would write" if result.dry_run else "Wrote"
-    yield text(f"{action} {result.output}: {wording.size(result.size)} of {form}", "bold")
+    yield wrote(result.output, f"{wording.size(result.size)} of {form}", dry_run=result.dry_run)
     counts = ", ".join(
         f"{count:,} {name}" for name, count in Counter(tensor.type for tensor in result.tensors).most_common()
     )
     rows = [
+        ("held-out KL", _divergence(result.held_out) if result.held_out else None),
         ("tensors", f"{counts}; {result.bits_per_weight:.2f} bits a weight"),
         ("weight error", _errors(result)),
-        ("held-out KL", _divergence(result.held_out) if result.held_out else None),
         ("dropped", names(result.dropped)),
         ("stops at", " ".join(result.stop_tokens)),
         ("chat template", "the model's own" if result.has_chat_template else "none"),

@@ -18,7 +18,7 @@ from regraft.options import PathLike
 from regraft.results import Result
 from regraft.views import VIEWS, view_of_command
 from regraft.views.pages.rendering import MARK, render
-from regraft.views.text import text
+from regraft.views.text import wrote
 
 
 class ReportResult(Result):
@@ -74,7 +74,7 @@ def writable_page(output: PathLike) -> Path:
 
 
 def show_report(result: ReportResult) -> Iterator[RenderableType]:
-    yield text(f"Wrote {result.output}: {wording.size(result.size)}. Open it in a browser.", "bold")
+    yield wrote(result.output, f"{wording.size(result.size)}. Open it in a browser.")
 
 
 def _result_type(command: str) -> type[Result]:

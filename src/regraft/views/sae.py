@@ -7,7 +7,7 @@ from rich.text import Text
 
 from regraft import wording
 from regraft.sae.results import BankResult, Metrics, ScanResult, ScoreResult, ShowResult, Window
-from regraft.views.text import facts, next_step, table, text
+from regraft.views.text import facts, next_step, table, text, wrote
 
 _SHADES = ("black on color(230)", "black on color(222)", "black on color(214)", "bold black on color(208)")
 _METRICS = {
@@ -24,8 +24,8 @@ _METRICS = {
 
 
 def show_scan(result: ScanResult) -> Iterator[RenderableType]:
-    verb, quality = "Dry run: would write" if result.dry_run else "Wrote", result.reconstruction
-    yield text(f"{verb} {result.output}: {wording.listing(result.files)}", "bold")
+    quality = result.reconstruction
+    yield wrote(result.output, wording.listing(result.files), dry_run=result.dry_run)
     corpus = wording.count(result.documents, "document")
     rows = [
         ("SAE", f"{result.architecture}, {wording.count(result.features, 'feature')} of width {result.width:,}"),
@@ -54,7 +54,7 @@ def show_scan(result: ScanResult) -> Iterator[RenderableType]:
 
 def show_bank(result: BankResult) -> Iterator[RenderableType]:
     contents = f"{wording.count(result.rows, 'row')} of width {result.width:,}, {wording.size(result.size)}"
-    yield text(f"{'Dry run: would write' if result.dry_run else 'Wrote'} {result.output}: {contents}", "bold")
+    yield wrote(result.output, contents, dry_run=result.dry_run)
     repeats = f"{wording.count(result.repeated_targets, 'row')} with a text that its feature has already"
     yield facts(
         [

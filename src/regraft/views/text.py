@@ -77,6 +77,15 @@ def facts(rows: Iterable[tuple[str, str | None]]) -> Facts:
     return Facts([(label, value) for label, value in rows if value])
 
 
+def wrote(output: object, contents: str, *, dry_run: bool = False) -> Text:
+    """The first line of a command that has an output."""
+    return text(f"{'Dry run: would write' if dry_run else 'Wrote'} {output}: {contents}", "bold")
+
+
+def weights_files(size: int, dtype: str, shards: int) -> str:
+    return f"{wording.size(size)} of {dtype} in {wording.count(shards, 'weights file')}"
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     return Table(headings, list(rows))
 
@@ -88,7 +97,7 @@ def next_step(*arguments: str) -> NextStep:
 def names(tensors: list[str]) -> str:
     if len(tensors) <= 3:
         return wording.listing(tensors)
-    return f"{len(tensors):,} tensors: {wording.listing(dict.fromkeys(map(wording.without_indexes, tensors)), 3)}"
+    return f"{len(tensors):,} tensors: {wording.kinds(tensors, 3)}"
 
 
 def span(values: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from regraft import wording
 from regraft.views.checks import interval
-from regraft.views.text import facts, names, next_step, text
+from regraft.views.text import facts, names, next_step, text, wrote
 from regraft.vocab.results import AuditResult, Size, TextScores, TransplantResult
 
 _STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red"}
@@ -16,8 +16,7 @@ _STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red"}
 
 def show_transplant(result: TransplantResult) -> Iterator[RenderableType]:
     change = f"the tokenizer of {result.donor}" if result.donor else f"{wording.count(result.new, 'token')} more"
-    verb = "Dry run: would write" if result.dry_run else "Wrote"
-    yield text(f"{verb} {result.output}: {result.base} with {change}, {wording.size(result.size)}", "bold")
+    yield wrote(result.output, f"{result.base} with {change}, {wording.size(result.size)}", dry_run=result.dry_run)
     method = result.method + (f" with k = {result.k}, from {result.anchors:,} anchors" if result.k else "")
     counts = Counter(check.status for check in result.checks)
     moved = (f"{one.field} {one.old} → {'none' if one.new is None else one.new}" for one in result.ids)
@@ -72,7 +71,7 @@ def _size(size: Size) -> str:
 
 def _scores(scores: TextScores) -> list[tuple[str, str | None]]:
     rise, over_mean_rows = (interval(estimate, "+.3f") for estimate in (scores.rise, scores.over_mean_rows))
-    source = "the base's estimate text" if scores.text == "self" else scores.text
+    source = "the base's own text" if scores.text == "self" else scores.text
     return [
         ("measured on", f"{wording.count(scores.passages, 'passage')} of {source}"),
         ("bits per byte", f"{scores.before.value:.3f} → {scores.after.value:.3f}, a change of {rise}"),
