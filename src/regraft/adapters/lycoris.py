@@ -23,8 +23,8 @@ def with_core(down: Value, core: Value, up: Value) -> Factors:
 def loha(parts: Mapping[str, Value]) -> tuple[Factors, int]:
     """The factors, and the rank that divides alpha. An elementwise product multiplies the ranks."""
     first, second = (_pair(parts, f"hada_w{side}", f"hada_t{side}") for side in (1, 2))
-    (rows, columns), rank = _size(first), first.a.spec.shape[0] * second.a.spec.shape[0]
-    if _size(second) != (rows, columns):
+    (rows, columns), rank = first.matrix, first.a.spec.shape[0] * second.a.spec.shape[0]
+    if second.matrix != (rows, columns):
         raise ValueError("has two products of different shapes")
     factors = Factors(
         _computed((rank, *first.a.spec.shape[1:]), _each_row_pair, first.a, second.a),
@@ -41,7 +41,7 @@ def lokr(parts: Mapping[str, Value]) -> tuple[Factors, int | None]:
         for name, core in (("lokr_w1", ""), ("lokr_w2", "lokr_t2"))
     ]
     first, second = sides
-    (rows, columns), (inner_rows, inner_columns) = _size(first), _size(second)
+    (rows, columns), (inner_rows, inner_columns) = first.matrix, second.matrix
     rank, kernel = first.a.spec.shape[0] * second.a.spec.shape[0], second.a.spec.shape[2:]
     factors = Factors(
         _computed((rank, columns * second.a.spec.shape[1], *kernel), _kronecker, first.a, second.a),
@@ -75,10 +75,6 @@ def _values(sides: list[Factors]) -> list[Value]:
 
 def _width(value: Value) -> int:
     return math.prod(value.spec.shape[1:])
-
-
-def _size(factors: Factors) -> tuple[int, int]:
-    return factors.b.spec.shape[0], _width(factors.a)
 
 
 def _computed(shape: tuple[int, ...], function: Callable[[list[Tensor]], Tensor], *inputs: Value) -> Value:

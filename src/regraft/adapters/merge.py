@@ -16,7 +16,7 @@ from regraft.adapters.rebuild import patch_faults, rebuilt_parameters, under_tun
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import section_for, unnamed_labels, with_dtype, with_field, with_labels
-from regraft.engine.job import parts_of
+from regraft.engine.job import stored_in
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
@@ -24,11 +24,11 @@ from regraft.formats.receipt import Entry
 from regraft.formats.sidecar import Patch
 from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
-from regraft.models.view import ModelView, holding_ties, view_of
+from regraft.models.view import ModelView, holding_ties, own_view, view_of
 from regraft.tensors.derived import cast
 from regraft.tensors.names import is_in_component, owner_of, split_component, without_wrappers
 from regraft.tensors.spec import DTypeRule, Spec, main_dtype
-from regraft.tensors.value import Stored, Value
+from regraft.tensors.value import Value
 
 _NOT_IN_FINE_TUNE = "not in the fine-tune"
 
@@ -85,7 +85,7 @@ def apply_adapter(
 def best_placement(runner: Runner, classes: Classes, base: Checkpoint, adapter: Adapter) -> Placement:
     """An adapter seldom names its class, so try the likely ones until one has all its modules."""
     if isinstance(adapter, DiffusionAdapter):
-        return place_diffusion(adapter, view_of(runner, base, classes.own(base)))
+        return place_diffusion(adapter, own_view(runner, classes, base))
     assert isinstance(adapter, PeftAdapter)
     first = None
     for architecture in classes.candidates(base, adapter.model_class, adapter.task):
@@ -200,10 +200,10 @@ class _Application:
     def _unread(self, tensors: Mapping[str, Value], patch: Patch | None) -> Iterator[Entry]:
         """The input tensors that the output does not read, each for a known reason."""
         placement, adapter = self.placement, self.adapter
-        read = {part for part in parts_of(tuple(tensors.values())) if isinstance(part, Stored)}
+        read = set(stored_in(tuple(tensors.values())))
 
         def entries(values: object, action: str, reason: str) -> Iterator[Entry]:
-            unread = (part for part in parts_of(values) if isinstance(part, Stored) and part not in read)
+            unread = (part for part in stored_in(values) if part not in read)
             return (Entry(tensor=without_wrappers(part.name), action=action, reason=reason) for part in unread)
 
         for name, reason in placement.unused.items():
@@ -273,7 +273,7 @@ class _Application:
         return new.spec.as_dtype(self.rule.of(old.spec if old else new.spec.as_dtype(self.rule.main)))
 
     def _drop_old_head(self) -> None:
-        old = view_of(self.runner, self.base, self.classes.own(self.base))
+        old = own_view(self.runner, self.classes, self.base)
         name, trunk = self.view.architecture.class_name, old.architecture.trunk
         self.notes.append(f"The output is a {name}.")
         for group in old.groups:
@@ -353,7 +353,7 @@ def _faults(runner: Runner, classes: Classes, base: Checkpoint, output: Checkpoi
         if not classes.own(base).unchecked:
             raise RegraftError(f"The config that {adapter.label} carries does not load: {architecture.unchecked}.")
         return
-    before, after = view_of(runner, base, classes.own(base)), view_of(runner, output, architecture)
+    before, after = own_view(runner, classes, base), view_of(runner, output, architecture)
     if missing := [name for name in after.missing if name not in before.missing]:
         yield f"Neither holds {wording.listing(missing)}, so {architecture.class_name} would get random values."
     for name in after.misshapen:

@@ -70,7 +70,7 @@ def dequantised(checkpoint: Checkpoint, *, in_fp32: bool = False) -> Checkpoint:
     used = {checkpoint.tensors[name] for name in coded.used}
     plain = replace(
         checkpoint,
-        tensors=dict(sorted(tensors.items(), key=lambda item: wording.natural_order(item[0]))),
+        tensors=wording.in_natural_order(tensors),
         files={name: content for name, content in checkpoint.files.items() if name not in _STALE_FILES},
         sources=(replace(source, decoded=frozenset(name for name, value in source.named if value in used)),),
         notes=(*checkpoint.notes, f"Dequantised {wording.count(len(weights), 'tensor')} of {label} ({scheme})."),

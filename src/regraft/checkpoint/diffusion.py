@@ -18,7 +18,7 @@ _WEIGHTS = re.compile(rf"({COMPONENT_WEIGHTS}|model|pytorch_model)(\.\w+)?\.(saf
 _SHARD = re.compile(r"(?P<stem>[^.]+?)(?P<variant>\.\w+)?-\d+-of-\d+(?P<late>\.\w+)?\.safetensors")
 # Only a denoiser embeds a time step.
 _TIME_STEP = re.compile(r"(^|\.)(time_embed\w*|time_in|time_text_embed|t_embedder|timestep_embed\w*)\.")
-_IN_BUNDLE = "model.diffusion_model."
+IN_BUNDLE = "model.diffusion_model."
 _BUNDLED_ENCODERS = {
     "cond_stage_model.transformer.": "text_encoder",
     "cond_stage_model.model.": "text_encoder",
@@ -142,7 +142,7 @@ def _in_pipeline(checkpoint: Checkpoint) -> Iterator[Network]:
 
 
 def _in_single_file(names: Collection[str]) -> Iterator[Network]:
-    prefix = _IN_BUNDLE if any(name.startswith(_IN_BUNDLE) for name in names) else ""
+    prefix = IN_BUNDLE if any(name.startswith(IN_BUNDLE) for name in names) else ""
     tops = {name.removeprefix(prefix).partition(".")[0] for name in names if name.startswith(prefix)}
     kind = "unet" if tops & {"input_blocks", "down_blocks"} else "transformer"
     yield Network(kind, "denoiser", prefix, is_original=not tops & {"down_blocks", "time_text_embed"})

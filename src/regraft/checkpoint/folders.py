@@ -14,7 +14,7 @@ from regraft.checkpoint.components import INDEX_SUFFIX
 from regraft.checkpoint.config import require_plausible_depth
 from regraft.errors import DamagedFileError, RegraftError, refuse_if
 from regraft.formats import banks
-from regraft.formats.container import Container, WeightsFile
+from regraft.formats.container import PICKLE_SUFFIXES, Container, WeightsFile
 from regraft.formats.jsonfiles import parse_json
 from regraft.formats.receipt import Entry
 from regraft.formats.safetensors import Safetensors
@@ -34,7 +34,6 @@ _MODEL_ENTRIES = (
 DIFFUSERS_ADAPTER = "pytorch_lora_weights.safetensors"
 _GGUF_PART = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-(?P<count>[0-9]{5})\.gguf")
 _ADAPTER_ENTRIES = (ADAPTER_WEIGHTS, "adapter_model.bin", DIFFUSERS_ADAPTER, "pytorch_lora_weights.bin")
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Checkpoint:
@@ -155,7 +154,7 @@ class _FolderReader:
             try:
                 weights[shard] = self._read(shard)
             except RegraftError as error:
-                if may_be_other_data and shard.endswith(_PICKLE_SUFFIXES):
+                if may_be_other_data and shard.endswith(PICKLE_SUFFIXES):
                     self.other_data.append(shard)
                     return {}, {}
                 self.problems.append(str(error))
@@ -271,7 +270,7 @@ def container_for(name: str) -> Container:
         from regraft.formats.gguf.file import Gguf
 
         return Gguf()
-    if not name.endswith(_PICKLE_SUFFIXES):
+    if not name.endswith(PICKLE_SUFFIXES):
         return Safetensors()
     from regraft.formats.pickles import Pickle
 

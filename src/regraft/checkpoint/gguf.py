@@ -104,7 +104,7 @@ def as_model(checkpoint: Checkpoint) -> Checkpoint:
     note = f"Read {label} ({model.scheme}) as a {family.class_name}."
     return Checkpoint(
         label,
-        dict(sorted(restored.items(), key=lambda item: wording.natural_order(item[0]))),
+        wording.in_natural_order(restored),
         files,
         (replace(source, decoded=frozenset(model.coded), left_out=(*source.left_out, *in_config)),),
         (*checkpoint.notes, note),

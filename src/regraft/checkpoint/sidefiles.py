@@ -9,6 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from regraft.errors import DamagedFileError, RegraftError
+from regraft.formats.container import LFS_POINTER
 from regraft.formats.jsonfiles import Json, dump_json, parse_json, require_json
 from regraft.formats.receipt import RECEIPT
 
@@ -40,7 +41,6 @@ _OTHER_FILES = (
     *("*.nemo", "*.zip", "*.tar", "*.tar.*", "*.tgz"),
 )
 _DATA = ("*.jsonl", "*.ndjson", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.xlsx")
-_LFS_POINTER = b"version https://git-lfs"
 
 VOCABULARY = (
     "tokenizer.json",
@@ -126,8 +126,8 @@ def require_whole(file: Path, label: str) -> None:
     if not (matches(file.name, _LOADED) or file.parent.name == _TEMPLATES):
         return
     with file.open("rb") as handle:
-        start = handle.read(len(_LFS_POINTER))
-    if start == _LFS_POINTER:
+        start = handle.read(len(LFS_POINTER))
+    if start == LFS_POINTER:
         raise RegraftError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if not start and not matches(file.name, CODE):
         raise DamagedFileError(f"{label} is empty.")

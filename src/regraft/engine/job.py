@@ -104,6 +104,11 @@ def _call(job: Job[_T], reader: Reader) -> Outcome[_T]:
     return Outcome(job.function(reader, *job.arguments), reader.hashed, reader.wrote)
 
 
+def stored_in(item: object) -> Iterator[Stored]:
+    """The stored tensors that a value, or a collection of values, is made from. Some may repeat."""
+    return (part for part in parts_of(item) if isinstance(part, Stored))
+
+
 def parts_of(item: object) -> Iterator[object]:
     """Every record, such as a value or a file, in a job's arguments or in a value, however deep. Some may repeat."""
     waiting, seen = [item], set()

@@ -101,9 +101,9 @@ class Budget:
         """`at_most` is what a later round may turn out to need. The size that a refusal names covers that too."""
         if self.fits(need):
             return
-        enough, limit = wording.size(self.enough_for(max(need, at_most))), wording.size(self.limit)
-        needs = f"{work} needs {'up to ' * (at_most > need)}{enough} of memory"
-        option = f"--memory {enough.replace(' ', '')}"
+        enough, limit = self.enough_for(max(need, at_most)), wording.size(self.limit)
+        needs = f"{work} needs {'up to ' * (at_most > need)}{wording.size(enough)} of memory"
+        option = f"--memory {wording.size_as_typed(enough)}"
         if self.is_given:
             raise RegraftError(f"{needs}, and --memory is {limit}. Run it with {option}.")
         raise RegraftError(f"{needs}, and there is {limit} here. Use a larger machine, or {option} to let it swap.")

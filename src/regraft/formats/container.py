@@ -8,10 +8,20 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from regraft import wording
+from regraft.errors import DamagedFileError, RegraftError
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import Bytes, File, Stored
 
 _WRITE_BACK_BYTES = 1 << 21
+LFS_POINTER = b"version https://git-lfs"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_OTHER_CONTENTS = {
+    LFS_POINTER: "is a Git LFS pointer, not the weights. Run `git lfs pull`.",
+    b"GGUF": "is a GGUF file. Give it a name that ends in .gguf.",
+    b"<!doctype": "is a web page, not the weights. Download it again.",
+    b"<html": "is a web page, not the weights. Download it again.",
+}
 
 
 @dataclass(frozen=True)
@@ -73,3 +83,24 @@ def packed(header: bytes, specs: Mapping[str, Spec]) -> FileLayout:
     """The tensors one after another, with no padding."""
     *offsets, size = accumulate((spec.nbytes for spec in specs.values()), initial=len(header))
     return FileLayout(header, dict(zip(specs, offsets, strict=True)), size)
+
+
+def refuse_other_contents(file: File, expected: bytes = b"") -> None:
+    """Name the things that are commonly found where weights should be."""
+    with file.open() as handle:
+        start = handle.read(64)
+    if not start:
+        raise DamagedFileError(f"{file.label} is empty.")
+    for magic, explanation in _OTHER_CONTENTS.items():
+        if magic != expected and start.lower().startswith(magic.lower()):
+            raise RegraftError(f"{file.label} {explanation}")
+
+
+def require_size(file: File, needed: int, most: int | None = None) -> None:
+    if most is not None and file.size > most:
+        raise DamagedFileError(f"{file.label} has {wording.size(file.size - most)} after its last tensor.")
+    if file.size < needed:
+        raise DamagedFileError(
+            f"{file.label} is truncated: it ends at {wording.size(file.size)}, {wording.size(needed - file.size)} "
+            "short of what its header needs."
+        )

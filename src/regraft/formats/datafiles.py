@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from regraft.errors import DamagedFileError, RegraftError
-from regraft.formats.container import WeightsFile
-from regraft.formats.safetensors import encode_header, read_safetensors, refuse_other_contents
+from regraft.formats.container import PICKLE_SUFFIXES, WeightsFile, refuse_other_contents
+from regraft.formats.safetensors import encode_header, read_safetensors
 from regraft.tensors.spec import DTYPES, Spec
 from regraft.tensors.value import Bytes, File, Ref, Stored
 
@@ -34,7 +34,7 @@ def read_data(path: Path, label: str) -> WeightsFile:
     file, suffix = File.at(path, label), path.suffix.lower()
     if suffix == ".npz":
         return _read_npz(file)
-    if suffix not in (".pt", ".pth", ".bin", ".ckpt"):
+    if suffix not in PICKLE_SUFFIXES:
         return read_safetensors(file)
     from regraft.formats.pickles import read_pickled_data
 

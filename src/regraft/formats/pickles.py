@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from regraft.errors import DamagedFileError, RegraftError
-from regraft.formats.container import WeightsFile
-from regraft.formats.safetensors import Safetensors, encode_header, read_safetensors, refuse_other_contents
+from regraft.formats.container import WeightsFile, refuse_other_contents
+from regraft.formats.safetensors import Safetensors, encode_header, read_safetensors
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import DTYPES, Spec
 from regraft.tensors.value import Bytes, File, Ref, Stored

@@ -9,9 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from regraft import wording
 from regraft.errors import DamagedFileError, RegraftError
-from regraft.formats.container import Container, FileLayout, WeightsFile, packed
+from regraft.formats.container import Container, FileLayout, WeightsFile, packed, refuse_other_contents, require_size
 from regraft.tensors.spec import DTYPES, Spec
 from regraft.tensors.value import File, Ref
 
@@ -20,12 +19,6 @@ _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
 _DTYPE_OF_CODE = {dtype.code: name for name, dtype in DTYPES.items()}
 _shared_spec = lru_cache(1024)(Spec)  # A large model has 100,000 tensors in a few dozen shapes.
-_OTHER_CONTENTS = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the weights. Run `git lfs pull`.",
-    b"GGUF": "is a GGUF file. Give it a name that ends in .gguf.",
-    b"<!doctype": "is a web page, not the weights. Download it again.",
-    b"<html": "is a web page, not the weights. Download it again.",
-}
 
 
 @dataclass(frozen=True)
@@ -39,17 +32,6 @@ class Safetensors(Container):
 
     def read(self, file: File) -> WeightsFile:
         return read_safetensors(file)
-
-
-def refuse_other_contents(file: File, expected: bytes = b"") -> None:
-    """Name the things that are commonly found where weights should be."""
-    with file.open() as handle:
-        start = handle.read(64)
-    if not start:
-        raise DamagedFileError(f"{file.label} is empty.")
-    for magic, explanation in _OTHER_CONTENTS.items():
-        if magic != expected and start.lower().startswith(magic.lower()):
-            raise RegraftError(f"{file.label} {explanation}")
 
 
 def read_safetensors(file: File) -> WeightsFile:
@@ -99,16 +81,6 @@ def encode_header(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None 
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
-
-
-def require_size(file: File, needed: int, most: int | None = None) -> None:
-    if most is not None and file.size > most:
-        raise DamagedFileError(f"{file.label} has {wording.size(file.size - most)} after its last tensor.")
-    if file.size < needed:
-        raise DamagedFileError(
-            f"{file.label} is truncated: it ends at {wording.size(file.size)}, {wording.size(needed - file.size)} "
-            "short of what its header needs."
-        )
 
 
 def _entries(header: bytes) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from regraft.engine.writer import Plan, Tallies, Written
 from regraft.errors import RegraftError
 from regraft.lora.results import ApplyResult
 from regraft.models.identity import fingerprint
-from regraft.models.view import ModelView, unchecked_warning, view_of
+from regraft.models.view import ModelView, own_view, unchecked_warning, view_of
 from regraft.tensors.spec import main_dtype
 from regraft.workspace import Workspace
 
@@ -68,7 +68,7 @@ def _preview(
     def named(action: str) -> list[str]:
         return [entry.tensor for entry in applied.account if entry.action == action]
 
-    output, view = applied.checkpoint, view_of(work.runner, base, work.classes.own(base))
+    output, view = applied.checkpoint, own_view(work.runner, work.classes, base)
     kept = _kept(view, adapter, applied, named("copied"))
     return ApplyResult(
         base=base.label,
@@ -138,12 +138,11 @@ def _measured(
             f"The change is small for {result.dtype}: rounding puts it off by {wording.percent(lost)}. "
             "Use --dtype float32 to keep it."
         )
-        if _may_be_a_qlora(
-            adapter, options, applied
-        ):  # That error is far the larger, so this warning must not be the only one.
+        # That error is far the larger, so this warning must not be the only one.
+        if _may_be_a_qlora(adapter, options, applied):
             notes.remove(_IF_QLORA)
             warnings.append(_IF_QLORA)
-    identity = fingerprint(work.runner, view_of(work.runner, saved, work.classes.own(saved)))
+    identity = fingerprint(work.runner, own_view(work.runner, work.classes, saved))
     if applied.rebuilt:
         _require_rebuilt(work, adapter, applied, applied.rebuilt if options.dtype else saved)
     measured = {

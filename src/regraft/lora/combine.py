@@ -21,7 +21,7 @@ from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import ADAPTER_CONFIG
 from regraft.checks.skills import FitReport
 from regraft.engine.digests import same_values
-from regraft.engine.job import Job, parts_of
+from regraft.engine.job import Job, stored_in
 from regraft.engine.runner import Runner
 from regraft.errors import refuse_if
 from regraft.formats.jsonfiles import Json, dump_json
@@ -35,7 +35,7 @@ from regraft.models.roles import is_named_as_token_head
 from regraft.tensors.derived import Computed, rounded, spill
 from regraft.tensors.names import without_wrappers
 from regraft.tensors.reader import Reader
-from regraft.tensors.value import Stored, Value
+from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
 _PORTABLE = "left out by --portable"
@@ -348,7 +348,7 @@ def _warnings(adapters: Sequence[Adapter], left_out: list[str]) -> Iterator[str]
     if any(adapter.sidecar.patch for adapter in adapters):
         yield "The exact patch holds only for the original factors, so the output has none."
     if left_out:
-        names = wording.listing(dict.fromkeys(map(wording.without_indexes, left_out)))
+        names = wording.kinds(left_out)
         yield f"--portable left out {wording.count(len(left_out), 'tensor')}: {names}."
 
 
@@ -359,7 +359,7 @@ def _account(adapters: Sequence[Adapter], summands: Summands, left_out: list[str
         whole = {unwrapped(key): value for key, value in adapter.whole.items()}
         for named in (adapter.factors, whole, adapter.token_rows, adapter.differences):
             for name, content in named.items():
-                stored = (without_wrappers(part.name) for part in parts_of(content) if isinstance(part, Stored))
+                stored = (without_wrappers(part.name) for part in stored_in(content))
                 sources.setdefault(name, {}).update(dict.fromkeys(stored))
     actions = dict.fromkeys(summands.terms, "factored") | dict.fromkeys(summands.carried, "carried")
     for name, action in (actions | dict.fromkeys(left_out, "dropped")).items():

@@ -17,7 +17,7 @@ from regraft.adapters.peft import PEFT, config_at_scale_one, write_peft
 from regraft.adapters.placement import Change, Placement
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import ADAPTER_CONFIG
-from regraft.engine.job import parts_of
+from regraft.engine.job import stored_in
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import dump_json
@@ -26,7 +26,7 @@ from regraft.formats.sidecar import Sidecar
 from regraft.lora.results import ConvertResult
 from regraft.tensors.derived import cast, part_of
 from regraft.tensors.names import owner_of
-from regraft.tensors.value import Stored, Value
+from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
 
@@ -190,9 +190,7 @@ def _account(adapter: Adapter, placement: Placement, plan: Plan) -> Iterator[Ent
     """An entry for each tensor of the output. The workspace checks that those read all of the adapter's."""
     yield from (Entry(tensor=name, action="converted") for tensors in plan.by_name for name in tensors)
     for name, reason in placement.unused.items():
-        stored = (
-            part for part in parts_of(adapter.whole.get(name) or adapter.factors[name]) if isinstance(part, Stored)
-        )
+        stored = stored_in(adapter.whole.get(name) or adapter.factors[name])
         yield from (Entry(tensor=part.name, action="dropped", reason=reason) for part in stored)
     for name in adapter.corrections:
         yield Entry(tensor=name, action="dropped", reason="the patch holds only for the original files")

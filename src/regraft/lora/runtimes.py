@@ -18,7 +18,7 @@ from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.formats.peft_config import has_suffix
 from regraft.models.diffusers_names import lora_targets
-from regraft.models.roles import AUDIO, PROJECTOR, VISION
+from regraft.models.roles import is_in_tower
 from regraft.tensors.derived import Slice
 from regraft.tensors.names import ancestors, owner_of
 
@@ -69,7 +69,7 @@ def _language_runtime(runner: Runner, runtime: str, adapter: PeftAdapter, placem
 
 
 def _on_towers(placement: Placement) -> list[str]:
-    return [name for name in placement.changes if any(part.search(name) for part in (VISION, AUDIO, PROJECTOR))]
+    return list(filter(is_in_tower, placement.changes))
 
 
 def _vllm(adapter: PeftAdapter, placement: Placement, whole: list[str]) -> Iterator[Objection]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
-from regraft.engine.job import parts_of
+from regraft.engine.job import stored_in
 from regraft.engine.measuring import measured
 from regraft.errors import RegraftError
 from regraft.formats.receipt import Entry
@@ -21,7 +21,7 @@ from regraft.merging.recipes.recipe import Recipe
 from regraft.merging.recipes.request import MergeOptions, MergeRequest
 from regraft.merging.recipes.stages import parse_stages
 from regraft.options import PathLike, parse_dtype
-from regraft.tensors.value import Stored, Value
+from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
 _being_read: ContextVar[tuple[Path, ...]] = ContextVar("recipes being read", default=())
@@ -127,8 +127,7 @@ def _as_input(merger: Merger, label: str) -> Checkpoint:
         )
     assert merger.request.file
     model = merger.merge()
-    parts = parts_of(tuple(model.checkpoint.tensors.values()))
-    read = {(part.file, part.name) for part in parts if isinstance(part, Stored)}
+    read = {(part.file, part.name) for part in stored_in(tuple(model.checkpoint.tensors.values()))}
     reasons = {entry.tensor: entry.reason for entry in model.account if entry.action == "dropped"}
     sources = [Source(Location(label, merger.request.file.path), {}, {})]
     for source in (source for parent in merger.parents.models.values() for source in parent.sources):

@@ -17,7 +17,7 @@ from regraft.tensors.names import is_in_component, names_tied_to, owner_of
 from regraft.tensors.spec import Spec
 
 # Buffers that older versions of transformers saved, and that every class now recomputes.
-_STALE_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
+STALE_BUFFERS = re.compile(r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.masked_bias$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +128,7 @@ class Architecture:
         """
         if is_in_component(key):
             return False
-        if any(re.search(pattern, key) for pattern in _STALE_BUFFERS):
+        if STALE_BUFFERS.search(key):
             return True
         in_module = any(prefix + owner_of(key) in self.modules for prefix in ("", self.trunk))
         return in_module and self.skips(key)

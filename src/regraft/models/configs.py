@@ -46,11 +46,8 @@ def or_no_class() -> Iterator[None]:
     except (NoClass, RegraftError, MemoryError):
         raise
     except Exception as error:  # Configs and constructors raise whatever they like.
-        if isinstance(error, OSError) and error.errno in (
-            errno.ENOSPC,
-            errno.EDQUOT,
-        ):  # The machine is at fault, and not the model.
-            raise
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise  # The machine is at fault, and not the model.
         raise NoClass(" ".join(str(error).split())[:200] or type(error).__name__) from error
 
 

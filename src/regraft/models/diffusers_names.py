@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from regraft import wording
+from regraft.checkpoint.diffusion import IN_BUNDLE
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json
 from regraft.models.configs import quietly
@@ -26,7 +27,6 @@ from regraft.models.configs import quietly
 RowNumbers = NDArray[np.int64]
 _ROWS = 1 << 24
 """A probe holds its tensor's number times this, plus its row."""
-_IN_BUNDLE = "model.diffusion_model."
 _PROBE_RANK = 2
 _UNET = "UNet2DConditionModel"
 _LEAST_LIKENESS = 0.5
@@ -61,7 +61,7 @@ def renaming_of(shapes: Mapping[str, tuple[int, ...]], network: str) -> Renaming
             )
         if network != "transformer":
             encoder = SimpleNamespace(config=SimpleNamespace(hidden_size=shapes.get("ln_final.weight", (0,))[0]))
-            convert = partial(single_file_utils.convert_open_clip_checkpoint, encoder, prefix=_IN_BUNDLE)
+            convert = partial(single_file_utils.convert_open_clip_checkpoint, encoder, prefix=IN_BUNDLE)
             return Renaming(_follow(convert, shapes), {})
 
         # Many converters accept any file. The right one gives the names that its class has.
@@ -126,9 +126,9 @@ def _diffusers() -> Iterator[Any]:
 
 def _follow(convert: _Converter, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, RowsOf]:
     names = [name for name, shape in shapes.items() if shape]
-    probes = {_IN_BUNDLE + name: _probe(place, shapes[name]) for place, name in enumerate(names)}
+    probes = {IN_BUNDLE + name: _probe(place, shapes[name]) for place, name in enumerate(names)}
     with suppress(Exception):  # As in `lora_targets`.
-        traced = {key.removeprefix(_IN_BUNDLE): _traced(tensor, names) for key, tensor in convert(probes).items()}
+        traced = {key.removeprefix(IN_BUNDLE): _traced(tensor, names) for key, tensor in convert(probes).items()}
         return {key: rows for key, rows in traced.items() if rows}
     return {}
 

@@ -5,7 +5,7 @@ from regraft.engine.digests import table_of
 from regraft.engine.runner import Runner
 from regraft.formats.fingerprint import Fingerprint
 from regraft.models.classes import Classes
-from regraft.models.view import ModelView, view_of
+from regraft.models.view import ModelView, own_view
 
 
 def fingerprint(runner: Runner, view: ModelView) -> Fingerprint:
@@ -17,4 +17,4 @@ def identify(runner: Runner, classes: Classes, checkpoint: Checkpoint) -> str | 
     """A stored model's fingerprint, for a receipt. One with adapters applied goes by the digests of its parts."""
     if len(checkpoint.sources) > 1:
         return None
-    return fingerprint(runner, view_of(runner, checkpoint, classes.own(checkpoint))).id
+    return fingerprint(runner, own_view(runner, classes, checkpoint)).id

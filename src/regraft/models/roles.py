@@ -135,3 +135,8 @@ def draft_tensors(checkpoint: Checkpoint) -> set[str]:
 
 def comes_before_layers(name: str) -> bool:
     return bool(_BEFORE_LAYERS.search(name))
+
+
+def is_in_tower(name: str) -> bool:
+    """Whether a tensor serves images or audio, on their way into a language model."""
+    return any(part.search(name) for part in (VISION, AUDIO, PROJECTOR))

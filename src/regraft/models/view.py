@@ -10,6 +10,7 @@ from regraft.engine.digests import same_values
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.models.architecture import Architecture
+from regraft.models.classes import Classes
 from regraft.models.conversions import Group
 from regraft.tensors.names import names_tied_to
 from regraft.tensors.value import Value
@@ -58,7 +59,7 @@ class ModelView:
                 }
             else:
                 saved |= group.store(self.tensors)
-        return dict(sorted(saved.items(), key=lambda item: wording.natural_order(item[0])))
+        return wording.in_natural_order(saved)
 
 
 def view_of(runner: Runner, checkpoint: Checkpoint, architecture: Architecture) -> ModelView:
@@ -81,6 +82,11 @@ def view_of(runner: Runner, checkpoint: Checkpoint, architecture: Architecture) 
         ties=ties,
         unknown={key: value for key, value in checkpoint.tensors.items() if key not in used},
     )
+
+
+def own_view(runner: Runner, classes: Classes, checkpoint: Checkpoint) -> ModelView:
+    """The checkpoint as its own class loads it."""
+    return view_of(runner, checkpoint, classes.own(checkpoint))
 
 
 def holding_ties(runner: Runner, tensors: Mapping[str, Value], ties: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -47,7 +47,7 @@ def spare_bytes(export: Export, types: Types, choices: Mapping[str, Sequence[str
     size = export.plan(narrowest, {name: export.encode(name, kind) for name, kind in narrowest.items()}).nbytes
     size += _MOST_PADDING * len(choices)
     if size > budget:
-        enough = wording.size(size * 1.005).replace(" ", "")
+        enough = wording.size_as_typed(size * 1.005)
         raise RegraftError(f"--budget is {wording.size(budget)}, and this model needs --budget {enough} at the least.")
     return budget - size
 

@@ -15,13 +15,14 @@ from regraft.formats.gguf.file import Metadata
 from regraft.formats.gguf.routes import Route
 from regraft.formats.jsonfiles import Json
 from regraft.models import roles
+from regraft.models.architecture import STALE_BUFFERS
 from regraft.quantizing.export import TIED
 from regraft.tensors.arrays import Constant
 from regraft.tensors.names import is_in_component, layer_of, owner_of
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
-_RECOMPUTED = re.compile(r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.masked_bias$|\.(attn|attention)\.bias$")
+_CAUSAL_MASK = re.compile(r"\.(attn|attention)\.bias$")
 STALE = "It is a buffer that loading recomputes."
 
 
@@ -103,11 +104,11 @@ def declared_mapping(work: Workspace, checkpoint: Checkpoint) -> GgufMapping:
 
 def reason_to_drop(name: str, depth: int) -> str | None:
     """Why a language model computes the same without this tensor; None if it may not."""
-    if _RECOMPUTED.search(name):
+    if STALE_BUFFERS.search(name) or _CAUSAL_MASK.search(name):
         return STALE
     if is_in_component(name):
         return "GGUF has no place for a component."
-    if any(pattern.search(name) for pattern in (roles.VISION, roles.AUDIO, roles.PROJECTOR)):
+    if roles.is_in_tower(name):
         return "llama.cpp keeps the towers for images and audio in a file of their own."
     if "mtp" in name.split(".") or ((place := layer_of(name)) and place.layer >= depth):
         return "It is in a draft head, beyond the model's layers."

@@ -56,7 +56,7 @@ def open_model(work: Workspace, export: Export, text: TextFile | None, max_token
         [export.checkpoint],
         tokens=max_tokens,
         inside_blocks=True,
-        generates=text is None or any(row.is_prompt for row in text.rows),
+        generates=text is None or text.has_prompts,
         beside=lambda models: rounding + moment_bytes(models[0], models[0].linear_layers + models[0].fused_experts),
     )
     return model

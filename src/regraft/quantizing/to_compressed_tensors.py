@@ -16,7 +16,7 @@ from regraft.formats.quantised import BlockScaled, GroupScaled, Unpacked
 from regraft.models import roles
 from regraft.models.conversions import Group, Renamed, Stacked
 from regraft.models.modules import Layer
-from regraft.models.view import ModelView, view_of
+from regraft.models.view import ModelView, own_view
 from regraft.quantizing.encoders import Encoder, Float8Rows, Int4Groups, ScaledRows, encoded
 from regraft.quantizing.export import Export, Types
 from regraft.tensors.arrays import Constant
@@ -106,7 +106,7 @@ def compressed_export(
     work: Workspace, checkpoint: Checkpoint, to: str, dtype: str, shard_size: int
 ) -> CompressedExport:
     """The linear layers inside the model's layers are quantised, but for routers and the towers for other media."""
-    view = view_of(work.runner, checkpoint, work.classes.own(checkpoint))
+    view = own_view(work.runner, work.classes, checkpoint)
     label, architecture = checkpoint.label, view.architecture
     if architecture.unchecked or view.missing or view.misshapen:
         cause = (
@@ -132,9 +132,8 @@ def _quantised_in(view: ModelView, group: Group) -> list[str]:
     """Those of a group's names on disk that are a linear layer's weight, or one expert's, and are to be quantised."""
     name = next(iter(group.loaded))
     module = view.architecture.modules[owner_of(name)]
-    is_tower = any(pattern.search(name) for pattern in (roles.VISION, roles.AUDIO, roles.PROJECTOR))
     is_linear = isinstance(group, Renamed) and module.layer is Layer.LINEAR and module.called and module.standard
-    if is_tower or not is_inner(name) or short_name(name) in _ROUTERS or len(view.tied_to(name)) > 1:
+    if roles.is_in_tower(name) or not is_inner(name) or short_name(name) in _ROUTERS or len(view.tied_to(name)) > 1:
         return []
     matrices = [key for key, spec in group.stored.items() if key.endswith(".weight") and len(spec.shape) == 2]
     return matrices if is_linear or isinstance(group, Stacked) else []

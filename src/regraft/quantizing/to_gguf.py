@@ -63,7 +63,7 @@ def gguf_export(
     general = {"general.type": "model", "general.name": name.removesuffix(".gguf"), "general.file_type": file_type}
     fields = mapping.fields | general | {"general.quantization_version": gguf.GGML_QUANT_VERSION} | words
     if lost := [name for name, reason in mapping.dropped.items() if reason not in (STALE, TIED)]:
-        kinds = wording.listing(dict.fromkeys(map(wording.without_indexes, lost)), 3)
+        kinds = wording.kinds(lost, 3)
         work.warnings.append(f"The GGUF holds only the language model. Left out: {kinds}.")
     return GgufExport(checkpoint, mapping.routes, mapping.dropped, fields, mapping.tables, stops)
 

@@ -150,7 +150,7 @@ class TensorSelection:
 
     def warnings(self) -> Iterator[str]:
         if self.left_out:
-            names = wording.listing(dict.fromkeys(map(wording.without_indexes, self.left_out)))
+            names = wording.kinds(self.left_out)
             yield f"Left out {wording.count(len(self.left_out), 'changed tensor')}: {names}."
         if self.extra:
             yield (

@@ -12,7 +12,7 @@ from regraft.merging.fit.layers import RankLimit
 from regraft.merging.fit.request import FitOptions, TeacherText, step_titles
 from regraft.merging.fit.student import Student
 from regraft.merging.fit.teachers import prepare_teachers
-from regraft.models.view import view_of
+from regraft.models.view import own_view
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
@@ -36,7 +36,7 @@ def fit_adapter(
 
     checkpoints = {adapter.label: applied(adapter, adapter.label) for adapter in adapters} | {base.label: base}
     mean = applied(start, "the combined adapter")
-    weights = view_of(work.runner, mean, work.classes.own(mean)).tensors
+    weights = own_view(work.runner, work.classes, mean).tensors
     paths, keys = ({value: name for name, value in named.items()} for named in (start.factors, start.whole))
     adapted = {name: value for name, value in weights.items() if isinstance(value, Adapted) and value.factors in paths}
     whole = {name: keys[value] for name, value in weights.items() if value in keys}

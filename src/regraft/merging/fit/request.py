@@ -64,7 +64,7 @@ class TeacherText:
     @property
     def has_prompts(self) -> bool:
         """Whether the model must generate some of it."""
-        return self.file is None or any(row.is_prompt for row in self.file.rows)
+        return self.file is None or self.file.has_prompts
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from regraft.merging.alignment.align import Aligned
 from regraft.merging.layout.layer_fields import Origins, Reordering
 from regraft.merging.recipes.problems import RecipeProblems
 from regraft.models.roles import AUDIO, VISION, draft_depth
+from regraft.models.view import own_view
 from regraft.tensors.names import depths_of, layer_of, layers_of
 from regraft.tensors.value import Value
 
@@ -176,7 +177,7 @@ def _check_against_class(
     from regraft.models.view import view_of
 
     runner, classes, lead = aligned.work.runner, aligned.work.classes, aligned.models[aligned.lead]
-    before = view_of(runner, lead, classes.own(lead))
+    before = own_view(runner, classes, lead)
     if before.architecture.unchecked:
         problems.warn(f"transformers has no class for {lead.label}, so the new order of layers is unchecked.")
         for stack, origins in stacks.items():

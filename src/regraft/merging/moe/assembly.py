@@ -96,7 +96,7 @@ class Mixture:
         groups = self.architecture.saved_groups({name: value.spec for name, value in self.parameters.items()})
         tensors = {key: value for group in groups for key, value in group.store(self.parameters).items()}
         tensors |= self.files.tensors
-        return replace(self.files, tensors={key: tensors[key] for key in sorted(tensors, key=wording.natural_order)})
+        return replace(self.files, tensors=wording.in_natural_order(tensors))
 
 
 def choose_family(recipe: MoeRecipe, base: Checkpoint) -> MoeFamily:

@@ -18,7 +18,7 @@ from regraft.merging.moe.fitted import fit_mixture
 from regraft.merging.moe.recipe import MoeRecipe
 from regraft.merging.moe.results import ExpertFit, ExpertReport, MoeResult
 from regraft.merging.moe.routers import routers_for
-from regraft.models.view import ModelView, view_of
+from regraft.models.view import ModelView, own_view
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import main_dtype
 from regraft.tensors.value import Value
@@ -89,7 +89,7 @@ def build_mixture(
 
 
 def _view(work: Workspace, checkpoint: Checkpoint) -> ModelView:
-    return view_of(work.runner, checkpoint, work.classes.own(checkpoint))
+    return own_view(work.runner, work.classes, checkpoint)
 
 
 def _plan(merger: Merger, output: Checkpoint) -> Plan:

@@ -104,10 +104,10 @@ def answer(
 def warn_if_streamed(model: RunningModel, steps: int) -> None:
     """Say before generating that it will be slow."""
     if not model.is_whole and not model.warnings:
-        enough = wording.size(model.enough_to_hold())
+        enough = wording.size_as_typed(model.enough_to_hold())
         model.warnings.append(
             f"{model.label} is not held in memory, so generating reads it again for each token, up to {steps:,} "
-            f"times. A --text file that has its answers is much faster, and so is --memory {enough.replace(' ', '')}."
+            f"times. A --text file that has its answers is much faster, and so is --memory {enough}."
         )
         progress.display.get().warn(model.warnings[-1])
 
