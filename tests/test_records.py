@@ -311,13 +311,13 @@ def saved_record(tmp_path_factory):
 def test_after_any_damage_the_model_is_as_it_was_or_fully_restored(data, saved_record, tmp_path_factory):
     original, trained, model = saved_record
     folder = shutil.copytree(original, tmp_path_factory.mktemp("damaged") / "record")
-    if data.draw(st.booleans(), "in the tensors"):
+    if data.draw(st.booleans(), label="in the tensors"):
         key = data.draw(st.sampled_from(sorted(tiny.tensors_in(folder))))
         damage = data.draw(st.sampled_from([None, torch.t, torch.flatten, lambda t: t * torch.nan, lambda t: t[:0]]))
         tiny.edit_tensors(
             folder, lambda own: own | {key: damage(own[key][:, 1:]).contiguous()} if damage else own.pop(key)
         )
-        if data.draw(st.booleans(), "without its receipt"):
+        if data.draw(st.booleans(), label="without its receipt"):
             (folder / "regraft.json").unlink()
     else:
         sidecar = parent = tiny.read_json(folder / "regraft_adapter.json")
