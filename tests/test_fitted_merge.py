@@ -15,6 +15,7 @@ import regraft
 from regraft import RegraftError
 from regraft.merging.fit import corrections, ridge
 from regraft.merging.fit.search import search_recipe
+from regraft.views.skills import skill_facts
 
 WORDS = range(4, 14), range(24, 34), range(44, 54)
 """The two parents' texts and the base's have words of their own."""
@@ -209,6 +210,7 @@ def test_weights_decide_a_conflict_and_the_loser_is_named(llamas, out):
     first, second = (distance(tiny.load(parent), tiny.load(out), WORDS[0]) for parent in llamas.parents)
     assert first < 0.1 * second
     assert [text.is_lost for text in result.fit.texts] == [False, True]
+    assert next(skill_facts(result.fit)) == ("skills", f"{Path(llamas.parents[1]).name} lost, on held-out text")
     assert [f"lost the skill of {llamas.parents[1]}" in warning for warning in result.warnings] == [True]
 
 
@@ -221,7 +223,7 @@ def test_prompts_are_answered_by_each_parent_and_the_base_writes_its_own(llamas,
     ]
     options = [part for text in texts for part in ("--text", text)]
     shown = run("merge", *llamas.parents, "--base", llamas.base, *options, "--fit", "layers", "--trials", 1, "-o", out)
-    assert all(part in shown.stdout for part in ("Exact answers, held out", "on its own text", "written", "compare"))
+    assert all(part in shown.stdout for part in ("Exact answers, held out", "on its own text", "written", "report"))
     assert "Step 2 of 2: refitting the layers" in shown.stderr
     texts = tiny.read_json(out / "regraft.json")["result"]["fit"]["texts"]
     assert [text["scores"][at].get("exact") for at, text in enumerate(texts)] == [1, 1, None]

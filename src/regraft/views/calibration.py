@@ -43,7 +43,7 @@ def show_soup(result: SoupResult) -> Iterator[RenderableType]:
     rows = f"the other {result.judged_rows:,} rows" if result.trials else "the same rows"
     yield text(f"\nThe soup and its parents, each recalibrated, on {rows}", "bold")
     lines = [("the soup", *_values(result.soup), "")] + [
-        (parent.model, *_values(parent.figures), _interval(parent.log_loss_over_soup, "+.3f"))
+        (parent.model, *_values(parent.figures), _interval(parent.log_loss_over_soup, "+z.3f"))
         for parent in result.parents
     ]
     yield table(["model", *_FIGURES, "log loss over the soup's"], lines)
@@ -76,7 +76,7 @@ def _fit(fitted: Fitted) -> Iterator[RenderableType]:
         [
             ("temperature", f"{fitted.calibration.temperature:.4g} ({fitted.calibration.link})"),
             ("saved", _HOMES.get(fitted.kind) or f"folded into {names(fitted.head)}"),
-            ("log loss change", f"{_interval(change, '+.3f')}: {verdict}"),
+            ("log loss change", f"{_interval(change, '+z.3f')}: {verdict}"),
         ]
     )
     if fitted.groups:

@@ -51,7 +51,7 @@ def comparison_facts(comparison: Comparison) -> list[tuple[str, str | None]]:
         return None if estimate is None else interval(estimate, form, unit)
 
     a, b = comparison.bits_per_byte_a, comparison.bits_per_byte_b
-    change = shown(comparison.bits_per_byte_difference, "+.3f")
+    change = shown(comparison.bits_per_byte_difference, "+z.3f")
     counts = [
         round(share.value * comparison.answers)
         for share in (comparison.exact_answers_a, comparison.exact_answers_b)

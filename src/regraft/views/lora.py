@@ -25,11 +25,11 @@ def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
     yield facts(
         [
             ("wrote", f"{result.output}: {wording.size(result.size or 0)}, {result.parameters:,} parameters"),
+            ("held-out text", wording.count(result.comparison.passages, "passage") if result.comparison else None),
+            *(comparison_facts(result.comparison) if result.comparison else []),
             ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
             ("weight error", _errors(result)),
             ("patch", _patch(result.patch)),
-            ("held-out text", wording.count(result.comparison.passages, "passage") if result.comparison else None),
-            *(comparison_facts(result.comparison) if result.comparison else []),
             ("stored whole", carried),
             ("also carried", wording.listing(result.sides.changed)),
             ("task", result.task_type),

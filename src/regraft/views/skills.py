@@ -23,7 +23,11 @@ def skill_names(fit: FitReport) -> list[str]:
 
 
 def skill_facts(fit: FitReport) -> Iterator[tuple[str, str]]:
-    for name, text in zip(skill_names(fit), fit.texts, strict=True):
+    names = skill_names(fit)
+    lost = [name for name, text in zip(names, fit.texts, strict=True) if text.is_lost]
+    yield "skills", f"{wording.listing(lost) or 'none'} lost, on held-out text"
+    yield "exact answers", ", ".join(_exact_answers(fit))
+    for name, text in zip(names, fit.texts, strict=True):
         source = "its own text" if text.source == "self" else text.source
         counts = f", counting {text.importance:.2g}" if text.importance != 1 else ""
         yield name, f"{text.teacher} on {source}{counts}: {text.held_out} of {text.passages} passages held out"
@@ -44,6 +48,14 @@ def skill_tables(fit: FitReport) -> Iterator[RenderableType]:
 def fit_summary(fit: FitReport) -> str:
     done = [f"searched {wording.count(fit.trials, 'recipe')}"] if fit.trials else []
     return ", ".join([*done, f"fitted {wording.count(fit.changed, 'weight tensor')}"] if fit.changed else done)
+
+
+def _exact_answers(fit: FitReport) -> Iterator[str]:
+    """Each teacher's share on its own text, and then the output's."""
+    for at, name in enumerate(skill_names(fit)):
+        own, final = fit.texts[at].scores[at].exact, fit.final.scores[at].exact
+        if own is not None and final is not None:
+            yield f"{name} {own:.0%} → {final:.0%}"
 
 
 def _table(

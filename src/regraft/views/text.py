@@ -97,7 +97,8 @@ def next_step(*arguments: str) -> NextStep:
 def names(tensors: list[str]) -> str:
     if len(tensors) <= 3:
         return wording.listing(tensors)
-    return f"{len(tensors):,} tensors: {wording.kinds(tensors, 3)}"
+    kinds = list(dict.fromkeys(map(wording.without_indexes, tensors)))
+    return f"{len(tensors):,} tensors{', such as' if len(kinds) > 3 else ':'} {', '.join(kinds[:3])}"
 
 
 def span(values: Iterable[str]) -> str:

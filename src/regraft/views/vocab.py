@@ -70,7 +70,7 @@ def _size(size: Size) -> str:
 
 
 def _scores(scores: TextScores) -> list[tuple[str, str | None]]:
-    rise, over_mean_rows = (interval(estimate, "+.3f") for estimate in (scores.rise, scores.over_mean_rows))
+    rise, over_mean_rows = (interval(estimate, "+z.3f") for estimate in (scores.rise, scores.over_mean_rows))
     source = "the base's own text" if scores.text == "self" else scores.text
     return [
         ("measured on", f"{wording.count(scores.passages, 'passage')} of {source}"),

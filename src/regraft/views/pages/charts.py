@@ -24,7 +24,7 @@ class Series:
 @dataclass(frozen=True)
 class Axis:
     title: str
-    form: Callable[[float], str] = lambda value: f"{value:,.6g}"
+    form: Callable[[float], str] = lambda value: f"{value:,.5g}"  # A longer label would run into the axis's name.
     is_log: bool = False
     is_whole: bool = False
     covers: tuple[float, ...] = ()
