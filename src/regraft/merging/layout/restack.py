@@ -13,7 +13,6 @@ from regraft.merging.alignment.align import Aligned
 from regraft.merging.layout.layer_fields import Origins, Reordering
 from regraft.merging.recipes.problems import RecipeProblems
 from regraft.models.roles import AUDIO, VISION, draft_depth
-from regraft.models.view import own_view
 from regraft.tensors.names import depths_of, layer_of, layers_of
 from regraft.tensors.value import Value
 
@@ -174,7 +173,7 @@ def _check_against_class(
     aligned: Aligned, stacks: Mapping[str, Origins], output: Checkpoint, problems: RecipeProblems
 ) -> None:
     from regraft.models.configs import NoClass
-    from regraft.models.view import view_of
+    from regraft.models.view import own_view, view_of
 
     runner, classes, lead = aligned.work.runner, aligned.work.classes, aligned.models[aligned.lead]
     before = own_view(runner, classes, lead)
