@@ -12,12 +12,9 @@ from regraft.checkpoint.diffusion import Network, networks_of
 from regraft.models.configs import NoClass
 from regraft.models.conversions import Group, Renamed, Rules
 from regraft.models.modules import Layer, Module, describe_modules
-from regraft.models.roles import USUAL_HEAD, embedding_of, is_named_as_embedding
+from regraft.models.roles import STALE_BUFFERS, USUAL_HEAD, embedding_of, is_named_as_embedding
 from regraft.tensors.names import is_in_component, names_tied_to, owner_of
 from regraft.tensors.spec import Spec
-
-# Buffers that older versions of transformers saved, and that every class now recomputes.
-STALE_BUFFERS = re.compile(r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.masked_bias$")
 
 
 @dataclass(frozen=True, eq=False)

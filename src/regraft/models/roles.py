@@ -113,6 +113,8 @@ PROJECTOR = re.compile(r"(^|\.)(multi_modal_projector|mm_projector|connector|mer
 VISION = re.compile(r"(^|\.)(vision_\w+|visual)\.")
 AUDIO = re.compile(r"(^|\.)audio_\w+\.")
 DRAFT = re.compile(r"(^|\.)(mtp|nextn|draft|medusa)(_\w+)?\.")
+# Buffers that older versions of transformers saved, and that every class now recomputes.
+STALE_BUFFERS = re.compile(r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.masked_bias$")
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "mtp_num_layers")
 
 

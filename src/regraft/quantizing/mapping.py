@@ -15,7 +15,6 @@ from regraft.formats.gguf.file import Metadata
 from regraft.formats.gguf.routes import Route
 from regraft.formats.jsonfiles import Json
 from regraft.models import roles
-from regraft.models.architecture import STALE_BUFFERS
 from regraft.quantizing.export import TIED
 from regraft.tensors.arrays import Constant
 from regraft.tensors.names import is_in_component, layer_of, owner_of
@@ -104,7 +103,7 @@ def declared_mapping(work: Workspace, checkpoint: Checkpoint) -> GgufMapping:
 
 def reason_to_drop(name: str, depth: int) -> str | None:
     """Why a language model computes the same without this tensor; None if it may not."""
-    if STALE_BUFFERS.search(name) or _CAUSAL_MASK.search(name):
+    if roles.STALE_BUFFERS.search(name) or _CAUSAL_MASK.search(name):
         return STALE
     if is_in_component(name):
         return "GGUF has no place for a component."
