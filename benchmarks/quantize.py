@@ -1,6 +1,6 @@
 """`regraft quantize` against llama.cpp's converter and `llama-quantize`: how close to the model, and how fast.
 
-`llama-perplexity` is the judge of every file. It gives the mean KL divergence from the unquantised model.
+`llama-perplexity` is the judge of every file. It gives the mean KL divergence from the unquantized model.
 """
 
 import argparse

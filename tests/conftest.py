@@ -2,15 +2,14 @@ import os
 from pathlib import Path
 
 import pytest
-import simulated
-import tiny
 import torch
 import transformers
-from hubs import hub  # noqa: F401
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 
 from regraft.tensors.spec import Spec
+from support import simulated, tiny
+from support.hubs import hub  # noqa: F401
 
 # Ray is to stay on the loopback interface, and to report to nobody.
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -24,7 +23,7 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="what device='auto' means in the tests")
-    parser.addoption("--simulate", action="store_true", help="stand in for that device; see tests/simulated.py")
+    parser.addoption("--simulate", action="store_true", help="stand in for that device; see tests/support/simulated.py")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -5,21 +5,19 @@ import subprocess
 import sys
 
 import pytest
-import released
-import tiny
 import torch
-from typer.testing import CliRunner
+from typer.main import get_command
 
 import regraft
 from regraft.cli import app
+from support import tiny
+from support.cli import run
 
-COMMANDS = released.commands()
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+COMMANDS = {
+    f"{name} {word}".strip(): member
+    for name, command in get_command(app).commands.items()
+    for word, member in getattr(command, "commands", {"": command}).items()
+}
 
 
 def test_the_main_job(base, tuned, tmp_path, monkeypatch):

@@ -4,17 +4,13 @@ import re
 import shlex
 from pathlib import Path
 
-import diffusing
-import ggufs
 import pytest
-import saes
-import tiny
-from test_cli import run
 
 import regraft
+from support import ROOT, diffusing, ggufs, saes, tiny
+from support.cli import run
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_cli import run
 
 import regraft
 from regraft import RegraftError
@@ -30,6 +28,8 @@ from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import Measured, Tiled, Value
 from regraft.workspace import Workspace
+from support import tiny
+from support.cli import run
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from regraft.adapters.adapter import Adapter, is_adapter, read_adapter
 from regraft.checkpoint.checkpoint import Checkpoint, Source
-from regraft.checkpoint.dequantise import dequantised, is_gguf
+from regraft.checkpoint.dequantize import dequantized, is_gguf
 from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.locations import locate, split_stack
 from regraft.engine.runner import Runner
@@ -52,7 +52,7 @@ class Model:
 def open_model(
     argument: PathLike, *, any_base: bool = False, in_fp32: bool = False, work: Workspace | None = None
 ) -> Model:
-    """`in_fp32` decodes quantised weights without rounding. That changes a fingerprint, so not under an adapter.
+    """`in_fp32` decodes quantized weights without rounding. That changes a fingerprint, so not under an adapter.
 
     A recipe is merged as it is read, and planning that takes a workspace.
     """
@@ -64,7 +64,7 @@ def open_model(
     base = open_checkpoint(locate(argument if len(parts) == 1 else first))
     if is_adapter(base) and not is_gguf(base):
         raise RegraftError(f"{first} is an adapter, not a model. Write BASE+{first} for the model that it makes.")
-    base = dequantised(base, in_fp32=in_fp32 and not rest)
+    base = dequantized(base, in_fp32=in_fp32 and not rest)
     return Model(os.fspath(argument), base, tuple(map(open_adapter, rest)), any_base)
 
 

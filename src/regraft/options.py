@@ -109,7 +109,7 @@ BaseAs = Annotated[
     str | None,
     Option(
         "trained|nf4|fp4|int8",
-        "For a QLoRA: first round the base as bitsandbytes did. nf4-double and fp4-double quantise the scales too.",
+        "For a QLoRA: first round the base as bitsandbytes did. nf4-double and fp4-double quantize the scales too.",
     ),
 ]
 Portable = Annotated[bool, Switch("Write only what every runtime reads the same way: linear layers, at one rank.")]

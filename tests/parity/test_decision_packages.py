@@ -7,10 +7,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tiny
-from deciding import CONFIG, QUESTIONS, STATES, answered, assert_answers_use, decision_model, probabilities, raw_logits
 
 import regraft
+from support import tiny
+from support.deciding import (
+    CONFIG,
+    QUESTIONS,
+    STATES,
+    answered,
+    assert_answers_use,
+    decision_model,
+    probabilities,
+    raw_logits,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*this checkpoint ships")
 ASK = """

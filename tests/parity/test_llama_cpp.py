@@ -12,17 +12,16 @@ import textwrap
 from pathlib import Path
 
 import gguf
-import ggufs
 import numpy as np
 import pytest
 import sentencepiece
-import tiny
 import torch
 import transformers as tf
-from test_quantize import WIDE, heavy_tailed
 
 import regraft
-from regraft.quantizing.encoders import ENCODERS
+from regraft.encoding.encoders import ENCODERS
+from support import ggufs, tiny
+from support.weights import WIDE, heavy_tailed
 
 pytestmark = pytest.mark.hub
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -156,7 +155,7 @@ def test_the_converters_file_is_read_as_the_model(name, models, out):
 
 
 @pytest.mark.parametrize("name", ggufs.OTHERS)
-def test_another_family_is_learned_from_a_quantised_file(name, models, tmp_path, out):
+def test_another_family_is_learned_from_a_quantized_file(name, models, tmp_path, out):
     template, tuned = tmp_path / "base.gguf", shutil.copytree(models / name, tmp_path / "tuned")
     llama("quantize", models / f"{name}.gguf", template, "Q4_0", 1)
     model = tiny.disturb(ggufs.build(name, 49152), size=0.004)

@@ -6,11 +6,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 from safetensors.torch import save_file
 
 import regraft
+from support import tiny
 
 RUN = """
 import json, sys

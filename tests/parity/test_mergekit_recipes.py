@@ -6,12 +6,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 import transformers as tf
 import yaml
 
 import regraft
+from support import tiny
 
 RUN = """
 import json, sys, traceback

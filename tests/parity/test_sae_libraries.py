@@ -5,12 +5,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import saes
 import torch
 from safetensors.torch import load_file
 
 from regraft.sae.autoencoder import read_whole
 from regraft.tensors.reader import Reader
+from support import saes
 
 PEER = os.environ.get("REGRAFT_PEER_SAE")
 pytestmark = pytest.mark.skipif(not PEER, reason="REGRAFT_PEER_SAE names no environment with the three libraries")

@@ -5,12 +5,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
-import vocabs
-from vocabs import EMBEDDING, HEAD, findings
 
 import regraft
+from support import tiny, vocabs
+from support.vocabs import EMBEDDING, HEAD, findings
 
 
 def surgeon(base, donor, out, *options):

@@ -152,7 +152,7 @@ def config_edits(adapter: Adapter) -> Iterator[str]:
 
 
 def _check_weights(runner: Runner, binding: Binding, view: ModelView, usage: Usage) -> Identity:
-    """An adapter that was trained on a quantised checkpoint is bound to its codes, and not to what they decode to."""
+    """An adapter that was trained on a quantized checkpoint is bound to its codes, and not to what they decode to."""
     identity, (source, *adapters) = check_binding(binding, fingerprint(runner, view), usage), view.checkpoint.sources
     if identity.matches or adapters or not source.decoded:
         return identity

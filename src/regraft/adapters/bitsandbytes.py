@@ -14,7 +14,7 @@ from regraft.adapters.peft import BASE_NAME
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.errors import RegraftError
 from regraft.formats.sidecar import Binding
-from regraft.models.classes import quantised_on_loading
+from regraft.models.classes import quantized_on_loading
 from regraft.models.modules import Layer
 from regraft.models.view import ModelView
 from regraft.tensors.derived import axis_moved, rounded
@@ -40,7 +40,7 @@ class Rounding:
     kind: str
     """nf4, fp4 or int8."""
     is_double: bool = False
-    """Whether the blocks' scales are quantised too."""
+    """Whether the blocks' scales are quantized too."""
     block: int = _BLOCK
     dtype: str | None = None
     """The dtype that the model was loaded in, if that is known."""
@@ -50,7 +50,7 @@ class Rounding:
 
 
 def recorded_roundings(binding: Binding | None) -> dict[str, Rounding]:
-    """How each weight of the live base was quantised. Its fingerprint lists bitsandbytes' tensors with their shapes."""
+    """How each weight of the live base was quantized. Its fingerprint lists bitsandbytes' tensors with their shapes."""
     if binding is None:
         return {}
     table, roundings = binding.fingerprint.tensors, {}
@@ -65,7 +65,7 @@ def recorded_roundings(binding: Binding | None) -> dict[str, Rounding]:
 
 
 def trained_base_as(base: Checkpoint, adapter: Adapter) -> str | None:
-    """The `base_as` that gives the model that was trained, for a QLoRA on a base that is not quantised itself.
+    """The `base_as` that gives the model that was trained, for a QLoRA on a base that is not quantized itself.
 
     A record knows. Otherwise there are two signs: the card that older versions of PEFT wrote, and the base's name.
     """
@@ -89,7 +89,7 @@ def roundings_for(
     """By the names of the model's parameters. `moved` leads there from the names in the adapter's base."""
     if base_as != TRAINED:
         rounding = Rounding(base_as.removesuffix(_DOUBLE), base_as.endswith(_DOUBLE))
-        return dict.fromkeys(_quantised_by_default(view), rounding)
+        return dict.fromkeys(_quantized_by_default(view), rounding)
     if not (recorded := recorded_roundings(binding)):
         raise RegraftError(
             "--base-as trained needs an adapter that was recorded on a base in bitsandbytes' 4 or 8 bits, and this "
@@ -99,18 +99,18 @@ def roundings_for(
 
 
 def as_loaded(view: ModelView, name: str, rounding: Rounding, dtype: str) -> Value:
-    """A weight after quantising and dequantising. bitsandbytes holds a Conv1D's as [out, in], like any other."""
+    """A weight after quantizing and dequantizing. bitsandbytes holds a Conv1D's as [out, in], like any other."""
     weight = view.tensors[name]
     is_transposed = view.architecture.modules[owner_of(name)].layer is Layer.CONV1D
     source = axis_moved(weight, 0, 1) if is_transposed else weight
     rounding = replace(rounding, dtype=rounding.dtype or dtype)
-    value = Requantised(source.spec.as_dtype(dtype), name, source, rounding)
+    value = Requantized(source.spec.as_dtype(dtype), name, source, rounding)
     return axis_moved(value, 0, 1) if is_transposed else value
 
 
 @dataclass(frozen=True)
-class Requantised(Tiled, Measured):
-    """Its one statistic is the mean of the blocks' scales, on which double quantisation centres them."""
+class Requantized(Tiled, Measured):
+    """Its one statistic is the mean of the blocks' scales, on which double quantization centres them."""
 
     name: str
     weight: Value
@@ -152,13 +152,13 @@ class Requantised(Tiled, Measured):
         return rounded(values, getattr(torch, str(self.rounding.dtype)), self.name).float()
 
 
-def _quantised_by_default(view: ModelView) -> list[str]:
+def _quantized_by_default(view: ModelView) -> list[str]:
     if view.architecture.model is None:
         raise RegraftError(
             f"--base-as needs the class of {view.checkpoint.label} to tell which layers bitsandbytes rounds, and "
             f"there is none: {view.architecture.unchecked}."
         )
-    return [name for name in quantised_on_loading(view.architecture) if name in view.tensors]
+    return [name for name in quantized_on_loading(view.architecture) if name in view.tensors]
 
 
 def _in_rows(values: Tensor, width: int) -> Tensor:

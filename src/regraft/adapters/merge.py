@@ -59,7 +59,7 @@ def apply_adapter(
     """`tallied` has each merged tensor report, as it is read, how much of its change rounding loses."""
     summary = f"{adapter.label} cannot be applied to {base.label}"
     if base_as and base.sources[0].decoded:
-        raise RegraftError(f"{base.label} is quantised already. Leave out --base-as, or give the 16-bit base.")
+        raise RegraftError(f"{base.label} is quantized already. Leave out --base-as, or give the 16-bit base.")
     refuse_if(adapter.unmergeable(), summary)
     placement = best_placement(runner, classes, base, adapter)
     refuse_if(placement.problems, summary)

@@ -40,7 +40,7 @@ class Source:
     weights: Mapping[str, WeightsFile]
     files: Mapping[str, Path]
     decoded: frozenset[str] = frozenset()
-    """The codes and scales that dequantising used up."""
+    """The codes and scales that dequantizing used up."""
     components: Mapping[str, str] = field(default_factory=dict)
     """For each file of `weights` that is not the root's, its component."""
     left_out: tuple[Entry, ...] = ()

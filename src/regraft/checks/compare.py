@@ -120,7 +120,7 @@ def compare_on(work: Workspace, a: Checkpoint, b: Checkpoint, passages: list[Pas
 
 
 def as_trained(work: Workspace, model: Model) -> Checkpoint:
-    """A model whose adapters are added without rounding, and to the quantised base where one was trained on that."""
+    """A model whose adapters are added without rounding, and to the quantized base where one was trained on that."""
     if not model.adapters:
         return work.load(model)
     checkpoint = model.base

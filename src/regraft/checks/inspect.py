@@ -5,7 +5,7 @@ from collections import Counter
 
 from regraft.adapters.adapter import is_adapter, read_adapter
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.dequantise import quantisation_of
+from regraft.checkpoint.dequantize import quantization_of
 from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.locations import locate, split_stack
 from regraft.checks.results import AdapterInfo, InspectResult, ShardInfo, TensorInfo
@@ -36,7 +36,7 @@ def inspect_model(work: Workspace, model: PathLike) -> InspectResult:
         source=os.fspath(model),
         kind="adapter" if is_adapter(checkpoint) else "model",
         architecture=checkpoint.declared_class or checkpoint.config.get("model_type"),
-        quantisation=quantisation_of(checkpoint),
+        quantization=quantization_of(checkpoint),
         parameters=dtypes.total(),
         size=sum(value.spec.nbytes for value in checkpoint.tensors.values()),
         dtypes=dict(dtypes.most_common()),

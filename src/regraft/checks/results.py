@@ -37,7 +37,7 @@ class InspectResult(Result):
     source: str
     kind: Literal["model", "adapter"]
     architecture: str | None
-    quantisation: str | None
+    quantization: str | None
     parameters: int
     size: int
     """Bytes of tensor data."""

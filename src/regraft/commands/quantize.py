@@ -65,7 +65,7 @@ def quantize(
     ] = None,
     base: Annotated[
         PathLike | None,
-        Option("MODEL", "What MODEL was made from: the source of the --like file, or a quantised base."),
+        Option("MODEL", "What MODEL was made from: the source of the --like file, or a quantized base."),
     ] = None,
     base_as: BaseAs = None,
     max_tokens: MaxTokens = DEFAULT_TOKENS,
@@ -103,7 +103,7 @@ def quantize(
         opened = work.add_model("model", replace(opened, base_as=base_as), fingerprinted=False)
         original = None if base is None else open_model(base, any_base=any_base, in_fp32=True, work=work)
         if original and like is None and not original.sources[0].decoded:
-            raise RegraftError(f"{original.label} is not quantised, so --base has no use without --like.")
+            raise RegraftError(f"{original.label} is not quantized, so --base has no use without --like.")
         template = None if like is None else open_gguf(like)
         for role, reference in (("base", original), ("like", template)):
             if reference:
@@ -131,7 +131,7 @@ def _checked_type(to: str | None, *, has_budget: bool, has_template: bool) -> st
     if (name := _SPELLINGS.get(str(to).strip().upper())) is None:
         raise RegraftError(f"--to must be one of {', '.join(_TYPES)}, not {to!r}.")
     if has_budget and name not in _MIXES:
-        raise RegraftError(f"--budget chooses among GGUF's quantised types, so it does not go with --to {name}.")
+        raise RegraftError(f"--budget chooses among GGUF's quantized types, so it does not go with --to {name}.")
     if has_template and name.islower():
         raise RegraftError(f"--like is for writing GGUF, so it does not go with --to {name}.")
     return name

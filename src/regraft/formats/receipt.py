@@ -43,7 +43,7 @@ class Input(Record):
     fingerprint: str | None = None
     files: dict[str, FileDigest]
     decoded: list[str] | None = None
-    """The codes and scales that dequantising used up."""
+    """The codes and scales that dequantizing used up."""
 
 
 class Entry(Record):

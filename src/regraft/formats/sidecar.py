@@ -44,9 +44,9 @@ class Binding(Record):
     label: str | None = None
     """The caller's own id for it."""
     loaded_as: str | None = None
-    """A live base's dtype or quantisation."""
+    """A live base's dtype or quantization."""
     dtype: FloatName | None = None
-    """The dtype that a quantised base had before it was quantised."""
+    """The dtype that a quantized base had before it was quantized."""
     origin: Fingerprint | None = None
     """The fingerprint of the checkpoint which a live base was loaded from, where loading changed the values."""
     seal: str | None = None

@@ -84,7 +84,7 @@ def _to_dialect(dialect: str, conversion: Conversion) -> Plan:
 
 
 def _to_gguf(conversion: Conversion) -> Plan:
-    from regraft.quantizing.lora import plan_gguf_lora
+    from regraft.exporting.gguf.lora import plan_gguf_lora
 
     changes = conversion.placement.changes | conversion.placement.on_disk
     factors = {name: at_scale_one(change, name, conversion.dtype) for name, change in changes.items()}

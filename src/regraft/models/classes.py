@@ -164,7 +164,7 @@ def task_type(architecture: Architecture) -> str | None:
     return None if task == "SEQ_2_SEQ_LM" and not model.config.is_encoder_decoder else task
 
 
-def quantised_on_loading(architecture: Architecture) -> list[str]:
+def quantized_on_loading(architecture: Architecture) -> list[str]:
     """The weights that transformers gives to bitsandbytes by default: its plain linear layers, less those it spares."""
     from transformers.pytorch_utils import Conv1D
     from transformers.quantizers import HfQuantizer

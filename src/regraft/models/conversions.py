@@ -1,6 +1,6 @@
 """How tensors on disk become a model's parameters, and back, without loading any.
 
-The rules are transformers' own. Three of the functions used here are not exported by it; tests/test_models.py holds
+The rules are transformers' own. Three of the functions used here are not exported by it; tests hold
 them to what `from_pretrained` and `save_pretrained` do.
 """
 

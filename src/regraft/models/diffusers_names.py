@@ -1,7 +1,7 @@
 """How a diffusion model's original names become diffusers', found by passing row numbers through its converters.
 
 regraft keeps no table of its own. The converters only rename, slice, join and transpose, so the numbers that come out
-say where each row went. They are not all public; tests/test_diffusion.py holds them to what diffusers' loaders do.
+say where each row went. They are not all public; tests hold them to what diffusers' loaders do.
 """
 
 import inspect

@@ -1,1 +1,1 @@
-"""`regraft quantize`: rounding a model's weights, and writing them as GGUF or as compressed-tensors."""
+"""`regraft quantize`: choosing each tensor's type, and how its weights are rounded."""

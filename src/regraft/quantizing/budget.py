@@ -11,14 +11,14 @@ from itertools import accumulate
 import numpy as np
 
 from regraft import wording
+from regraft.encoding.encoders import ENCODERS, Encoder, sample_rows
 from regraft.engine import progress
 from regraft.engine.job import Job
 from regraft.errors import RegraftError
+from regraft.exporting.export import Export, Types
+from regraft.exporting.gguf import mixes
 from regraft.formats.gguf.file import TensorType
-from regraft.quantizing import mixes
-from regraft.quantizing.encoders import ENCODERS, Encoder, sample_rows
-from regraft.quantizing.export import Export, Types
-from regraft.quantizing.text import Unquantised
+from regraft.quantizing.text import Unquantized
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Value
 
@@ -52,15 +52,15 @@ def spare_bytes(export: Export, types: Types, choices: Mapping[str, Sequence[str
     return budget - size
 
 
-def types_by_effect(unquantised: Unquantised, choices: Mapping[str, Sequence[str]], spare: int) -> dict[str, str]:
-    export, narrowest = unquantised.export, {name: kinds[0] for name, kinds in choices.items()}
-    sums = accumulate((batch.tokens for batch in unquantised.fitted), initial=0)
-    reference = unquantised.predictions(
-        [batch for batch, before in zip(unquantised.fitted, sums, strict=False) if before < _PROBE_TOKENS]
+def types_by_effect(unquantized: Unquantized, choices: Mapping[str, Sequence[str]], spare: int) -> dict[str, str]:
+    export, narrowest = unquantized.export, {name: kinds[0] for name, kinds in choices.items()}
+    sums = accumulate((batch.tokens for batch in unquantized.fitted), initial=0)
+    reference = unquantized.predictions(
+        [batch for batch, before in zip(unquantized.fitted, sums, strict=False) if before < _PROBE_TOKENS]
     )
 
     def divergence(names: Sequence[str]) -> float:
-        return unquantised.divergence(
+        return unquantized.divergence(
             reference, narrowest, {name: export.encode(name, narrowest[name]) for name in names}, None
         )
 
@@ -69,7 +69,7 @@ def types_by_effect(unquantised: Unquantised, choices: Mapping[str, Sequence[str
         name: Job(_relative_errors, (export.weights[name], tuple(ENCODERS[kind] for kind in kinds)), 1)
         for name, kinds in choices.items()
     }
-    errors = unquantised.work.runner.run_keyed("Trying the types", jobs)
+    errors = unquantized.work.runner.run_keyed("Trying the types", jobs)
     options = {
         name: [
             (TensorType(kind, export.routes[name].shape).spec.nbytes, effects[name] * error)

@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from regraft.encoding import kernels
+from regraft.encoding.encoders import Encoder, Grid, packed
 from regraft.engine.job import Job
 from regraft.engine.writer import Tallies
+from regraft.exporting.export import Export
 from regraft.formats.gguf.routes import Route, indexes_of
 from regraft.models.running.examples import Batch
 from regraft.models.running.model import RunningModel
 from regraft.models.running.moments import Moment, input_moments
 from regraft.models.view import ModelView
-from regraft.quantizing import kernels
-from regraft.quantizing.encoders import Encoder, Grid, packed
-from regraft.quantizing.export import Export
 from regraft.tensors.arrays import Singles, read_singles
 from regraft.tensors.derived import spill
 from regraft.tensors.reader import Reader

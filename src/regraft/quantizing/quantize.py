@@ -8,20 +8,20 @@ from typing import Any
 import gguf
 
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.dequantise import dequantised, is_gguf
+from regraft.checkpoint.dequantize import dequantized, is_gguf
 from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.gguf import GgufModel
 from regraft.data.text import TextFile
+from regraft.encoding.encoders import ENERGY, ERROR
 from regraft.engine.writer import Tallies
+from regraft.exporting.export import Export, Types
+from regraft.exporting.gguf import mixes
+from regraft.exporting.gguf.export import GgufExport, gguf_export
+from regraft.exporting.gguf.mapping import declared_mapping
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
-from regraft.quantizing import mixes
-from regraft.quantizing.encoders import ENERGY, ERROR
-from regraft.quantizing.export import Export, Types
-from regraft.quantizing.mapping import declared_mapping
 from regraft.quantizing.results import COMPRESSED_TENSORS, HeldOut, QuantizedTensor, QuantizeResult
 from regraft.quantizing.survival import made_from_codes, widened
-from regraft.quantizing.to_gguf import GgufExport, gguf_export
 from regraft.tensors.spec import main_dtype
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
@@ -41,7 +41,7 @@ class QuantizeRequest:
     shard_size: int
     template: GgufModel | None
     base: Model | None
-    """What the model was made from: the template's source, or weights that were quantised already."""
+    """What the model was made from: the template's source, or weights that were quantized already."""
 
 
 def quantize_model(
@@ -51,7 +51,7 @@ def quantize_model(
     work.use_torch_for(checkpoint.tensors.values())
     export, types = _export_of(work, model, checkpoint, request)
     surviving: dict[str, float] = {}
-    if coded := _quantised_origin(work, model, request.base):
+    if coded := _quantized_origin(work, model, request.base):
         types, surviving = widened(work, export, coded, types)
     elif any(map(export.encoder_of, types.values())):
         work.warnings += made_from_codes(model.base)
@@ -63,7 +63,7 @@ def quantize_model(
         stored = _nearest(export, types) | _copied(model, export, types)
 
     plan = export.plan(types, stored)
-    work.require_memory("Quantising", plan.need)
+    work.require_memory("Quantizing", plan.need)
     written = None if work.dry_run else work.write(plan)
     tallies |= written.tallies if written else {}
     tensors = [
@@ -96,7 +96,7 @@ def quantize_model(
 def _export_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: QuantizeRequest) -> tuple[Export, Types]:
     if request.to and request.to in COMPRESSED_TENSORS:
         work.use_torch()
-        from regraft.quantizing.to_compressed_tensors import compressed_export
+        from regraft.exporting.compressed_tensors import compressed_export
 
         stated = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
         dtype = (
@@ -112,7 +112,7 @@ def _export_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: Q
     if template is None:
         mapping = declared_mapping(work, checkpoint)
     else:
-        from regraft.quantizing.like import mapping_like, types_like
+        from regraft.exporting.gguf.like import mapping_like, types_like
 
         base = work.load(request.base) if request.base else model.base if model.adapters else None
         mapping = mapping_like(work, checkpoint, base, template)
@@ -128,13 +128,13 @@ def _export_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: Q
     return gguf_export(work, checkpoint, mapping, file_type, template.fields if template else {}), types
 
 
-def _quantised_origin(work: Workspace, model: Model, base: Model | None) -> Checkpoint | None:
-    """The dequantised weights that the model is a change to. A recipe's are those of its first such parent."""
+def _quantized_origin(work: Workspace, model: Model, base: Model | None) -> Checkpoint | None:
+    """The dequantized weights that the model is a change to. A recipe's are those of its first such parent."""
     if base and base.sources[0].decoded:
         return work.load(base)
     source = next((source for source in model.base.sources if source.decoded), None)
     if source and model.is_merge:
-        return dequantised(open_checkpoint(source.location), in_fp32=True)
+        return dequantized(open_checkpoint(source.location), in_fp32=True)
     return model.base if source else None
 
 
@@ -156,11 +156,11 @@ def _with_text(
         if work.dry_run:
             types = {**types, **{name: kinds[0] for name, kinds in choices.items()}}
             return types, _nearest(export, types), {}, None
-        unquantised = text.unquantised_on(work, export, running, request.text, request.max_tokens)
+        unquantized = text.unquantized_on(work, export, running, request.text, request.max_tokens)
         if choices:
-            types = {**types, **budget.types_by_effect(unquantised, choices, spare)}
+            types = {**types, **budget.types_by_effect(unquantized, choices, spare)}
         copied = _copied(model, export, types)
-        return types, *text.fit(unquantised, types, _nearest(export, types) | copied, copied)
+        return types, *text.fit(unquantized, types, _nearest(export, types) | copied, copied)
 
 
 def _nearest(export: Export, types: Types) -> dict[str, Value]:

@@ -17,11 +17,11 @@ class QuantizedTensor(Record):
     error: float | None = None
     """The norm of what rounding changed, over that of the weights. A dry run has none."""
     surviving: float | None = None
-    """Where dequantised weights were changed: the share of that change that rounding keeps."""
+    """Where dequantized weights were changed: the share of that change that rounding keeps."""
 
 
 class HeldOut(Record):
-    """The mean KL divergence from the unquantised model, on text that nothing was fitted to."""
+    """The mean KL divergence from the unquantized model, on text that nothing was fitted to."""
 
     kl: float
     nearest_kl: float

@@ -1,6 +1,6 @@
-"""How much of a change to dequantised weights is left once they are rounded again.
+"""How much of a change to dequantized weights is left once they are rounded again.
 
-Dequantised weights sit on their type's grid, so a change that is smaller than a step rounds straight back.
+Dequantized weights sit on their type's grid, so a change that is smaller than a step rounds straight back.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,21 +10,21 @@ import numpy as np
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.encoding.encoders import Encoder, sample_rows
 from regraft.engine.job import Job
 from regraft.errors import RegraftError
+from regraft.exporting.export import Export, Types
 from regraft.formats.receipt import read_receipt
-from regraft.quantizing.encoders import Encoder, sample_rows
-from regraft.quantizing.export import Export, Types
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
 _ENOUGH = 0.9
-_REMEDY = "Add the change to the unquantised weights instead"
+_REMEDY = "Add the change to the unquantized weights instead"
 
 
 def widened(work: Workspace, export: Export, base: Checkpoint, types: Types) -> tuple[Types, dict[str, float]]:
-    """Types in which the model's change from its dequantised `base` survives, and the share that does in each."""
+    """Types in which the model's change from its dequantized `base` survives, and the share that does in each."""
     jobs, choices = {}, {}
     for name, route in export.routes.items():
         if export.encoder_of(types[name]) and _has_changed(route.sources, export.checkpoint, base):
@@ -36,11 +36,11 @@ def widened(work: Workspace, export: Export, base: Checkpoint, types: Types) -> 
         return types, {name: tried[0] for name, tried in shares.items()}
     share = wording.percent(max(float(np.mean([shares[name][0] for name in lost])), 0))
     cause = (
-        f"{base.label} is quantised, and only {share} of the change to {wording.count(len(lost), 'tensor')} "
+        f"{base.label} is quantized, and only {share} of the change to {wording.count(len(lost), 'tensor')} "
         "would survive being rounded again"
     )
     if any(tried[-1] < _ENOUGH for tried in shares.values()):
-        raise RegraftError(f"{cause}. {_REMEDY}, or write them unquantised with `regraft apply`.")
+        raise RegraftError(f"{cause}. {_REMEDY}, or write them unquantized with `regraft apply`.")
     wider = {name: choices[name][len(shares[name]) - 1] for name in lost}
     work.warnings.append(
         f"{cause}, so they are stored as {' or '.join(sorted(set(wider.values())))}. {_REMEDY}, for a smaller file."
@@ -49,12 +49,12 @@ def widened(work: Workspace, export: Export, base: Checkpoint, types: Types) -> 
 
 
 def made_from_codes(checkpoint: Checkpoint) -> Iterator[str]:
-    """A warning for a model whose receipt shows it to be a change to dequantised weights, which are not at hand."""
+    """A warning for a model whose receipt shows it to be a change to dequantized weights, which are not at hand."""
     with suppress(RegraftError):
         receipt = read_receipt(checkpoint.sources[0].location.folder, checkpoint.label)
         if len(receipt.inputs) > 1 and (coded := [one.source for one in receipt.inputs if one.decoded]):
             yield (
-                f"{checkpoint.label} was made from quantised weights ({wording.listing(coded)}). In the same type, "
+                f"{checkpoint.label} was made from quantized weights ({wording.listing(coded)}). In the same type, "
                 f"a small change to those rounds straight back. {_REMEDY}. "
                 f"With --base {coded[0]}, regraft measures what survives, and widens the tensors that need it."
             )

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from regraft.data.text import TextFile
 from regraft.engine.writer import Tallies
+from regraft.exporting.export import Export, Types
 from regraft.models.running.examples import Batch
 from regraft.models.running.generation import sample_text
 from regraft.models.running.kl import SavedPrediction, save_predictions, score
 from regraft.models.running.model import RunningModel, open_running
 from regraft.models.running.moments import moment_bytes
-from regraft.quantizing.export import Export, Types
 from regraft.quantizing.gptq import feedback_bytes, rounded_with_feedback
 from regraft.quantizing.results import LEAST_TOKENS, HeldOut
 from regraft.tensors.value import Value
@@ -21,8 +21,8 @@ _MOST_HELD_OUT_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class Unquantised:
-    """The unquantised model, running, and its text."""
+class Unquantized:
+    """The unquantized model, running, and its text."""
 
     work: Workspace
     export: Export
@@ -31,7 +31,7 @@ class Unquantised:
     held_out: list[Batch]
 
     def predictions(self, batches: list[Batch]) -> list[SavedPrediction]:
-        """Those of the unquantised model."""
+        """Those of the unquantized model."""
         self.model.load(self.export.checkpoint)
         return save_predictions(self.model.predict(batches, "Running the model"), self.work.scratch)
 
@@ -62,37 +62,37 @@ def open_model(work: Workspace, export: Export, text: TextFile | None, max_token
     return model
 
 
-def unquantised_on(
+def unquantized_on(
     work: Workspace, export: Export, model: RunningModel, text: TextFile | None, max_tokens: int
-) -> Unquantised:
+) -> Unquantized:
     sample = sample_text(model, text, least=LEAST_TOKENS, most=max_tokens, seed=work.seed, fewest_passages=4)
     work.notes += sample.notes
     work.warnings += model.warnings
     count = max(len(sample.passages) * min(max_tokens // _HELD_OUT_EVERY, _MOST_HELD_OUT_TOKENS) // max_tokens, 1)
-    return Unquantised(
+    return Unquantized(
         work, export, model, model.batches(sample.passages[count:]), model.batches(sample.passages[:count])
     )
 
 
 def fit(
-    unquantised: Unquantised, types: Types, nearest: Mapping[str, Value], exact: Collection[str]
+    unquantized: Unquantized, types: Types, nearest: Mapping[str, Value], exact: Collection[str]
 ) -> tuple[dict[str, Value], Tallies, HeldOut]:
     """The tensors to store and the errors of those that were fitted. The `exact` ones need no fitting."""
-    export, reference = unquantised.export, unquantised.predictions(unquantised.held_out)
+    export, reference = unquantized.export, unquantized.predictions(unquantized.held_out)
     encoders = {name: encoder for name in nearest if name not in exact and (encoder := export.encoder_of(types[name]))}
     fitted, tallies = (
-        rounded_with_feedback(unquantised.work, unquantised.model, unquantised.fitted, export, encoders)
+        rounded_with_feedback(unquantized.work, unquantized.model, unquantized.fitted, export, encoders)
         if encoders
         else ({}, {})
     )
     stored = {**nearest, **fitted}
-    kl = nearest_kl = unquantised.divergence(reference, types, nearest, "Measuring plain rounding")
-    if fitted and (kl := unquantised.divergence(reference, types, stored, "Measuring the fit")) >= nearest_kl:
-        unquantised.work.notes.append(
+    kl = nearest_kl = unquantized.divergence(reference, types, nearest, "Measuring plain rounding")
+    if fitted and (kl := unquantized.divergence(reference, types, stored, "Measuring the fit")) >= nearest_kl:
+        unquantized.work.notes.append(
             f"The fit did no better on held-out text (KL {kl:.2g}), so plain rounding was kept."
         )
         stored, tallies, kl = dict(nearest), {}, nearest_kl
     tokens, fitted_tokens = (
-        sum(batch.tokens for batch in batches) for batches in (unquantised.held_out, unquantised.fitted)
+        sum(batch.tokens for batch in batches) for batches in (unquantized.held_out, unquantized.fitted)
     )
     return stored, tallies, HeldOut(kl=kl, nearest_kl=nearest_kl, tokens=tokens, fitted_tokens=fitted_tokens)

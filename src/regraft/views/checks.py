@@ -31,7 +31,7 @@ def show_inspect(result: InspectResult) -> Iterator[RenderableType]:
     rows = [
         ("tensors", f"{len(result.tensors):,}"),
         ("dtypes", ", ".join(shares if len(shares) > 1 else result.dtypes)),
-        ("quantised", result.quantisation),
+        ("quantized", result.quantization),
         ("ties", result.tied_embedding and f"the head is tied to {result.tied_embedding}"),
         ("weights", f"{wording.size(stored)} in {wording.listing(shard.name for shard in result.shards)}"),
         ("side files", wording.listing(result.files, 10)),

@@ -134,7 +134,7 @@ def open_new_tokens(
 
 
 def donor_tables(donor: Checkpoint) -> dict[str, Value]:
-    """The donor's embedding, then its head if it has one. Quantised codes are of no use."""
+    """The donor's embedding, then its head if it has one. Quantized codes are of no use."""
     names = [table.name for table in token_tables(donor) if table.role != "other"]
     return {name: donor.tensors[name] for name in names if donor.tensors[name].spec.is_float}
 

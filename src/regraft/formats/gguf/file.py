@@ -16,7 +16,7 @@ from gguf import GGMLQuantizationType, GGUFValueType
 
 from regraft.errors import DamagedFileError, RegraftError
 from regraft.formats.container import Container, FileLayout, WeightsFile, refuse_other_contents, require_size
-from regraft.formats.quantised import Decoded
+from regraft.formats.quantized import Decoded
 from regraft.tensors.arrays import Singles
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from regraft.adapters.peft import hub_name
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.dequantise import quantisation_of
+from regraft.checkpoint.dequantize import quantization_of
 from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.locations import cached
 from regraft.checkpoint.settings import settings_to_bind
@@ -20,7 +20,7 @@ from regraft.engine.job import Job
 from regraft.errors import RegraftError
 from regraft.formats.fingerprint import Fingerprint
 from regraft.formats.sidecar import Binding
-from regraft.lora.live.inventory import Inventory, base_tensors, is_quantised
+from regraft.lora.live.inventory import Inventory, base_tensors, is_quantized
 from regraft.models import identity
 from regraft.models.classes import twin_of
 from regraft.models.view import ModelView, view_of
@@ -45,7 +45,7 @@ class LiveBase:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        """In a live model, a tensor that the class does not know still counts: a quantised weight's scales, say."""
+        """In a live model, a tensor that the class does not know still counts: a quantized weight's scales, say."""
         return table_of(self.runner, self.view.as_saved() | dict(self.view.unknown))
 
     @property
@@ -61,7 +61,7 @@ class LiveBase:
         return hub_name(self._origin.checkpoint) if self._origin else None
 
     def binding(self, label: str | None, replaced: Collection[str]) -> Binding:
-        states = (getattr(self.tensors[name], "quant_state", None) for name in sorted(self._quantised))
+        states = (getattr(self.tensors[name], "quant_state", None) for name in sorted(self._quantized))
         dtype: Any = next((str(state.dtype).removeprefix("torch.") for state in states if state), None)
         return Binding(
             fingerprint=self.fingerprint,
@@ -75,10 +75,10 @@ class LiveBase:
 
     @property
     def loaded_as(self) -> str:
-        if not self._quantised:
+        if not self._quantized:
             return main_dtype(value.spec for value in self.view.tensors.values())
         settings = getattr(getattr(self.model, "config", None), "quantization_config", None)
-        method = getattr(settings, "quant_method", "quantised")
+        method = getattr(settings, "quant_method", "quantized")
         kind = settings.quantization_method() if hasattr(settings, "quantization_method") else None  # type: ignore[union-attr]
         return " ".join(filter(None, [getattr(method, "value", method), kind]))
 
@@ -87,11 +87,11 @@ class LiveBase:
         if self._origin is None:
             return None
         stored = self._origin.tensors
-        names = [name for name in self.view.tensors if name in stored and name not in (*replaced, *self._quantised)]
+        names = [name for name in self.view.tensors if name in stored and name not in (*replaced, *self._quantized)]
         is_narrower = any(
             self.view.tensors[name].spec.dtype not in (stored[name].spec.dtype, "float32", "float64") for name in names
         )
-        if not (is_narrower or self._quantised) or any(self._unlike_origin(names)):
+        if not (is_narrower or self._quantized) or any(self._unlike_origin(names)):
             return None
         original = identity.fingerprint(self.runner, self._origin)
         return None if original == self.fingerprint else original
@@ -103,7 +103,7 @@ class LiveBase:
             name
             for name, value in self.view.tensors.items()
             if owner_of(name) in (architecture.embedding, architecture.head)
-            and name not in self._quantised
+            and name not in self._quantized
             and name in stored
             and stored[name].spec.shape != value.spec.shape
         ]
@@ -117,15 +117,15 @@ class LiveBase:
         return [name for name in buffers if owner_of(name) in map(owner_of, counters)]
 
     @cached_property
-    def _quantised(self) -> set[str]:
-        return {name for name, one in self.tensors.items() if isinstance(one, nn.Parameter) and is_quantised(one)}
+    def _quantized(self) -> set[str]:
+        return {name for name, one in self.tensors.items() if isinstance(one, nn.Parameter) and is_quantized(one)}
 
     @cached_property
     def _origin(self) -> ModelView | None:
         """The checkpoint that the model says it came from, if that is on this machine. Nothing is downloaded."""
         with suppress(RegraftError, OSError):
             commit = getattr(getattr(self.model, "config", None), "_commit_hash", None)
-            if (location := cached(self.source, commit)) and not quantisation_of(stored := open_checkpoint(location)):
+            if (location := cached(self.source, commit)) and not quantization_of(stored := open_checkpoint(location)):
                 return view_of(self.runner, stored, self.view.architecture)
         return None
 
@@ -137,7 +137,7 @@ class LiveBase:
 
 
 def _is_loaded_from(reader: Reader, stored: Value, live: Value) -> bool:
-    """QLoRA loads what it does not quantise in half precision, and may widen it again."""
+    """QLoRA loads what it does not quantize in half precision, and may widen it again."""
     for dtype in dict.fromkeys((live.spec.dtype, "bfloat16", "float16")):
         with suppress(RegraftError):  # An overflow only means that this was not the dtype.
             if same_values(reader, cast(stored, dtype, "") if live.spec.is_float else stored, live):

@@ -118,7 +118,7 @@ def layer_count(names: Collection[str]) -> int:
     return len({place.module for place in map(layer_of, names) if place and place.rest})
 
 
-def is_quantised(weight: Tensor) -> bool:
+def is_quantized(weight: Tensor) -> bool:
     return hasattr(weight, "quant_state") or not Spec.of(weight).is_float
 
 
@@ -173,13 +173,13 @@ def _targets(model: nn.Module, adapter: str) -> Iterator[AdapterTarget]:
             layer = module.get_base_layer()
             usual = "in_proj_weight" if isinstance(layer, nn.MultiheadAttention) else "weight"
             weight = getattr(layer, parameter or usual)
-            quantised = is_quantised(weight)
+            quantized = is_quantized(weight)
             dropout = dict(module.lora_dropout.items()).get(adapter)
             yield AdapterTarget(
                 name=".".join(filter(None, [unwrapped(without_wrappers(name)), parameter])),
                 rank=module.r[adapter],
                 scale=float(module.scaling[adapter]),
                 dropout=dropout.p if isinstance(dropout, torch.nn.Dropout) else 0.0,
-                base_shape=(module.out_features, module.in_features) if quantised else tuple(weight.shape),
-                base_dtype=type(weight).__name__ if quantised else Spec.of(weight).dtype,
+                base_shape=(module.out_features, module.in_features) if quantized else tuple(weight.shape),
+                base_dtype=type(weight).__name__ if quantized else Spec.of(weight).dtype,
             )

@@ -24,7 +24,7 @@ from regraft.tensors.value import Tiled, Value
 from regraft.workspace import Workspace
 
 IN_MLP = re.compile(r"(?P<mlp>.*\.layers\.\d+\.mlp)\.(?P<rest>.+)")
-_SILENT_WIDTH = 256  # Any width would do for an expert of zeros, but runtimes split and quantise in such blocks.
+_SILENT_WIDTH = 256  # Any width would do for an expert of zeros, but runtimes split and quantize in such blocks.
 
 
 class MoeFamily(NamedTuple):

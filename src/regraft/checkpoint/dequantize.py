@@ -1,0 +1,121 @@
+"""Telling that a checkpoint is quantized, and opening it as the ordinary model that its codes stand for."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from regraft import wording
+from regraft.checkpoint import sidefiles
+from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import text_section
+from regraft.checkpoint.folders import GGUF_SUFFIX
+from regraft.errors import RegraftError, refuse_if
+from regraft.formats.jsonfiles import Json
+from regraft.formats.quantized_layouts import METHODS, CodedTensors, decode_weights, scheme_shown_by, unknown_format
+from regraft.tensors.arrays import transposed
+from regraft.tensors.spec import main_dtype
+
+CONFIG_KEYS = ("quantization_config", "quantization", "compression_config")
+_GPTQ_CONFIG = "quantize_config.json"
+_STALE_FILES = ("hf_quant_config.json", "quantization_config.json", "quant_config.json", _GPTQ_CONFIG)
+# The classes of these types hold these weights as (inputs, outputs), but quantizers store them as linear layers.
+_CONV1D_TYPES = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"}
+_CONV1D_WEIGHT = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc2?)\.weight$")
+
+
+def settings_of(config: Json) -> Json | None:
+    stated = (section.get(key) for section in (config, text_section(config)) for key in CONFIG_KEYS)
+    return next((settings for settings in stated if settings and isinstance(settings, dict)), None)
+
+
+def is_gguf(checkpoint: Checkpoint) -> bool:
+    """Whether it was read from a GGUF file."""
+    return any(name.endswith(GGUF_SUFFIX) for source in checkpoint.sources[:1] for name in source.weights)
+
+
+def quantization_of(checkpoint: Checkpoint) -> str | None:
+    """The name of the scheme, if the tensors are codes."""
+    if is_gguf(checkpoint):
+        from regraft.checkpoint.gguf import GgufModel
+
+        return GgufModel.of(checkpoint).scheme
+    shown = scheme_shown_by(checkpoint.tensors)
+    if settings := _settings(checkpoint):
+        return str(settings.get("quant_method") or shown or "an unnamed scheme")
+    coded = (name for name, value in checkpoint.tensors.items() if name.endswith(".weight") and not value.spec.is_float)
+    return shown or next((f"{name} holds integers" for name in coded), None)
+
+
+def dequantized(checkpoint: Checkpoint, *, in_fp32: bool = False) -> Checkpoint:
+    """Weights decode to the model's own dtype, as they do when it runs, unless they are wanted `in_fp32`."""
+    if is_gguf(checkpoint):
+        from regraft.checkpoint.gguf import as_model
+
+        return as_model(checkpoint)
+    if (scheme := quantization_of(checkpoint)) is None:
+        return checkpoint
+    label, settings = checkpoint.label, _settings(checkpoint)
+    if stored_as := unknown_format(settings):
+        raise _refusal(label, f"{scheme}, {stored_as}")
+    if scheme.lower() not in METHODS or settings.get("transform_config"):
+        raise _refusal(label, scheme)
+    coded = CodedTensors(checkpoint.tensors, settings, "float32" if in_fp32 else _own_dtype(checkpoint), label)
+    weights, problems = decode_weights(coded)
+    refuse_if(problems, f"{label} is quantized ({scheme}), and cannot be decoded")
+    if _has_conv1d(checkpoint):
+        weights |= {name: transposed(value) for name, value in weights.items() if _CONV1D_WEIGHT.search(name)}
+
+    tensors = {name: value for name, value in checkpoint.tensors.items() if name not in coded.used} | weights
+    (source,) = checkpoint.sources
+    used = {checkpoint.tensors[name] for name in coded.used}
+    plain = replace(
+        checkpoint,
+        tensors=wording.in_natural_order(tensors),
+        files={name: content for name, content in checkpoint.files.items() if name not in _STALE_FILES},
+        sources=(replace(source, decoded=frozenset(name for name, value in source.named if value in used)),),
+        notes=(*checkpoint.notes, f"Dequantized {wording.count(len(weights), 'tensor')} of {label} ({scheme})."),
+    ).with_config(_without_settings(checkpoint.config))
+    if remaining := quantization_of(plain):
+        raise _refusal(label, f"{scheme}, {remaining}" if remaining.lower() != scheme.lower() else scheme)
+    return plain
+
+
+def _refusal(label: str, scheme: str) -> RegraftError:
+    return RegraftError(
+        f"{label} is quantized ({scheme}) in a form that regraft does not decode. It reads FP8, MXFP4, GPTQ, AWQ, "
+        "integer compressed-tensors, and bitsandbytes' 4 and 8 bits. Use the model's unquantized release."
+    )
+
+
+def _settings(checkpoint: Checkpoint) -> Json:
+    if settings := settings_of(checkpoint.config):
+        return settings
+    is_early_gptq = _GPTQ_CONFIG in checkpoint.files and any(name.endswith(".qweight") for name in checkpoint.tensors)
+    return {"quant_method": "gptq"} | checkpoint.json(_GPTQ_CONFIG) if is_early_gptq else {}
+
+
+def _own_dtype(checkpoint: Checkpoint) -> str:
+    weights = (value.spec for name, value in checkpoint.root_tensors.items() if name.endswith(".weight"))
+    floats = [spec for spec in weights if spec.is_float]
+    return main_dtype(floats) if floats else "bfloat16"
+
+
+def _has_conv1d(checkpoint: Checkpoint) -> bool:
+    code = sidefiles.select(checkpoint.files, sidefiles.CODE).values()
+    is_stock = not _CONV1D_TYPES.isdisjoint(_model_types(checkpoint.config))
+    return is_stock or any(b"= Conv1D(" in sidefiles.read_bytes(content) for content in code)
+
+
+def _model_types(config: Json) -> Iterator[str]:
+    yield str(config.get("model_type"))
+    for section in config.values():
+        if isinstance(section, dict):
+            yield from _model_types(section)
+
+
+def _without_settings(config: Json) -> Json:
+    return {
+        key: _without_settings(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in (*CONFIG_KEYS, "_pre_quantization_dtype")
+    }

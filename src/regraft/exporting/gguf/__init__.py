@@ -1,0 +1,1 @@
+"""Writing a model or an adapter as GGUF."""

@@ -1,0 +1,360 @@
+"""Rounding: the encoders, error feedback, budgets, and the outputs for vLLM and transformers."""
+
+import itertools
+import json
+import random
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+
+import regraft
+from regraft import RegraftError
+from regraft.encoding.encoders import ENCODERS, Float8Rows, Int4Groups
+from regraft.quantizing.budget import allocate, effects_of
+from regraft.quantizing.gptq import Feedback
+from support import ggufs, tiny, vocabs
+from support.cli import run
+from support.weights import WIDE, heavy_tailed
+
+
+def decoded(name, data, shape):
+    return gguf.dequantize(data.reshape(shape[0], -1), gguf.GGMLQuantizationType[name])
+
+
+@pytest.fixture
+def model(tmp_path):
+    return ggufs.save(ggufs.build("llama3"), tmp_path / "model")
+
+
+@pytest.fixture
+def text(tmp_path):
+    chooser = random.Random(0)
+    return tiny.write_rows(
+        tmp_path / "text.jsonl", [" ".join(chooser.choices(vocabs.OLD_WORDS, k=40)) for _ in range(40)]
+    )
+
+
+def divergence(reference, other, ids):
+    with torch.no_grad():
+        wanted, given = (side(ids).logits.float().log_softmax(-1) for side in (reference, other))
+    return (wanted.exp() * (wanted - given)).sum(-1).mean().item()
+
+
+class TestEncoders:
+    @pytest.mark.parametrize("name", ENCODERS)
+    def test_the_gguf_package_decodes_the_values_that_were_chosen(self, name):
+        weights, encoder = heavy_tailed(), ENCODERS[name]
+        weights[0], weights[1], weights[2], weights[3, 1:], weights[4] = 0, 0.5, -0.5, 0, 1e-20
+        weights[5], weights[6, :32] = np.abs(weights[5]), 300
+        for importance in (None, np.linspace(1e-4, 1, 512, dtype=np.float32)):
+            grid = encoder.fit(weights, importance)
+            codes = grid.nearest(weights)
+            values = decoded(name, encoder.pack(codes, grid), weights.shape)
+            np.testing.assert_allclose(values, grid.values(codes), rtol=1e-6, atol=1e-8)
+            np.testing.assert_allclose(values[:5], weights[:5], rtol=0.01, atol=1e-4)
+            bits = int(name[1])
+            assert np.linalg.norm(values[7:] - weights[7:]) < 1.8 * 2.0**-bits * np.linalg.norm(weights[7:])
+
+    def test_q8_0_has_ggmls_bytes(self):
+        weights, encoder = torch.from_numpy(heavy_tailed(400)).bfloat16().float().numpy(), ENCODERS["Q8_0"]
+        grid = encoder.fit(weights)
+        assert (
+            encoder.pack(grid.nearest(weights), grid).tobytes()
+            == gguf.quantize(weights, gguf.GGMLQuantizationType.Q8_0).tobytes()
+        )
+
+    @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1"])
+    def test_the_search_beats_ggmls_plain_scales(self, name):
+        weights = heavy_tailed()
+        theirs = decoded(name, gguf.quantize(weights, gguf.GGMLQuantizationType[name]), weights.shape)
+        assert np.linalg.norm(ENCODERS[name].rounded(weights) - weights) < 0.98 * np.linalg.norm(theirs - weights)
+
+    def test_fp8_codes_are_torchs(self):
+        weights, encoder = heavy_tailed() * np.logspace(-6, 0, 512, dtype=np.float32), Float8Rows("fp8", "float32")
+        grid = encoder.fit(weights)
+        expected = torch.from_numpy(weights * (1 / grid.steps)[:, None]).to(torch.float8_e4m3fn).view(torch.uint8)
+        assert np.array_equal(encoder.pack(grid.nearest(weights), grid)[:, :512], expected)
+
+    @pytest.mark.parametrize(
+        "encoder", [ENCODERS["Q4_K"], ENCODERS["Q5_0"], Int4Groups("w4a16", "float32", 128)], ids=str
+    )
+    def test_feedback_equals_gptq_as_published(self, encoder, monkeypatch):
+        monkeypatch.setattr("regraft.quantizing.gptq._RIDGE", 1e-3)  # The published method has next to none.
+        weights = heavy_tailed(8, 256)
+        inputs = tiny.noise(2000, 256) @ (torch.eye(256) + 0.2 * tiny.noise(257, 256)[1:])
+        feedback = Feedback.of(inputs.T @ inputs, len(inputs))
+        grid = encoder.fit(weights, feedback.importance)
+
+        whole = torch.eye(256, dtype=torch.float64) + feedback.shares.double().tril(-1)
+        damped = whole.T @ (torch.from_numpy(feedback.importance[feedback.order]).double()[:, None] * whole)
+        moment = (inputs.T @ inputs)[feedback.order][:, feedback.order].double()
+        apart = ~torch.eye(256, dtype=torch.bool)
+        torch.testing.assert_close((damped * moment[0, 1] / damped[0, 1])[apart], moment[apart], atol=0.5, rtol=1e-3)
+        inverse, moving, codes = damped.inverse().numpy(), weights.astype(np.float64), np.zeros_like(weights)
+        for turn, column in enumerate(feedback.order):
+            codes[:, column] = grid.nearest(moving.astype(np.float32))[:, column]
+            miss = moving[:, column] - grid.values(codes)[:, column]
+            moving[:, feedback.order] -= np.outer(miss / inverse[turn, turn], inverse[turn])
+            inverse = inverse - np.outer(inverse[:, turn], inverse[turn]) / inverse[turn, turn]
+        assert np.mean(feedback.round(weights, grid) == codes) > 0.99
+        fitted, plain = (
+            np.linalg.norm((values - weights) @ inputs.numpy().T)
+            for values in (grid.values(codes), encoder.rounded(weights))
+        )
+        assert fitted < 0.85 * plain
+
+    def test_inputs_that_the_text_leaves_idle_still_serve_other_text(self):
+        encoder, weights = ENCODERS["Q4_0"], heavy_tailed(64, 256)
+        inputs = tiny.noise(2000, 256) @ (torch.eye(256) + 0.2 * tiny.noise(257, 256)[1:])
+        inputs[:, ::4] *= 0.02
+        feedback = Feedback.of(inputs.T @ inputs, len(inputs))
+        grid = encoder.fit(weights, feedback.importance)
+        fitted, plain = (
+            np.linalg.norm((values - weights)[:, ::4])
+            for values in (grid.values(feedback.round(weights, grid)), encoder.rounded(weights))
+        )
+        assert fitted < 1.3 * plain
+
+
+def test_the_receipt_has_the_error_of_the_values_as_saved(tmp_path, out):
+    folder = ggufs.save(ggufs.build("qwen2", **WIDE, num_hidden_layers=3), tmp_path / "model")
+    regraft.quantize(folder, tmp_path / "whole", to="F32")
+    result = regraft.quantize(folder, out, to="Q4_K_M")
+    (_, types, rounded), whole = ggufs.read(out), ggufs.read(tmp_path / "whole")[2]
+    assert {name for name, kind in types.items() if kind == "Q6_K"} == {
+        "output.weight",
+        "blk.2.attn_v.weight",
+        "blk.2.ffn_down.weight",
+    }
+    assert (types["blk.0.attn_output.weight"], types["blk.0.attn_q.weight"]) == ("Q5_0", "Q4_K")
+    for tensor in result.tensors:
+        assert tensor.error == pytest.approx(
+            ((rounded[tensor.name] - whole[tensor.name]).norm() / whole[tensor.name].norm()).item(), rel=1e-3
+        )
+    assert result.size == sum(path.stat().st_size for path in out.iterdir() if path.name != "regraft.json")
+
+
+@pytest.mark.parametrize("with_text", [False, True])
+def test_the_bytes_do_not_depend_on_the_workers(model, text, tmp_path, with_text):
+    for workers in (1, 3):
+        regraft.quantize(model, tmp_path / str(workers), to="Q4_0", workers=workers, text=text if with_text else None)
+    assert (tmp_path / "1/model.gguf").read_bytes() == (tmp_path / "3/model.gguf").read_bytes()
+
+
+def test_a_dry_run_gives_the_size(model, out):
+    planned = regraft.quantize(model, out, to="Q5_K_M", text="self", dry_run=True)
+    assert not out.exists()
+    assert planned.size == regraft.quantize(model, out, to="Q5_K_M").size
+
+
+@pytest.mark.parametrize(
+    ("to", "value"), [("F16", 2e5), ("Q4_0", 1e7), ("Q8_0", 1e30), ("Q5_K_M", -1e30), ("Q4_0", torch.nan)]
+)
+def test_values_that_a_type_cannot_hold(model, out, to, value):
+    tiny.edit_tensors(model, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][3, 3].fill_(value))
+    with pytest.raises(RegraftError, match=r"blk\.1\.ffn_up\.weight reaches|up_proj\.weight .* NaN"):
+        regraft.quantize(model, out, to=to)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Say what to write"),
+        ({"to": "Q3_K_M"}, "must be one of Q4_0"),
+        ({"to": "fp8", "budget": "1GB"}, "does not go with --to fp8"),
+        ({"to": "w4a16", "like": "a.gguf"}, "does not go with --to w4a16"),
+        ({"to": "Q8_0", "base_as": "nf4"}, r"model\+ADAPTER"),
+        ({"budget": "10KB"}, r"needs --budget \d+(\.\d)?KB"),
+    ],
+)
+def test_options_that_make_no_sense(model, out, options, message):
+    with pytest.raises(RegraftError, match=message):
+        regraft.quantize(model, out, **options)
+
+
+class TestText:
+    @pytest.mark.parametrize("name", ["llama3", "mixtral", "gpt2"])
+    def test_the_fit_is_closer_on_other_text(self, name, text, tmp_path):
+        original = ggufs.build(name, initializer_range=0.1)
+        for matrix in (parameter for parameter in original.parameters() if parameter.ndim > 1):
+            matrix.data *= torch.logspace(-1, 0.3, matrix.shape[-2])[:, None]  # Trained layers' inputs are uneven too.
+        folder, divergences = ggufs.save(original, tmp_path / "model"), []
+        ids = torch.tensor(vocabs.byte_level()(" " + " ".join(vocabs.OLD_WORDS * 8)).input_ids).view(12, -1)
+        for options in ({}, {"text": text}):
+            result = regraft.quantize(folder, tmp_path / "out", to="Q4_0", overwrite=True, **options)
+            regraft.merge([tmp_path / "out"], tmp_path / "back", method="passthrough", overwrite=True)
+            divergences.append(divergence(original, tiny.load(tmp_path / "back"), ids))
+        assert divergences[1] < 0.9 * divergences[0]
+        assert result.held_out.kl < result.held_out.nearest_kl
+        assert all(tensor.error for tensor in result.tensors if tensor.type != "F32")
+
+    def test_a_fit_that_does_worse_is_not_kept(self, model, text, tmp_path, out, monkeypatch):
+        monkeypatch.setattr(Feedback, "round", lambda _, weights, grid: grid.nearest(0.7 * weights))
+        result = regraft.quantize(model, out, to="Q5_0", text=text)
+        assert "plain rounding was kept" in result.notes[-1]
+        assert result.tensors == regraft.quantize(model, tmp_path / "plain", to="Q5_0").tensors
+        assert (out / "model.gguf").read_bytes() == (tmp_path / "plain/model.gguf").read_bytes()
+
+    def test_the_model_can_write_its_own(self, model, out):
+        assert (
+            "held-out KL"
+            in run("quantize", model, "--to", "q4_0", "--text", "self", "--max-tokens", 900, "-o", out).stdout
+        )
+
+
+class TestBudget:
+    def test_bytes_go_where_they_matter(self, text, tmp_path, out):
+        original = ggufs.build("llama3")
+        original.model.layers[0].mlp.down_proj.weight.data *= 1e-3
+        folder = ggufs.save(original, tmp_path / "model")
+        fixed = regraft.quantize(folder, tmp_path / "fixed", to="Q5_0", text=text)
+        result = regraft.quantize(folder, out, budget=fixed.size, text=text)
+        assert 0.97 * fixed.size < result.size <= fixed.size
+        assert result.held_out.kl < fixed.held_out.kl
+        sizes = {tensor.name: tensor.size for tensor in result.tensors}
+        assert sizes["blk.0.ffn_down.weight"] < sizes["blk.1.ffn_down.weight"]
+
+    def test_halving_finds_the_one_tensor_that_matters(self):
+        names = [f"blk.{layer}.{kind}" for layer in range(32) for kind in "ab"]
+        effects = effects_of(names, lambda group: sum(100 if name == "blk.21.b" else 1 for name in group))
+        assert effects == dict.fromkeys(names, 1) | {"blk.21.b": 100}
+
+    def test_the_allocation_is_the_best_one(self):
+        options = {
+            name: [(bits, weight * 4.0**-bits) for bits in (4, 5, 6)]
+            for name, weight in zip("abcd", (1, 3, 20, 90), strict=True)
+        }
+        for spare in range(9):
+            fitting = [
+                picks for picks in itertools.product(*options.values()) if sum(size for size, _ in picks) <= 16 + spare
+            ]
+            chosen = [options[name][index] for name, index in allocate(options, spare).items()]
+            assert tuple(chosen) == min(fitting, key=lambda picks: sum(cost for _, cost in picks))
+
+
+class TestChangesToDequantizedWeights:
+    def adapter(self, folder, alpha):
+        return tiny.save(tiny.with_lora(ggufs.build("llama3"), target_modules=["q_proj"], lora_alpha=alpha), folder)
+
+    def test_a_small_change_widens_its_tensors_and_the_rest_are_copied(self, model, tmp_path, out):
+        regraft.quantize(model, tmp_path / "coded", to="Q4_0")
+        stack = f"{tmp_path / 'coded'}+{self.adapter(tmp_path / 'adapter', 0.5)}"
+        result = regraft.quantize(stack, out, to="Q4_0")
+        assert "of the change to 2 tensors would survive" in result.warnings[-1]
+        regraft.quantize(stack, tmp_path / "whole", to="F32")
+        old, new, wanted = (ggufs.read(tmp_path / name)[2] for name in ("coded", "out", "whole"))
+        for tensor in result.tensors:
+            change, kept = (side[tensor.name] - old[tensor.name] for side in (wanted, new))
+            if "attn_q" in tensor.name:
+                assert tensor.type != "Q4_0"
+                assert (kept * change).sum() / change.square().sum() == pytest.approx(1, abs=0.15)
+            else:
+                assert not kept.any()
+
+    def test_a_large_one_does_not(self, model, tmp_path, out):
+        regraft.quantize(model, tmp_path / "coded", to="Q8_0")
+        result = regraft.quantize(f"{tmp_path / 'coded'}+{self.adapter(tmp_path / 'adapter', 8)}", out, to="Q8_0")
+        assert [(tensor.type, round(tensor.surviving, 1)) for tensor in result.tensors if tensor.surviving] == [
+            ("Q8_0", 1)
+        ] * 2
+
+    def test_where_there_is_no_wider_type_it_is_refused(self, model, tmp_path, out):
+        regraft.quantize(model, tmp_path / "coded", to="w4a16")
+        with pytest.raises(RegraftError, match="Add the change to the unquantized weights"):
+            regraft.quantize(f"{tmp_path / 'coded'}+{self.adapter(tmp_path / 'adapter', 0.2)}", out, to="w4a16")
+
+    def test_a_model_that_was_made_from_codes_is_warned_of(self, model, tmp_path, out):
+        regraft.quantize(model, tmp_path / "coded", to="Q4_0")
+        regraft.apply(tmp_path / "coded", self.adapter(tmp_path / "adapter", 0.5), tmp_path / "merged")
+        assert "was made from quantized weights" in regraft.quantize(tmp_path / "merged", out, to="Q4_0").warnings[-1]
+        result = regraft.quantize(tmp_path / "merged", out, to="Q4_0", base=tmp_path / "coded", overwrite=True)
+        assert "of the change to 2 tensors would survive" in result.warnings[-1]
+        with pytest.raises(RegraftError, match="no use without --like"):
+            regraft.quantize(tmp_path / "merged", out, to="Q4_0", base=model, overwrite=True)
+
+    def test_a_recipe_is_measured_from_its_quantized_parent(self, model, tmp_path, out):
+        regraft.quantize(model, tmp_path / "coded", to="Q4_0")
+        parents = [
+            {"model": str(parent), "parameters": {"weight": weight}}
+            for parent, weight in ((tmp_path / "coded", 0.5), (model, 0.5))
+        ]
+        (tmp_path / "recipe.yaml").write_text(json.dumps({"merge_method": "linear", "models": parents}))
+        result = regraft.quantize(tmp_path / "recipe.yaml", out, to="Q4_0")
+        assert "would survive" in result.warnings[-1]
+        assert all(tensor.surviving >= 0.9 for tensor in result.tensors if tensor.type != "F32")
+
+
+class TestCompressedTensors:
+    @pytest.fixture(autouse=True)
+    def library(self):
+        pytest.importorskip("compressed_tensors")
+
+    @pytest.mark.parametrize("to", ["fp8", "w4a16"])
+    @pytest.mark.parametrize("name", ["llama3", "mixtral", "gpt-neox"])
+    def test_transformers_loads_it_and_gives_the_kl_of_the_receipt(self, name, to, tmp_path, out):
+        original, words = ggufs.build(name), " ".join(vocabs.OLD_WORDS[:50])
+        # The passages are all alike, so that the held-out ones are known.
+        text = tiny.write_rows(tmp_path / "text.jsonl", [words] * 16)
+        result = regraft.quantize(ggufs.save(original, tmp_path / "model"), out, to=to, text=text)
+        loaded, ids = tiny.load(out), torch.tensor([vocabs.byte_level()(f"<s>{words}").input_ids])
+        assert divergence(original, loaded, ids[:, :-1]) == pytest.approx(result.held_out.kl, rel=1e-2)
+        assert regraft.compare(tmp_path / "model", out, text=text).kl.value == pytest.approx(
+            result.held_out.kl, rel=1e-3
+        )
+        assert all("layers" in tensor.name and "gate.weight" not in tensor.name for tensor in result.tensors)
+        assert "lm_head" in tiny.read_json(out / "config.json")["quantization_config"]["ignore"]
+
+    def test_towers_and_odd_widths_stay_as_they_are(self, tmp_path, out):
+        original = tiny.build("llava").bfloat16()
+        result = regraft.quantize(tiny.save(original, tmp_path / "model"), out, to="W4A16")
+        assert {tensor.name.split(".")[0] for tensor in result.tensors} == {"language_model"}
+        assert "down_proj" in result.notes[0]
+        loaded = tiny.load(out, quantization_config=tf.CompressedTensorsConfig(dequantize=True))
+        same = {
+            name
+            for name, tensor in original.state_dict().items()
+            if torch.equal(loaded.state_dict()[name], tensor.float())
+        }
+        assert len(original.state_dict()) - len(same) == len(result.tensors) == 12
+
+    def test_a_model_without_linear_layers(self, tmp_path, out):
+        with pytest.raises(RegraftError, match="no linear layers"):
+            regraft.quantize(tiny.save(tiny.build("gpt2"), tmp_path / "model"), out, to="fp8")
+
+
+def test_a_recipe_is_merged_as_it_is_quantized(model, tmp_path, out):
+    other = ggufs.save(ggufs.build("llama3", seed=3), tmp_path / "other")
+    recipe = tmp_path / "recipe.yaml"
+    parents = [{"model": str(parent)} for parent in (model, other)]
+    recipe.write_text(
+        json.dumps({"merge_method": "slerp", "base_model": str(model), "models": parents, "parameters": {"t": 0.3}})
+    )
+    regraft.merge([recipe], tmp_path / "merged")
+    regraft.quantize(tmp_path / "merged", tmp_path / "stepwise", to="Q5_0")
+    regraft.quantize(recipe, out, to="Q5_0")
+    torch.testing.assert_close(ggufs.read(out)[2], ggufs.read(tmp_path / "stepwise")[2], atol=0, rtol=0)
+    assert regraft.verify(out, [recipe, model, other]).ok
+
+
+def test_a_qlora_goes_onto_the_base_as_it_was_trained(model, tmp_path, out):
+    adapter = tiny.save(tiny.with_lora(ggufs.build("llama3"), target_modules=["q_proj"]), tmp_path / "adapter")
+    regraft.apply(model, adapter, tmp_path / "merged", base_as="nf4")
+    regraft.quantize(tmp_path / "merged", tmp_path / "stepwise", to="Q8_0")
+    regraft.quantize(f"{model}+{adapter}", out, to="Q8_0", base_as="NF4")
+    torch.testing.assert_close(ggufs.read(out)[2], ggufs.read(tmp_path / "stepwise")[2], atol=0, rtol=0)
+
+
+def test_a_fine_tune_keeps_its_chat_template_through_extract_and_apply(tmp_path, out):
+    tokenizer = vocabs.donors()
+    tuned = ggufs.save(tiny.plant(ggufs.build("llama3"), "q_proj"), tmp_path / "tuned", tokenizer)
+    tokenizer.chat_template, tokenizer.eos_token = None, "<|begin|>"
+    base = ggufs.save(ggufs.build("llama3"), tmp_path / "base", tokenizer)
+    regraft.extract(base, tuned, tmp_path / "adapter")
+    regraft.apply(base, tmp_path / "adapter", tmp_path / "merged")
+    for source in (tmp_path / "merged", f"{base}+{tmp_path / 'adapter'}"):
+        assert regraft.quantize(source, out, to="Q8_0", overwrite=True).stop_tokens[0] == "<|end|>"
+        assert ggufs.read(out)[0]["tokenizer.chat_template"] == vocabs.TEMPLATE

@@ -1,0 +1,6 @@
+"""Builders and judges that several tests share."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+FROZEN = ROOT / "tests" / "frozen"

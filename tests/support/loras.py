@@ -1,0 +1,40 @@
+"""The kinds of LoRA that PEFT can train."""
+
+QV = {"target_modules": ["q_proj", "v_proj"]}
+BOTH_EXPERTS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+VARIANTS = {
+    "rslora": ("llama", QV | {"r": 16, "lora_alpha": 16, "use_rslora": True}),
+    "patterns": (
+        "llama",
+        QV | {"rank_pattern": {r"0\.self_attn\.q_proj": 2, "q_proj": 6}, "alpha_pattern": {"^model.layers.1.*": 3}},
+    ),
+    "regex targets": ("llama", {"target_modules": r".*\.1\..*_proj", "exclude_modules": ["k_proj"]}),
+    "chosen layers": ("llama", QV | {"layers_to_transform": [1]}),
+    "named layer list": ("llama", QV | {"layers_to_transform": 0, "layers_pattern": "layers"}),
+    "dora": ("llama", QV | {"use_dora": True}),
+    "dora on conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
+    "dora on convolutions": ("resnet", {"target_modules": ["convolution"], "use_dora": True}),
+    "dora on an embedding": ("llama", {"target_modules": ["embed_tokens"], "use_dora": True}),
+    "one-dimensional convolutions": ("wav2vec2", {"target_modules": r".*conv_layers.*\.conv"}),
+    "embedding and head": ("llama", {"target_modules": ["embed_tokens", "lm_head"]}),
+    "lora bias": ("qwen2-tied", QV | {"lora_bias": True}),
+    "biases of targets": ("qwen2-tied", QV | {"bias": "lora_only"}),
+    "all biases": ("gpt2", {"target_modules": ["c_attn"], "bias": "all"}),
+    "saved modules": ("llama", QV | {"modules_to_save": ["norm", "mlp", "lm_head"]}),
+    "saved batch norms": ("resnet", {"target_modules": ["convolution"], "modules_to_save": ["normalization"]}),
+    "token rows": ("llama", QV | {"trainable_token_indices": [9, 4, 30]}),
+    "token rows by module": ("llama", QV | {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [7, 6]}}),
+    "token rows, tied": ("qwen2-tied", QV | {"trainable_token_indices": [9, 4, 30]}),
+    "fused experts": ("mixtral", BOTH_EXPERTS),
+    "one fused parameter": ("mixtral", QV | {"target_parameters": ["down_proj"], "rank_pattern": {"down_proj": 2}}),
+    "transposed experts": ("gpt-oss", BOTH_EXPERTS),
+    "router": ("mixtral", {"target_modules": [], "target_parameters": ["gate.weight"]}),
+    "head of a tied pair": ("qwen2-tied", {"target_modules": ["lm_head"]}),
+    "embedding of a tied pair": ("qwen2-tied", {"target_modules": ["embed_tokens"]}),
+    "saved head of a tied pair": ("qwen2-tied", QV | {"modules_to_save": ["lm_head"]}),
+    "t5's tied head": ("t5", {"target_modules": ["q", "lm_head"]}),
+    "bert's tied decoder": ("bert", {"target_modules": ["decoder"]}),
+    "bart's tied head": ("bart", {"target_modules": ["lm_head"]}),
+    "kept tie": ("qwen2-tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "kept tie, saved": ("qwen2-tied", QV | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+}
