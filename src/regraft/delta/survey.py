@@ -101,8 +101,8 @@ def classify(architecture: Architecture, name: str, base: Value, tuned: Value) -
         return Kind.TABLE, Form.TRANSPOSED
     if module.layer is not None and (is_weight or name.endswith(".in_proj_weight")):
         is_head = owner == architecture.head or not (is_inner(name) or name.startswith(architecture.trunk))
-        return Kind.TABLE if is_head else Kind.LAYER, Form.TRANSPOSED if module.layer is Layer.CONV1D else Form.PLAIN
-    if len(shape) == 3 and min(shape) > 1 and module.holds_experts:
+        return Kind.TABLE if is_head else Kind.LAYER, Form.TRANSPOSED if module.transposed else Form.PLAIN
+    if name in architecture.expert_stacks:
         return Kind.LAYER, Form.EXPERTS_TRANSPOSED if module.transposed else Form.EXPERTS
     return Kind.TABLE if len(shape) == 2 and is_weight and is_inner(name) else Kind.OTHER, Form.PLAIN
 

@@ -9,10 +9,10 @@ from typing import Any
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import TIE_FLAG
 from regraft.checkpoint.diffusion import Network, networks_of
+from regraft.models import roles
 from regraft.models.configs import NoClass
 from regraft.models.conversions import Group, Renamed, Rules
 from regraft.models.modules import Layer, Module, describe_modules
-from regraft.models.roles import STALE_BUFFERS, USUAL_HEAD, embedding_of, is_named_as_embedding
 from regraft.tensors.names import is_in_component, names_tied_to, owner_of
 from regraft.tensors.spec import Spec
 
@@ -56,20 +56,26 @@ class Architecture:
         tensors = checkpoint.tensors if networks else checkpoint.root_tensors
         shapes = {name: value.spec.shape for name, value in tensors.items()}
         guess = _diffusion_layer if networks else _guess_layer
-        table = embedding_of(checkpoint) if "vocab_size" in checkpoint.config else None
+        table = roles.embedding_of(checkpoint) if "vocab_size" in checkpoint.config else None
         embedding = table.removesuffix(".weight") if table and table.endswith(".weight") and table in shapes else None
         ties = {}
         if embedding and checkpoint.config.get(TIE_FLAG):
-            ties[f"{USUAL_HEAD}.weight"] = f"{embedding}.weight"
-            shapes.setdefault(f"{USUAL_HEAD}.weight", shapes[f"{embedding}.weight"])
+            ties[f"{roles.USUAL_HEAD}.weight"] = f"{embedding}.weight"
+            shapes.setdefault(f"{roles.USUAL_HEAD}.weight", shapes[f"{embedding}.weight"])
         owned: dict[str, list[str]] = {}
         for name in shapes:
             *path, parameter = name.split(".")
             for depth in range(len(path) + 1):
                 owned.setdefault(".".join(path[:depth]), [])
             owned[".".join(path)].append(parameter)
+        conv1d = roles.conv1d_modules(checkpoint)
         modules = {
-            name: Module(guess(name, shapes), tuple(parameters), called=bool(name))
+            name: Module(
+                Layer.CONV1D if name in conv1d else guess(name, shapes),
+                tuple(parameters),
+                called=bool(name),
+                transposed=name in conv1d,
+            )
             for name, parameters in owned.items()
         }
         return cls(
@@ -77,7 +83,7 @@ class Architecture:
             modules,
             ties,
             embedding,
-            USUAL_HEAD if USUAL_HEAD in modules else None,
+            roles.USUAL_HEAD if roles.USUAL_HEAD in modules else None,
             unchecked=str(reason),
             networks=networks,
         )
@@ -91,6 +97,20 @@ class Architecture:
         """The prefix of everything but the task's head."""
         prefix = getattr(self.model, "base_model_prefix", "")
         return f"{prefix}." if prefix and prefix in self.modules else ""
+
+    @cached_property
+    def expert_stacks(self) -> frozenset[str]:
+        """The parameters that hold a matrix for each expert, under whichever names the class gives them."""
+        return frozenset(
+            name
+            for name, shape in self.shapes.items()
+            if len(shape) == 3 and min(shape) > 1 and self.modules[owner_of(name)].holds_experts
+        )
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether a linear layer's weight, or each matrix of a stack, is stored as [in, out]."""
+        module = self.modules.get(owner_of(name))
+        return module is not None and module.transposed
 
     @cached_property
     def _rules(self) -> Rules | None:
@@ -125,7 +145,7 @@ class Architecture:
         """
         if is_in_component(key):
             return False
-        if STALE_BUFFERS.search(key):
+        if roles.STALE_BUFFERS.search(key):
             return True
         in_module = any(prefix + owner_of(key) in self.modules for prefix in ("", self.trunk))
         return in_module and self.skips(key)
@@ -158,11 +178,11 @@ def _diffusion_layer(module: str, shapes: Mapping[str, tuple[int, ...]]) -> Laye
     dimensions = len(shapes.get(f"{module}.weight", ()))
     if dimensions != 2:
         return Layer.CONVOLUTION if dimensions > 2 else None
-    is_table = is_named_as_embedding(module.rpartition(":")[2]) or module.endswith("relative_attention_bias")
+    is_table = roles.is_named_as_embedding(module.rpartition(":")[2]) or module.endswith("relative_attention_bias")
     return Layer.EMBEDDING if is_table and f"{module}.bias" not in shapes else Layer.LINEAR
 
 
 def _guess_layer(module: str, shapes: Mapping[str, tuple[int, ...]]) -> Layer | None:
     if len(shapes.get(f"{module}.weight", ())) != 2:
         return None  # A convolution cannot be told from a transposed or grouped one.
-    return Layer.EMBEDDING if is_named_as_embedding(module) else Layer.LINEAR
+    return Layer.EMBEDDING if roles.is_named_as_embedding(module) else Layer.LINEAR

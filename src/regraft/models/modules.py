@@ -59,8 +59,13 @@ class Module:
     holds_experts: bool = False
     """A three-dimensional parameter of its own would be a stack of matrices."""
     transposed: bool = False
-    """Its experts are stored as [experts, in, out]."""
+    """Its matrices are stored as [in, out]: a Conv1D's, or those of experts whose class says so."""
     submodel: bool = False
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it multiplies by one matrix and does no more, whichever way round that is stored."""
+        return self.layer in (Layer.LINEAR, Layer.CONV1D) and self.standard
 
 
 def describe_modules(model: nn.Module) -> dict[str, Module]:
@@ -87,7 +92,7 @@ def describe_modules(model: nn.Module) -> dict[str, Module]:
             grouped=getattr(module, "groups", 1) != 1 and kind is not None,
             holds_experts=not (container or isinstance(module, nn.modules.conv._ConvNd))
             and all(next(inner.parameters(), None) is None for inner in module.children()),
-            transposed=bool(getattr(module, "is_transposed", False)),
+            transposed=kind is Conv1D or bool(getattr(module, "is_transposed", False)),
             submodel=hasattr(module, "base_model_prefix"),
         )
     return described

@@ -1,17 +1,18 @@
-"""What a tensor is for, from headers and the config alone: the embedding, a head, a tower's part.
+"""What a tensor is for, from headers and the config alone: the embedding, a head, an expert, a router, a tower.
 
 Where transformers has a class for a model, `Architecture` asks that instead.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import TIE_FLAG, is_vocab_size, text_field, text_section, vocab_size
 from regraft.formats.jsonfiles import Json
-from regraft.tensors.names import depths_of, is_inner, layers_of, owner_of
+from regraft.tensors.names import ancestors, depths_of, is_inner, layers_of, owner_of
 
 Role = Literal["embedding", "head", "other"]
 
@@ -142,3 +143,68 @@ def comes_before_layers(name: str) -> bool:
 def is_in_tower(name: str) -> bool:
     """Whether a tensor serves images or audio, on their way into a language model."""
     return any(part.search(name) for part in (VISION, AUDIO, PROJECTOR))
+
+
+_SEPARATE_EXPERT = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?:expert_)?(?P<number>[0-9]+)(?:\.(?P<rest>.+))?")
+# Granite and JetMoE name their stacks as if they were linear layers, and Step keeps them straight under `moe`.
+_STACK = re.compile(
+    r"(?P<block>(?:.*?\.)?)(?:experts\.(?:\w+|fc\d\.weight)|(?:in|out)put_linear\.weight|(?<=moe\.)\w+_proj\.weight)"
+)
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+class InExpert(NamedTuple):
+    experts: str
+    """The module that lists the layer's experts."""
+    number: int
+    rest: str
+    """Empty for the expert's own module."""
+
+
+def expert_of(name: str) -> InExpert | None:
+    """The expert that a module or tensor is, or is in, where each expert has weights of its own."""
+    match = _SEPARATE_EXPERT.fullmatch(name)
+    return InExpert(match["experts"], int(match["number"]), match["rest"] or "") if match else None
+
+
+def is_expert_stack(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether a tensor holds a matrix for each expert of a layer, as fused experts do."""
+    return len(shape) == 3 and bool(_STACK.fullmatch(name))
+
+
+def moe_block_of(name: str, shape: tuple[int, ...]) -> str | None:
+    """The module around the experts that a weight belongs to, separate or fused. Their router is in it too."""
+    if expert := expert_of(name):
+        return owner_of(expert.experts)
+    match = len(shape) == 3 and _STACK.fullmatch(name)
+    return match["block"].removesuffix(".") if match else None
+
+
+def router_tensors(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """All that chooses among experts or weighs a shared one, however deep: `gate.weight`, `gate.wg`, `router.proj`.
+
+    A `gate` with no experts beside it is an ordinary layer.
+    """
+    blocks = {moe_block_of(name, shape) for name, shape in shapes.items()} - {None}
+    routers = {f"{block}.{router}".lstrip(".") for block in blocks for router in _ROUTERS}
+    return [name for name in shapes if not routers.isdisjoint(ancestors(name))] if routers else []
+
+
+_CONV1D_TYPES = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"}
+_CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc2?)$")
+
+
+def conv1d_modules(checkpoint: Checkpoint) -> set[str]:
+    """The linear layers that hold their weights as [in, out], like GPT-2's. Other families use the same names."""
+    code = sidefiles.select(checkpoint.files, sidefiles.CODE).values()
+    is_stock = not _CONV1D_TYPES.isdisjoint(_model_types(checkpoint.config))
+    if is_stock or any(b"= Conv1D(" in sidefiles.read_bytes(content) for content in code):
+        return set(filter(_CONV1D.search, map(owner_of, checkpoint.tensors)))
+    return set()
+
+
+def _model_types(config: Json) -> Iterator[str]:
+    yield str(config.get("model_type"))
+    for section in config.values():
+        if isinstance(section, dict):
+            yield from _model_types(section)
