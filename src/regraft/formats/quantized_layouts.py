@@ -43,6 +43,7 @@ _ACTIVATION_SCALES = (
 )
 _CACHE_SCALE = re.compile(r"([qkv]|kv|prob)_(scale|zero_point)")
 _SCALE = re.compile(r"scale(_inv|_weight)?$")
+_MAY_BE_ZEROS = re.compile(r"(qzeros|zero_point|g_idx)$")
 _MX_BLOCK = 32
 _INT8_STEP = 1 / 127
 _LONGEST_STATE = 10_000
@@ -65,6 +66,11 @@ def scheme_shown_by(tensors: Mapping[str, Value]) -> str | None:
         if any(map(pattern.search, tensors)):
             return scheme
     return "FP8" if any(value.spec.dtype.startswith("float8") for value in tensors.values()) else None
+
+
+def may_be_zeros(name: str) -> bool:
+    """Whether a sound weight can have only zeros in this part of its codes: its zero points, or its groups."""
+    return bool(_MAY_BE_ZEROS.search(name))
 
 
 def unknown_format(settings: Json) -> str | None:

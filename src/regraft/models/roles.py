@@ -145,11 +145,20 @@ def is_in_tower(name: str) -> bool:
     return any(part.search(name) for part in (VISION, AUDIO, PROJECTOR))
 
 
+_BRANCH_OUTPUT = re.compile(r"\.(o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|wo|w2)(\.weight)?$")
+
+
+def is_branch_output(name: str) -> bool:
+    """Whether a weight is the last of a layer's attention or MLP, whose result is added to the residual stream."""
+    return bool(_BRANCH_OUTPUT.search(name))
+
+
 _SEPARATE_EXPERT = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?:expert_)?(?P<number>[0-9]+)(?:\.(?P<rest>.+))?")
 # Granite and JetMoE name their stacks as if they were linear layers, and Step keeps them straight under `moe`.
 _STACK = re.compile(
     r"(?P<block>(?:.*?\.)?)(?:experts\.(?:\w+|fc\d\.weight)|(?:in|out)put_linear\.weight|(?<=moe\.)\w+_proj\.weight)"
 )
+_SHARED_EXPERT = re.compile(r"\.shared_experts?\.")
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
@@ -165,6 +174,10 @@ def expert_of(name: str) -> InExpert | None:
     """The expert that a module or tensor is, or is in, where each expert has weights of its own."""
     match = _SEPARATE_EXPERT.fullmatch(name)
     return InExpert(match["experts"], int(match["number"]), match["rest"] or "") if match else None
+
+
+def is_in_shared_expert(name: str) -> bool:
+    return bool(_SHARED_EXPERT.search(name))
 
 
 def is_expert_stack(name: str, shape: tuple[int, ...]) -> bool:
