@@ -2,9 +2,26 @@
 
 from enum import StrEnum, auto
 from functools import cache
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializationInfo, SerializerFunctionWrapHandler, WrapSerializer
+
+_T = TypeVar("_T")
+_FOR_OUTPUT = "for an output"
+
+
+def _unless_for_output(value: object, serialize: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+    if info.context == _FOR_OUTPUT:
+        return type(value)() if isinstance(value, str | list | dict) else None
+    return serialize(value)
+
+
+Private = Annotated[_T, WrapSerializer(_unless_for_output)]
+"""Marks a field that holds the user's text, as in `worst: Private[list[Passage]]`.
+
+The caller, the terminal and `--json` get it. In an output folder it is empty if it is text, a list or a dict, and
+otherwise None, which its type must then allow.
+"""
 
 
 class Record(BaseModel):
@@ -17,6 +34,16 @@ class Record(BaseModel):
         """One of very many. Its fields are neither checked nor copied, and it shares the set of their names."""
         return cls.model_construct(_set_of(*fields), **fields)
 
+    def public_json(self) -> dict[str, Any]:
+        """The record as JSON data, with every `Private` field in it emptied, however deep."""
+        return self.model_dump(mode="json", context=_FOR_OUTPUT)
+
+
+class PrivateNote(str):
+    """A note that no output holds. `Workspace.finish` makes them, since validation would leave a plain string."""
+
+    __slots__ = ()
+
 
 class Result(Record):
     """What a function returns and its command prints."""
@@ -26,6 +53,9 @@ class Result(Record):
     """What regraft did on its own account."""
     warnings: list[str] = []
     """What may make the outcome differ from what was wanted."""
+
+    def public_json(self) -> dict[str, Any]:
+        return super().public_json() | {"notes": [note for note in self.notes if not isinstance(note, PrivateNote)]}
 
 
 class Relation(StrEnum):

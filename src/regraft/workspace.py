@@ -26,7 +26,7 @@ from regraft.formats.receipt import RECEIPT, Entry, Input, Receipt, encode_recei
 from regraft.inputs import Model
 from regraft.options import AUTO, DEFAULT_SEED, PathLike
 from regraft.provenance import describe_inputs
-from regraft.results import Result
+from regraft.results import PrivateNote, Result
 from regraft.tensors.value import File, Raw, Value
 
 if TYPE_CHECKING:
@@ -64,12 +64,15 @@ class Workspace:
         self.dry_run: bool = options.get("dry_run", False)
         self.any_base: bool = options.get("any_base", False)
         self.notes: list[str] = []
+        self.private_notes: list[str] = []
+        """Notes that quote the user's text or name their other files. The receipt leaves them out."""
         self.warnings: list[str] = []
         self._inputs: list[_Input] = []
         self._loaded: dict[int, tuple[Model, Checkpoint]] = {}
         self._tensor_counts: list[int] = []
         self._files: list[File] = []
         self._lone_files: list[Path] = []
+        self._paths: dict[str, str] = {}
         self._target: Target | None = None
         self._exits = ExitStack()
 
@@ -153,6 +156,10 @@ class Workspace:
     def add_sources(self, sources: Sequence[Source], describe: Callable[[], list[Input]] = list) -> None:
         """Inputs that the operation describes itself, because it reads only a part of them."""
         self._add(_Input(describe, tuple(sources)))
+
+    def add_path(self, path: str, typed: str | None = None) -> None:
+        """A path that the output may speak of, and how the user wrote it. Those of inputs are added already."""
+        self._paths.setdefault(path, typed or path)
 
     @property
     def input_files(self) -> tuple[File, ...]:
@@ -248,7 +255,8 @@ class Workspace:
         for file in self._files:
             if not file.path.exists() or File.at(file.path, file.label) != file:
                 raise RegraftError(f"{file.label} changed while it was being read. Run again when it is complete.")
-        messages = {"notes": [*self.notes, *result.notes], "warnings": [*self.warnings, *result.warnings]}
+        notes = [*self.notes, *result.notes, *map(PrivateNote, self.private_notes)]
+        messages = {"notes": notes, "warnings": [*self.warnings, *result.warnings]}
         return result.model_copy(update={kind: list(dict.fromkeys(lines)) for kind, lines in messages.items()})
 
     def _add(self, one: _Input) -> None:

@@ -1,6 +1,8 @@
 """Models with thousands of tensors: the grouped receipt, and the memory that listing them takes."""
 
+import json
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,9 @@ from safetensors.torch import load_file, save_file
 import regraft
 from regraft import RegraftError
 from regraft.engine import memory
-from regraft.formats import receipt, tensor_groups
-from regraft.formats.receipt import read_receipt
+from regraft.formats import tensor_groups
+from regraft.formats.receipt import Receipt, encode_receipt, read_receipt
+from regraft.results import Private, Record, Result
 from support import FROZEN, tiny
 
 V2 = FROZEN / "v2"
@@ -66,29 +69,56 @@ def test_a_layer_that_has_moved_folds_in_step_with_its_source():
     ]
 
 
-def test_a_grouped_receipt_says_what_a_listed_one_does(pair, out, monkeypatch):
+def test_a_receipt_with_patterns_says_what_the_result_does(tmp_path, out):
+    pair = [experts(tmp_path / name, seed, count=64) for seed, name in enumerate("ab")]
     recipe = {
         "merge_method": "linear",
-        "models": [{"model": str(model), "parameters": {"weight": [1, place]}} for place, model in enumerate(pair)],
+        "models": [{"model": model.name, "parameters": {"weight": [1, place]}} for place, model in enumerate(pair)],
     }
-    result = regraft.merge(recipe, out)
-    listed, size = read_receipt(out, ""), (out / "regraft.json").stat().st_size
-    monkeypatch.setattr(receipt, "MOST_LISTED", 10)
-    regraft.merge(recipe, out, overwrite=True)
-    grouped = read_receipt(out, "")
-    assert (listed.version, grouped.version) == (1, 2)
-    assert (out / "regraft.json").stat().st_size < size / 8
-    assert grouped.result == listed.result == result.model_dump(mode="json")
-    assert grouped.account == listed.account
-    for old, new in zip([listed, *listed.inputs], [grouped, *grouped.inputs], strict=True):
-        assert all(old.files[name].matches(file) for name, file in new.files.items())
-        assert new.files["model.safetensors"].tensors == old.files["model.safetensors"].short_tensors
+    with chdir(tmp_path):
+        result = regraft.merge(recipe, out.name)
+    stored, read = tiny.read_json(out / "regraft.json"), read_receipt(out, "")
+    patterns = [f"model.layers.{{0..1}}.experts.{{0..63}}.{part}.weight" for part in ("down", "up")]
+    assert [entry["tensor"] for entry in stored["account"]] == [*patterns, "model.norm.weight"]
+    assert len(stored["result"]["tensors"]) == 5
+    assert read.result == result.model_dump(mode="json")
+    names = load_file(out / "model.safetensors").keys()
+    assert {entry.tensor for entry in read.account} == read.files["model.safetensors"].tensors.keys() == names
 
     regraft.merge(out / "regraft.json", out.with_name("again"))
     tiny.assert_same_bits(out.with_name("again"), out)
     damage(pair[1])
     with pytest.raises(RegraftError, match="has changed since"):
         regraft.merge(out / "regraft.json", out.with_name("third"))
+
+
+def test_a_short_run_is_listed_in_the_same_version(pair, out):
+    regraft.merge(pair, out)
+    stored = tiny.read_json(out / "regraft.json")
+    assert stored["version"] == 2
+    assert {entry["tensor"] for entry in stored["account"]} == load_file(out / "model.safetensors").keys()
+
+
+def test_private_fields_are_emptied_in_a_long_list_too():
+    class Row(Record):
+        name: str
+        passage: Private[str]
+
+    class Rows(Result):
+        rows: list[Row]
+        hidden: Private[list[str]]
+        worst: Private[Row | None]
+
+    rows = [Row(name=f"layers.{at}", passage="secret") for at in range(70)]
+    result = Rows(rows=rows, hidden=[f"secret.{at}" for at in range(70)], worst=rows[0])
+    receipt = Receipt(command="x", options={}, inputs=[], account=[], result={}, files={})
+    stored = json.loads(encode_receipt(receipt, result))["result"]
+    assert (stored["rows"], stored["hidden"], stored["worst"]) == (
+        [{"name": "layers.{0..69}", "passage": ""}],
+        [],
+        None,
+    )
+    assert result.model_dump_json().count("secret") == 141
 
 
 class TestVersion2:

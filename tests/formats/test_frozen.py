@@ -1,5 +1,6 @@
 """Stored data keeps opening. The files in `frozen` were written by the release that introduced their format."""
 
+import json
 import shutil
 
 import pytest
@@ -101,7 +102,9 @@ def test_hashes_are_as_the_manual_defines_them(base, adapter, out, tmp_path):
     regraft.apply(base, adapter, out)
     files, content = tiny.read_json(out / "regraft.json")["files"], (out / "model.safetensors").read_bytes()
     header, tensors = content[: 8 + int.from_bytes(content[:8], "little")], tiny.tensors_in(out)
-    digests = [blake3(blake3(raw(tensors[name])).digest()).digest() for name in files["model.safetensors"]["tensors"]]
+    names = [name for name in json.loads(header[8:]) if name in tensors]
+    digests = [blake3(blake3(raw(tensors[name])).digest()).digest() for name in names]
+    assert [files["model.safetensors"]["tensors"][name] for name in names] == [one.hex()[:8] for one in digests]
     assert files["model.safetensors"]["digest"] == blake3(header + b"".join(digests)).hexdigest()
     assert files["config.json"]["digest"] == blake3((out / "config.json").read_bytes()).hexdigest()
 

@@ -306,6 +306,6 @@ def test_bare_weights_files(tmp_path, out):
 
 
 def test_a_recipe_stays_text_in_the_card(folder, out):
-    (folder / "fenced.yaml").write_text(TIES + "# ```\n# <script>\n")
+    (folder / "fenced.yaml").write_text(TIES + "chat_template: '{{ messages }} ``` <script>'\n")
     regraft.merge(folder / "fenced.yaml", out)
     assert "````yaml\n" in Path(out / "README.md").read_text()

@@ -129,7 +129,7 @@ def _digest_input(runner: Runner, argument: str, inputs: Sequence[Input]) -> dic
         return digest_files(runner, {}, {location.path.name: location.path})
     checkpoint = open_checkpoint(location)
     (source,) = (read_adapter(checkpoint).checkpoint if is_adapter(checkpoint) else checkpoint).sources
-    # Which files count, and which as weights, is as the receipt has it: earlier releases chose otherwise.
+    # Which files count, and which as weights, is as the receipt has it.
     plain = {name for one in inputs for name, digest in one.files.items() if digest.tensors is None}
     for name in plain:
         require_inside(name, RECEIPT)
@@ -143,12 +143,14 @@ def _differences(expected: Mapping[str, FileDigest], actual: Mapping[str, FileDi
         if name not in actual:
             yield f"{name} is missing."
         elif not recorded.matches(actual[name]):
-            old, new = recorded.short_tensors, actual[name].short_tensors
+            old, new = recorded.tensors or {}, actual[name].tensors or {}
             tensors = [key for key in old | new if old.get(key) != new.get(key)]
             yield f"{name} has changed{f', in {wording.listing(tensors, 3)}' if tensors else ''}."
 
 
 def _distance(expected: Mapping[str, FileDigest], actual: Mapping[str, FileDigest]) -> tuple[int, int]:
     """How far an input is from a recorded one, by its tensors first and then by its files."""
-    old, new = ({item for file in side.values() for item in file.short_tensors.items()} for side in (expected, actual))
+    old, new = (
+        {item for file in side.values() for item in (file.tensors or {}).items()} for side in (expected, actual)
+    )
     return len(old ^ new), len(list(_differences(expected, actual)))

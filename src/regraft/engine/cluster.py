@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -128,7 +127,7 @@ def _run(job: Job[Any], device: str | None) -> Outcome[Any] | Exception:
         outcome = execute(job, device)
     except (RegraftError, OSError) as error:
         return error  # Raised, it would reach the user inside Ray's traceback.
-    return replace(outcome, node=f"{socket.gethostname()} ({ray.get_runtime_context().get_node_id()[:8]})")
+    return replace(outcome, node=ray.get_runtime_context().get_node_id()[:8])
 
 
 def _run_on_gpu(job: Job[Any], device: str | None) -> Outcome[Any] | Exception:

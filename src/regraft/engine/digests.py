@@ -8,6 +8,7 @@ from regraft.engine.runner import Runner
 from regraft.formats.container import WeightsFile
 from regraft.formats.fingerprint import Fingerprint, TensorPrint
 from regraft.formats.receipt import FileDigest
+from regraft.formats.tensor_groups import SHORT_DIGEST
 from regraft.tensors.hashing import BlockHash, combine, file_digest, weights_digest
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Stored, Value
@@ -52,7 +53,8 @@ def digest_files(
     for name, content in weights.items():
         tensors = {key: combine(block.stored for block in hashes[value]) for key, value in content.tensors.items()}
         digest = weights_digest(content.header, tensors.values())
-        digests[name] = FileDigest(size=content.file.size, digest=digest, tensors=tensors)
+        starts = {key: whole[:SHORT_DIGEST] for key, whole in tensors.items()}
+        digests[name] = FileDigest(size=content.file.size, digest=digest, tensors=starts)
     return digests | {name: digest_of(path) for name, path in files.items()}
 
 

@@ -1,36 +1,31 @@
 """`regraft.json`: what went into an output, what was done, and what came out.
 
-Version 1 lists each tensor. Version 2, for a model with thousands of experts, has the same fields with patterns for
-names. Reading expands them, so no other code knows the difference.
+In the file, a pattern stands for each long run of tensors, such as a model's experts. Reading expands them, and brings
+an older version up to date, so no other code knows of either.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from regraft.errors import RegraftError
 from regraft.formats import tensor_groups
-from regraft.formats.jsonfiles import Json, dump_json, parse_versioned
-from regraft.formats.tensor_groups import Digests
+from regraft.formats.jsonfiles import dump_json, parse_versioned
+from regraft.formats.tensor_groups import SHORT_DIGEST, Digests
 from regraft.results import Record, Result
 from regraft.version import __version__
 from regraft.wording import natural_order
 
 RECEIPT = "regraft.json"
-MOST_LISTED = 5_000
-"""Up to this many tensors in one model, a receipt is of version 1, which every release reads."""
 
 
 class FileDigest(Record):
     size: int
     digest: str
     tensors: dict[str, str] | None = None
-    """Each tensor's hash, or the start of it, for a weights file."""
-
-    @property
-    def short_tensors(self) -> dict[str, str]:
-        """As much of each hash as a receipt of any version has."""
-        return {name: digest[: tensor_groups.SHORT_DIGEST] for name, digest in (self.tensors or {}).items()}
+    """For a weights file, the start of each tensor's digest."""
 
     def matches(self, other: "FileDigest | None") -> bool:
         return other is not None and (self.size, self.digest) == (other.size, other.digest)
@@ -80,29 +75,27 @@ class Receipt(Record):
     result: dict[str, Any]
     files: dict[str, FileDigest]
     grouped: list[str] | None = None
-    """In a file of version 2, the fields of `result` that hold patterns."""
+    """In the file, the fields of `result` that hold patterns."""
+    omits_components: bool = Field(default=False, exclude=True)
+    """Whether an input may have had weights beside its own that are not listed."""
 
 
 def encode_receipt(receipt: Receipt, result: Result) -> bytes:
     """The file's content. The result comes apart from the rest, so that a long one is never all JSON at once."""
-    models = [receipt.files, *(one.files for one in receipt.inputs)]
-    if max(sum(len(file.tensors or ()) for file in files.values()) for files in models) <= MOST_LISTED:
-        fields: Json = {"version": 1, "result": result.model_dump(mode="json")}
-    else:
-        lists = {
-            field: tensor_groups.grouped_items(items) for field, items in result if tensor_groups.can_be_grouped(items)
-        }
-        fields = {
-            "version": 2,
-            "inputs": [
-                _with_names_changed(one, tensor_groups.patterns_for, tensor_groups.grouped_digests)
-                for one in receipt.inputs
-            ],
-            "account": _grouped_account(receipt.account),
-            "result": result.model_copy(update={field: [] for field in lists}).model_dump(mode="json") | lists,
-            "files": _with_digests_changed(receipt.files, tensor_groups.grouped_digests),
-            "grouped": list(lists),
-        }
+    long = {field: items for field, items in result if tensor_groups.can_be_grouped(items)}
+    # One item of each list shows whether the list is private.
+    public = result.model_copy(update={field: items[:1] for field, items in long.items()}).public_json()
+    lists = {field: tensor_groups.grouped_items(items) for field, items in long.items() if public[field]}
+    fields = {
+        "inputs": [
+            _with_names_changed(one, tensor_groups.patterns_for, tensor_groups.grouped_digests)
+            for one in receipt.inputs
+        ],
+        "account": _grouped_account(receipt.account),
+        "result": public | lists,
+        "files": _with_digests_changed(receipt.files, tensor_groups.grouped_digests),
+        "grouped": list(lists),
+    }
     return dump_json(receipt.model_copy(update=fields).model_dump(mode="json", exclude_none=True))
 
 
@@ -114,10 +107,10 @@ def read_receipt(folder: Path, label: str, remedy: str = "") -> Receipt:
 
 
 def parse_receipt(path: Path, label: str) -> Receipt:
-    """A receipt of either version, with each tensor listed."""
+    """A receipt of any version, with each tensor listed."""
     receipt = parse_versioned(Receipt, path, label)
     if receipt.version == 1:
-        return receipt
+        return _from_version_1(receipt)
     try:
         lists = {field: tensor_groups.expanded_items(receipt.result.get(field)) for field in receipt.grouped or ()}
         fields = {
@@ -132,6 +125,20 @@ def parse_receipt(path: Path, label: str) -> Receipt:
         }
     except (ValueError, RecursionError) as error:
         raise RegraftError(f"{label} is damaged: {error}.") from None
+    return receipt.model_copy(update=fields)
+
+
+def _from_version_1(receipt: Receipt) -> Receipt:
+    """It lists every tensor with its whole digest. The earliest merges did not read a model's components."""
+
+    def shortened(digests: Digests) -> Digests:
+        return {name: digest[:SHORT_DIGEST] for name, digest in digests.items()}
+
+    fields = {
+        "inputs": [_with_names_changed(one, list, shortened) for one in receipt.inputs],
+        "files": _with_digests_changed(receipt.files, shortened),
+        "omits_components": not receipt.options.get("counts_components"),
+    }
     return receipt.model_copy(update=fields)
 
 
@@ -157,7 +164,7 @@ def _grouped_account(account: Sequence[Entry]) -> list[Entry]:
     )
     return [
         Entry(tensor=pattern, action=action, reason=reason, sources=list(sources) or None)
-        for (action, reason, sources), (pattern,) in tensor_groups.fold(rows)
+        for (action, reason, sources), (pattern,) in tensor_groups.fold_long_runs(rows)
     ]
 
 

@@ -49,6 +49,8 @@ class Binding(Record):
     """The dtype that a quantized base had before it was quantized."""
     origin: Fingerprint | None = None
     """The fingerprint of the checkpoint which a live base was loaded from, where loading changed the values."""
+    codes: Fingerprint | None = None
+    """For a base that is stored in bitsandbytes' 4 or 8 bits: its tensors as they are stored, before decoding."""
     seal: str | None = None
     """A hash of the names, shapes and configs that were found to fit. While they stand, they need no second look."""
 

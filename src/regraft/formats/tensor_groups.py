@@ -15,7 +15,7 @@ Names = tuple[str, ...]
 Digests = dict[str, str]
 
 SHORT_DIGEST = 8
-"""A group keeps so many digits of a tensor's digest. They only name the tensor, once its file's digest differs."""
+"""A receipt keeps so many digits of a tensor's digest. They only name the tensor, once its file's digest differs."""
 _LEAST_GROUPED = 64
 _MOST_EXPANDED = 2_000_000
 _NAME_KEYS = ("name", "tensor")
@@ -27,7 +27,7 @@ _RANGE_OR_BRACE = re.compile(r"\{\{|\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
 def fold(rows: Iterable[tuple[_Key, Names]]) -> list[tuple[_Key, Names]]:
     """Join the rows that have one key, and whose names differ only by indexes that rise in step."""
     folded = []
-    rows = ((key, tuple(name.replace("{", "{{") for name in names)) for key, names in rows)
+    rows = ((key, _escaped(names)) for key, names in rows)
     while True:  # Each turn makes a range of every name's last plain index.
         indexes: dict[tuple[_Key, tuple[tuple[str, int, str], ...]], list[int]] = {}
         for key, names in rows:
@@ -47,8 +47,23 @@ def fold(rows: Iterable[tuple[_Key, Names]]) -> list[tuple[_Key, Names]]:
         ]
 
 
+def fold_long_runs(rows: Iterable[tuple[_Key, Names]]) -> list[tuple[_Key, Names]]:
+    """As `fold`, in order of name. A short run stays as its names, so that they can be read and searched for."""
+    folded = []
+    for key, patterns in fold(rows):
+        if count(patterns[0]) >= _LEAST_GROUPED:
+            folded.append((key, patterns))
+        else:
+            folded += [(key, _escaped(names)) for names in zip(*map(expand, patterns), strict=True)]
+    return sorted(folded, key=lambda row: natural_order(row[1][0]))
+
+
+def _escaped(names: Names) -> Names:
+    return tuple(name.replace("{", "{{") for name in names)
+
+
 def patterns_for(names: Iterable[str]) -> list[str]:
-    return [pattern for _, (pattern,) in fold((None, (name,)) for name in names)]
+    return [pattern for _, (pattern,) in fold_long_runs((None, (name,)) for name in names)]
 
 
 def expand(pattern: str) -> Iterator[str]:
@@ -80,9 +95,7 @@ def _plain_if_single(match: re.Match[str]) -> str:
 
 
 def grouped_digests(digests: Digests) -> Digests:
-    return {
-        pattern: "".join(digests[name][:SHORT_DIGEST] for name in expand(pattern)) for pattern in patterns_for(digests)
-    }
+    return {pattern: "".join(digests[name] for name in expand(pattern)) for pattern in patterns_for(digests)}
 
 
 def expanded_digests(groups: Digests) -> Digests:
@@ -112,14 +125,14 @@ def can_be_grouped(items: object) -> bool:
 
 def grouped_items(items: Sequence[str | Record]) -> list[Any]:
     def row(item: str | Record) -> tuple[str, Names]:
-        content = item if isinstance(item, str) else item.model_dump(mode="json")
+        content = item if isinstance(item, str) else item.public_json()
         names = list(_names_in(content))
         distinct = tuple(dict.fromkeys(names))
         return json.dumps(_renamed(content, {name: str(place) for place, name in enumerate(distinct)})), distinct
 
     return [
         _renamed(json.loads(shared), {str(place): pattern for place, pattern in enumerate(patterns)})
-        for shared, patterns in fold(map(row, items))
+        for shared, patterns in fold_long_runs(map(row, items))
     ]
 
 

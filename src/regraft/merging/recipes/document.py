@@ -1,5 +1,6 @@
 """YAML as plain data that remembers its lines, within limits that no real recipe comes near."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,20 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor(yaml.SafeLoader.DEFAULT_MAPPING_TAG, _Loader.located)
+
+
+class _Dumper(yaml.SafeDumper):
+    def listed(self, items: list[Any]) -> yaml.Node:
+        is_numbers = all(isinstance(item, int | float) for item in items)
+        return self.represent_sequence(yaml.SafeLoader.DEFAULT_SEQUENCE_TAG, items, flow_style=is_numbers)
+
+
+_Dumper.add_representer(list, _Dumper.listed)
+
+
+def dump_documents(documents: Sequence[Any]) -> str:
+    """No line is folded, so a path in it can be searched for."""
+    return str(yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_MOST_BYTES))
 
 
 def line_of(data: object, key: object = None) -> str:

@@ -1,25 +1,26 @@
 """The three ways to ask for a merge: a list of models, a recipe, and the receipt of an earlier merge."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from regraft.checkpoint import sidefiles
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, validated
-from regraft.formats.receipt import RECEIPT, Receipt, parse_receipt
+from regraft.formats.receipt import RECEIPT, Receipt, parse_receipt, read_receipt
+from regraft.formats.whereabouts import Whereabouts, recall
 from regraft.merging.fit.request import FitOptions
 from regraft.merging.methods.registry import Method, find_method
-from regraft.merging.recipes.document import parse_documents, read_yaml_text
+from regraft.merging.recipes.document import dump_documents, parse_documents, read_yaml_text
 from regraft.options import DEFAULT_SHARD_SIZE, RECIPE_SUFFIXES, PathLike, parse_size, parse_weights
 from regraft.results import Record
 from regraft.tensors.value import File
 
 Settings = Mapping[str, Any] | Sequence[str]
+_PROMPTS = {"source_model": ("positive_prompts", "negative_prompts")}
 
 
 class MergeOptions(Record):
@@ -41,10 +42,10 @@ class MergeOptions(Record):
 
 @dataclass(frozen=True)
 class MergeRequest:
-    text: str
-    """It is the recipe as YAML."""
+    written: Sequence[object]
+    """It is the recipe as the user gave it."""
     documents: Sequence[object]
-    """It has the data of each stage. Most recipes have one."""
+    """It has the data of each stage to merge. Most recipes have one."""
     label: str = "The recipe"
     refusal: str = "The recipe cannot be run"
     folders: tuple[str, ...] = ()
@@ -54,6 +55,24 @@ class MergeRequest:
     earlier: Receipt | None = None
     options: MergeOptions = field(default_factory=MergeOptions)
     """They are those of the earlier merge."""
+    whereabouts: Whereabouts = field(default_factory=Whereabouts)
+
+    @property
+    def text(self) -> str:
+        """It is the recipe as an output shows it, without the user's comments and prompts."""
+        return dump_documents(_without(_plain(self.written), _PROMPTS))
+
+    @property
+    def texts(self) -> list[str]:
+        """These are all its `text` entries."""
+        return list(_texts_in(_plain(self.written)))
+
+    def places_for(self, path: str) -> list[str]:
+        """List where a path in the recipe may lead, the likeliest first."""
+        near = [path, *(os.path.join(folder, path) for folder in self.folders)]  # noqa: PTH118
+        earlier = list(filter(None, map(self.whereabouts.find, near[:2])))
+        # A name that is only the last part of a path may lead to some other folder from here.
+        return earlier + near if path.rstrip("/") in self.whereabouts.places else near + earlier
 
     @property
     def data(self) -> object:
@@ -64,13 +83,13 @@ class MergeRequest:
     @property
     def plain_data(self) -> Json:
         """It is `data` in plain dicts and lists, and without the `text` entries, which only regraft reads."""
-        data: Json = _without_texts(_plain(self.data))
+        data: Json = _without(_plain(self.data), {"model": ("text",)})
         return data
 
     def text_with(self, data: Json) -> str:
         """Write the recipe as YAML, with this in place of `data`."""
         documents = [data if document is self.data else _plain(document) for document in self.documents]
-        return yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True)
+        return dump_documents(documents)
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -107,8 +126,8 @@ class MergeRequest:
 
     @classmethod
     def of_data(cls, data: Mapping[str, Any]) -> "MergeRequest":
-        plain = _plain(data)
-        return cls(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), [plain])
+        documents = [_plain(data)]
+        return cls(documents, documents)
 
     @classmethod
     def of_file(cls, argument: PathLike) -> "MergeRequest":
@@ -124,7 +143,7 @@ class MergeRequest:
             folder = options.recipe_folder
             folders = (folder, beside, str(Path(beside) / folder)) if folder else (beside,)
             request = cls._of_text(options.recipe, label, folders, path)
-            return replace(request, allows_repeats=True, earlier=receipt, options=options)
+            return replace(request, allows_repeats=True, earlier=receipt, options=options, whereabouts=recall(receipt))
         return cls.of_yaml(argument)
 
     @classmethod
@@ -133,11 +152,16 @@ class MergeRequest:
         if not path.is_file():
             raise RegraftError(f"{label} is not a file. Give a recipe's file, in YAML.")
         folders = tuple(filter(None, [os.path.dirname(label)]))  # noqa: PTH120
-        return cls._of_text(read_yaml_text(path, label), label, folders, path)
+        request = cls._of_text(read_yaml_text(path, label), label, folders, path)
+        with suppress(RegraftError):  # The recipe in an output names its models as the receipt does.
+            if path.name in (receipt := read_receipt(path.parent, label)).files:
+                return replace(request, whereabouts=recall(receipt))
+        return request
 
     @classmethod
     def _of_text(cls, text: str, label: str, folders: tuple[str, ...], file: Path) -> "MergeRequest":
-        return cls(text, parse_documents(text, label), label, f"{label} cannot be run", folders, File.at(file, label))
+        documents = parse_documents(text, label)
+        return cls(documents, documents, label, f"{label} cannot be run", folders, File.at(file, label))
 
     @classmethod
     def of_models(
@@ -213,7 +237,16 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def _without_texts(value: Any) -> Any:
+def _without(value: Any, keys: Mapping[str, tuple[str, ...]]) -> Any:
+    """`keys` says which keys to leave out of an entry, by another that it has."""
     if isinstance(value, dict):
-        return {key: _without_texts(item) for key, item in value.items() if key != "text" or "model" not in value}
-    return list(map(_without_texts, value)) if isinstance(value, list) else value
+        left_out = [key for sign in keys.keys() & value.keys() for key in keys[sign]]
+        return {key: _without(item, keys) for key, item in value.items() if key not in left_out}
+    return [_without(item, keys) for item in value] if isinstance(value, list) else value
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and isinstance(value.get("text"), str):
+        yield value["text"]
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _texts_in(item)
