@@ -143,14 +143,12 @@ def _differences(expected: Mapping[str, FileDigest], actual: Mapping[str, FileDi
         if name not in actual:
             yield f"{name} is missing."
         elif not recorded.matches(actual[name]):
-            old, new = recorded.tensors or {}, actual[name].tensors or {}
+            old, new = recorded.short_tensors, actual[name].short_tensors
             tensors = [key for key in old | new if old.get(key) != new.get(key)]
             yield f"{name} has changed{f', in {wording.listing(tensors, 3)}' if tensors else ''}."
 
 
 def _distance(expected: Mapping[str, FileDigest], actual: Mapping[str, FileDigest]) -> tuple[int, int]:
     """How far an input is from a recorded one, by its tensors first and then by its files."""
-    old, new = (
-        {item for file in side.values() for item in (file.tensors or {}).items()} for side in (expected, actual)
-    )
+    old, new = ({item for file in side.values() for item in file.short_tensors.items()} for side in (expected, actual))
     return len(old ^ new), len(list(_differences(expected, actual)))

@@ -27,6 +27,11 @@ class FileDigest(Record):
     tensors: dict[str, str] | None = None
     """For a weights file, the start of each tensor's digest."""
 
+    @property
+    def short_tensors(self) -> dict[str, str]:
+        """The start of each tensor's digest. It is empty for a file that holds no weights."""
+        return self.tensors or {}
+
     def matches(self, other: "FileDigest | None") -> bool:
         return other is not None and (self.size, self.digest) == (other.size, other.digest)
 
