@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from regraft.adapters.adapter import Adapter, is_adapter, read_adapter
 from regraft.checkpoint.checkpoint import Checkpoint, Source
-from regraft.checkpoint.dequantize import dequantized, is_gguf
+from regraft.checkpoint.dequantize import is_gguf
 from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.locations import locate, split_stack
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
+from regraft.models.opening import model_in
 from regraft.options import MODEL_READERS, PathLike
 
 if TYPE_CHECKING:
@@ -32,14 +34,14 @@ class Model:
     is_merge: bool = False
     """Whether `base` is a recipe's result. Its sources are then the recipe, and those of its parents."""
     base_as: str | None = None
-    """How bitsandbytes rounded the base that the first adapter was trained on."""
+    """How bitsandbytes rounded the base that the first adapter was trained on, if the user has said so."""
 
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.base.sources + tuple(source for adapter in self.adapters for source in adapter.checkpoint.sources)
 
     def checkpoint(self, runner: Runner, classes: Classes) -> Checkpoint:
-        """The model itself. Adapters are added as its tensors are read."""
+        """The model as it was trained, and unrounded. Adapters are added as its tensors are read."""
         checkpoint, base_as = self.base, self.base_as
         for adapter in self.adapters:
             from regraft.adapters.merge import apply_adapter
@@ -52,7 +54,7 @@ class Model:
 def open_model(
     argument: PathLike, *, any_base: bool = False, in_fp32: bool = False, work: Workspace | None = None
 ) -> Model:
-    """`in_fp32` decodes quantized weights without rounding. That changes a fingerprint, so not under an adapter.
+    """`in_fp32` decodes quantized weights without rounding. That changes a fingerprint, so not if one is needed.
 
     A recipe is merged as it is read, and planning that takes a workspace.
     """
@@ -64,8 +66,12 @@ def open_model(
     base = open_checkpoint(locate(argument if len(parts) == 1 else first))
     if is_adapter(base) and not is_gguf(base):
         raise RegraftError(f"{first} is an adapter, not a model. Write BASE+{first} for the model that it makes.")
-    base = dequantized(base, in_fp32=in_fp32 and not rest)
-    return Model(os.fspath(argument), base, tuple(map(open_adapter, rest)), any_base)
+    adapters = tuple(map(open_adapter, rest))
+    return Model(os.fspath(argument), model_in(base, in_fp32=in_fp32 and not _any_bound(adapters)), adapters, any_base)
+
+
+def _any_bound(adapters: Iterable[Adapter]) -> bool:
+    return any(adapter.sidecar.base for adapter in adapters)
 
 
 def open_gguf(argument: PathLike) -> Model:
@@ -97,4 +103,7 @@ def open_models(
         raise failures[0]
     if failures:
         raise RegraftError(summary, [problem for error in failures for problem in error.problems or [error.summary]])
+    if in_fp32 and any(model.sources[0].decoded and _any_bound(model.adapters) for model in models):
+        # All are decoded alike, or their differences would hold the rounding of one.
+        return open_models(summary, *arguments, any_base=any_base, work=work)
     return models

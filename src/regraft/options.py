@@ -104,12 +104,13 @@ Overwrite = Annotated[bool, Switch("Replace an earlier output, whole.")]
 DryRun = Annotated[bool, Switch("Check the inputs and say what would be done.")]
 Resume = Annotated[bool, Switch("Continue an interrupted run from its finished jobs.")]
 AnyBase = Annotated[bool, Switch("Apply a bound adapter to a base other than its own.")]
-BASE_FORMS = ("trained", "nf4", "nf4-double", "fp4", "fp4-double", "int8")
+BASE_FORMS = ("trained", "stored", "nf4", "nf4-double", "fp4", "fp4-double", "int8")
 BaseAs = Annotated[
     str | None,
     Option(
-        "trained|nf4|fp4|int8",
-        "For a QLoRA: first round the base as bitsandbytes did. nf4-double and fp4-double quantize the scales too.",
+        "nf4|fp4|int8|stored",
+        "How bitsandbytes rounded a QLoRA's base, if its files do not say; nf4-double and fp4-double quantize the "
+        "scales too. stored leaves the base as it is.",
     ),
 ]
 Portable = Annotated[bool, Switch("Write only what every runtime reads the same way: linear layers, at one rank.")]

@@ -1,5 +1,7 @@
 """`apply --base-as`, against bitsandbytes itself."""
 
+import shutil
+
 import pytest
 import torch
 import transformers as tf
@@ -87,13 +89,17 @@ def test_the_layers_are_those_that_transformers_quantizes(family, tmp_path, out)
 def test_signs_of_a_qlora_in_pefts_own_files(card, name, base_as, base, adapter, out):
     (adapter / "README.md").write_text(card)
     tiny.edit_json(adapter / "adapter_config.json", base_model_name_or_path=name)
-    assert f"--base-as {base_as}," in regraft.apply(base, adapter, out, dry_run=True).warnings[0]
+    regraft.apply(base, adapter, out / "told", base_as=base_as)
+    result = regraft.apply(base, adapter, out / "found")
+    assert (result.warnings, result.rounded) == ([], 10)
+    tiny.assert_same_bits(out / "told", out / "found")
+    assert regraft.apply(base, adapter, out / "stored", base_as="stored").rounded == 0
 
 
-def test_bf16_is_not_blamed_alone(adapter, tmp_path, out):
+def test_the_rounding_does_not_depend_on_the_outputs_dtype(adapter, tmp_path, out):
     base = tiny.save(tiny.build().bfloat16(), tmp_path / "base")
-    rounding, qlora = regraft.apply(base, adapter, out, scale=1e-3).warnings
-    assert ("small for bfloat16" in rounding, "--base-as" in qlora) == (True, True)
+    regraft.apply(base, adapter, out, base_as="nf4", scale=0, dtype="fp32")
+    assert all(tensor.equal(tensor.bfloat16().float()) for tensor in tiny.tensors_in(out).values())
 
 
 def test_as_trained(tmp_path, out):
@@ -101,12 +107,53 @@ def test_as_trained(tmp_path, out):
     model = trained(quantized(base, "nf4-double", llm_int8_skip_modules=["lm_head", "o_proj"]))
     AdapterRecord.capture(model).save(tmp_path / "record")
     regraft.adapter_bind(base, tmp_path / "record", tmp_path / "adapter")
-    plain = regraft.apply(base, tmp_path / "adapter", tmp_path / "plain")
-    assert "--base-as trained" in plain.warnings[0]
-    result = regraft.apply(base, tmp_path / "adapter", out, base_as="trained")
+    regraft.apply(base, tmp_path / "adapter", tmp_path / "plain", base_as="stored")
+    result = regraft.apply(base, tmp_path / "adapter", out)
     assert (result.warnings, len(result.merged), result.rounded) == ([], 4, 8)
     near, far = ((tiny.outputs(tiny.load(own)) - tiny.outputs(model)).norm() for own in (out, tmp_path / "plain"))
     assert near < far / 10
+    assert regraft.merge([f"{base}+{tmp_path / 'adapter'}"], tmp_path / "merged", method="linear").warnings == []
+    tiny.assert_same_bits(tmp_path / "merged", out)
+    assert regraft.diff(f"{base}+{tmp_path / 'adapter'}", out).verdict == "the same weights"
+
+
+@pytest.mark.parametrize(
+    ("family", "base_as", "is_recorded"),
+    [("llama", kind, False) for kind in ("nf4", "nf4-double", "fp4-double", "int8")]
+    + [("llama", "nf4-double", True), ("gpt2", "nf4-double", False)],
+)
+def test_an_adapter_of_a_saved_quantized_copy(family, base_as, is_recorded, tmp_path, out, block_elements):
+    block_elements(20_000)
+    model = tiny.build(family, **WIDE[family])
+    base, adapter = tiny.save(model, tmp_path / "base"), tmp_path / "adapter"
+    copy = tiny.save(quantized(base, base_as), tmp_path / "copy")
+    live = trained(tf.AutoModelForCausalLM.from_pretrained(copy, device_map="cpu", dtype=torch.float32), family)
+    if is_recorded:
+        AdapterRecord.capture(live).save(adapter)
+    else:
+        regraft.adapter_bind(copy, tiny.save(live, tmp_path / "unbound"), adapter)
+    regraft.apply(copy, adapter, tmp_path / "on-copy")
+    shutil.rmtree(copy)
+    regraft.apply(base, adapter, tmp_path / "plain", base_as="stored")
+    assert regraft.apply(base, adapter, out).warnings == []
+    expected = tiny.outputs(tiny.load(tmp_path / "on-copy"))
+    near, far = ((tiny.outputs(tiny.load(own)) - expected).norm() for own in (out, tmp_path / "plain"))
+    assert near < far / 10
+
+    # Its embedding and norms are the base's, so only the codes can tell it apart.
+    sibling = tiny.save(tiny.plant(model, TARGETS[family][0], size=1e-3), tmp_path / "sibling")
+    with pytest.raises(RegraftError, match="bound to another base"):
+        regraft.apply(sibling, adapter, tmp_path / "refused")
+
+
+def test_qloras_are_merged_as_changes_to_their_rounded_base(base, adapter, tmp_path, out):
+    (adapter / "README.md").write_text("- load_in_4bit: True\n- bnb_4bit_quant_type: nf4\n")
+    twin = shutil.copytree(adapter, tmp_path / "twin")
+    regraft.merge([f"{base}+{adapter}", f"{base}+{twin}"], out, base=base, method="task_arithmetic", weights=[1, 1])
+    regraft.apply(base, adapter, tmp_path / "doubled", scale=2)
+    torch.testing.assert_close(tiny.tensors_in(out), tiny.tensors_in(tmp_path / "doubled"))
+    assert regraft.apply(f"{base}+{adapter}", twin, tmp_path / "stacked").rounded == 0
+    torch.testing.assert_close(tiny.tensors_in(tmp_path / "stacked"), tiny.tensors_in(out))
 
 
 def test_trained_needs_a_record(base, adapter, out):

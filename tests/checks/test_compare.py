@@ -100,7 +100,7 @@ class TestSeveral:
         base = saved(tiny.build().bfloat16(), tmp_path / "base")
         wrapped = tiny.with_lora(tiny.load(base), target_modules="all-linear", lora_alpha=0.05)
         adapter = tiny.save(wrapped, tmp_path / "adapter")
-        regraft.apply(base, adapter, tmp_path / "narrow")
+        regraft.apply(base, adapter, tmp_path / "narrow", dtype="bf16")
         wide = saved(wrapped.merge_and_unload(), tmp_path / "wide")
         rounded, exact = regraft.compare(f"{base}+{adapter}", tmp_path / "narrow", wide, text=text).rows
         assert exact.layers[-1].error < 1e-6 < 1e-4 < rounded.layers[-1].error

@@ -46,8 +46,10 @@ class TestArithmetic:
         with pytest.raises(RegraftError, match="has no bias to add it to"):
             regraft.apply(tiny.save(tiny.build(), tmp_path / "plain"), adapter, tmp_path / "refused")
 
-    @pytest.mark.parametrize(("dtype", "expected", "lost"), [(None, 1.0, 1.0), ("fp32", 1 + 2**-9, 0.0)])
-    def test_a_change_below_the_spacing_is_reported(self, dtype, expected, lost, adapter, tmp_path, out):
+    @pytest.mark.parametrize(
+        ("dtype", "expected", "lost"), [("bf16", 1.0, 1.0), ("fp32", 1 + 2**-9, 0), (None, 1 + 2**-9, 0)]
+    )
+    def test_a_change_below_the_spacing(self, dtype, expected, lost, adapter, tmp_path, out):
         base = tiny.save(tiny.build().bfloat16(), tmp_path / "bf16")
         tiny.edit_tensors(base, lambda own: {name: torch.ones_like(tensor) for name, tensor in own.items()})
         tiny.edit_tensors(adapter, lambda own: {name: torch.full_like(tensor, 2**-6) for name, tensor in own.items()})
@@ -355,9 +357,9 @@ class TestStacks:
 
     def test_the_rounding_report_is_of_the_last_adapter(self, adapter, out, tmp_path):
         base = tiny.save(tiny.build().bfloat16(), tmp_path / "bf16")
-        regraft.apply(base, adapter, tmp_path / "once")
-        stepwise = regraft.apply(tmp_path / "once", adapter, tmp_path / "twice", scale=0.01)
-        stacked = regraft.apply(f"{base}+{adapter}", adapter, out, scale=0.01)
+        regraft.apply(base, adapter, tmp_path / "once", dtype="fp32")
+        stepwise = regraft.apply(tmp_path / "once", adapter, tmp_path / "twice", scale=0.01, dtype="bf16")
+        stacked = regraft.apply(f"{base}+{adapter}", adapter, out, scale=0.01, dtype="bf16")
         assert (stacked.fingerprint, stacked.lost_to_rounding) == (stepwise.fingerprint, stepwise.lost_to_rounding)
 
     def test_a_plus_sign_in_a_folders_name(self, base, adapter):

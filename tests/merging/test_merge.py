@@ -539,9 +539,9 @@ class TestRounding:
         tuned = tiny.save(tiny.disturb(tiny.build(), size=3e-4).bfloat16(), tmp_path / "tuned")
         options = {"method": method, "base": base, "weights": None if method == "karcher" else [3, 1]}
         options |= {"weights": [0.25, 0]} if method == "task_arithmetic" else {}
-        result = regraft.merge([tuned, base], out, **options)
+        result = regraft.merge([tuned, base], out, dtype="bf16", **options)
         assert said(result.warnings, "rounding", "--dtype float32")
-        wide = regraft.merge([tuned, base], tmp_path / "wide", dtype="fp32", **options)
+        wide = regraft.merge([tuned, base], tmp_path / "wide", **options)
         assert not said(wide.warnings, "rounding")
         exact, *others = (tiny.tensors_in(folder) for folder in (tmp_path / "wide", out, base, tuned))
         error, *changes = (torch.stack([(exact[key] - other[key]).norm() for key in exact]) for other in others)
@@ -640,7 +640,8 @@ def test_an_older_receipt_repeats_although_other_files_count_now(tmp_path, out):
     save_file({"v_head.weight": torch.ones(1, 32)}, pair[0] / "value_head.safetensors")
     regraft.merge(pair, out)
     receipt = tiny.read_json(out / "regraft.json")
-    del receipt["options"]["counts_components"]
+    receipt["version"] = 1
+    receipt["options"].pop("counts_components", None)
     for entry, folder in zip(receipt["inputs"], pair, strict=True):
         entry["files"].pop("value_head.safetensors", None)
         for name in (name for name in (DENSE, "train_report.json") if (folder / name).exists()):

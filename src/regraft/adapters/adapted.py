@@ -1,4 +1,4 @@
-"""Weights with an adapter's change added as they are read: in fp32, and rounded once."""
+"""Weights with an adapter's change added as they are read, in fp32."""
 
 import math
 from dataclasses import dataclass
@@ -183,15 +183,29 @@ class WithRows(Tiled):
         return block
 
 
+@dataclass(frozen=True)
+class TalliedCast(Value):
+    """An adapted weight, rounded for saving. It tallies what that loses."""
+
+    name: str
+    exact: Value
+
+    @property
+    def grain(self) -> int:
+        return self.exact.grain
+
+    def read(self, reader: Reader, span: range) -> Tensor:
+        exact = self.exact.read(reader, span)
+        saved = rounded(exact, self.spec.torch_dtype, self.name)
+        reader.tally(self.name, LOST, float((exact - saved).square_().sum()))
+        return saved
+
+
 def _added(reader: Reader, value: Adapted | Shifted, weight: Tensor, change: Tensor) -> Tensor:
-    """The sum, rounded once. It uses up `change`."""
+    """The sum, which uses up `change`."""
     if value.tallied:
         reader.tally(value.name, CHANGE, squared_norm(change))
-    exact = change.add_(weight)
-    merged = rounded(exact, value.spec.torch_dtype, value.name)
-    if value.tallied and merged is not exact:
-        reader.tally(value.name, LOST, squared_norm(exact.sub_(merged)))
-    return merged
+    return rounded(change.add_(weight), value.spec.torch_dtype, value.name)
 
 
 def rows_in(span: range, width: int) -> range:

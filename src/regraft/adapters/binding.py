@@ -2,26 +2,34 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from regraft import wording
 from regraft.adapters.adapter import Adapter
+from regraft.adapters.bitsandbytes import is_from_bitsandbytes, recorded_codes, recorded_roundings, witnesses
 from regraft.adapters.peft import hub_name
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import affects_outputs, changed_fields, section_for
 from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.settings import settings_to_bind
+from regraft.engine import progress
 from regraft.engine.digests import table_of
+from regraft.engine.rounding import rounded_to
 from regraft.engine.runner import Runner
-from regraft.formats.fingerprint import Fingerprint
+from regraft.errors import RegraftError
+from regraft.formats.fingerprint import Fingerprint, TensorPrint
 from regraft.formats.jsonfiles import Json
 from regraft.formats.sidecar import SCALING, Binding, bound_fields
 from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
 from regraft.models.identity import fingerprint
 from regraft.models.view import ModelView, view_of
-from regraft.tensors.names import absent_submodel, ancestors, is_in_component, split_component
+from regraft.tensors.derived import cast
+from regraft.tensors.names import absent_submodel, ancestors, is_in_component, owner_of, split_component
+from regraft.tensors.value import Value
 
 # Training scripts set these on a live model's config. They steer training, generation or what a call returns.
 _SET_FOR_TRAINING = re.compile(
@@ -48,6 +56,8 @@ class Identity:
     notes: list[str]
     settings: list[str] = field(default_factory=list)
     """The settings in which it is not, each with both values."""
+    found: Literal["itself", "once rounded", "its origin"] = "itself"
+    """Whether the model is the base itself, is that once it is rounded for saving, or is what that was made from."""
 
     @property
     def matches(self) -> bool:
@@ -69,6 +79,10 @@ def bind_to(runner: Runner, view: ModelView) -> Binding:
     checkpoint = view.checkpoint
     return Binding(
         fingerprint=fingerprint(runner, view),
+        codes=_stored_fingerprint(runner, view) if is_from_bitsandbytes(checkpoint) else None,
+        # An adapter for BASE+ADAPTER also fits the model that `apply` writes of those.
+        origin=_rounded_fingerprint(runner, view) if checkpoint.unrounded else None,
+        loaded_as="float32" if checkpoint.unrounded else None,
         components=_components(runner, view),
         settings=settings_to_bind(checkpoint),
         source=hub_name(checkpoint) or checkpoint.label,
@@ -83,7 +97,9 @@ def check_stored(runner: Runner, classes: Classes, adapter: Adapter, view: Model
     if binding.components:
         replaced = {*adapter.extra, *adapter.components}
         beside = _compare_components(binding.components, _components(runner, view), replaced)
-        identity = Identity(identity.differing + beside.differing, identity.notes + beside.notes)
+        identity = replace(
+            identity, differing=identity.differing + beside.differing, notes=identity.notes + beside.notes
+        )
     settings = list(changed_settings(classes, binding, view.checkpoint, adapter.files))
     return replace(identity, settings=settings)
 
@@ -94,7 +110,7 @@ def check_binding(binding: Binding, actual: Fingerprint, usage: Usage) -> Identi
         origin = compare_fingerprints(binding.origin, actual, usage)
         if origin.matches:
             note = f"The adapter was trained on this checkpoint loaded as {binding.loaded_as}, not on its exact values."
-            return Identity([], [note, *origin.notes])
+            return Identity([], [note, *origin.notes], found="its origin")
     return identity
 
 
@@ -152,14 +168,60 @@ def config_edits(adapter: Adapter) -> Iterator[str]:
 
 
 def _check_weights(runner: Runner, binding: Binding, view: ModelView, usage: Usage) -> Identity:
-    """An adapter that was trained on a quantized checkpoint is bound to its codes, and not to what they decode to."""
-    identity, (source, *adapters) = check_binding(binding, fingerprint(runner, view), usage), view.checkpoint.sources
-    if identity.matches or adapters or not source.decoded:
+    identity = check_binding(binding, fingerprint(runner, view), usage)
+    if identity.matches:
         return identity
-    coded = view_of(runner, open_checkpoint(source.location), view.architecture)
+    return next((other for other in _in_other_forms(runner, binding, view, usage) if other.matches), identity)
+
+
+def _in_other_forms(runner: Runner, binding: Binding, view: ModelView, usage: Usage) -> Iterator[Identity]:
+    """Compare the adapter's base with what this model is stored as, would be saved as, or would be quantized to."""
+    source, *others = view.checkpoint.sources
+    if view.checkpoint.unrounded:
+        yield replace(check_binding(binding, _rounded_fingerprint(runner, view), usage), found="once rounded")
+    if source.decoded and not others:  # A record of a live model is of its codes, and not of what they decode to.
+        yield compare_fingerprints(binding.fingerprint, _stored_fingerprint(runner, view), usage)
+    if recorded_roundings(binding) and not source.decoded:
+        actual = fingerprint(runner, view)
+        identity = compare_fingerprints(_unquantized(runner, binding, view, actual, usage), actual, usage)
+        note = f"The adapter is bound to a copy of this model that bitsandbytes quantized ({binding.source})."
+        yield replace(identity, notes=[note, *identity.notes], found="its origin")
+
+
+def _rounded_fingerprint(runner: Runner, view: ModelView) -> Fingerprint:
+    return fingerprint(runner, view_of(runner, rounded_to(view.checkpoint), view.architecture))
+
+
+def _stored_fingerprint(runner: Runner, view: ModelView) -> Fingerprint:
+    """The fingerprint of a quantized checkpoint's codes and scales."""
+    coded = view_of(runner, open_checkpoint(view.checkpoint.sources[0].location), view.architecture)
     unknown = {name: value for name, value in coded.unknown.items() if not is_in_component(name)}
-    as_codes = compare_fingerprints(binding.fingerprint, table_of(runner, coded.as_saved() | unknown), usage)
-    return as_codes if as_codes.matches else identity
+    return table_of(runner, coded.as_saved() | unknown)
+
+
+def _unquantized(runner: Runner, binding: Binding, view: ModelView, actual: Fingerprint, usage: Usage) -> Fingerprint:
+    """The table of a quantized base, with this model's row for each tensor that was made from this model's."""
+    recorded, roundings = recorded_codes(binding).tensors, recorded_roundings(binding)
+    renamed = view.architecture.renamed
+    own = {renamed(key) or key: row for key, row in actual.tensors.items()}
+    of_codes = tuple(start for key in roundings for start in (f"{key}.", f"{key}_format", f"{owner_of(key)}.SCB"))
+    table = {key: row for key, row in recorded.items() if not key.startswith(of_codes)}
+    for key in table:
+        if (name := renamed(usage.moved(key))) is None or name not in own or name not in view.tensors:
+            continue
+        if key in roundings:
+            made = [(f"{owner_of(key)}.{end}", value) for end, value in witnesses(view, name, roundings[key])]
+        else:  # What is not quantized is loaded in half precision.
+            made = [(key, cast(view.tensors[name], dtype, name)) for dtype in ("bfloat16", "float16")]
+        if table[key] == own[name] or any(_is_recorded(runner, value, recorded.get(at)) for at, value in made):
+            table[key] = own[name]
+    return Fingerprint(tensors=table)
+
+
+def _is_recorded(runner: Runner, value: Value, row: TensorPrint | None) -> bool:
+    with suppress(RegraftError), progress.hidden():  # An overflow only means that this was not the dtype.
+        return table_of(runner, {"": value}).tensors[""] == row
+    return False
 
 
 def _components(runner: Runner, view: ModelView) -> Fingerprint:

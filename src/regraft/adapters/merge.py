@@ -1,4 +1,4 @@
-"""A base and an adapter as one checkpoint. Nothing is computed until its tensors are read."""
+"""A base and an adapter as one checkpoint. Nothing is computed until its tensors are read, and nothing is rounded."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 from regraft import wording
 from regraft.adapters.adapted import Adapted, Shifted, WithRows
 from regraft.adapters.adapter import Adapter
-from regraft.adapters.binding import check_stored, config_edits
-from regraft.adapters.bitsandbytes import as_loaded, roundings_for, trained_base_as
+from regraft.adapters.binding import Identity, check_stored, config_edits
+from regraft.adapters.bitsandbytes import STORED, as_loaded, roundings_for, trained_base_as
 from regraft.adapters.diffusion import DiffusionAdapter
 from regraft.adapters.layouts import place_diffusion
 from regraft.adapters.peft import PeftAdapter
 from regraft.adapters.placement import Change, Placement, place_peft
 from regraft.adapters.rebuild import patch_faults, rebuilt_parameters, under_tuned_names
 from regraft.checkpoint import sidefiles
-from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.checkpoint import Checkpoint, Unrounded
 from regraft.checkpoint.config import section_for, unnamed_labels, with_dtype, with_field, with_labels
-from regraft.engine.job import stored_in
+from regraft.engine.job import parts_of, stored_in
+from regraft.engine.rounding import rounded_to
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
@@ -27,7 +28,7 @@ from regraft.models.classes import Classes
 from regraft.models.view import ModelView, holding_ties, own_view, view_of
 from regraft.tensors.derived import cast
 from regraft.tensors.names import is_in_component, owner_of, split_component, without_wrappers
-from regraft.tensors.spec import DTypeRule, Spec, main_dtype
+from regraft.tensors.spec import DTYPES, Spec
 from regraft.tensors.value import Value
 
 _NOT_IN_FINE_TUNE = "not in the fine-tune"
@@ -38,10 +39,10 @@ class Applied:
     checkpoint: Checkpoint
     placement: Placement
     account: list[Entry]
-    spared: list[str]
-    """The tensors that keep a wider dtype than the one asked for."""
-    rebuilt: Checkpoint | None
-    """Where a patch was used: the fine-tune, before any change of dtype."""
+    base: Checkpoint
+    """The base as the adapter was trained on it, which for a QLoRA is rounded."""
+    is_exact: bool
+    """Whether a patch was used, so that it is the fine-tune bit for bit."""
 
 
 def apply_adapter(
@@ -56,30 +57,38 @@ def apply_adapter(
     any_base: bool = False,
     tallied: bool = False,
 ) -> Applied:
-    """`tallied` has each merged tensor report, as it is read, how much of its change rounding loses."""
+    """The model as it was trained: on the base as that was loaded then, with each changed tensor in fp32.
+
+    `tallied` has each merged tensor report the size of its change as it is read.
+    """
     summary = f"{adapter.label} cannot be applied to {base.label}"
-    if base_as and base.sources[0].decoded:
+    if base_as not in (None, STORED) and base.sources[0].decoded:
         raise RegraftError(f"{base.label} is quantized already. Leave out --base-as, or give the 16-bit base.")
     refuse_if(adapter.unmergeable(), summary)
     placement = best_placement(runner, classes, base, adapter)
     refuse_if(placement.problems, summary)
-    warnings = require_own_base(runner, classes, adapter, placement, summary, any_base=any_base)
-    patch = adapter.sidecar.patch if strength == 1 and not (warnings or base_as) else None
+    identity = _identity(runner, classes, adapter, placement)
+    warnings = _binding_faults(adapter, placement, identity, summary, any_base=any_base)
+    if identity and identity.found == "once rounded":
+        base = rounded_to(base)
+        placement.view = view_of(runner, base, placement.view.architecture)
+    # On another base than its own, or on top of other adapters, rounding would only add noise.
+    if base_as is None and (identity.matches if identity else not _has_adapters(base)):
+        base_as = trained_base_as(base, adapter)
+    base_as = None if base_as == STORED else base_as
+    is_own_base = not (warnings or base_as or (identity and identity.found == "its origin"))
+    patch = adapter.sidecar.patch if strength == 1 and is_own_base else None
     if patch:
         refuse_if(patch_faults(runner, adapter, placement), summary)
     elif adapter.sidecar.patch:
         warnings.append("The patch was not used: it holds only for the adapter's own base, at scale 1.")
-    if not base_as and (rounding := trained_base_as(base, adapter)):
-        warnings.append(
-            f"{adapter.label} was trained on a base that bitsandbytes had rounded, so on {base.label} it gives another "
-            f"model than the one that was trained. With --base-as {rounding}, `apply` and `quantize` round the base "
-            "first."
-        )
-    rule = DTypeRule(main_dtype(value.spec for value in base.tensors.values()), dtype)
-    application = _Application(runner, classes, adapter, placement, rule, strength, tallied)
-    applied = application.finish(patch, base_as, warnings)
+    applied = _Application(runner, classes, adapter, placement, strength, tallied).finish(patch, base_as, warnings)
     refuse_if(_faults(runner, classes, base, applied.checkpoint, adapter), summary)
-    return applied
+    return replace(applied, checkpoint=rounded_to(applied.checkpoint, dtype)) if dtype else applied
+
+
+def _has_adapters(model: Checkpoint) -> bool:
+    return any(isinstance(part, Adapted) for part in parts_of(tuple(model.tensors.values())))
 
 
 def best_placement(runner: Runner, classes: Classes, base: Checkpoint, adapter: Adapter) -> Placement:
@@ -101,9 +110,19 @@ def require_own_base(
     runner: Runner, classes: Classes, adapter: Adapter, placement: Placement, summary: str, *, any_base: bool
 ) -> list[str]:
     """Refuse what breaks a binding. With `any_base`, return it as warnings."""
-    if (binding := adapter.sidecar.base) is None:
+    identity = _identity(runner, classes, adapter, placement)
+    return _binding_faults(adapter, placement, identity, summary, any_base=any_base)
+
+
+def _identity(runner: Runner, classes: Classes, adapter: Adapter, placement: Placement) -> Identity | None:
+    return check_stored(runner, classes, adapter, placement.view, placement.usage) if adapter.sidecar.base else None
+
+
+def _binding_faults(
+    adapter: Adapter, placement: Placement, identity: Identity | None, summary: str, *, any_base: bool
+) -> list[str]:
+    if (binding := adapter.sidecar.base) is None or identity is None:
         return []
-    identity = check_stored(runner, classes, adapter, placement.view, placement.usage)
     edits = list(config_edits(adapter))
     if identity.matches:
         placement.notes += identity.notes
@@ -123,12 +142,11 @@ class _Application:
         classes: Classes,
         adapter: Adapter,
         placement: Placement,
-        rule: DTypeRule,
         strength: float,
         tallied: bool,
     ) -> None:
         self.runner, self.classes, self.adapter, self.placement = runner, classes, adapter, placement
-        self.rule, self.strength, self.tallied = rule, strength, tallied
+        self.strength, self.tallied = strength, tallied
         self.view, self.base = placement.view, placement.view.checkpoint
         self.notes = [*self.base.notes, *adapter.checkpoint.notes, *placement.notes]
         self.tensors = dict(self.base.tensors)
@@ -146,7 +164,9 @@ class _Application:
         if self.base.with_config(config).declared_class != self.base.declared_class:
             self._drop_old_head()
         config = self._store(changed, config)
-        self._store_by_key(is_exact=patch is not None)
+        self._store_by_key()
+        trained_on = self._trained_on()
+        unrounded = {} if patch else self._widen(trained_on)
 
         checkpoint = Checkpoint(
             label=f"{self.base.label}+{adapter.label}",
@@ -155,22 +175,20 @@ class _Application:
             sources=self.base.sources + adapter.checkpoint.sources,
             notes=tuple(self.notes),
             warnings=(*self.base.warnings, *adapter.checkpoint.warnings, *warnings),
+            unrounded=unrounded,
         ).with_config(config)
-        rule = self.rule
         if patch:
             checkpoint = self._as_the_fine_tune(patch, checkpoint)
-            rule = replace(rule, main=main_dtype(value.spec for value in checkpoint.tensors.values()))
-        if rule.wanted or carried or rule != self.rule:
-            config = with_dtype(config, rule.wanted or rule.main)
-        tensors = {key: cast(value, rule.of(value.spec), key) for key, value in checkpoint.tensors.items()}
+        if carried or checkpoint.dtype != self.base.dtype:
+            config = with_dtype(config, checkpoint.dtype)
         dropped = [entry for entry in self.actions.values() if entry.action == "dropped"]
-        unread = [*self.base.unread, *dropped, *self._unread(tensors, patch)]
+        unread = [*self.base.unread, *dropped, *self._unread(checkpoint.tensors, patch)]
         return Applied(
-            checkpoint=replace(checkpoint, tensors=tensors, unread=tuple(unread)).with_config(config),
+            checkpoint=replace(checkpoint, unread=tuple(unread)).with_config(config),
             placement=self.placement,
             account=list({entry.tensor: entry for entry in (*unread, *self.actions.values())}.values()),
-            spared=[key for key, value in checkpoint.tensors.items() if rule.spares(value.spec)],
-            rebuilt=checkpoint if patch else None,
+            base=trained_on,
+            is_exact=patch is not None,
         )
 
     def _round_base(self, base_as: str) -> None:
@@ -178,24 +196,50 @@ class _Application:
         roundings = roundings_for(self.view, base_as, binding, self.placement.moved)
         for name, rounding in roundings.items():
             if name not in self.placement.replacements:
-                self.rounded[name] = as_loaded(self.view, name, rounding, self._spec(name).dtype)
+                self.rounded[name] = as_loaded(self.view, name, rounding)
         kinds = " and ".join(sorted(set(map(str, roundings.values()))))
         count = wording.count(len(self.rounded), "weight")
-        self.notes.append(f"First rounded {count} of the base to {kinds}, as bitsandbytes does on loading.")
+        self.notes.append(
+            f"{self.adapter.label} is a QLoRA, so {count} of its base were first rounded to {kinds}, as bitsandbytes "
+            "did for training."
+        )
 
-    def _store_by_key(self, *, is_exact: bool) -> None:
+    def _trained_on(self) -> Checkpoint:
+        parameters, base = {**self.view.tensors, **self.rounded}, self.base
+        groups = dict.fromkeys(self.view.group_of[name] for name in self.rounded if name in self.view.group_of)
+        rounded = {key: value for group in groups for key, value in group.store(parameters).items()}
+        narrow = {key: base.saved_spec(key) for key in rounded.keys() & base.tensors.keys()}
+        unrounded = {key: Unrounded(spec.dtype) for key, spec in narrow.items() if spec.itemsize < 4}
+        return replace(base, tensors={**base.tensors, **rounded}, unrounded={**base.unrounded, **unrounded})
+
+    def _widen(self, base: Checkpoint) -> dict[str, Unrounded]:
+        """Hold what has changed in fp32. It is to be saved in the base's dtypes, though PEFT trains copies in fp32."""
+        unrounded, components = dict[str, Unrounded](), self.adapter.components
+        for key, value in self.tensors.items():
+            old = key if key in base.tensors else key.removeprefix(self.view.architecture.trunk)
+            before = base.tensors.get(old)
+            if value is self.base.tensors.get(old):
+                unrounded |= {key: base.unrounded[old]} if old in base.unrounded else {}
+            elif value.spec.is_float and key not in components:
+                dtype = base.saved_spec(old).dtype if before and before.spec.is_float else base.dtype
+                if value.spec.dtype != dtype:
+                    self.tensors[key] = cast(value, _at_least_fp32(dtype), key)
+                if self.tensors[key].spec.dtype != dtype:
+                    is_update = before is not None and before.spec.shape == value.spec.shape
+                    origins = dict.fromkeys((*base.origins_of(old), base.tensors[old]) if is_update else ())
+                    unrounded[key] = Unrounded(dtype, tuple(origins))
+        return unrounded
+
+    def _store_by_key(self) -> None:
         """What goes by its name on disk, because the class has no such parameter."""
         placement, components = self.placement, self.adapter.components
         for key, change in placement.on_disk.items():
             weight = self.tensors[key]
-            self._put({key: self._adapted(self._spec_after(weight, weight), key, weight, change)}, "merged")
+            self._put({key: self._adapted(key, weight, change)}, "merged")
         files = {split_component(key)[0] for key in components}
         for key in [key for key in self.tensors if split_component(key)[0] in files and key not in components]:
             self._drop(key, "the adapter brings its file anew")
-        for key, value in {**placement.additions, **self.adapter.extra}.items():
-            dtype = value.spec.dtype if is_exact else self._spec_after(value, self.tensors.get(key)).dtype
-            self._put({key: cast(value, dtype, key)}, "replaced")
-        self._put(components, "replaced")
+        self._put({**placement.additions, **self.adapter.extra, **components}, "replaced")
 
     def _unread(self, tensors: Mapping[str, Value], patch: Patch | None) -> Iterator[Entry]:
         """The input tensors that the output does not read, each for a known reason."""
@@ -243,34 +287,25 @@ class _Application:
         """In PEFT's order: replacements first, then token rows, then the low-rank changes on top."""
         placement = self.placement
         values = {**self.view.tensors, **self.rounded, **placement.replacements}
-        changed = {name: cast(value, self._spec(name).dtype, name) for name, value in placement.replacements.items()}
-        changed |= self.rounded
+        changed = {**placement.replacements, **self.rounded}
+
+        def shifted(name: str, difference: Value, scale: float) -> Shifted:
+            return Shifted(_wide_spec(values[name]), name, values[name], difference, scale, self.tallied)
+
         for name, difference in placement.differences.items():
-            # A weight that gets factors too is rounded only after both.
-            spec = self._spec(name).as_dtype("float32") if name in placement.changes else self._spec(name)
-            changed[name] = values[name] = Shifted(spec, name, values[name], difference, self.strength, self.tallied)
+            changed[name] = values[name] = shifted(name, difference, self.strength)
         for name, (indices, rows) in placement.token_rows.items():
-            changed[name] = values[name] = WithRows(self._spec(name), name, values[name], indices, rows)
+            changed[name] = values[name] = WithRows(_wide_spec(values[name]), name, values[name], indices, rows)
         for name, change in placement.changes.items():
-            changed[name] = self._adapted(self._spec(name), name, values[name], change)
+            changed[name] = self._adapted(name, values[name], change)
             if change.factors.bias is not None:
                 bias = f"{owner_of(name)}.bias"
-                scale = change.scale * self.strength
-                changed[bias] = Shifted(self._spec(bias), bias, values[bias], change.factors.bias, scale)
+                changed[bias] = shifted(bias, change.factors.bias, change.scale * self.strength)
         return changed
 
-    def _adapted(self, spec: Spec, name: str, weight: Value, change: Change) -> Adapted:
+    def _adapted(self, name: str, weight: Value, change: Change) -> Adapted:
+        spec = _wide_spec(weight)
         return Adapted(spec, name, weight, change.factors, change.form, change.scale, self.strength, self.tallied)
-
-    def _spec(self, name: str) -> Spec:
-        old = self.view.tensors.get(name)
-        return self._spec_after(self.placement.replacements.get(name) or self.view.tensors[name], old)
-
-    def _spec_after(self, new: Value, old: Value | None) -> Spec:
-        """PEFT trains its copies in fp32; the model keeps the dtypes that it had."""
-        if not new.spec.is_float:
-            return new.spec
-        return new.spec.as_dtype(self.rule.of(old.spec if old else new.spec.as_dtype(self.rule.main)))
 
     def _drop_old_head(self) -> None:
         old = own_view(self.runner, self.classes, self.base)
@@ -339,6 +374,14 @@ class _Application:
     def _put(self, tensors: Mapping[str, Value], action: str) -> None:
         self.tensors |= tensors
         self.actions |= {key: Entry(tensor=key, action=action) for key in tensors}
+
+
+def _at_least_fp32(dtype: str) -> str:
+    return dtype if DTYPES[dtype].bits >= 32 else "float32"
+
+
+def _wide_spec(weight: Value) -> Spec:
+    return weight.spec.as_dtype(_at_least_fp32(weight.spec.dtype)) if weight.spec.is_float else weight.spec
 
 
 def _covered(name: str, architecture: Architecture, view: ModelView) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.sidefiles import SideFiles
@@ -12,6 +13,7 @@ from regraft.formats.container import WeightsFile
 from regraft.formats.jsonfiles import Json, dump_json
 from regraft.formats.receipt import Entry
 from regraft.tensors.names import in_component, is_in_component
+from regraft.tensors.spec import Spec, main_dtype
 from regraft.tensors.value import Stored, Value
 
 
@@ -61,6 +63,15 @@ class Source:
         return [value for weights in self.weights.values() for value in weights.tensors.values()]
 
 
+class Unrounded(NamedTuple):
+    """What is known of a tensor that is computed from 16-bit weights, and held in fp32 until it is saved."""
+
+    dtype: str
+    """The dtype of those weights."""
+    origins: tuple[Value, ...] = ()
+    """The weights before the change. Its update is its distance from the nearest of them."""
+
+
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     label: str
@@ -75,6 +86,21 @@ class Checkpoint:
     warnings: tuple[str, ...] = ()
     unread: tuple[Entry, ...] = ()
     """The tensors of its sources that applying an adapter left behind, such as a head that was replaced."""
+    unrounded: Mapping[str, Unrounded] = field(default_factory=dict)
+    """The tensors that an adapter or a merge has changed and nothing has rounded yet; see `engine.rounding`."""
+
+    @cached_property
+    def dtype(self) -> str:
+        """The dtype in which most of it would be saved."""
+        return main_dtype(map(self.saved_spec, self.tensors))
+
+    def saved_spec(self, name: str) -> Spec:
+        spec = self.tensors[name].spec
+        return spec.as_dtype(self.unrounded[name].dtype) if name in self.unrounded else spec
+
+    def origins_of(self, name: str) -> tuple[Value, ...]:
+        """The stored or rounded weights that a tensor is an update to, or else the tensor itself."""
+        return (name in self.unrounded and self.unrounded[name].origins) or (self.tensors[name],)
 
     @cached_property
     def config(self) -> Json:

@@ -40,7 +40,10 @@ def apply(
     scale: Annotated[float, Option("X", "Multiplies the low-rank change, but not whole tensors.")] = 1.0,
     base_as: BaseAs = None,
     any_base: AnyBase = False,
-    dtype: Annotated[str | None, Option("fp32|fp16|bf16", "That of the output; by default the base's.")] = None,
+    dtype: Annotated[
+        str | None,
+        Option("fp32|fp16|bf16", "That of the output; by default the base's, or fp32 if that loses the change."),
+    ] = None,
     shard_size: ShardSize = DEFAULT_SHARD_SIZE,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
@@ -70,5 +73,5 @@ def apply(
             from regraft.lora.apply import ApplyOptions, plan_application, publish_application
 
             checkpoint, options = work.load(model), ApplyOptions(scale, dtype, base_as, shard_size)
-            applied, plan = plan_application(work, checkpoint, opened, options)
-        return publish_application(work, checkpoint, opened, options, applied, plan)
+            applied = plan_application(work, checkpoint, opened, options)
+        return publish_application(work, checkpoint, opened, options, applied)

@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from regraft import wording
-from regraft.adapters.adapted import CHANGE, LOST
+from regraft.adapters.adapted import CHANGE, LOST, TalliedCast
 from regraft.adapters.adapter import Adapter
 from regraft.adapters.bitsandbytes import trained_base_as
 from regraft.adapters.merge import Applied, apply_adapter
 from regraft.adapters.rebuild import unlike_the_fine_tune
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.engine.writer import Plan, Tallies, Written
+from regraft.engine.rounding import for_saving, loss_warning
+from regraft.engine.writer import Plan, Tallies
 from regraft.errors import RegraftError
 from regraft.lora.results import ApplyResult
 from regraft.models.identity import fingerprint
 from regraft.models.view import ModelView, own_view, unchecked_warning, view_of
-from regraft.tensors.spec import main_dtype
+from regraft.tensors.spec import DTypeRule
+from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
-_WORRYING_LOSS = 0.25
 _IF_QLORA = "If it was trained in 4 or 8 bits (QLoRA), only --base-as gives the model that was trained."
 
 
@@ -31,44 +32,66 @@ class ApplyOptions:
     shard_size: int
 
 
-def plan_application(
-    work: Workspace, base: Checkpoint, adapter: Adapter, options: ApplyOptions
-) -> tuple[Applied, Plan]:
-    applied = apply_adapter(
+def plan_application(work: Workspace, base: Checkpoint, adapter: Adapter, options: ApplyOptions) -> Applied:
+    return apply_adapter(
         work.runner,
         work.classes,
         base,
         adapter,
         strength=options.scale,
-        dtype=options.dtype,
         base_as=options.base_as,
         any_base=work.any_base,
         tallied=True,
     )
-    plan = Plan.for_model(applied.checkpoint.tensors, applied.checkpoint.files, options.shard_size, like=base)
-    work.require_memory(f"Applying {adapter.label}", plan.need)
-    return applied, plan
 
 
 def publish_application(
-    work: Workspace, base: Checkpoint, adapter: Adapter, options: ApplyOptions, applied: Applied, plan: Plan
+    work: Workspace, base: Checkpoint, adapter: Adapter, options: ApplyOptions, applied: Applied
 ) -> ApplyResult:
-    result = _preview(work, base, adapter, options, applied, plan)
+    output = for_saving(work.runner, applied.checkpoint, options.dtype)
+    plan = Plan.for_model(_tallied(applied, output), output.files, options.shard_size, like=base)
+    work.require_memory(f"Applying {adapter.label}", plan.need)
+    result = _preview(work, base, adapter, options, applied, output, plan)
     recorded = vars(options) | {"any_base": work.any_base, "device": work.runner.device}
     if work.dry_run:
         return work.publish(plan, applied.account, result, recorded)
     written = work.write(plan)
-    result = _measured(work, adapter, options, applied, written, result)
-    return work.publish(written, applied.account, result, recorded)
+    saved, lost = replace(output, tensors=written.tensors), _lost_share(written.tallies)
+    if applied.is_exact:
+        _require_rebuilt(work, adapter, applied, applied.checkpoint if options.dtype else saved)
+    measured = {
+        "dry_run": False,
+        "lost_to_rounding": lost,
+        "fingerprint": fingerprint(work.runner, own_view(work.runner, work.classes, saved)).id,
+        "exact": applied.is_exact and not options.dtype,
+        "warnings": [*result.warnings, *loss_warning(lost, options.dtype)],
+    }
+    return work.publish(written, applied.account, result.model_copy(update=measured), recorded)
+
+
+def _tallied(applied: Applied, output: Checkpoint) -> dict[str, Value]:
+    """The output's tensors. Those that are merged and then rounded report what the rounding does."""
+    tensors, exact = dict(output.tensors), applied.checkpoint.tensors
+    for key in (entry.tensor for entry in applied.account if entry.action == "merged"):
+        if tensors[key].spec != exact[key].spec and not applied.is_exact:
+            tensors[key] = TalliedCast(tensors[key].spec, key, exact[key])
+    return tensors
 
 
 def _preview(
-    work: Workspace, base: Checkpoint, adapter: Adapter, options: ApplyOptions, applied: Applied, plan: Plan
+    work: Workspace,
+    base: Checkpoint,
+    adapter: Adapter,
+    options: ApplyOptions,
+    applied: Applied,
+    output: Checkpoint,
+    plan: Plan,
 ) -> ApplyResult:
     def named(action: str) -> list[str]:
         return [entry.tensor for entry in applied.account if entry.action == action]
 
-    output, view = applied.checkpoint, own_view(work.runner, work.classes, base)
+    exact, view = applied.checkpoint, own_view(work.runner, work.classes, base)
+    spared = [key for key in exact.tensors if DTypeRule(exact.dtype, options.dtype).spares(exact.saved_spec(key))]
     kept = _kept(view, adapter, applied, named("copied"))
     return ApplyResult(
         base=base.label,
@@ -76,7 +99,7 @@ def _preview(
         output=work.target.label,
         dry_run=True,
         scale=options.scale,
-        dtype=main_dtype(value.spec for value in output.tensors.values()),
+        dtype=output.dtype,
         size=plan.nbytes,
         shards=plan.shards,
         merged=named("merged"),
@@ -86,8 +109,8 @@ def _preview(
         kept=kept,
         rounded=len(named("rounded")),
         bound=adapter.sidecar.base is not None,
-        spared=applied.spared,
-        notes=[*output.notes, *_notes(adapter, options, applied, kept)],
+        spared=spared,
+        notes=[*output.notes, *_notes(adapter, options, applied, kept, spared)],
         warnings=[*output.warnings, *unchecked_warning(view)],
     )
 
@@ -95,13 +118,15 @@ def _preview(
 def _kept(base: ModelView, adapter: Adapter, applied: Applied, copied: list[str]) -> list[str]:
     """The base's weights that training never saw: those that the class does not load, or that the fine-tune lacks."""
     patch = adapter.sidecar.patch
-    if patch and applied.rebuilt:
+    if patch and applied.is_exact:
         in_fine_tune = set(patch.keys)
         return [key for key in copied if key not in in_fine_tune]
     return [key for key in copied if key in base.unknown and not base.architecture.is_stale(key)]
 
 
-def _notes(adapter: Adapter, options: ApplyOptions, applied: Applied, kept: list[str]) -> Iterator[str]:
+def _notes(
+    adapter: Adapter, options: ApplyOptions, applied: Applied, kept: list[str], spared: list[str]
+) -> Iterator[str]:
     placement = applied.placement
     whole = [*placement.replacements, *placement.token_rows, *adapter.extra, *adapter.components]
     if options.scale != 1 and whole:
@@ -110,8 +135,8 @@ def _notes(adapter: Adapter, options: ApplyOptions, applied: Applied, kept: list
         yield "--scale multiplied the whole DoRA change, of magnitude and of direction alike."
     if adapter.files:
         yield f"Took {wording.listing(adapter.files)} from the adapter."
-    if applied.spared:
-        yield f"--dtype spared what is stored wider than the rest: {wording.listing(applied.spared, 3)}."
+    if spared:
+        yield f"--dtype spared what is stored wider than the rest: {wording.listing(spared, 3)}."
     if kept:
         yield f"Kept the base's {wording.listing(kept, 2)}, which the adapter has no change for."
     if adapter.sidecar.base is None:
@@ -121,39 +146,10 @@ def _notes(adapter: Adapter, options: ApplyOptions, applied: Applied, kept: list
 
 
 def _may_be_a_qlora(adapter: Adapter, options: ApplyOptions, applied: Applied) -> bool:
-    """PEFT's files do not say how the base was loaded. Where there is a sign of it, a warning has said so."""
+    """PEFT's files do not say how the base was loaded. Where there is a sign of it, the base has been rounded."""
     view = applied.placement.view
     is_settled = options.base_as or adapter.sidecar.base or trained_base_as(view.checkpoint, adapter)
     return not (is_settled or view.checkpoint.sources[0].decoded or view.architecture.unchecked)
-
-
-def _measured(
-    work: Workspace, adapter: Adapter, options: ApplyOptions, applied: Applied, written: Written, result: ApplyResult
-) -> ApplyResult:
-    """The result with what the saved values show."""
-    saved = replace(applied.checkpoint, tensors=written.tensors)
-    lost, notes, warnings = _lost_share(written.tallies), list(result.notes), list(result.warnings)
-    if lost is not None and lost > _WORRYING_LOSS:
-        warnings.append(
-            f"The change is small for {result.dtype}: rounding puts it off by {wording.percent(lost)}. "
-            "Use --dtype float32 to keep it."
-        )
-        # That error is far the larger, so this warning must not be the only one.
-        if _may_be_a_qlora(adapter, options, applied):
-            notes.remove(_IF_QLORA)
-            warnings.append(_IF_QLORA)
-    identity = fingerprint(work.runner, own_view(work.runner, work.classes, saved))
-    if applied.rebuilt:
-        _require_rebuilt(work, adapter, applied, applied.rebuilt if options.dtype else saved)
-    measured = {
-        "dry_run": False,
-        "lost_to_rounding": lost,
-        "fingerprint": identity.id,
-        "exact": bool(applied.rebuilt) and not options.dtype,
-        "notes": notes,
-        "warnings": warnings,
-    }
-    return result.model_copy(update=measured)
 
 
 def _require_rebuilt(work: Workspace, adapter: Adapter, applied: Applied, model: Checkpoint) -> None:

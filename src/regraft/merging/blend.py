@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from regraft import wording
-from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.checkpoint import Checkpoint, Unrounded
 from regraft.checkpoint.config import with_dtype
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job, seed_for
@@ -25,7 +24,7 @@ from regraft.merging.recipes.recipe import Recipe, RecipeSource
 from regraft.merging.results import TensorPlan, TensorSource, Values
 from regraft.tensors.hashing import is_finite
 from regraft.tensors.names import split_component
-from regraft.tensors.spec import DTYPES, DTypeRule, Spec, main_dtype
+from regraft.tensors.spec import DTYPES, DTypeRule, Spec
 from regraft.tensors.value import Stored, Value
 from regraft.workspace import Workspace
 
@@ -42,10 +41,22 @@ class MergedModel:
     account: list[Entry]
     named: list[Mapping[str, Value]]
     """It has the input tensors behind the account's entries, as `Workspace.publish` takes them."""
+    origins: Mapping[str, tuple[Value, ...]]
+    """For each tensor, the weights that it is an update to: the base's, or else those of each model."""
 
     @property
     def dtype(self) -> str:
-        return main_dtype(value.spec for value in self.checkpoint.tensors.values())
+        return self.checkpoint.dtype
+
+    @property
+    def unrounded(self) -> Checkpoint:
+        """The checkpoint as it is before its tensors are rounded to 16 bits."""
+        tensors, unrounded = dict(self.checkpoint.tensors), {}
+        for name, value in tensors.items():
+            if isinstance(value, merged.Merged) and value.spec.itemsize < 4:
+                tensors[name] = replace(value, spec=value.spec.as_dtype("float32"))
+                unrounded[name] = Unrounded(value.spec.dtype, self.origins.get(name, ()))
+        return replace(self.checkpoint, tensors=tensors, unrounded=unrounded)
 
 
 class _Planned(NamedTuple):
@@ -67,9 +78,9 @@ def blend(
     problems.raise_if_any()
 
     lead, plans = aligned.models[aligned.lead], [plan for _, plan in planned.values()]
-    output = replace(lead, tensors={name: value for name, (value, _) in planned.items()})
-    output_dtype = main_dtype(value.spec for value in output.tensors.values())
-    if planner.dtype or output_dtype != planner.main_dtypes[aligned.lead]:
+    output = replace(lead, tensors={name: value for name, (value, _) in planned.items()}, unrounded={})
+    output_dtype = output.dtype
+    if planner.dtype or output_dtype != lead.dtype:
         output = output.with_config(with_dtype(output.config, output_dtype))
     owners = {split_component(plan.name)[0]: plan.sources[0].model for plan in plans}
     for component, owner in owners.items():
@@ -83,7 +94,8 @@ def blend(
     notes = (*picker.notes, *planner.notes(output_dtype))
     output = replace(output, notes=notes, warnings=tuple(problems.warnings))
     account = _account(recipe, aligned, layout, plans)
-    return MergedModel(recipe, output, plans, list(planner.spared), account, _behind_entries(aligned, layout))
+    named = _behind_entries(aligned, layout)
+    return MergedModel(recipe, output, plans, list(planner.spared), account, named, planner.origins)
 
 
 @dataclass(frozen=True)
@@ -96,13 +108,9 @@ class _TensorPlanner:
     spared: dict[str, None] = field(default_factory=dict)
     buffers: list[tuple[str, list[Value]]] = field(default_factory=list)
     """These cannot be averaged, and so must be equal in all the models."""
+    origins: dict[str, tuple[Value, ...]] = field(default_factory=dict)
     _parameters: dict[str, TensorParameters] = field(default_factory=dict)
     """Tensors with equal parameters share one copy of them."""
-
-    @cached_property
-    def main_dtypes(self) -> dict[str, str]:
-        models = {**self.picker.aligned.models, **self.picker.aligned.if_written}
-        return {name: main_dtype(value.spec for value in model.tensors.values()) for name, model in models.items()}
 
     def plan_all(self, layout: MergeLayout) -> dict[str, _Planned]:
         parts: dict[str, list[_Planned]] = {}
@@ -110,6 +118,8 @@ class _TensorPlanner:
             picks = self.picker.picks_for(output, with_base=self.recipe.method.base != "none")
             if picks and (planned := self._plan(output, picks)):
                 parts.setdefault(output.name, []).append(planned)
+                if not output.table:
+                    self.origins[output.name] = self._origins([picks.base] if picks.base else picks.models)
         lead = self.picker.aligned.lead
         for name in layout.unclaimed:
             self.picker.warnings.add(f"In none of the recipe's modules, and so copied from {lead}", name)
@@ -122,7 +132,8 @@ class _TensorPlanner:
         }
 
     def notes(self, output_dtype: str) -> Iterator[str]:
-        if not self.dtype and len(dtypes := sorted({self.main_dtypes[name] for name in self.recipe.merged})) > 1:
+        models = self.picker.aligned.models
+        if not self.dtype and len(dtypes := sorted({models[name].dtype for name in self.recipe.merged})) > 1:
             yield f"The models are in {' and '.join(dtypes)}, so the output is {output_dtype}. --dtype sets another."
         if self.spared:
             yield f"Kept what is stored wider than the rest in its own dtype: {wording.listing(self.spared, 3)}."
@@ -185,10 +196,14 @@ class _TensorPlanner:
         )
         return _Planned(value, plan)
 
+    def _origins(self, picks: Sequence[Pick]) -> tuple[Value, ...]:
+        models = self.picker.aligned.models
+        return tuple(origin for pick in picks for origin in models[pick.model].origins_of(pick.tensor))
+
     def _input(self, pick: Pick) -> Value:
-        """A recipe's dtype rounds the inputs too. One that holds them exactly needs no cast."""
-        dtype = self.recipe.dtype
-        if dtype is None or self._is_spared(pick, dtype) or DTYPES[dtype].bits > DTYPES[pick.value.spec.dtype].bits:
+        """A recipe's dtype rounds the inputs that are stored in another, unless it holds them exactly."""
+        dtype, stored = self.recipe.dtype, self._written_spec(pick).dtype
+        if dtype is None or dtype == stored or self._is_spared(pick, dtype) or DTYPES[dtype].bits > DTYPES[stored].bits:
             return pick.value
         return merged.mean_of(pick.tensor, [pick.value], dtype)
 
@@ -200,14 +215,11 @@ class _TensorPlanner:
         return merged.promoted(self._written_spec(pick).dtype for pick in picks)
 
     def _is_spared(self, pick: Pick, dtype: str) -> bool:
-        return DTypeRule(self.main_dtypes[pick.model], dtype).spares(self._written_spec(pick))
+        return DTypeRule(self.picker.aligned.models[pick.model].dtype, dtype).spares(self._written_spec(pick))
 
     def _written_spec(self, pick: Pick) -> Spec:
-        """A stage that was not rounded counts, for the output's dtype, as what it would have been written in."""
-        if (stage := self.picker.aligned.if_written.get(pick.model)) is None:
-            return pick.value.spec
-        value = stage.tensors.get(pick.tensor)
-        return pick.value.spec.as_dtype(value.spec.dtype if value else self.main_dtypes[pick.model])
+        """What is not rounded yet counts, for the output's dtype, as what it would have been written in."""
+        return self.picker.aligned.models[pick.model].saved_spec(pick.tensor)
 
 
 def _source(pick: Pick, parameters: Values = _NO_PARAMETERS) -> TensorSource:

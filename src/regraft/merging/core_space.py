@@ -14,8 +14,7 @@ from regraft.adapters.adapted import Adapted, Form, working_dtype
 from regraft.merging.merged import Merged, merged
 from regraft.merging.methods.spectral import Spectral
 from regraft.models.architecture import Architecture
-from regraft.models.modules import Layer
-from regraft.tensors.names import owner_of
+from regraft.models.roles import is_expert_stack
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Ref, Value
 
@@ -85,11 +84,11 @@ def spectral_merge(plain: Merged, arithmetic: Spectral, architecture: Architectu
 
 def _form_of(name: str, shape: tuple[int, ...], architecture: Architecture) -> Form | None:
     """An embedding is taken as the head that it may be tied to, with a token for each output."""
-    module = architecture.modules.get(owner_of(architecture.renamed(name) or name))
+    is_transposed = architecture.is_transposed(architecture.renamed(name) or name)
     if len(shape) == 2:
-        return Form.TRANSPOSED if module and module.layer is Layer.CONV1D else Form.PLAIN
-    if len(shape) == 3 and "experts" in name.split("."):
-        return Form.EXPERTS_TRANSPOSED if module and module.transposed else Form.EXPERTS
+        return Form.TRANSPOSED if is_transposed else Form.PLAIN
+    if is_expert_stack(name, shape):
+        return Form.EXPERTS_TRANSPOSED if is_transposed else Form.EXPERTS
     return None
 
 

@@ -1,26 +1,21 @@
 """The planner behind `merge`."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-
 from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.checks.skills import FitReport
-from regraft.engine.digests import digest_of
+from regraft.engine.rounding import estimated_loss, loss_warning
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
-from regraft.formats.receipt import FileDigest
 from regraft.merging.alignment.align import RECIPE_FILE
 from regraft.merging.alignment.side_files import carries_temperatures
 from regraft.merging.blend import MergedModel
 from regraft.merging.card import model_card
 from regraft.merging.merged import lost_to_rounding, with_tallies
 from regraft.merging.merger import Merger
+from regraft.merging.recipes.repeat import changed_files
 from regraft.merging.results import MergeResult
 from regraft.workspace import Workspace
-
-_WORRYING_LOSS = 0.25
 
 
 def plan_merge(work: Workspace, merger: Merger, model: MergedModel, files: SideFiles) -> Plan:
@@ -77,11 +72,9 @@ def publish_merge(
     require_unchanged(work, merger)
     # Fitted weights are judged as they are saved, and only the others would be in this estimate.
     lost = None if fit and fit.changed else lost_to_rounding(written.tallies)
-    if lost is not None and lost > _WORRYING_LOSS:
-        work.warnings.append(
-            f"The change that merging makes is small for {model.dtype}: rounding puts it off by about "
-            f"{wording.percent(lost)}. Use --dtype float32 to keep it."
-        )
+    if lost is None and not fit and any(parent.unrounded for parent in merger.aligned.models.values()):
+        lost = estimated_loss(work.runner, model.unrounded)  # The merge changed nothing, but an adapter did.
+    work.warnings += loss_warning(lost, merger.dtype)
     result = result.model_copy(update={"lost_to_rounding": lost})
     return work.publish(written, model.account, result, options, model.named)
 
@@ -94,7 +87,7 @@ def require_unchanged(work: Workspace, merger: Merger) -> None:
     folders = [source.location.folder for model in merger.parents.models.values() for source in model.sources]
     inputs = request.earlier.inputs, work.describe_inputs()
     for before, now, folder in zip(*inputs, folders, strict=False):
-        if changed := sorted(_changed_files(before.files, now.files, folder, request.options.counts_components)):
+        if changed := changed_files(request.earlier, before, now, folder):
             raise RegraftError(
                 f"{now.source} has changed since {request.label} was written ({wording.listing(changed, 3)}). "
                 "To merge the models as they are now, run the recipe in the model card."
@@ -107,21 +100,3 @@ def require_unchanged(work: Workspace, merger: Merger) -> None:
                 f"{text.source} has changed since {request.label} was written. "
                 "To fit to the text as it is now, give the models and their --text again."
             )
-
-
-def _changed_files(
-    before: Mapping[str, FileDigest], now: Mapping[str, FileDigest], folder: Path, counts_components: bool
-) -> Iterator[str]:
-    """An older receipt lists a component as a side file or not at all, and lists a parent's reports and data too."""
-    for name, digest in before.items():
-        if digest.tensors is not None or counts_components:
-            is_same = digest.matches(now.get(name))
-        elif name in now:
-            is_same = digest.matches(now[name] if now[name].tensors is None else digest_of(folder / name))
-        else:
-            is_same = not sidefiles.choose([name], ())
-        if not is_same:
-            yield name
-    for name in now.keys() - before.keys():
-        if counts_components or ("/" not in name and now[name].tensors is None):
-            yield name

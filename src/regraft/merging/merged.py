@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from regraft.engine.rounding import FP32_NOISE
 from regraft.errors import RegraftError
 from regraft.merging.kernels import floats
 from regraft.merging.kernels.floats import KINDS, Integers, Singles
@@ -39,7 +40,6 @@ _SAMPLE = 4096
 """So many elements of each block show what rounding does, at no cost that can be measured."""
 _FROM_INPUT, _FROM_OUTPUT, _FROM_ZERO = "merged from input", "merged from output", "merged from zero"
 _ALL_TENSORS = ""
-_FP32_NOISE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -304,12 +304,6 @@ def promoted(dtypes: Iterable[str]) -> str:
     return distinct.pop() if len(distinct) == 1 else "float64" if "float64" in distinct else "float32"
 
 
-def unrounded(value: Value) -> Value:
-    """Return a merged tensor as it is before it is rounded to 16 bits, and any other as it is."""
-    is_rounded = isinstance(value, Merged) and value.spec.itemsize < 4
-    return replace(value, spec=value.spec.as_dtype("float32")) if is_rounded else value
-
-
 def with_tallies(tensors: Mapping[str, Value]) -> dict[str, Value]:
     """Have each tensor that is merged and then rounded to 16 bits report what the rounding does."""
     return {
@@ -326,7 +320,7 @@ def lost_to_rounding(tallies: Mapping[tuple[str, str], float]) -> float | None:
         math.sqrt(math.fsum(amount for (_, kind), amount in tallies.items() if kind == measure))
         for measure in (_FROM_INPUT, _FROM_OUTPUT, _FROM_ZERO)
     )
-    return error / change if change > _FP32_NOISE * size else None
+    return error / change if change > FP32_NOISE * size else None
 
 
 def _summing(loaded: _Loaded, weights: Sequence[float], divisor: float) -> _Kernel:

@@ -9,12 +9,14 @@ from pathlib import Path
 from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
 from regraft.engine.job import stored_in
 from regraft.engine.measuring import measured
+from regraft.engine.rounding import why_widened
 from regraft.errors import RegraftError
 from regraft.formats.receipt import Entry
 from regraft.merging.alignment.align import Aligned, align
 from regraft.merging.blend import MergedModel, blend
 from regraft.merging.merged import Merged
-from regraft.merging.parents import MergedStage, ModelNames, Parents, open_parents
+from regraft.merging.parents import Parents, open_parents
+from regraft.merging.recipes.names import ModelNames
 from regraft.merging.recipes.parser import parse_recipe
 from regraft.merging.recipes.problems import RecipeProblems
 from regraft.merging.recipes.recipe import Recipe
@@ -48,14 +50,37 @@ class Merger:
         texts = {source.model: source.text for part in self.recipe.slices for source in part.sources if source.text}
         return {model: self.names.text(text) for model, text in texts.items()}
 
+    @property
+    def dtype(self) -> str | None:
+        """The output's dtype, if the user has asked for one."""
+        return self.options.dtype or self.recipe.out_dtype or self.recipe.dtype
+
     def parse(self, data: object) -> Recipe:
         """Read another recipe for some or all of the same models, given as plain data."""
         return parse_recipe(data, self._problems([]), self.names.resolve, repeats=True)
 
     def merge(self, recipe: Recipe | None = None) -> MergedModel:
         """Plan the merge. Its checkpoint is computed as it is read, and holds this recipe's notes and warnings."""
-        options = self.options
-        return blend(self.work, recipe or self.recipe, self.aligned, options.dtype, options.seed, self._problems([]))
+        model, note = self._asked
+        return model if recipe is None else self._blend(recipe, note)
+
+    @cached_property
+    def _asked(self) -> tuple[MergedModel, str | None]:
+        """The merge by its own recipe, and the reason if that needs fp32. Other recipes then get the same dtype."""
+        model = self._blend(self.recipe, None)
+        note = None if self.dtype else why_widened(self.work.runner, model.unrounded)
+        return self._blend(self.recipe, note) if note else model, note
+
+    def _blend(self, recipe: Recipe, why_fp32: str | None) -> MergedModel:
+        dtype = "float32" if why_fp32 else self.options.dtype
+        model = blend(self.work, recipe, self.aligned, dtype, self.options.seed, self._problems([]))
+        notes = (*model.checkpoint.notes, *filter(None, [why_fp32]))
+        return replace(model, checkpoint=replace(model.checkpoint, notes=notes))
+
+    def unrounded(self) -> MergedModel:
+        """Plan the merge for another step to read, which rounds the result itself."""
+        model = self._blend(self.recipe, None)
+        return replace(model, checkpoint=model.unrounded)
 
     def measured(self, tensors: Mapping[str, Value]) -> dict[str, Value]:
         """Give merged tensors their statistics, so that reading them is quick.
@@ -92,7 +117,7 @@ def read_recipe(work: Workspace, argument: str) -> Checkpoint:
         raise RegraftError(f"{argument} names itself as a model, directly or through another recipe.")
     entered = _being_read.set((*_being_read.get(), path))
     try:
-        checkpoint = _as_input(_merger(work, request, MergeOptions()), argument)
+        checkpoint = _as_input(_merger(work, request, MergeOptions()), argument, is_rounded=True)
     finally:
         _being_read.reset(entered)
     recipe, *parents = checkpoint.sources
@@ -100,10 +125,10 @@ def read_recipe(work: Workspace, argument: str) -> Checkpoint:
 
 
 def _merger(work: Workspace, request: MergeRequest, options: MergeOptions) -> Merger:
-    names = ModelNames(work.warnings, request.folders, request.revisions)
+    names = ModelNames(work, request)
     problems = RecipeProblems(request.refusal, options.lenient, work.warnings)
     recipes = parse_stages(request.documents, problems, names, repeats=request.allows_repeats)
-    stages: dict[str, MergedStage] = {}
+    stages: dict[str, Checkpoint] = {}
 
     def opened(recipe: Recipe, options: MergeOptions) -> Merger:
         parents = open_parents(
@@ -113,12 +138,12 @@ def _merger(work: Workspace, request: MergeRequest, options: MergeOptions) -> Me
 
     for name, recipe in recipes.stages.items():
         stage = opened(recipe, MergeOptions(lenient=options.lenient, seed=options.seed))
-        stages[name] = MergedStage(_as_input(stage, name), is_rounded=bool(recipe.dtype or recipe.out_dtype))
+        stages[name] = _as_input(stage, name, is_rounded=stage.dtype is not None)
     files_from = None if options.files_from is None else names.resolve(options.files_from)
     return opened(recipes.final, options.model_copy(update={"files_from": files_from}))
 
 
-def _as_input(merger: Merger, label: str) -> Checkpoint:
+def _as_input(merger: Merger, label: str, *, is_rounded: bool) -> Checkpoint:
     """Merge for another step to read. What the merge does not take from its parents is left out of them."""
     if merger.texts:
         raise RegraftError(
@@ -126,7 +151,7 @@ def _as_input(merger: Merger, label: str) -> Checkpoint:
             "Write it with `regraft merge` first, or take the text out."
         )
     assert merger.request.file
-    model = merger.merge()
+    model = merger.merge() if is_rounded else merger.unrounded()
     read = {(part.file, part.name) for part in stored_in(tuple(model.checkpoint.tensors.values()))}
     reasons = {entry.tensor: entry.reason for entry in model.account if entry.action == "dropped"}
     sources = [Source(Location(label, merger.request.file.path), {}, {})]

@@ -214,7 +214,7 @@ def _refine(work: Workspace, factoring: Factoring) -> bool:
 def _judge(work: Workspace, pairing: Pairing, held_out: list[Passage]) -> Comparison:
     """The adapter as it was saved and as PEFT will use it, on text that it was not fitted to."""
     saved = read_adapter(open_checkpoint(Location(work.target.label, work.stage.output))).unbound()
-    adapted = apply_adapter(work.runner, work.classes, pairing.base.checkpoint, saved, dtype="float32").checkpoint
+    adapted = apply_adapter(work.runner, work.classes, pairing.base.checkpoint, saved).checkpoint
     return compare_on(work, pairing.tuned.checkpoint, adapted, held_out)
 
 

@@ -1,10 +1,10 @@
 """Alignment before arithmetic: after it, equal places in the models' tensors mean the same."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from regraft import wording
-from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.checkpoint import Checkpoint, Unrounded
 from regraft.checkpoint.config import stated_depths
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
@@ -33,8 +33,6 @@ class Aligned:
     dropped: list[Entry]
     new_head: frozenset[str]
     """These are the tensors of a task's head, where the base is of another task."""
-    if_written: Mapping[str, Checkpoint]
-    """It is that of `Parents`."""
     _unloaded: dict[str, frozenset[str]] = field(default_factory=dict)
 
     def unloaded(self, name: str) -> frozenset[str]:
@@ -68,6 +66,8 @@ class Aligned:
 
 def align(work: Workspace, parents: Parents, recipe: Recipe, problems: RecipeProblems) -> Aligned:
     given = {name: _load(work, model) for name, model in parents.models.items()}
+    if parents.base:
+        given[parents.base] = _base_as_trained_on(work, parents, given[parents.base])
     lead, merged = _lead_of(work, parents, given), parents.merged
     base = parents.base if recipe.method.base != "none" else None
     others = {name: given[name] for name in merged if name != lead}
@@ -90,7 +90,43 @@ def align(work: Workspace, parents: Parents, recipe: Recipe, problems: RecipePro
             work.warnings.append("chat_template is auto, and no model has one.")
     files.pop(RECIPE_FILE, None)
     models[lead] = replace(models[lead], files=files)
-    return Aligned(work, models, lead, named.dropped, named.new_head, parents.if_written)
+    models = {name: _still_unrounded(given[name], model) for name, model in models.items()}
+    return Aligned(work, models, lead, named.dropped, named.new_head)
+
+
+def _still_unrounded(given: Checkpoint, aligned: Checkpoint) -> Checkpoint:
+    """Follow a model's unrounded tensors to their new names. One whose rows have moved has no origins to match."""
+    if not given.unrounded:
+        return aligned
+    names = {id(value): name for name, value in given.tensors.items()}
+    unrounded = {}
+    for name, value in aligned.tensors.items():
+        if (old := names.get(id(value), name)) in given.unrounded:
+            unrounded[name] = given.unrounded[old] if id(value) in names else Unrounded(given.unrounded[old].dtype)
+        elif old not in given.tensors and value.spec.dtype == "float32":
+            unrounded[name] = Unrounded(given.dtype)
+    return replace(aligned, unrounded=unrounded)
+
+
+def _base_as_trained_on(work: Workspace, parents: Parents, base: Checkpoint) -> Checkpoint:
+    """QLoRAs are changes to their rounded base. Taken from the stored one, each change would hold that rounding."""
+    tuned = [parents.models[name] for name in parents.merged if name != parents.base]
+    if not tuned or not all(model.adapters and _places(model.base) == _places(base) for model in tuned):
+        return base
+    from regraft.adapters.bitsandbytes import trained_base_as
+    from regraft.adapters.merge import apply_adapter
+
+    if not all(trained_base_as(base, model.adapters[0]) for model in tuned):
+        return base
+    first, *rest = (
+        apply_adapter(work.runner, work.classes, base, model.adapters[0], any_base=work.any_base).base
+        for model in tuned
+    )
+    return first if all(other.tensors == first.tensors for other in rest) else base
+
+
+def _places(model: Checkpoint) -> list[Path]:
+    return [source.location.path.resolve() for source in model.sources]
 
 
 def _load(work: Workspace, model: Model) -> Checkpoint:

@@ -20,7 +20,6 @@ from regraft.merging.moe.results import ExpertFit, ExpertReport, MoeResult
 from regraft.merging.moe.routers import routers_for
 from regraft.models.view import ModelView, own_view
 from regraft.tensors.reader import Reader
-from regraft.tensors.spec import main_dtype
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
@@ -33,7 +32,7 @@ def build_mixture(
     family = choose_family(recipe, merger.parents.models[base_name].base)
     aligned = merger.aligned
     base, experts = _view(work, aligned.models[base_name]), [_view(work, aligned.models[name]) for name in names]
-    dtype = merger.options.dtype or recipe.dtype or main_dtype(value.spec for value in base.tensors.values())
+    dtype = merger.options.dtype or recipe.dtype or base.checkpoint.dtype
     dense = base
     if texts:
         mean = merger.merge().checkpoint

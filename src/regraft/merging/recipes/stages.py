@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from regraft import wording
 from regraft.checkpoint.locations import split_stack
-from regraft.merging.parents import ModelNames
 from regraft.merging.recipes.document import line_of
+from regraft.merging.recipes.names import ModelNames
 from regraft.merging.recipes.parser import parse_recipe
 from regraft.merging.recipes.problems import RecipeProblems, nearest
 from regraft.merging.recipes.recipe import Recipe
