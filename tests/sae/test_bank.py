@@ -300,7 +300,11 @@ class TestScore:
             score(rows, sae=saes.saelens(tmp_path / "other", saes.weights(1)))
         with pytest.raises(RegraftError, match=r"it has width 32, and .* has 16"):
             score(rows, sae=saes.saelens(tmp_path / "other", saes.weights(width=16)))
-        weights, place = score(rows, model=saes.model_in(tmp_path / "model", tiny.build(seed=1)), layer=1).warnings
+        other = saes.model_in(tmp_path / "model", tiny.build(seed=1))
+        for mismatch in ({"model": other}, {"layer": 1}):
+            with pytest.raises(RegraftError, match="would not be comparable"):
+                score(rows, **mismatch)
+        weights, place = score(rows, model=other, layer=1, any_base=True).warnings
         assert "whose weights are not those of" in weights
         assert "were read at model.layers.1" in place
 

@@ -1,5 +1,7 @@
 """`sae scan`, against one stock forward pass for each window."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -154,6 +156,27 @@ def test_reconstruction_tells_the_right_layer_from_a_wrong_one(scan, tmp_path):
     assert wrong.reconstruction.explained_variance < 0.5
     assert "wrong layer or model" in wrong.warnings[0]
     assert "trained on tiny" in wrong.warnings[0]
+
+
+def test_centring_that_the_config_does_not_mention_is_found(scan, out, tmp_path):
+    """The SAE rebuilds any vector whose mean is 0. Its encoder is not blind to the mean, which it never met."""
+    basis = torch.eye(32) - 1 / 32
+    rows = torch.cat([basis, -basis])
+    own = {"W_enc": rows.T.contiguous() + 1, "W_dec": rows, "b_enc": torch.zeros(64), "b_dec": torch.zeros(32)}
+    saes.saelens(tmp_path / "sae", own, architecture="standard")
+    assert scan().reconstruction.explained_variance == pytest.approx(1)
+    centred = saes.plain_scan(tiny.build(), TEXTS, lambda x: saes.pre(x - x.mean(1, keepdim=True), own).relu())
+    saes.assert_scan_matches(out, *centred)
+    assert scan(center=False, dry_run=True, overwrite=True).reconstruction.explained_variance < 0.99
+
+
+def test_what_cannot_be_told_or_used_is_refused(scan, tmp_path):
+    with pytest.raises(RegraftError, match=r"read the output of a block.*without --maemm"):
+        scan(module="layers.1.mlp", maemm=True)
+    shutil.rmtree(tmp_path / "sae")
+    saes.dictionary_learning(tmp_path / "sae", dict_class=None)
+    with pytest.raises(RegraftError, match="TopK and BatchTopK"):
+        scan(layer=0)
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def sae_score(
     input_scale: InputScale = None,
     batch_size: BatchSize = BATCH_SIZE,
     seed: Seed = DEFAULT_SEED,
-    any_base: AnyBase = False,
+    any_base: Annotated[bool, Switch("Go on with another model or place than the bank's, or an adapter's.")] = False,
     device: Device = AUTO,
     workers: Workers = None,
     memory: Memory = None,

@@ -147,6 +147,12 @@ class HookedModelLoader:
         work.runner.budget.keep(kept + self._sae_bytes)
         return replace(self, built=built)
 
+    def centred(self) -> "HookedModelLoader":
+        """The same, with an SAE that takes off each token's mean."""
+        layout = replace(self.layout, center=True)
+        built = self.built and replace(self.built, sae=replace(self.built.sae, layout=layout))
+        return replace(self, layout=layout, built=built)
+
     def on(self, device: str) -> HookedModel:
         if self.built and self.built.device == device:
             return self.built

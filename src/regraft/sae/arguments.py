@@ -60,6 +60,7 @@ class SaeFiles:
             layout,
             site=Site(block=layer) if layer is not None else Site(module) if module else layout.site,
             center=next(choice for choice in (center, origin.center, layout.center) if choice is not None),
+            may_center=layout.may_center and center is None and origin.center is None and not layout.ignores_mean,
             input_scale=input_scale or origin.input_scale or layout.input_scale,
         )
         problems = [layout.obstacle] if layout.obstacle else []

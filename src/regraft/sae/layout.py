@@ -47,6 +47,8 @@ class SaeLayout:
     scales_by_decoder_norm: bool = False
     normalisation: Normalisation = "none"
     center: bool = False
+    may_center: bool = False
+    """Whether it may have been trained on centred activations, though its files do not say so."""
     input_scale: float | None = 1.0
     """None where the files say that there is one, but not what it is."""
     head: int | None = None
@@ -184,7 +186,7 @@ def _common(tensors: _Tensors, architecture: Architecture, **settings: Any) -> S
 
 
 def _dictionary_learning(tensors: _Tensors, config: Json) -> SaeLayout:
-    trainer, doubt = config.get("trainer", {}), None
+    trainer, doubt, obstacle = config.get("trainer", {}), None, None
     k, threshold = tensors.number("k") or trainer.get("k"), tensors.number("threshold")
     name = trainer.get("dict_class") or _class_of(tensors, k, threshold)
     if str(name) not in _DICTIONARY_CLASSES:
@@ -192,10 +194,10 @@ def _dictionary_learning(tensors: _Tensors, config: Json) -> SaeLayout:
     architecture = _DICTIONARY_CLASSES[name]
     if architecture == "batchtopk" and threshold is not None and threshold < 0:
         doubt = f"The threshold of {tensors.label} was never fitted, so every positive pre-activation counts as active."
-    elif k and "dict_class" not in trainer and not tensors.has("group_sizes") and threshold is not None:
-        doubt = (
-            f"{tensors.label} has no config.json beside it to say whether it is TopK or BatchTopK. "
-            f"It was taken for {name}."
+    elif k and "dict_class" not in trainer and name == "BatchTopKSAE":
+        obstacle = (
+            "TopK and BatchTopK both save a k and a threshold, and keep different features. Put its config.json beside "
+            'it, or one that holds {"trainer": {"dict_class": "BatchTopKSAE"}} or "AutoEncoderTopK".'
         )
     layout = _common(
         tensors,
@@ -205,6 +207,7 @@ def _dictionary_learning(tensors: _Tensors, config: Json) -> SaeLayout:
         scales_by_decoder_norm=name == "AutoEncoder" and tensors.has("bias"),
         site=_dictionary_site(trainer, config.get("buffer") or {}),
         trained_on=trainer.get("lm_name"),
+        obstacle=obstacle,
         doubt=doubt,
     )
     for unused in ("k", "threshold", "group_sizes"):
@@ -269,6 +272,7 @@ def _saelens(tensors: _Tensors, config: Json, path: Path) -> SaeLayout:
         normalisation="none" if lacks_scale or obstacle else normalisation,
         input_scale=None if lacks_scale else 1.0,
         center=is_writing and bool(centres or _CENTRED_RELEASES.search(str(path))),
+        may_center=is_writing and centres is None,
         head=settings.get("hook_head_index", settings.get("hook_point_head_index")),
         site=_saelens_site(hook, settings.get("hf_hook_name")),
         trained_on=settings.get("model_name"),

@@ -187,6 +187,7 @@ def _fired(acts: Tensor, weights: Tensor) -> Tensor:
 _SAMPLED_SHARDS = 8
 _FIRST_WAVE, _LARGEST_WAVE = 8, 256
 _POOR_RECONSTRUCTION = 0.5
+_CLEARLY_LESS = 0.99
 
 
 @dataclass
@@ -228,9 +229,12 @@ def scan_corpus(
         maemm_export.require_exportable(sae.layout, sae.label)
     checkpoint, shards, layout = work.load(model), list(documents), sae.layout
     loader, holds = _load(work, HookedModelLoader.of(work, checkpoint, sae), windowing, maemm=maemm, on_ray=on_ray)
-    spread = tuple(shards[:: -(-len(shards) // _SAMPLED_SHARDS)])
-    (sample,) = work.runner.run("Sampling", [Job(sample_corpus, (loader, spread, windowing), 1, holds.sampling)])
-    work.warnings += _warnings(loader, sample, maemm=maemm)
+    loader, sample = _sample(work, loader, shards, windowing, holds.sampling)
+    if maemm and sample.origin.layer is None:
+        raise RegraftError(
+            f"The maemm trainers read the output of a block, which {sample.origin.module} is not. Scan without --maemm."
+        )
+    work.warnings += _warnings(loader, sample)
     for warning in work.warnings:
         progress.display.get().warn(warning)
     result = ScanResult(
@@ -292,6 +296,23 @@ def _load(
     return loader, holds
 
 
+def _sample(
+    work: Workspace, loader: HookedModelLoader, shards: list[Shard], windowing: Windowing, holds: int
+) -> tuple[HookedModelLoader, CorpusSample]:
+    """TransformerLens centres activations by default, and many configs are silent on it. The reconstruction tells."""
+    spread = tuple(shards[:: -(-len(shards) // _SAMPLED_SHARDS)])
+    loaders = [loader, loader.centred()] if loader.layout.may_center else [loader]
+    samples = work.runner.run("Sampling", [Job(sample_corpus, (one, spread, windowing), 1, holds) for one in loaders])
+    plain, centred = (sample.reconstruction.explained_variance for sample in (samples[0], samples[-1]))
+    if not (centred >= _POOR_RECONSTRUCTION and 1 - centred < _CLEARLY_LESS * (1 - plain)):
+        return loader, samples[0]
+    work.notes.append(
+        f"Took off each token's mean, as TransformerLens does: {loader.sae_label} then explains "
+        f"{wording.percent(centred)} of the variance, and otherwise {wording.percent(max(plain, 0))}."
+    )
+    return loaders[-1], samples[-1]
+
+
 def _scan_shards(
     work: Workspace, loader: HookedModelLoader, shards: list[Shard], windowing: Windowing, origin: Origin, holds: int
 ) -> _Totals:
@@ -341,7 +362,7 @@ def _with_counts(result: ScanResult, totals: _Totals, written: MaxActs, codec: W
     return result.model_copy(update=counts)
 
 
-def _warnings(loader: HookedModelLoader, sample: CorpusSample, *, maemm: bool) -> Iterator[str]:
+def _warnings(loader: HookedModelLoader, sample: CorpusSample) -> Iterator[str]:
     layout, origin, explained = loader.layout, sample.origin, sample.reconstruction.explained_variance
     if layout.doubt:
         yield layout.doubt
@@ -351,8 +372,6 @@ def _warnings(loader: HookedModelLoader, sample: CorpusSample, *, maemm: bool) -
             f"{loader.sae_label} explains {share} of the variance at {origin.module} in {loader.label}. "
             f"That usually means a wrong layer or model, or a missing --center or --input-scale.{trained_on(layout)}"
         )
-    if maemm and origin.layer is None:
-        yield f"The maemm trainers read the output of a block, which {origin.module} is not."
 
 
 def _array(value: Ref) -> Array:

@@ -15,7 +15,7 @@ from regraft.checkpoint.checkpoint import Checkpoint, Source
 from regraft.engine import progress
 from regraft.engine.job import Job, seed_for
 from regraft.engine.runner import Runner
-from regraft.errors import RegraftError
+from regraft.errors import RegraftError, refuse_if
 from regraft.formats.banks import BankFiles, Origin
 from regraft.inputs import Model
 from regraft.models.identity import identify
@@ -45,7 +45,7 @@ class Baseline:
     peaks: dict[int, float]
     """Each held-out feature's peak in the corpus."""
     origins: dict[str, Origin]
-    """Where the peaks were read, by the label of the file that says so."""
+    """Where the peaks were read, by the label of the file that says so. The first that knows counts."""
 
     @classmethod
     def of(
@@ -56,7 +56,7 @@ class Baseline:
         if source:
             max_acts = MaxActs.checked(source, sae)
             peaks = dict(enumerate(max_acts.peaks(runner).max(1).tolist()))
-            origins[max_acts.label] = max_acts.origin
+            origins = {max_acts.label: max_acts.origin} | origins
         if silent := [str(feature) for feature in held_out if not peaks.get(feature, 0) > 0]:
             raise RegraftError(
                 f"{source.location.label if source else label} has no peak above 0 for {len(silent):,} of the "
@@ -98,7 +98,10 @@ def score_texts(
         work.notes.append(f"Cut {wording.count(cut, 'text')} to {hooked.longest:,} tokens.")
     if empty := windows.count(()):
         work.warnings.append(f"An empty text scores 0, and there {'is 1' if empty == 1 else f'are {empty:,}'}.")
-    work.warnings += _mismatches(work, checkpoint, hooked, baseline, directions)
+    mismatches = list(_mismatches(work, checkpoint, hooked, baseline, directions))
+    if not work.any_base:
+        refuse_if(mismatches, f"The scores would not be comparable with {baseline.label} (--any-base overrides this)")
+    work.warnings += mismatches
 
     others = _other_features(list(peaks), features, work.seed)
     setup = _Setup(loader, directions, _median_norm(hooked, baseline.origin, windows, batch_size), work.seed)
