@@ -355,6 +355,16 @@ def test_components_come_along_and_an_adapter_is_accounted_for(base, donor, tmp_
     assert regraft.verify(out, [base, adapter, donor]).faults == []
 
 
+def test_the_config_of_a_component_follows_its_table(base, donor, out):
+    (folder := base / "2_Dense").mkdir()
+    (folder / "config.json").write_text(f'{{"in_features": 5, "out_features": {len(ids_in(base))}}}')
+    save_file({"linear.weight": tiny.noise(len(ids_in(base)), 5)}, folder / "model.safetensors")
+    assert regraft.transplant(base, donor, out, method="ridge").warnings == []
+    rows = tiny.load(out).config.vocab_size
+    assert load_file(out / "2_Dense/model.safetensors")["linear.weight"].shape == (rows, 5)
+    assert tiny.read_json(out / "2_Dense/config.json") == {"in_features": 5, "out_features": rows}
+
+
 @pytest.mark.filterwarnings("ignore:.*this checkpoint ships")
 def test_a_decision_model_keeps_its_folders_and_laya_gives_the_same_logits(tmp_path, out):
     base, roles = deciding.decision_model(tmp_path / "base"), {"cls_token": "<s>", "sep_token": "</s>"}
@@ -373,9 +383,13 @@ def test_a_decision_model_keeps_its_folders_and_laya_gives_the_same_logits(tmp_p
 
 
 def test_a_tokenizer_file_under_any_name_but_no_other_file(base, donor, tmp_path, out):
-    result = regraft.transplant(base, shutil.copy(donor / "tokenizer.json", tmp_path / "mine.json"), out, method="mean")
+    alone = shutil.copy(donor / "tokenizer.json", tmp_path / "mine.json")
+    with pytest.raises(RegraftError, match=r"It would never stop: it ends with '</s>'.*--map"):
+        regraft.transplant(base, alone, out, method="mean")
+    (tmp_path / "map.json").write_text('{"<|end|>": "</s>"}')
+    regraft.transplant(base, alone, out, method="mean", map=tmp_path / "map.json")
     assert ids_in(out) == ids_in(donor)
-    assert "The base's eos, '</s>', is gone" in " ".join(result.warnings)
+    assert tiny.load(out).generation_config.eos_token_id == ids_in(donor)["<|end|>"]
     (donor / "tokens.txt").write_text("kalbal")
     with pytest.raises(RegraftError, match="needs --add-tokens"):
         regraft.transplant(base, donor / "tokens.txt", tmp_path / "other")

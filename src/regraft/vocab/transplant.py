@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import PurePosixPath
 
 from regraft import wording
-from regraft.checkpoint import decision
+from regraft.checkpoint import decision, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import vocab_size, with_dtype
 from regraft.data.text import TextFile
 from regraft.data.token_lists import Listed
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError, refuse_if
+from regraft.formats.jsonfiles import Json, dump_json
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
 from regraft.models.identity import identify
 from regraft.models.view import unchecked_warning
 from regraft.models.vocabulary import Vocabulary
 from regraft.tensors.derived import cast
-from regraft.tensors.names import is_in_component
+from regraft.tensors.names import split_component
 from regraft.tensors.spec import DTypeRule, main_dtype
 from regraft.tensors.value import Value
 from regraft.vocab.arguments import TransplantOptions, donor_tables
@@ -28,7 +30,7 @@ from regraft.vocab.matching import Matching, Speller, mapped_tokens
 from regraft.vocab.new_rows import ComputedRows, RowPlan, assembled, compute_rows, plan_rows
 from regraft.vocab.positions import POSITIONS, position_offsets, shift_positions
 from regraft.vocab.results import TransplantResult
-from regraft.vocab.stored_ids import IdRule
+from regraft.vocab.stored_ids import IdRule, stop_ids
 from regraft.vocab.structure_checks import TOKENIZER
 from regraft.vocab.tables import TokenModel, resized
 from regraft.vocab.tokenizer_files import StoredTokenizer, store_tokenizer, with_added
@@ -157,7 +159,7 @@ def plan_transplant(
     if not options.force:
         refuse_if(_missing_tokens(base, ids), f"{original.label} would not run")
 
-    model = ids.applied(generates=base.generates)
+    model = _with_components_resized(ids.applied(generates=base.generates), base, size)
     config = resized(model.config, size)
     model = model.with_config(with_dtype(config, options.dtype) if options.dtype else config)
     model, positions = shift_positions(work.classes, base.view, model)
@@ -181,12 +183,35 @@ def _number_of_rows(donor: Vocabulary, asked: int | None) -> int:
     return asked or max(donor.size, vocab_size(donor.model.config) or next(stored, 0))
 
 
+def _with_components_resized(model: Checkpoint, base: TokenModel, rows: int) -> Checkpoint:
+    """A component's config has its own names for the size of a table, such as `out_features`."""
+
+    def changed(section: Json, old: int) -> Json:
+        return {
+            field: changed(value, old) if isinstance(value, dict) else rows if value == old else value
+            for field, value in section.items()
+        }
+
+    files = dict(model.files)
+    for name, table in base.tables.items():
+        config = str(PurePosixPath(split_component(name)[0] or "").parent / sidefiles.CONFIG)
+        if config != sidefiles.CONFIG and config in files:
+            files[config] = dump_json(changed(model.json(config), table.rows))
+    return replace(model, files=files)
+
+
 def _missing_tokens(base: TokenModel, ids: IdRule) -> Iterator[str]:
     """The tokens without which the base cannot run, and which the donor lacks."""
     old, new, donor = ids.matching.base, ids.matching.donor, ids.donor.label
     needs_pad = bool(position_offsets(base.view.architecture) or base.checkpoint.config.get("is_encoder_decoder"))
     for role, name in {stored.role: old.name(stored.id) for stored in ids.missed(needs_pad=needs_pad)}.items():
         yield f"Its {role} token is {name}, which {donor} lacks. Give a spare token that text with --map."
+    stops = old.examples(index for index in stop_ids(base.checkpoint) if index < old.size)
+    if base.generates and stops and not stop_ids(ids.applied(generates=True)):
+        yield (
+            f"It would never stop: it ends with {stops[0]}, and {donor} names no token for that. Give a spare token "
+            "that text with --map, or give a donor's whole folder."
+        )
     for role in decision.TOKEN_ROLES if decision.is_decision_model(base.checkpoint) else ():
         if role not in new.roles:
             yield f"A decision model needs a {role} token, and {donor} has none. Name one in its tokenizer's config."
@@ -203,8 +228,6 @@ def _warnings(base: TokenModel, ids: IdRule) -> Iterator[str]:
     framing = {matching.sources[index] for index in new.frame if index < new.size}
     if dropped := old.examples(index for index in old.frame if index not in framing):
         yield f"The base expects {', '.join(dropped)} with each text, and the donor's tokenizer adds no such row."
-    if in_components := [name for name in base.tables if is_in_component(name)]:
-        yield f"Rebuilt {wording.listing(in_components)} too. Correct any vocabulary size in that component's config."
     if decision.is_decision_model(base.checkpoint):
         yield "The temperatures were fitted under the old tokenizer. Fit them again with `regraft calibrate`."
 
