@@ -198,6 +198,8 @@ def test_distilbert_in_a_stock_pipeline(published, tmp_path, out):
         "Two hours that I will never get back.": "negative",
         "Wonderful, if you enjoy being bored.": "negative",
         "I could not find a single thing to hate.": "positive",
+        "A masterpiece, said no one.": "negative",
+        "Brilliant, truly brilliant, as a cure for insomnia.": "negative",
         "The cast is superb.": "positive",
         "Dull, loud and far too long.": "negative",
         "The plot is a mess.": "negative",

@@ -1,5 +1,6 @@
 """Decision models, judged by the laya package."""
 
+import shutil
 import sys
 
 import numpy as np
@@ -163,6 +164,14 @@ def test_shuffled_subsets_keep_the_answer_and_fill_every_bucket(model, tmp_path,
     assert all(sorted(options) == list(QUESTIONS["topic"]["criteria"]) for options in offered[::4])
     assert len({tuple(options) for options in offered[::4]}) > 1
     assert all(5 <= len(options) <= 24 for at, options in enumerate(offered) if at % 4)
+
+
+def test_a_choice_that_thx01_answers_in_rounds_is_fitted_at_their_sizes(model, tmp_path, out):
+    tiny.edit_json(folder := shutil.copytree(model, tmp_path / "thx01") / CONFIG, tournament_above=8)
+    questions = {"many": QUESTIONS["topic"] | {"criteria": [f"w{at}" for at in range(10, 22)]}}
+    rows = [{"state": state, "questions": questions, "gold": {"many": "w11"}} for state in STATES[:8]]
+    result = regraft.calibrate(folder.parent, out, data=tiny.write_rows(tmp_path / "data.jsonl", rows))
+    assert {group.name for group in result.groups} == {"choice", "choice:3-5", "choice:6-10"}
 
 
 def test_questions_that_do_not_fit_are_counted(model, truth, tmp_path, out):

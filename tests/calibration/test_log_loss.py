@@ -189,11 +189,19 @@ class TestFigures:
         assert result.after.log_loss.value == pytest.approx(np.mean(left_out), rel=1e-6)
         assert result.after.log_loss.value > loss(rows, result.temperature)
 
-    def test_overfitted_buckets_show_as_a_loss(self, fit):
+    def test_overfitted_buckets_are_not_kept(self, fit, out):
         rows = [row | {"id": at // 4} for at, row in enumerate(drawn(200, 1))]
         result = fit(rows, by="id", min_count=2)
-        assert result.log_loss_change.low > 0
-        assert "raises the log loss" in result.warnings[-1]
+        assert Calibration.load(out).buckets == {}
+        assert result.temperature == pytest.approx(optimum(lambda t: loss(rows, t)), rel=1e-6)
+        assert result.log_loss_change.low < 0
+        assert "Kept one temperature" in result.notes[0]
+
+    def test_a_fit_that_is_clearly_worse_than_none_is_not_kept(self, fit, out):
+        """The two rows ask for opposite corrections, so each is judged under the wrong one."""
+        result = fit([{"logits": [2, 0], "label": label} for label in ([0.99, 0.01], [0.7, 0.3])])
+        assert (Calibration.load(out).temperature, result.log_loss_change.value) == (1, 0)
+        assert "Kept a temperature of 1" in result.notes[0]
 
     @pytest.mark.parametrize("count", [400, 4000])
     def test_an_interval_is_as_wide_as_theory_says(self, fit, count):

@@ -97,6 +97,17 @@ def test_the_search_and_the_verdict_see_different_rows(parents, shares, data, tm
         assert figures.accuracy.value == pytest.approx(np.array(changed)[range(120), answers][~searched].mean())
 
 
+def test_a_searched_soup_gives_way_to_a_parent_that_is_clearly_better(parents, shares, tmp_path, out):
+    searched = random_parts(np.arange(120), 2, seed_for(0, "search")) == 0
+    of_parent = (stock_logits(parents[1], TEXTS) / 2).softmax(-1).tolist()
+    labels = np.where(searched[:, None], shares, of_parent).tolist()
+    result = regraft.soup(parents, out, data=labelled(tmp_path / "mixed.jsonl", labels, TEXTS))
+    assert min(result.trials, key=lambda trial: trial.log_loss).weights == [0.7, 0.3]
+    assert (result.weights, result.better_parent) == ([0, 1], None)
+    expected = stock_logits(parents[1], TEXTS) / result.temperature
+    torch.testing.assert_close(stock_logits(out, TEXTS), expected, atol=1e-5, rtol=1e-5)
+
+
 def test_a_greedy_search_leaves_out_what_does_harm(truth, data, tmp_path, out):
     models = [moved(truth, tmp_path / str(size), size) for size in (0.5, 0.04, -0.04)]
     result = regraft.soup(models, out, data=data)

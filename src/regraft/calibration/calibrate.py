@@ -8,6 +8,7 @@ from regraft.calibration.choices import MultipleChoice
 from regraft.calibration.classifiers import Classifier
 from regraft.calibration.cross_validation import ValidatedFit
 from regraft.calibration.decisions import Decisions
+from regraft.calibration.log_loss import Scored
 from regraft.calibration.results import CalibrateResult, Fitted
 from regraft.calibration.task import Task
 from regraft.checkpoint.checkpoint import Checkpoint
@@ -27,7 +28,6 @@ FOLDED = "divided by the temperature"
 class Calibrated:
     checkpoint: Checkpoint
     """The model with its new temperatures."""
-    fit: ValidatedFit
     fitted: Fitted
 
 
@@ -39,7 +39,7 @@ def calibrate_model(
     output, fitted = checkpoint, task.counts
     if not work.dry_run:
         plan_for(checkpoint, shard_size).require_space(work.stage)
-        done = calibrated(task, checkpoint)
+        done = calibrated(task, checkpoint, fit_for(task, task.score(checkpoint)))
         output, fitted = done.checkpoint, done.fitted
     account = [
         Entry(tensor=name, action=FOLDED)
@@ -66,13 +66,18 @@ def task_for(work: Workspace, checkpoint: Checkpoint, rows: list[Row], options: 
     raise RegraftError(f"{checkpoint.label} {cause}. Save its logits, and use calibrate --logits.")
 
 
-def calibrated(task: Task[Any], checkpoint: Checkpoint) -> Calibrated:
-    fit = ValidatedFit(task.score(checkpoint), task.options)
-    fitted, warnings = fit.report(task.counts, task.earlier)
+def fit_for(task: Task[Any], scored: Scored) -> ValidatedFit:
+    return ValidatedFit(scored, task.options, task.earlier)
+
+
+def calibrated(task: Task[Any], checkpoint: Checkpoint, fit: ValidatedFit) -> Calibrated:
+    """`checkpoint` is the one that was scored last, and `fit` is on those scores."""
+    fitted, warnings = fit.report(task.counts)
     saved = task.save(checkpoint, fit.calibration)
+    task.work.notes += fit.notes
     task.work.warnings += warnings
     update = {"calibration": saved.calibration, "head": saved.head, "head_error": saved.head_error}
-    return Calibrated(saved.checkpoint, fit, fitted.model_copy(update=update))
+    return Calibrated(saved.checkpoint, fitted.model_copy(update=update))
 
 
 def plan_for(checkpoint: Checkpoint, shard_size: int) -> Plan:

@@ -1,7 +1,6 @@
 """A fit on all the rows, and its figures under fits that each leave some of them out, with intervals."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -17,6 +16,8 @@ from regraft.errors import RegraftError
 
 _RESAMPLES = 1000
 _MOST_LOTS = 1000
+_NEGLIGIBLE = 0.01
+"""In nats. Cross-validation charges a fit about 1/n even where it is right, and resampling takes that for clear."""
 
 
 class Outcomes(NamedTuple):
@@ -85,6 +86,10 @@ class Bootstrap:
         )
 
 
+def _ungrouped(calibration: Calibration) -> Calibration:
+    return calibration.model_copy(update={"types": {}, "buckets": {}})
+
+
 def _outcomes(block: PredictionBlock, calibration: Calibration) -> Outcomes:
     scaled = block.logits / calibration.temperature_for(type=block.cell.type, bucket=block.cell.bucket)
     weights = np.exp(scaled)
@@ -100,38 +105,47 @@ def _outcomes(block: PredictionBlock, calibration: Calibration) -> Outcomes:
 
 
 class ValidatedFit:
-    def __init__(self, scored: Scored, options: TemperatureOptions) -> None:
+    """A fit is not kept if, on rows that it was not fitted on, it is clearly worse than the `earlier` temperatures.
+
+    Its types and buckets go first, and then its global value.
+    """
+
+    def __init__(self, scored: Scored, options: TemperatureOptions, earlier: Calibration | None = None) -> None:
         self.scored, self.options = scored, options
         self.rows = int(np.count_nonzero(np.bincount(scored.rows)))
         if self.rows < 2:
             raise RegraftError("One row cannot be both fitted and checked. Give more: some hundreds, if you can.")
         self.folds = min(options.folds, self.rows)
-        self.blocks = scored.blocks(self.folds, options.seed)
-        self.calibration = fit(scored, self.blocks, options)
-
-    @cached_property
-    def held_out(self) -> Outcomes:
+        self.blocks = blocks = scored.blocks(self.folds, options.seed)
+        self.calibration = fit(scored, blocks, options)
+        self.notes: list[str] = []
         fits = [
-            fit(self.scored, [block for block in self.blocks if block.fold != fold], self.options, self.calibration)
+            fit(scored, [block for block in blocks if block.fold != fold], options, self.calibration)
             for fold in range(self.folds)
         ]
-        return Outcomes.of(self.blocks, lambda block: fits[block.fold])
+        self.held_out = Outcomes.of(blocks, lambda block: fits[block.fold])
+        self._bootstrap = Bootstrap(self.held_out.rows, options.seed)
+        kept = "the model's own temperatures" if earlier else "a temperature of 1"
+        earlier = earlier or Calibration(link=scored.link, temperature=1.0)
+        self._before = Outcomes.of(blocks, lambda _: earlier)
+        if self._is_worse() and (self.calibration.types or self.calibration.buckets):
+            self.calibration = _ungrouped(self.calibration)
+            self.held_out = Outcomes.of(blocks, lambda block: _ungrouped(fits[block.fold]))
+            self.notes = ["Kept one temperature for all types and buckets: their own raise the loss on unseen rows."]
+        if self._is_worse() and options.bounds[0] <= earlier.temperature <= options.bounds[1]:
+            self.calibration, self.held_out = earlier, self._before
+            self.notes = [f"Kept {kept}: a fit raises the loss on unseen rows. More rows may do better."]
 
-    def report(self, counts: Fitted, earlier: Calibration | None = None) -> tuple[Fitted, list[str]]:
-        """The counts with the figures filled in, and warnings. `earlier` holds the temperatures in use until now."""
-        earlier = earlier or Calibration(link=self.scored.link, temperature=1.0)
-        before, after = Outcomes.of(self.blocks, lambda _: earlier), self.held_out
-        bootstrap, groups = Bootstrap(after.rows, self.options.seed), list(self._groups())
-        change = bootstrap.mean(after.loss - before.loss)
+    def _is_worse(self) -> bool:
+        return self._bootstrap.mean(self.held_out.loss - self._before.loss).low > _NEGLIGIBLE
+
+    def report(self, counts: Fitted) -> tuple[Fitted, list[str]]:
+        """The counts with the figures filled in, and warnings."""
+        before, after, bootstrap, groups = self._before, self.held_out, self._bootstrap, list(self._groups())
         bounded = list(self._bound_warnings(groups))
         warnings = bounded.copy()
         if self.rows < self.options.min_count:
             warnings.append(f"The fit rests on only {self.rows} rows. Some hundreds give a steadier temperature.")
-        if change.low > 0:
-            warnings.append(
-                f"On rows that it was not fitted on, the fit raises the log loss by {change.value:.2g}. Keep the "
-                "earlier probabilities, or fit again with more rows or a higher --min-count."
-            )
         figures = {
             "temperature": self.calibration.temperature,
             "at_bound": bool(bounded),
@@ -140,7 +154,7 @@ class ValidatedFit:
             "folds": self.folds,
             "before": bootstrap.figures(before, self.options.bins),
             "after": bootstrap.figures(after, self.options.bins),
-            "log_loss_change": change,
+            "log_loss_change": bootstrap.mean(after.loss - before.loss),
         }
         return counts.model_copy(update=figures), warnings
 

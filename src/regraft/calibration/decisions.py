@@ -39,6 +39,7 @@ from regraft.formats.jsonfiles import Json, dump_json
 from regraft.models.running.decision import DecisionModel, import_laya, load_decision
 
 _OF_THE_OLD_FIT = {"abstention_thresholds", "laya_train_calibration"}
+_TOURNAMENT, _FEWEST_DRAWN = 24, 5
 _PLAIN_INSTRUCTIONS = "Classify the input into the correct category."
 """What laya's trainer asks by default about a table of texts and labels."""
 _Answered = tuple[Json, list[float]]
@@ -54,6 +55,7 @@ class Decisions(Task[DecisionModel]):
         types, buckets = shipped_temperatures(config)
         self.earlier = Calibration(temperature=1.0, types=types, buckets=buckets)
         self._as_thx01 = self.options.rule == "thx01" or answers_as_thx01(config)
+        self._most_options = (config.get("tournament_above", _TOURNAMENT) or math.inf) if self._as_thx01 else math.inf
         self._unanswered, self.rows = 0, self._as_questions(self.rows)
         questions = [
             Question(at, (self.rows[at].fields["state"], asked, len(target)), target, asked["type"])
@@ -65,12 +67,6 @@ class Decisions(Task[DecisionModel]):
             raise RegraftError("No row has a question with a `gold` or `expected` answer.")
         if self._unanswered:
             self.work.notes.append(f"Left out {wording.count(self._unanswered, 'question')} with no gold answer.")
-        most = config.get("tournament_above", 24)
-        if self._as_thx01 and most and any(one.type == "choice" and len(one.target) > most for one in questions):
-            self.work.warnings.append(
-                f"thx01 answers a choice of more than {most} options in two smaller rounds, but these were scored in "
-                f"one. Pass --shuffle-options 5:{most} to fit the sizes that it uses."
-            )
         return questions
 
     def load(self, checkpoint: Checkpoint) -> DecisionModel:
@@ -80,6 +76,8 @@ class Decisions(Task[DecisionModel]):
         state, question, options = content
         if options < 2:
             raise Unencodable("one option")
+        if question["type"] == "choice" and options > self._most_options:
+            raise Unencodable("more right answers than thx01 reads in one round")
         try:
             require_unicode(json.dumps([state, question], ensure_ascii=False))
             item, is_cut = self.model.encode(state, question, as_thx01=self._as_thx01)
@@ -190,14 +188,21 @@ class Decisions(Task[DecisionModel]):
     def _drawn(self, answered: _Answered, name: str) -> Iterator[_Answered]:
         """The question, or under --shuffle-options one subset of a choice for each bucket that it can fill."""
         question, target = answered
-        if not self.options.shuffle_options or question["type"] != "choice":
+        sizes: tuple[int, ...] | None = self.options.shuffle_options
+        if question["type"] == "choice" and len(target) > self._most_options:
+            sizes = tuple(int(min(size, self._most_options)) for size in sizes or (_FEWEST_DRAWN, len(target)))
+            self.work.notes.append(
+                f"thx01 answers a choice of over {self._most_options} options in smaller rounds, so such choices were "
+                "asked as subsets that keep the answer."
+            )
+        if not sizes or question["type"] != "choice":
             yield answered
             return
         chooser, offered = random.Random(seed_for(self.options.seed, name)), list(question["criteria"].items())
         options = [offered[at] for at in question["option_order"] or range(len(offered))]
         answers = [at for at, share in enumerate(target) if share > 0]
         others = [at for at, share in enumerate(target) if share == 0]
-        fewest, most = (min(max(size, len(answers)), len(options)) for size in self.options.shuffle_options)
+        fewest, most = (min(max(size, len(answers)), len(options)) for size in sizes)
         for largest in SIZES.values():
             if fewest <= (top := int(min(most, largest))):
                 kept = answers + chooser.sample(others, chooser.randint(fewest, top) - len(answers))

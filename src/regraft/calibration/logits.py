@@ -173,6 +173,7 @@ def calibrate_logits(
     if not work.dry_run:
         fit = ValidatedFit(scored, options)
         fitted, warnings = fit.report(fitted)
+        work.notes += fit.notes
         work.warnings += warnings
         files[temperatures.FILE] = dump_json(fit.calibration.model_dump())
     result = CalibrateResult(**dict(fitted), source=file.label, output=work.target.label, dry_run=work.dry_run)

@@ -36,7 +36,7 @@ class TemperatureGroup(Record):
     level: Literal["type", "bucket"]
     questions: int
     temperature: float | None
-    """None where there were too few, so that it falls back."""
+    """None where it falls back: there were too few, or a value of its own was worse."""
     at_bound: bool
 
 

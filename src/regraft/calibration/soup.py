@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.calibration.arguments import TemperatureOptions
-from regraft.calibration.calibrate import FOLDED, calibrated, options_used, plan_for, task_for
+from regraft.calibration.calibrate import FOLDED, calibrated, fit_for, options_used, plan_for, task_for
 from regraft.calibration.cross_validation import Bootstrap, ValidatedFit
 from regraft.calibration.log_loss import Scored, random_parts
 from regraft.calibration.results import Figures, Parent, SoupResult, Trial, as_typed
@@ -89,7 +89,7 @@ class WeightSearch:
         options, of_soup = self.task.options, soup.held_out.among(~self._searched)
         bootstrap, parents = Bootstrap(of_soup.rows, options.seed), []
         for label, scored in zip(self.labels, self._parents.values(), strict=True):
-            fit = ValidatedFit(scored, options)
+            fit = fit_for(self.task, scored)
             outcomes = fit.held_out.among(~self._searched)
             parents.append(
                 Parent(
@@ -105,7 +105,7 @@ class WeightSearch:
         if weights not in self._trials:
             parent = self._parents.get(weights)
             scored = parent.among(self._searched) if parent else self._score(weights, self._searched)
-            fit = ValidatedFit(scored, self.task.options)
+            fit = fit_for(self.task, scored)
             self._trials[weights] = Trial(
                 weights=list(weights),
                 temperature=fit.calibration.temperature,
@@ -151,15 +151,21 @@ def make_soup(
 
     plan_for(first, shard_size).require_space(work.stage)
     search = WeightSearch(task, average, models)
+
+    def judged(chosen: Weights) -> tuple[ValidatedFit, Figures, list[Parent], Parent]:
+        fit = fit_for(task, task.score(average(chosen)))
+        figures, parents = search.judge(fit)
+        return fit, figures, parents, min(parents, key=lambda parent: parent.log_loss_over_soup.value)
+
     chosen = weights or search.search()
-    done = calibrated(task, average(chosen))
-    figures, parents = search.judge(done.fit)
-    best = min(parents, key=lambda parent: parent.log_loss_over_soup.value)
+    fit, figures, parents, best = judged(chosen)
+    if not weights and best.log_loss_over_soup.high < -_NO_GAP:
+        chosen = evenly([parents.index(best)], len(models))
+        fit, figures, parents, best = judged(chosen)
+    done = calibrated(task, average(chosen), fit)
     better = best if best.log_loss_over_soup.value < -_NO_GAP else None
     if not weights and (sole := _sole_parent(models, chosen)):
-        work.warnings.append(
-            f"No average beat {sole} in the search, so the output has its weights alone, recalibrated."
-        )
+        work.warnings.append(f"No average beat {sole}, so the output has its weights alone, recalibrated.")
     if better:
         work.warnings.append(_parent_is_better(better, figures, search.judged_rows))
     outcome = {

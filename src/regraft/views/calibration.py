@@ -93,7 +93,7 @@ def _fit(fitted: Fitted) -> Iterator[RenderableType]:
 
 def _temperature(group: TemperatureGroup) -> str:
     if group.temperature is None:
-        return "too few; falls back"
+        return "falls back"
     return f"at its bound, {group.temperature:.4g}" if group.at_bound else f"{group.temperature:.4g}"
 
 
