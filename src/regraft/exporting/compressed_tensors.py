@@ -1,6 +1,7 @@
 """A model in compressed-tensors' layout, which vLLM and transformers load: `fp8` and `w4a16`."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,26 +13,27 @@ from regraft.encoding.encoders import Encoder, Float8Rows, Int4Groups, ScaledRow
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.exporting.export import Export, Types
-from regraft.formats.gguf.routes import Route
+from regraft.exporting.linear_layers import EXPERT_PROJECTIONS, ignored_modules, linear_layers
+from regraft.formats.gguf.routes import Shape
 from regraft.formats.jsonfiles import Json
 from regraft.formats.quantized import BlockScaled, GroupScaled, Unpacked
 from regraft.models import roles
-from regraft.models.conversions import Group, Renamed, Stacked
-from regraft.models.modules import Layer
-from regraft.models.view import ModelView, own_view
-from regraft.tensors.arrays import Constant
-from regraft.tensors.names import is_inner, owner_of, short_name
+from regraft.models.view import own_view
+from regraft.tensors.arrays import Constant, reshaped
+from regraft.tensors.names import owner_of
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Bytes, Raw, Tiled, Value
 from regraft.workspace import Workspace
 
 _GROUP_SIZES = (128, 64, 32)
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
 @dataclass(frozen=True)
 class CompressedExport(Export):
     encoder: ScaledRows
+    written_as: Mapping[str, Mapping[str, Shape]]
+    """For a tensor that the output has under another name or in pieces, those, in the order of its rows."""
     ignored: list[str]
     """The modules that stay as they are."""
     shard_size: int
@@ -43,41 +45,61 @@ class CompressedExport(Export):
         return encoded(self.weights[name], self.encoder, name)
 
     def decode(self, name: str, type_name: str, stored: Value) -> Value:
-        (codes, scales), spec = self._parts(name, stored), self.weights[name].spec.as_dtype("float32")
+        *leading, width = shape = self.routes[name].shape
+        spec = self.weights[name].spec.as_dtype("float32").as_shape(math.prod(leading), width)
+        codes, scales = self._parts(stored, spec.shape)
         if isinstance(self.encoder, Int4Groups):
             unpacked = Unpacked(spec.as_dtype("uint8"), codes, 4)
-            return GroupScaled(spec, name, unpacked, scales, 8, self.encoder.group_size)
-        return BlockScaled(spec, name, codes, codes.spec.dtype, scales, (1, spec.shape[1]))
+            return reshaped(GroupScaled(spec, name, unpacked, scales, 8, self.encoder.group_size), shape)
+        return reshaped(BlockScaled(spec, name, codes, codes.spec.dtype, scales, (1, width)), shape)
 
     def plan(self, types: Types, stored: Mapping[str, Value]) -> Plan:
         tensors: dict[str, Value] = {}
-        for name, value in self.checkpoint.tensors.items():
-            if name not in stored:
-                tensors[name] = value
-            elif isinstance(self.encoder, Int4Groups):
-                tensors[f"{name}_packed"], tensors[f"{name}_scale"] = self._parts(name, stored[name])
-                tensors[f"{name}_shape"] = Constant.of(np.array(value.spec.shape, np.int64))
+        for source, value in self.checkpoint.tensors.items():
+            if source in stored:
+                tensors |= self._coded(source, stored[source])
             else:
-                tensors[name], tensors[f"{name}_scale"] = self._parts(name, stored[name])
+                tensors |= dict.fromkeys(self.written_as.get(source, [source]), value)
         config = with_dtype(self.checkpoint.config, self.encoder.dtype) | {"quantization_config": self._settings()}
         return Plan.for_model(tensors, self.checkpoint.with_config(config).files, self.shard_size)
 
-    def _parts(self, name: str, stored: Value) -> tuple[Value, Value]:
-        codes, scales = self.encoder.parts_for(self.routes[name].shape)
-        return _ByteColumns(codes, stored, 0), _ByteColumns(scales, stored, codes.shape[1] * codes.itemsize)
+    @property
+    def float8_experts(self) -> list[str]:
+        """What the experts' layers are called, if they are fp8. vLLM runs those only on fp8 activations."""
+        names = (name for source in self.routes for name in self.written_as.get(source, [source]))
+        kinds = {owner_of(expert.rest) for expert in map(roles.expert_of, names) if expert}
+        return sorted({*kinds, *EXPERT_PROJECTIONS}) if kinds and isinstance(self.encoder, Float8Rows) else []
+
+    def _coded(self, source: str, stored: Value) -> Iterator[tuple[str, Value]]:
+        start, row_bytes = 0, stored.spec.shape[-1]
+        for name, shape in self.written_as.get(source, {source: self.routes[source].shape}).items():
+            codes, scales = self._parts(reshaped(stored, (shape[0], row_bytes), start), shape)
+            start += shape[0] * row_bytes
+            yield f"{name}_packed" if isinstance(self.encoder, Int4Groups) else name, codes
+            yield f"{name}_scale", scales
+            if isinstance(self.encoder, Int4Groups):
+                yield f"{name}_shape", Constant.of(np.array(shape, np.int64))
+
+    def _parts(self, stored: Value, shape: Shape) -> tuple[Value, Value]:
+        """The codes and the scales of a matrix of this shape."""
+        (codes, scales), rows = self.encoder.parts_for(shape), reshaped(stored, self.encoder.spec_for(shape).shape)
+        return _ByteColumns(codes, rows, 0), _ByteColumns(scales, rows, codes.shape[1] * codes.itemsize)
 
     def _settings(self) -> Json:
+        layout, weights = "float-quantized", _FLOAT8 | {"strategy": "channel"}
         if isinstance(self.encoder, Int4Groups):
             layout = "pack-quantized"
             weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": self.encoder.group_size}
-        else:
-            layout, weights = "float-quantized", {"num_bits": 8, "type": "float", "strategy": "channel"}
-        group = {"targets": ["Linear"], "weights": weights | {"symmetric": True, "dynamic": False}, "format": layout}
+        shared = {"weights": weights | {"symmetric": True, "dynamic": False}, "format": layout}
+        groups = [{"targets": ["Linear"], **shared, "input_activations": None}]
+        if kinds := "|".join(self.float8_experts):
+            by_token = _FLOAT8 | {"strategy": "token", "dynamic": True}
+            groups.insert(0, {"targets": [rf"re:.*experts\.\d+\.({kinds})$"], **shared, "input_activations": by_token})
         return {
             "quant_method": "compressed-tensors",
             "format": layout,
             "quantization_status": "compressed",
-            "config_groups": {"group_0": group | {"input_activations": None}},
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": self.ignored,
         }
 
@@ -105,7 +127,6 @@ class _ByteColumns(Tiled, Raw):
 def compressed_export(
     work: Workspace, checkpoint: Checkpoint, to: str, dtype: str, shard_size: int
 ) -> CompressedExport:
-    """The linear layers inside the model's layers are quantized, but for routers and the towers for other media."""
     view = own_view(work.runner, work.classes, checkpoint)
     label, architecture = checkpoint.label, view.architecture
     if architecture.unchecked or view.missing or view.misshapen:
@@ -113,45 +134,16 @@ def compressed_export(
             architecture.unchecked or f"{wording.listing([*view.missing, *view.misshapen], 3)} do not fit its config"
         )
         raise RegraftError(f"--to {to} needs the class that {label} loads as, to tell its linear layers: {cause}.")
-    shapes = {key: checkpoint.tensors[key].spec.shape for group in view.groups for key in _quantized_in(view, group)}
+    layers = linear_layers(view, to, _GROUP_SIZES[-1] if to == "w4a16" else 1)
     encoder: ScaledRows = Float8Rows(to, dtype)
     if to == "w4a16":
-        if odd := [key for key, (_, width) in shapes.items() if width % _GROUP_SIZES[-1]]:
-            work.notes.append(f"Left {wording.listing(odd, 2)} unquantized: their rows are not whole groups of 32.")
-        # An MoE's experts are loaded as one, so they are all quantized or none is.
-        spared = {key for group in view.groups for key in group.stored if _is_with(key, odd)}
-        shapes = {key: shape for key, shape in shapes.items() if key not in spared}
-        encoder = Int4Groups(to, dtype, next(n for n in _GROUP_SIZES if all(w % n == 0 for _, w in shapes.values())))
-    if not shapes:
-        raise RegraftError(f"{label} has no linear layers that compressed-tensors can hold. Use a GGUF type for --to.")
-    routes = {key: Route({key: shape}, shape) for key, shape in shapes.items()}
-    return CompressedExport(checkpoint, routes, {}, encoder, _ignored(view, shapes), shard_size)
-
-
-def _quantized_in(view: ModelView, group: Group) -> list[str]:
-    """Those of a group's names on disk that are a linear layer's weight, or one expert's, and are to be quantized."""
-    name = next(iter(group.loaded))
-    module = view.architecture.modules[owner_of(name)]
-    is_linear = isinstance(group, Renamed) and module.layer is Layer.LINEAR and module.called and module.standard
-    if roles.is_in_tower(name) or not is_inner(name) or short_name(name) in _ROUTERS or len(view.tied_to(name)) > 1:
-        return []
-    matrices = [key for key, spec in group.stored.items() if key.endswith(".weight") and len(spec.shape) == 2]
-    return matrices if is_linear or isinstance(group, Stacked) else []
-
-
-def _is_with(key: str, others: Collection[str]) -> bool:
-    experts, separator, _ = key.partition(".experts.")
-    return any(other.startswith(experts + separator) for other in others) if separator else key in others
-
-
-def _ignored(view: ModelView, quantized: Collection[str]) -> list[str]:
-    """Each module with a matrix that stays as it is, by its names in memory for transformers and on disk for vLLM."""
-    modules = view.architecture.modules
-    ignored = [view.architecture.head] if view.architecture.head else []
-    for group in view.groups:
-        for name, spec in group.loaded.items():
-            is_matrix = len(spec.shape) > 1 and modules[owner_of(name)].layer in (Layer.LINEAR, None)
-            if is_matrix and not any(key in quantized for key in group.stored):
-                ignored += map(owner_of, (name, *group.stored))
-    ignored += [owner_of(name) for name in view.ties if modules[owner_of(name)].layer is Layer.LINEAR]
-    return [module for module in dict.fromkeys(ignored) if module]
+        widths = {route.width for route in layers.routes.values()}
+        encoder = Int4Groups(to, dtype, next(n for n in _GROUP_SIZES if all(width % n == 0 for width in widths)))
+    if layers.left:
+        work.notes.append(f"{to} cannot hold {wording.kinds(layers.left, 3)}, so they stay unquantized.")
+    export = CompressedExport(
+        checkpoint, layers.routes, {}, encoder, layers.written_as, ignored_modules(view, layers), shard_size
+    )
+    if export.float8_experts:
+        work.notes.append("vLLM runs fp8 experts only on fp8 activations, so the config asks for those, in them alone.")
+    return export

@@ -31,6 +31,12 @@ class Export(ABC):
     def tied_copies(self) -> list[str]:
         return [name for name, reason in self.dropped.items() if reason is TIED]
 
+    @property
+    def copied(self) -> dict[str, Value]:
+        """The model's tensors that go into the output as they are."""
+        taken = {source for route in self.routes.values() for source in route.sources} | self.dropped.keys()
+        return {name: value for name, value in self.checkpoint.tensors.items() if name not in taken}
+
     @cached_property
     def weights(self) -> dict[str, Value]:
         """The output's tensors before they are rounded."""

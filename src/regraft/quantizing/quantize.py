@@ -85,6 +85,10 @@ def quantize_model(
         size=plan.nbytes,
         error=_error(tallies, list(stored)) if written else None,
         tensors=tensors,
+        unquantized=[
+            QuantizedTensor(name=name, type=value.spec.dtype, elements=value.spec.numel, size=value.spec.nbytes)
+            for name, value in export.copied.items()
+        ],
         dropped=list(export.dropped),
         held_out=held_out,
         has_chat_template=bool(checkpoint.chat_templates),

@@ -40,6 +40,8 @@ class QuantizeResult(Result):
     """Of the output, without its receipt."""
     error: float | None
     tensors: list[QuantizedTensor]
+    unquantized: list[QuantizedTensor] = []
+    """Those that compressed-tensors keeps as they were. A GGUF has all of its own in `tensors`."""
     dropped: list[str]
     held_out: HeldOut | None = None
     architecture: str | None = None
@@ -49,4 +51,6 @@ class QuantizeResult(Result):
 
     @property
     def bits_per_weight(self) -> float:
-        return 8 * sum(tensor.size for tensor in self.tensors) / sum(tensor.elements for tensor in self.tensors)
+        """Over all the weights in the output, the unquantized ones too."""
+        tensors = [*self.tensors, *self.unquantized]
+        return 8 * sum(tensor.size for tensor in tensors) / sum(tensor.elements for tensor in tensors)

@@ -13,9 +13,8 @@ from regraft.views.text import facts, names, next_step, wrote
 def show_quantize(result: QuantizeResult) -> Iterator[RenderableType]:
     form = f"GGUF ({result.architecture}, {result.to})" if result.architecture else f"compressed-tensors ({result.to})"
     yield wrote(result.output, f"{wording.size(result.size)} of {form}", dry_run=result.dry_run)
-    counts = ", ".join(
-        f"{count:,} {name}" for name, count in Counter(tensor.type for tensor in result.tensors).most_common()
-    )
+    types = Counter(tensor.type for tensor in (*result.tensors, *result.unquantized))
+    counts = ", ".join(f"{count:,} {name}" for name, count in types.most_common())
     rows = [
         ("held-out KL", _divergence(result.held_out) if result.held_out else None),
         ("tensors", f"{counts}; {result.bits_per_weight:.2f} bits a weight"),
