@@ -1,6 +1,7 @@
 """Writing and reading GGUF, judged by transformers' own GGUF loader and by the `gguf` package."""
 
 import json
+import os
 import random
 
 import gguf
@@ -122,6 +123,65 @@ def test_a_config_that_does_not_fit_the_weights(model, out, settings, message):
         regraft.quantize(model, out, to="Q8_0")
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "length", "cause"),
+    [
+        ("mistral", {"sliding_window": 12}, 12, "sliding window"),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}, 12, "sliding window"),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 2}, 256, None),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 12},
+            12,
+            "RoPE",
+        ),
+    ],
+)
+def test_the_context_ends_where_the_file_would_compute_another_model(name, settings, length, cause, tmp_path, out):
+    original = ggufs.build(name, **settings)
+    result = regraft.quantize(ggufs.save(original, tmp_path / "model"), out, to="F32")
+    assert ggufs.read(out)[0][f"{result.architecture}.context_length"] == length
+    assert (result.warnings, [cause in note for note in result.notes]) == ([], [True] if cause else [])
+    back = tiny.load(read_back(out, tmp_path / "back"))
+    for count, is_same in ((12, True), (13, not cause)):
+        logits = (one(tiny.IDS["input_ids"][:, :count]).logits for one in (original, back))
+        assert torch.allclose(*logits, atol=2e-4) == is_same
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3", "gemma3"])
+def test_tensors_that_change_nothing_are_dropped_and_listed(name, tmp_path, out):
+    folder = ggufs.save(ggufs.build(name, num_hidden_layers=2), tmp_path / "model")
+    regraft.quantize(folder, tmp_path / "clean", to="Q8_0")
+    own = tiny.tensors_in(folder)
+    # GPTQ's packers give every linear layer a bias.
+    idle = {key.replace("weight", "bias"): torch.zeros(len(own[key])) for key in own if key.endswith("proj.weight")}
+    idle = {key: tensor for key, tensor in idle.items() if key not in own}
+    idle |= {"model.layers.0.self_attn.k_scale": torch.tensor(1.0), "model.norm._extra_state": torch.empty(0)}
+    tiny.edit_tensors(folder, lambda tensors: tensors | idle)
+    result = regraft.quantize(folder, out, to="Q8_0")
+    assert (set(result.dropped), result.warnings) == (set(idle), [])
+    assert (out / "model.gguf").read_bytes() == (tmp_path / "clean/model.gguf").read_bytes()
+    tiny.edit_tensors(folder, lambda tensors: tensors["model.layers.1.mlp.up_proj.bias"][5].add_(1))
+    with pytest.raises(RegraftError, match=r"no place for model\.layers\.1\.mlp\.up_proj\.bias\."):
+        regraft.quantize(folder, out, to="Q8_0", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {"hidden_act": "swish"}),
+        ("gpt2", {"activation_function": "gelu_pytorch_tanh"}),
+        ("qwen2", {"rope_parameters": ggufs.YARN | ggufs.SHORTER | {"attention_factor": 1.138629, "mscale": 2.0}}),
+        ("qwen3-moe", {"norm_topk_prob": False, "num_experts_per_tok": 4}),
+        ("gemma2", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 256}),
+    ],
+)
+def test_settings_that_change_nothing_are_taken(name, settings, tmp_path, out):
+    original = ggufs.build(name, **settings)
+    regraft.quantize(ggufs.save(original, tmp_path / "model"), out, to="F32")
+    assert_same_logits(tiny.load(read_back(out, tmp_path / "back")), original)
+
+
 def test_components_are_named_as_they_are_dropped(model, out):
     save_file({"v.weight": torch.ones(1, 64)}, model / "value_head.safetensors")
     assert "value_head.safetensors" in regraft.quantize(model, out, to="Q8_0").warnings[0]
@@ -154,6 +214,17 @@ class TestTokenizers:
             'PARAMETER stop "<|turn|>"',
             "PARAMETER temperature 0.6",
         ]
+
+    def test_the_roles_go_to_the_stop_tokens_that_llama_cpp_would_not_know(self, tmp_path, out):
+        tokenizer, stops = vocabs.byte_level(), ["<|im_end|>", "<|endoftext|>", "<|tool|>", "<|user|>"]
+        tokenizer.add_tokens(stops, special_tokens=True)
+        folder, ids = (
+            ggufs.save(ggufs.build("llama"), tmp_path / "model", tokenizer),
+            tokenizer.convert_tokens_to_ids(stops),
+        )
+        tiny.edit_json(folder / "generation_config.json", eos_token_id=ids)
+        assert regraft.quantize(folder, out, to="F16").warnings == []
+        assert [ggufs.read(out)[0][f"tokenizer.ggml.{role}_token_id"] for role in ("eot", "eom")] == ids[2:]
 
     @pytest.mark.parametrize(
         ("rule", "first", "ignores_merges"),
@@ -226,6 +297,41 @@ class TestAsInput:
         assert [tensor.name for tensor in regraft.inspect(file).tensors] == ["a"]
         with pytest.raises(RegraftError, match="the architecture new"):
             read_back(file, out)
+
+    @pytest.mark.parametrize(
+        ("key", "value", "message"),
+        [
+            ("llama.attention.head_count", 4 | 1 << 30, "1,073,741,828 attention heads"),
+            ("llama.attention.head_count_kv", 3, "do not go together"),
+            ("llama.block_count", 2**31 - 1, "2,147,483,647 layers"),
+            ("llama.expert_count", 2**20, "1,048,576 experts"),
+            ("llama.rope.dimension_count", 2**30, "partial_rotary_factor"),
+            ("llama.attention.causal", False, r"sets llama\.attention\.causal"),
+            ("tokenizer.ggml.token_type", [5] * 512, "all its tokens are marked as unused"),
+            ("tokenizer.ggml.tokens", ["a"] * 600, "600 entries, and the embedding has 512 rows"),
+            ("tokenizer.ggml.merges", ["no such"], "merges 'no such'"),
+            ("tokenizer.ggml.eos_token_id", "x", "wrong type"),
+        ],
+    )
+    def test_a_header_that_cannot_be_followed_is_refused(self, file, key, value, message, out):
+        fields, _, tensors = ggufs.read(file)
+        with pytest.raises(RegraftError, match=message):
+            read_back(ggufs.write(file, fields | {key: value}, tensors), out)
+
+    def test_counts_past_the_limits_are_refused_however_long_the_file_is(self, file):
+        whole, key = file.read_bytes(), b"tokenizer.ggml.tokens"
+        count = whole.index(key) + len(key) + 8
+        for place, message in ((count, "lists 1,000,000,000 tokens"), (count + 8, "longer than 100 MB")):
+            file.write_bytes(whole[:place] + (10**9).to_bytes(8, "little"))
+            os.truncate(file, 10**10)
+            with pytest.raises(RegraftError, match=message):
+                regraft.inspect(file)
+
+    def test_a_tokenizer_that_is_not_rebuilt_still_goes_into_a_gguf(self, file, out):
+        fields, _, tensors = ggufs.read(file)
+        fields |= {"tokenizer.ggml.pre": "viking", "llama.expert_group_count": 1}
+        regraft.quantize(ggufs.write(file, fields, tensors), out, to="Q8_0")
+        assert ggufs.read(out)[0].items() >= {key: fields[key] for key in fields if "tokenizer" in key}.items()
 
     def test_verify_names_a_changed_tensor(self, file):
         tensor = next(tensor for tensor in gguf.GGUFReader(file, "r+").tensors if "ffn_up" in tensor.name)
@@ -322,13 +428,13 @@ class TestLike:
         [("gpt-neox", "gptneox", "neox"), ("mamba", "mamba", "mamba"), ("qwen2-moe", "new", "invented")],
     )
     def test_the_mapping_is_learned_from_a_quantized_file(self, name, architecture, rules, has_base, tmp_path, out):
-        convert, fields = getattr(self, rules), {"general.architecture": architecture, f"{architecture}.setting": 7}
+        convert, fields = getattr(self, rules), {"general.architecture": architecture, f"{architecture}.setting": 64}
         template = ggufs.write(tmp_path / "base.gguf", fields, convert(ggufs.build(name)), "Q4_0")
         base, tuned = ggufs.save(ggufs.build(name), tmp_path / "base"), tiny.disturb(ggufs.build(name), size=0.004)
         result = regraft.quantize(
             ggufs.save(tuned, tmp_path / "tuned"), out, to="F32", like=template, base=base if has_base else None
         )
-        assert ["could not be proven" in warning for warning in result.warnings] == ([] if has_base else [True])
+        assert (result.warnings, any("Matched" in note for note in result.notes)) == ([], not has_base)
         written, _, tensors = ggufs.read(out)
         assert written.items() >= fields.items()
         torch.testing.assert_close(tensors, convert(tuned))
@@ -354,6 +460,24 @@ class TestLike:
         ):
             with pytest.raises(RegraftError, match=message):
                 regraft.quantize(model, out, like=template, base=stated_base)
+
+    def test_without_the_base_the_config_must_confirm_the_header(self, tmp_path, out):
+        original = ggufs.build("gpt-neox")
+        model = ggufs.save(original, tmp_path / "model")
+        for setting, message in (
+            ({"gptneox.logit_scale": 7.5}, "confirms its logit_scale"),
+            ({"gptneox.use_parallel_residual": False}, "use_parallel_residual is 0"),
+        ):
+            file = ggufs.write(
+                tmp_path / "base.gguf", {"general.architecture": "gptneox"} | setting, self.neox(original)
+            )
+            with pytest.raises(RegraftError, match=message):
+                regraft.quantize(model, out, like=file)
+
+    def test_a_window_that_the_header_lacks_ends_the_context(self, template, tmp_path, out):
+        model = ggufs.save(ggufs.build("gpt-neox", sliding_window=24), tmp_path / "model")
+        regraft.quantize(model, out, like=template)
+        assert ggufs.read(out)[0]["gptneox.context_length"] == 24
 
     def test_a_declared_family_takes_the_types_of_its_own_base_only(self, model, tmp_path, out):
         regraft.quantize(model, tmp_path / "coded", to="Q5_0")

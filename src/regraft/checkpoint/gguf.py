@@ -18,7 +18,7 @@ from regraft.tensors.reader import Reader
 from regraft.tensors.spec import main_dtype
 from regraft.tensors.value import Value
 
-_MOST_EXPERTS = 1024
+_LONGEST_ROPE_TABLE = 4096
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class GgufModel:
         parts = [part for part in checkpoint.sources[0].weights.values() if isinstance(part, GgufFile)]
         types = {name: stored for part in parts for name, stored in part.types.items()}
         tensors = {name: value for part in parts for name, value in part.tensors.items()}
-        if (count := parts[0].fields.get("split.tensors.count", len(types))) != len(types):
+        if (count := str(parts[0].fields.get("split.tensors.count", len(types)))) != str(len(types)):
             raise RegraftError(
                 f"{checkpoint.label} has {len(types):,} of the {count} tensors of a split GGUF. "
                 "Keep all its parts in one folder, under their own names."
@@ -66,7 +66,7 @@ class GgufModel:
 def as_model(checkpoint: Checkpoint) -> Checkpoint:
     """Codes decode to fp32, which holds them exactly."""
     model, label = GgufModel.of(checkpoint), checkpoint.label
-    if model.fields.get("general.type") == "adapter":
+    if str(model.fields.get("general.type")) == "adapter":
         raise RegraftError(f"{label} is an adapter for llama.cpp, not a model. Use the PEFT adapter that it came from.")
     if (model_type := families.model_type_of(model.fields)) is None:
         known = ", ".join(dict.fromkeys(family.architecture for family in families.FAMILIES.values()))
@@ -75,10 +75,12 @@ def as_model(checkpoint: Checkpoint) -> Checkpoint:
             "Use the model's safetensors release."
         )
     family, tensors = families.FAMILIES[model_type], model.tensors
-    tables = {name: read_singles(Reader(), tensors.pop(name)) for name in families.ROPE_TABLES if name in tensors}
+    tables = {name: _rope_table(tensors.pop(name), name, label) for name in families.ROPE_TABLES if name in tensors}
     shapes = {name: value.spec.shape for name, value in tensors.items()}
-    config = _config(model, model_type, tables)
-    routes = families.routes_of(family, families.hyperparameters_of(family, config, label), family.prefix, "lm_head")
+    config = families.config_of(model_type, model.fields, shapes, tables, label)
+    routes = families.routes_of(
+        family, families.plausible_sizes(family, config, shapes, label), family.prefix, "lm_head"
+    )
     problems = [
         f"{name} is missing." for name in routes if name not in shapes and not families.is_optional(family, name)
     ]
@@ -87,16 +89,21 @@ def as_model(checkpoint: Checkpoint) -> Checkpoint:
             problems.append(f"{name} has no place in {family.class_name}.")
         elif shape != routes[name].shape:
             problems.append(f"{name} has the shape {list(shape)}, and its header implies {list(routes[name].shape)}.")
+    if unread := families.unread_keys(family, model.fields):
+        problems.append(f"It sets {wording.listing(unread)}, which regraft cannot follow. Use its safetensors release.")
     refuse_if(problems, f"{label} cannot be read as a {family.class_name}")
+
+    if fault := vocabulary.fault_in(model.fields, config["vocab_size"]):
+        raise DamagedFileError(f"{label} has a damaged tokenizer: {fault}.")
 
     restored = restore({name: routes[name] for name in tensors}, tensors)
     config["dtype"] = main_dtype(value.spec for value in restored.values())
     files = _side_files(model, config)
     warnings = list(checkpoint.warnings)
     if sidefiles.TOKENIZER_CONFIG not in files:
-        warnings.append(f"The tokenizer of {label} is of a kind that regraft does not rebuild, so it was left out.")
-    if unread := families.unread_keys(family, model.fields):
-        warnings.append(f"{label} sets {wording.listing(unread)}, which regraft does not carry into its config.")
+        warnings.append(
+            f"regraft cannot rebuild the tokenizer of {label} for transformers, so only a GGUF can have it."
+        )
     (source,) = checkpoint.sources
     in_config = [
         Entry(tensor=name, action="decoded", reason="It became the config's RoPE settings.") for name in tables
@@ -112,13 +119,10 @@ def as_model(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
-def _config(model: GgufModel, model_type: str, tables: Mapping[str, Singles]) -> Json:
-    counts = (model.fields.get(f"{model.architecture}.{key}", 0) for key in ("block_count", "expert_count"))
-    # Routes are listed for every layer and expert, so a damaged count must not be believed.
-    if any(type(count) is int and count > max(len(model.types), _MOST_EXPERTS) for count in counts):
-        raise DamagedFileError(f"{model.label} states more layers or experts than it has tensors for.")
-    shapes = {name: stored.shape for name, stored in model.types.items()}
-    return families.config_of(model_type, model.fields, shapes, tables, model.label)
+def _rope_table(value: Value, name: str, label: str) -> Singles:
+    if len(value.spec.shape) > 1 or value.spec.numel > _LONGEST_ROPE_TABLE:
+        raise DamagedFileError(f"{name} in {label} has the shape {list(value.spec.shape)}, so it is no RoPE table.")
+    return read_singles(Reader(), value)
 
 
 def _side_files(model: GgufModel, config: Json) -> dict[str, bytes]:

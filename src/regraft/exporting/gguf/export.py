@@ -14,7 +14,7 @@ from regraft.encoding.encoders import ENCODERS, Encoder, as_ggml_type
 from regraft.engine.writer import Plan
 from regraft.exporting.export import TIED, Export, Types
 from regraft.exporting.gguf import mixes
-from regraft.exporting.gguf.mapping import STALE, GgufMapping
+from regraft.exporting.gguf.mapping import IDLE, STALE, GgufMapping
 from regraft.exporting.gguf.tokenizer import tokenizer_fields
 from regraft.formats.gguf.families import EMBEDDING
 from regraft.formats.gguf.file import ARCHITECTURE, Gguf, Metadata, TensorType, decoded
@@ -62,7 +62,8 @@ def gguf_export(
     name = PurePath(checkpoint.sources[0].location.hub_id or checkpoint.sources[0].location.path).name
     general = {"general.type": "model", "general.name": name.removesuffix(".gguf"), "general.file_type": file_type}
     fields = mapping.fields | general | {"general.quantization_version": gguf.GGML_QUANT_VERSION} | words
-    if lost := [name for name, reason in mapping.dropped.items() if reason not in (STALE, TIED)]:
+    work.notes += mapping.notes
+    if lost := [name for name, reason in mapping.dropped.items() if reason not in (IDLE, STALE, TIED)]:
         kinds = wording.kinds(lost, 3)
         work.warnings.append(f"The GGUF holds only the language model. Left out: {kinds}.")
     return GgufExport(checkpoint, mapping.routes, mapping.dropped, fields, mapping.tables, stops)

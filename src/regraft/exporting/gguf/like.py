@@ -15,20 +15,22 @@ from numpy.typing import NDArray
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.config import affects_outputs, changed_fields
 from regraft.checkpoint.gguf import GgufModel
 from regraft.encoding.encoders import ENCODERS
 from regraft.engine.job import Job
 from regraft.errors import refuse_if
 from regraft.exporting.export import TIED
 from regraft.exporting.gguf import mixes
+from regraft.exporting.gguf.header import unlike_header
 from regraft.exporting.gguf.mapping import (
     GgufMapping,
     declared_mapping,
     family_of,
     is_tied_copy,
     reason_to_drop,
+    reasons_to_drop,
     text_config,
+    with_true_context,
 )
 from regraft.formats.gguf import families
 from regraft.formats.gguf.families import EMBEDDING, HEAD, ROPE_TABLES
@@ -45,7 +47,6 @@ from regraft.workspace import Workspace
 _DRIFT = 0.3
 """How far a fine-tune may be from the template, beyond the type's error, when its base is not at hand."""
 _SKETCH, _SEARCHED_ROWS = 96, 256
-_CHECKED_KEYS = ("attention.head_count", "attention.layer_norm_rms_epsilon", "expert_used_count")
 _NAMED = tuple[tuple[str, Value], ...]
 
 
@@ -71,20 +72,19 @@ def mapping_like(work: Workspace, model: Checkpoint, base: Checkpoint | None, te
     distances = work.runner.run_keyed("Checking the mapping", jobs)
     excess = {name: distance - _tolerance(template.types[name].name) for name, distance in distances.items()}
     # A tied head that the template stores again is the embedding, and is checked as that.
-    expected = [name for name in {**tensors, **routes} if name != HEAD or name in routes or not is_declared]
+    spare = {name: value for name, value in tensors.items() if name not in routes and name.endswith(".bias")}
+    needless = {*reasons_to_drop(work, spare, len(tensors)), *({HEAD} - routes.keys() if is_declared else ())}
+    expected = [name for name in {**tensors, **routes} if name not in needless]
     if wrong := [name for name in expected if not excess.get(name, math.inf) <= drift]:
         remedy = (
             "Use a GGUF of that very model." if base else "If it is a GGUF of the model's base, name that with --base."
         )
         refuse_if([f"No mapping reproduces {wording.listing(wrong, 3)}. {remedy}"], summary)
     if not is_declared:
-        refuse_if(_unfollowed(work, model, base, template, mapping), summary)
+        refuse_if([*_unfollowed(model, mapping), *unlike_header(work, model, base, template)], summary)
         if max(excess.values()) > 0:
-            work.warnings.append(
-                f"{model.label} is up to {wording.percent(max(distances.values()))} from {template.label}, "
-                "so the mapping could not be proven, and most of its config was taken to be the same. "
-                "--base checks both."
-            )
+            distance = wording.percent(max(distances.values()))
+            work.notes.append(f"Matched {model.label} to {template.label}, from which it is up to {distance} away.")
     return mapping
 
 
@@ -120,7 +120,7 @@ def _mapping_by(work: Workspace, model: Checkpoint, template: GgufModel, routes:
     depth = 1 + max((place.layer for name in template.types if (place := layer_of(name))), default=0)
     stated = families.with_usual_names(text_config(model)).get("num_hidden_layers")
     depth = max(depth, stated) if type(stated) is int else depth
-    dropped = {name: reason for name in model.tensors if name not in used and (reason := reason_to_drop(name, depth))}
+    dropped = reasons_to_drop(work, {name: value for name, value in model.tensors.items() if name not in used}, depth)
     named = {table.role: table.name for table in roles.token_tables(model)}
     has_spare_head = named.keys() >= {"head", "embedding"} and named["head"] not in used
     if has_spare_head and is_tied_copy(work, model.tensors[named["head"]], model.tensors[named["embedding"]]):
@@ -131,13 +131,15 @@ def _mapping_by(work: Workspace, model: Checkpoint, template: GgufModel, routes:
         for name in ROPE_TABLES
         if name in template.types and template.types[name].name == "F32"
     }
-    return GgufMapping({ARCHITECTURE: template.architecture} | fields, routes, tables, dropped)
+    config = families.with_usual_names(text_config(model))
+    if fields.get(f"{template.architecture}.attention.sliding_window"):
+        config["sliding_window"] = None
+    fields, notes = with_true_context({ARCHITECTURE: template.architecture} | fields, config)
+    return GgufMapping(fields, routes, tables, dropped, notes)
 
 
-def _unfollowed(
-    work: Workspace, model: Checkpoint, base: Checkpoint | None, template: GgufModel, mapping: GgufMapping
-) -> Iterator[str]:
-    """What a GGUF with the template's header and tensors would lose of the model."""
+def _unfollowed(model: Checkpoint, mapping: GgufMapping) -> Iterator[str]:
+    """What a GGUF with the template's tensors would lose of the model."""
     routes = mapping.routes.values()
     if unlike := [source for route in routes if not _has_sources(model, route) for source in route.sources]:
         yield f"{model.label} lacks {wording.listing(unlike, 3)}, or has other shapes there."
@@ -153,24 +155,6 @@ def _unfollowed(
         yield f"It has no place for all of {wording.listing(lost, 3)}."
     if EMBEDDING not in mapping.routes:
         yield "It has no token embedding."
-
-    config = families.with_usual_names(text_config(model))
-    rope = families.rope_section(config)
-    ours = {key: config.get(families.KEYS[key]) for key in _CHECKED_KEYS} | {"rope.freq_base": rope.get("rope_theta")}
-    if rope.get("rope_type") in ("linear", "yarn"):
-        ours["rope.scaling.factor"] = rope.get("factor")
-    for key, value in ours.items():
-        theirs = template.fields.get(f"{template.architecture}.{key}", 1.0 if key == "rope.scaling.factor" else None)
-        if (
-            isinstance(value, int | float)
-            and isinstance(theirs, int | float)
-            and not math.isclose(value, theirs or value, rel_tol=1e-5)
-        ):
-            yield f"Its {key} is {theirs:g}, and the config of {model.label} says {value:g}."
-    if base and base.config != model.config:
-        changes = changed_fields(work.classes.normalised(base), work.classes.normalised(model))
-        if fields := [field for field, old, new in changes if affects_outputs(field, old, new)]:
-            yield f"{model.label} changes {wording.listing(fields)} in its config, which that header would undo."
 
 
 def _learned_routes(work: Workspace, reference: Checkpoint, template: GgufModel, drift: float) -> dict[str, Route]:

@@ -10,6 +10,8 @@ import numpy as np
 from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.dequantize import is_gguf
+from regraft.checkpoint.gguf import GgufModel
 from regraft.checkpoint.token_ids import stored_ids
 from regraft.errors import DamagedFileError, RegraftError
 from regraft.formats.gguf import vocabulary
@@ -21,6 +23,8 @@ from regraft.workspace import Workspace
 
 def tokenizer_fields(work: Workspace, checkpoint: Checkpoint, rows: int, like: Metadata) -> tuple[Metadata, list[str]]:
     """The tokenizer's keys, and the tokens at which generation stops."""
+    if is_gguf(checkpoint) and not sidefiles.select(checkpoint.files, sidefiles.VOCABULARY):
+        return _as_in_source(GgufModel.of(checkpoint).fields)
     label, tokenizer = checkpoint.label, _tokenizer_json(work, checkpoint)
     try:
         ids = {token: index for index, token in vocabulary.tokens_of(tokenizer).items() if index < rows}
@@ -47,6 +51,9 @@ def tokenizer_fields(work: Workspace, checkpoint: Checkpoint, rows: int, like: M
     generation = [one.id for one in stored if one.role == "eos" and one.file == sidefiles.GENERATION_CONFIG]
     stops = list(dict.fromkeys([*ends, *(generation or [one.id for one in stored if one.role == "eos"])]))
     fields |= {f"{PREFIX}{vocabulary.ROLES[role]}_token_id": index for role, index in special.items()}
+    tokens = fields[f"{PREFIX}tokens"]
+    if len(stops) > len(vocabulary.STOPS):  # The few roles go to those that llama.cpp would not know by their text.
+        stops[1:] = sorted(stops[1:], key=lambda index: tokens[index] in vocabulary.KNOWN_STOPS)
     fields |= {f"{PREFIX}{role}_token_id": index for role, index in zip(vocabulary.STOPS, stops, strict=False)}
     fields |= {f"{PREFIX}add_bos_token": bool(before), f"{PREFIX}add_eos_token": bool(after)}
     # Left to itself, llama.cpp drops the spaces before punctuation for some splitting rules.
@@ -55,8 +62,8 @@ def tokenizer_fields(work: Workspace, checkpoint: Checkpoint, rows: int, like: M
     if "unk" in special and fields[f"{PREFIX}model"] == "llama" and not _lists_added(checkpoint, special["unk"]):
         fields[f"{PREFIX}token_type"][special["unk"]] = gguf.TokenType.UNKNOWN
 
-    texts = [fields[f"{PREFIX}tokens"][index] for index in stops]
-    if further := texts[len(vocabulary.STOPS) :]:
+    texts = [tokens[index] for index in stops]
+    if further := [text for text in texts[len(vocabulary.STOPS) :] if text not in vocabulary.KNOWN_STOPS]:
         work.warnings.append(f"A GGUF states three stop tokens, so only the Modelfile has {wording.listing(further)}.")
     if not stops:
         work.warnings.append(f"{label} names no token at which to stop, so llama.cpp will guess one.")
@@ -67,6 +74,14 @@ def tokenizer_fields(work: Workspace, checkpoint: Checkpoint, rows: int, like: M
         fields |= {f"{vocabulary.TEMPLATE}.{name}": template for name, template in templates.items()}
         fields["tokenizer.chat_templates"] = list(templates)
     return fields, texts
+
+
+def _as_in_source(source: Metadata) -> tuple[Metadata, list[str]]:
+    """A GGUF's tokenizer that regraft does not rebuild needs no rebuilding to go into another GGUF."""
+    tokens = source.get(f"{PREFIX}tokens", ())
+    ids = dict.fromkeys(source.get(f"{PREFIX}{role}_token_id") for role in vocabulary.STOPS)
+    fields = {key: value for key, value in source.items() if key.startswith("tokenizer.")}
+    return fields, [tokens[index] for index in ids if index is not None and 0 <= index < len(tokens)]
 
 
 def _vocabulary_fields(

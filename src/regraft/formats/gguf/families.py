@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
 from regraft.errors import RegraftError
 from regraft.formats.gguf.file import ARCHITECTURE, Metadata
@@ -44,7 +44,9 @@ class Family:
     fixed: Json = field(default_factory=lambda: {"hidden_act": "silu"})
     """Config fields for which llama.cpp has only this value."""
     biases: Container[str] = ()
-    """The modules whose bias llama.cpp reads."""
+    """The modules that always have a bias."""
+    bias_flags: Mapping[str, Container[str]] = field(default_factory=dict)
+    """Config fields that give further modules a bias, which llama.cpp reads."""
     ends: Mapping[str, str] = field(default_factory=lambda: _ENDS)
     """The modules outside the layers, apart from the head."""
     prefix: str = "model."
@@ -58,16 +60,14 @@ class Family:
     """Gemma's attention is scaled by its head size, but at this depth llama.cpp takes width / heads for that."""
 
 
-_LLAMA = Family(
-    "llama", "LlamaForCausalLM", _NORMS | _ATTENTION | _MLP, biases=_ATTENTION | _MLP, interleaves_rope=True
-)
+_LLAMA = Family("llama", "LlamaForCausalLM", _NORMS | _ATTENTION | _MLP, interleaves_rope=True)
 _GEMMA_DEFAULTS = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "tie_word_embeddings": True}
 _GEMMA_DEFAULTS |= {"query_pre_attn_scalar": 256, "sliding_window": 4096}
 _GEMMA_FIXED = {"hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": False}
 _GPT2_LAYER = {"attn_norm": "ln_1", "attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj"}
 _GPT2_LAYER |= {"ffn_norm": "ln_2", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"}
 FAMILIES = {
-    "llama": _LLAMA,
+    "llama": replace(_LLAMA, bias_flags={"attention_bias": _ATTENTION, "mlp_bias": _MLP}),
     "mistral": replace(
         _LLAMA, class_name="MistralForCausalLM", defaults={"num_key_value_heads": 8, "sliding_window": 4096}
     ),
@@ -132,6 +132,7 @@ FAMILIES = {
 """By `model_type`."""
 
 Size = Annotated[int, Field(gt=0, lt=1 << 31)]
+PositiveFloat = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Rope(Record):
@@ -139,7 +140,7 @@ class Rope(Record):
     rope_theta: PositiveFloat = 10_000.0
     factor: PositiveFloat | None = None
     original_max_position_embeddings: Size | None = None
-    partial_rotary_factor: PositiveFloat = 1.0
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     long_factor: list[float] | None = None
@@ -160,6 +161,8 @@ class Hyperparameters(Record):
     max_position_embeddings: Size
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
+    attention_bias: bool | None = None
+    mlp_bias: bool | None = None
     num_local_experts: Size | None = None
     num_experts_per_tok: Size | None = None
     moe_intermediate_size: Size | None = None
@@ -209,7 +212,18 @@ _LAYER_NORM_KEY = "attention.layer_norm_epsilon"
 _GPT2_FIELDS = {"hidden_size": "n_embd", "num_hidden_layers": "n_layer", "num_attention_heads": "n_head"}
 _GPT2_FIELDS |= {"max_position_embeddings": "n_positions", "intermediate_size": "n_inner"}
 _GPT2_FIELDS |= {"rms_norm_eps": "layer_norm_epsilon"}
-_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+_SYNONYMS = {"swish": "silu"} | dict.fromkeys(("gelu_new", "gelu_fast", "gelu_accurate"), "gelu_pytorch_tanh")
+# A header may state these, as long as it is with the value that changes nothing.
+_NEUTRAL_KEYS = {
+    "attention.causal": True,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_gating_func": 1,
+}
+_NEUTRAL_KEYS |= {f"rope.scaling.yarn_{key}": value for key, value in _YARN_DEFAULTS.items()}
+_NEUTRAL_KEYS |= {"rope.scaling.yarn_attn_factor": 1, "expert_shared_count": 0, "nextn_predict_layers": 0}
+_IDLE_KEYS = ("rope.scaling.finetuned", "tensor_data_layout", "expert_shared_feed_forward_length", "pooling_type")
 _LONGROPE_TABLES = {"rope_factors_long.weight": "long_factor", "rope_factors_short.weight": "short_factor"}
 _LLAMA3_TABLE = "rope_freqs.weight"
 ROPE_TABLES = (_LLAMA3_TABLE, *_LONGROPE_TABLES)
@@ -242,7 +256,9 @@ def hyperparameters_of(family: Family, config: Json, label: str) -> Hyperparamet
     if type(width) is int and type(heads) is int and heads > 0:
         stated["head_dim"] = stated.get("head_dim") or width // heads
         stated["intermediate_size"] = stated.get("intermediate_size") or 4 * width
-    if family.architecture.startswith("qwen") and not stated.get("use_sliding_window"):
+    if family.architecture.startswith("qwen"):
+        stated["sliding_window"] = stated.get("sliding_window", 4096) if stated.get("use_sliding_window") else None
+    elif family.class_name in ("LlamaForCausalLM", "GPT2LMHeadModel"):  # They ignore one that a config has kept.
         stated["sliding_window"] = None
     if "rope_local_base_freq" in family.defaults:
         stated["rope_local_base_freq"] = rope_section(stated, "sliding_attention")["rope_theta"]
@@ -251,11 +267,34 @@ def hyperparameters_of(family: Family, config: Json, label: str) -> Hyperparamet
     return validated(Hyperparameters, stated | {"rope": rope_section(stated)}, f"The config of {label}")
 
 
+def plausible_sizes(family: Family, config: Json, shapes: Mapping[str, Shape], label: str) -> Hyperparameters:
+    """Routes list every layer, expert and reordered row, so no count is believed that these tensors could not hold."""
+    sizes = hyperparameters_of(family, config, label)
+    rows = sum(math.prod(shape[:-1]) for shape in shapes.values())
+    longest = max((size for shape in shapes.values() for size in shape), default=0)
+    layers, heads = sizes.num_hidden_layers, max(sizes.num_attention_heads, sizes.num_key_value_heads)
+    experts, width = sizes.num_local_experts or 0, sizes.moe_intermediate_size or sizes.intermediate_size
+    counts = {
+        f"{layers:,} layers": (layers, len(shapes)),
+        f"{heads:,} attention heads of size {sizes.head_dim:,}": (heads * sizes.head_dim, longest),
+        f"{experts:,} experts of width {width:,} in each layer": (layers * experts * width, rows),
+    }
+    for stated, (count, most) in counts.items():
+        if count > most:
+            raise RegraftError(f"{label} states {stated}, more than it has weights for, so it is damaged.")
+    if sizes.num_attention_heads % sizes.num_key_value_heads or (sizes.num_experts_per_tok or 0) > experts:
+        raise RegraftError(f"{label} states numbers of heads or experts that do not go together, so it is damaged.")
+    return sizes
+
+
 def inexpressible(family: Family, config: Json, sizes: Hyperparameters) -> Iterator[str]:
     """Each setting of a config with which llama.cpp would compute something else."""
     stated = family.defaults | config
     for key, value in family.fixed.items():
-        if (stated.get(key, value) or None) != (value or None):
+        given = stated.get(key, value)
+        # Where every expert is chosen, their weights sum to one already.
+        is_moot = key == "norm_topk_prob" and sizes.num_experts_per_tok == sizes.num_local_experts
+        if (_SYNONYMS.get(str(given), given) or None) != _SYNONYMS.get(value, value or None) and not is_moot:
             yield f"Its {key} is {stated[key]!r}, and llama.cpp always takes {value!r}."
     rope, is_phi = sizes.rope, family.architecture == "phi3"
     kinds = ["longrope"] if is_phi else ["linear", "yarn", "llama3"] if family.interleaves_rope else ["linear", "yarn"]
@@ -266,9 +305,10 @@ def inexpressible(family: Family, config: Json, sizes: Hyperparameters) -> Itera
         yield f"Its {rope.rope_type} RoPE has no factor."
     elif rope.rope_type == "longrope" and lengths != {sizes.rope_dimensions // 2}:
         yield "Its long_factor and short_factor do not have one number for each pair of rotated dimensions."
-    for key, value in _YARN_DEFAULTS.items() if rope.rope_type == "yarn" else ():
-        if rope_section(stated).get(key, value) != value:
-            yield f"Its YaRN sets {key}, which llama.cpp does not read for this family."
+    if rope.rope_type == "yarn" and rope.factor:
+        yield from (
+            f"Its YaRN sets {key}, which llama.cpp does not read for this family." for key in _unusual_yarn(stated)
+        )
     if rope_section(stated, "sliding_attention").get("rope_type", "default") != "default":
         yield "Its sliding layers have scaled RoPE, which llama.cpp applies only to the others."
     if family.window_period and _window_period(family, sizes) is None:
@@ -276,6 +316,18 @@ def inexpressible(family: Family, config: Json, sizes: Hyperparameters) -> Itera
     for key in ("attn_logit_softcapping", "final_logit_softcapping") if family.architecture == "gemma2" else ():
         if getattr(sizes, key) is None:
             yield f"It has no {key}, which llama.cpp always applies."
+
+
+def window_of(config: Json) -> int | None:
+    """How far back a model's sliding layers look, if it has any."""
+    window, depth, kinds = (config.get(key) for key in ("sliding_window", "num_hidden_layers", "layer_types"))
+    if type(window) is not int or window < 1 or config.get("use_sliding_window") is False:
+        return None
+    if isinstance(kinds, list):
+        return window if "sliding_attention" in kinds else None
+    # In Qwen's dense models, this many layers come before the first that slides.
+    first = config.get("max_window_layers") if config.get("model_type") in ("qwen2", "qwen3") else None
+    return None if type(first) is int and type(depth) is int and first >= depth else window
 
 
 def routes_of(
@@ -305,7 +357,9 @@ def routes_of(
         function = family.norms if kind.endswith("_norm") else Function.NONE
         sources = {f"{module}.weight": shape[::-1] if is_transposed else shape}
         routes[f"{name}.weight"] = Route(sources, shape, is_transposed, rows, function=function, factor=factor)
-        if kind in family.biases:
+        if kind in family.biases or any(
+            getattr(sizes, flag) and kind in has for flag, has in family.bias_flags.items()
+        ):
             routes[f"{name}.bias"] = Route({f"{module}.bias": shape[:1]}, shape[:1], rows=rows)
     return routes
 
@@ -384,8 +438,10 @@ def config_of(
         return whole | kept | {name: config.get(usual) for usual, name in _GPT2_FIELDS.items()}
 
     rope = {name: stated[key] for key, name in _ROPE_KEYS.items() if stated.get(key) not in (None, "none")}
+    if (linear := stated.get("rope.scale_linear")) not in (None, 0, 1):  # Early files state it so.
+        rope = {"rope_type": "linear", "factor": linear} | rope
     config["rope_parameters"] = rope = {"rope_type": "default", "rope_theta": Rope().rope_theta} | rope
-    sizes = hyperparameters_of(family, config, label)
+    sizes = plausible_sizes(family, config, shapes, label)
     if type(rotated := stated.get("rope.dimension_count")) is int and rotated != sizes.head_dim:
         rope["partial_rotary_factor"] = rotated / sizes.head_dim
     if _LLAMA3_TABLE in tables:
@@ -394,8 +450,8 @@ def config_of(
         rope |= {"rope_type": "longrope"} | {key: tables[name].tolist() for name, key in _LONGROPE_TABLES.items()}
     if family.architecture == "phi3" and sizes.rope.original_max_position_embeddings:
         config["original_max_position_embeddings"] = sizes.rope.original_max_position_embeddings
-    if model_type == "llama":
-        config |= {"attention_bias": "blk.0.attn_q.bias" in shapes, "mlp_bias": "blk.0.ffn_up.bias" in shapes}
+    biased = [name.split(".")[-2] for name in shapes if name.endswith(".bias")]
+    config |= {flag: any(kind in has for kind in biased) for flag, has in family.bias_flags.items()}
     if family.window_period:
         period = config.pop("sliding_window_pattern", family.window_period)
         has_window = "sliding_window" in config or model_type == "gemma2"
@@ -409,9 +465,23 @@ def config_of(
 
 
 def unread_keys(family: Family, fields: Metadata) -> list[str]:
-    """The architecture's settings that `config_of` does not carry over."""
-    known = {*KEYS, *_ROPE_KEYS, _LAYER_NORM_KEY, "rope.dimension_count", "rope.scaling.finetuned"}
-    return [f"{family.architecture}.{key}" for key in _under(family, fields) if key not in known]
+    """The architecture's settings that may change what it computes, and that `config_of` does not carry over."""
+    known = {*KEYS, *_ROPE_KEYS, *_IDLE_KEYS, _LAYER_NORM_KEY, "rope.dimension_count", "rope.scale_linear"}
+    stated = _under(family, fields).items()
+    return [
+        f"{family.architecture}.{key}" for key, value in stated if key not in known and _NEUTRAL_KEYS.get(key) != value
+    ]
+
+
+def _unusual_yarn(config: Json) -> Iterator[str]:
+    """The settings that make YaRN differ from its defaults. Stating a default, in any of its ways, changes nothing."""
+    rope = rope_section(config)
+    yield from (key for key, value in _YARN_DEFAULTS.items() if rope.get(key, value) != value)
+    usual = 1 + 0.1 * math.log(max(float(rope["factor"]), 1))
+    if not math.isclose(float(rope.get("attention_factor", usual)), usual, rel_tol=1e-5):
+        yield "attention_factor"
+    elif "attention_factor" not in rope and rope.get("mscale") and rope.get("mscale_all_dim") and usual != 1:
+        yield "mscale"
 
 
 def _under(family: Family, fields: Metadata) -> dict[str, Any]:
@@ -480,6 +550,8 @@ def _layer_types(sizes: Hyperparameters, period: int) -> list[str]:
 def _window_period(family: Family, sizes: Hyperparameters) -> int | None:
     if family.window_period is None:
         return None
+    if (sizes.sliding_window or math.inf) >= sizes.max_position_embeddings and sizes.rope_local_base_freq is None:
+        return family.window_period  # The window holds any text, so all layers compute alike.
     stated = sizes.layer_types or _layer_types(sizes, sizes.sliding_window_pattern or family.window_period)
     periods = (family.window_period, *range(1, sizes.num_hidden_layers + 2))
     return next((period for period in periods if _layer_types(sizes, period) == stated), None)

@@ -14,6 +14,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 
+from regraft import wording
 from regraft.errors import DamagedFileError, RegraftError
 from regraft.formats.container import Container, FileLayout, WeightsFile, refuse_other_contents, require_size
 from regraft.formats.quantized import Decoded
@@ -30,6 +31,8 @@ ALIGNMENT = "general.alignment"
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MAGIC = b"GGUF"
 _MOST_AXES = 4
+_MOST_HEADER_BYTES = 100_000_000
+_MOST_ITEMS = 4_000_000
 _NUMBERS = {kind: np.dtype(kind.name.lower()) for kind in GGUFValueType if kind.name not in ("STRING", "ARRAY")}
 _KINDS = {dtype: kind for kind, dtype in _NUMBERS.items()}
 
@@ -151,9 +154,14 @@ class _Cursor:
     data: mmap.mmap
     at: int
 
-    def take(self, size: int) -> bytes:
-        if self.at + size > len(self.data):
+    def require(self, end: int) -> None:
+        if end > _MOST_HEADER_BYTES:
+            raise ValueError(f"it is longer than {wording.size(_MOST_HEADER_BYTES)}")
+        if end > len(self.data):
             raise EOFError
+
+    def take(self, size: int) -> bytes:
+        self.require(self.at + size)
         self.at += size
         return self.data[self.at - size : self.at]
 
@@ -162,17 +170,18 @@ class _Cursor:
 
     def count(self) -> int:
         """A number of items, each of which takes at least a byte."""
-        if (count := self.integer(8)) > len(self.data):
-            raise EOFError
+        if (count := self.integer(8)) > _MOST_ITEMS:
+            raise ValueError(f"it lists {count:,} tokens, keys or tensors, and {_MOST_ITEMS:,} are the most")
+        self.require(self.at + count)
         return count
 
     def strings(self, count: int) -> list[str]:
-        data, at, end, length_at = self.data, self.at, len(self.data), struct.Struct("<Q").unpack_from
-        texts = []
+        data, at, length_at = self.data, self.at, struct.Struct("<Q").unpack_from
+        texts, end = [], min(len(data), _MOST_HEADER_BYTES)
         for _ in range(count):
             start = at + 8
             if (at := start + length_at(data, at)[0]) > end:
-                raise EOFError
+                self.require(at)
             texts.append(data[start:at].decode(errors="surrogateescape"))
         self.at = at
         return texts

@@ -21,11 +21,15 @@ ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 """transformers' name for each special token, and GGUF's."""
 STOPS = ("eos", "eot", "eom")
 """llama.cpp stops at the tokens of these roles."""
+KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+"""It stops at these too, whatever their roles."""
 
 _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 # llama.cpp's converter hides these from the output even where the tokenizer does not call them special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
+_KINDS = {"model": str, "pre": str, "tokens": list, "merges": list, "token_type": np.ndarray, "scores": np.ndarray}
 _ADDED_SCORE, _UNUSED_SCORE, _NEVER_MERGED = -1000.0, -10000.0, -1e9
 
 _SUFFIXES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -126,6 +130,34 @@ def framing_tokens(tokenizer: Json) -> tuple[list[str], list[str]]:
         if "cls" in step:
             return step["cls"][:1], step["sep"][:1]
     return [], []
+
+
+def fault_in(fields: Metadata, rows: int) -> str | None:
+    """Why llama.cpp would not load these tokens for an embedding of this many rows. Later code trusts them."""
+    stated = {key.removeprefix(PREFIX): value for key, value in fields.items() if key.startswith(PREFIX)}
+    for key, value in stated.items():
+        kind = (
+            int | np.integer
+            if key.endswith("_token_id")
+            else bool
+            if key.startswith("add_")
+            else _KINDS.get(key, object)
+        )
+        if not isinstance(value, kind):
+            return f"its {key} is of the wrong type"
+    for key in ("tokens", "token_type", "scores"):
+        if key in stated and len(stated[key]) != rows:
+            return f"its {key} has {len(stated[key]):,} entries, and the embedding has {rows:,} rows"
+    if "token_type" in stated and (stated["token_type"] == TokenType.UNUSED).all():
+        return "all its tokens are marked as unused"
+    tokens = set(stated.get("tokens", ()))
+    if _NOT_UTF8.search("".join(tokens)):
+        return "some tokens are not UTF-8"
+    for merge in stated.get("merges", ()) if stated.get("model") == "gpt2" else ():
+        left, _, right = merge.partition(" ")
+        if not tokens.issuperset((left, right, left + right)):
+            return f"it merges {merge!r}, and has no such tokens"
+    return None
 
 
 def tokenizer_of(fields: Metadata) -> tuple[Json, Json] | None:
