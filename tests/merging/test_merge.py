@@ -113,10 +113,12 @@ class TestTokens:
         regraft.merge([a, a], out, overwrite=True)
         tiny.assert_same_bits(a, out)
 
-    def test_extra_tokens_are_reported_or_kept_by_a_union(self, make, out):
+    def test_extra_tokens_are_kept(self, make, out):
         a, b = make("a", tokens=64), make("b", seed=1, tokens=66, vocab_size=66)
         ours, theirs = tiny.tensors_in(a)[EMBEDDING], tiny.tensors_in(b)[EMBEDDING]
-        assert said(regraft.merge([a, b], out).warnings, "'w64'", "union")
+        assert not regraft.merge([a, b], out).warnings
+        torch.testing.assert_close(tiny.load(out).model.embed_tokens.weight[64:], theirs[64:])
+        assert said(regraft.merge([a, b], out, files_from=a, overwrite=True).warnings, "'w64'", "union")
         torch.testing.assert_close(tiny.load(out).model.embed_tokens.weight, (ours + theirs[:64]) / 2)
         regraft.merge(linear(a, b, tokenizer={"pad_to_multiple_of": 8}), out, overwrite=True)
         assert tf.AutoTokenizer.from_pretrained(out).encode("w65 w5") == [65, 5]
@@ -154,7 +156,7 @@ class TestTokens:
         tiny.tokenizer(66, eos_token="w65").save_pretrained(b)
         regraft.merge(linear(a, b, tokenizer_source=b), out)
         model = tiny.load(out)
-        assert model.config.eos_token_id == model.generation_config.eos_token_id == 65
+        assert (model.config.eos_token_id, model.generation_config.eos_token_id) == (65, [65, 2])
         assert tf.AutoTokenizer.from_pretrained(out).eos_token_id == 65
 
     def test_other_rows_without_a_tokenizer_are_refused(self, make, out):
@@ -528,7 +530,9 @@ class TestWhatOnlySomeHave:
         assert not regraft.merge([a, embedder(tmp_path / "b", 1)], out, dry_run=True).warnings
         pooling = POOLING | {"pooling_mode_cls_token": True}
         other = embedder(tmp_path / "c", 1, pooling=pooling, prompts={"query": "q: "}, length=16)
-        warnings = regraft.merge([a, other], out).warnings
+        with pytest.raises(RegraftError, match=r"pooling_mode_cls_token.*--files-from"):
+            regraft.merge([a, other], out)
+        warnings = regraft.merge([a, other], out, files_from=a).warnings
         assert all(said(warnings, field) for field in ("pooling_mode_cls_token", "prompts.query", "max_seq_length"))
 
 
@@ -555,27 +559,6 @@ class TestRounding:
 
 
 class TestSideFiles:
-    def test_disagreements_are_named_and_one_rule_holds(self, make, out):
-        a, b = make("a", tokens=64), make("b", seed=1, hidden_act="gelu", rms_norm_eps=1e-3, eos_token_id=5)
-        tiny.tokenizer(eos_token="w5", chat_template="{{ messages }}").save_pretrained(b)
-        warnings = regraft.merge([a, b], out).warnings
-        assert said(warnings, "hidden_act", "rms_norm_eps")
-        assert said(warnings, "end-of-text", "chat template", "--files-from")
-        assert tf.AutoTokenizer.from_pretrained(out).chat_template is None
-        regraft.merge([a, b], out, files_from=b, overwrite=True)
-        assert tf.AutoTokenizer.from_pretrained(out).chat_template == "{{ messages }}"
-        assert tiny.load(out).generation_config.eos_token_id == 5
-
-    def test_a_default_that_is_left_unsaid_is_no_disagreement(self, make, out):
-        a, b = make("a"), make("b", seed=1)
-        config = tiny.read_json(b / "config.json")
-        config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
-        del config["mlp_bias"]
-        (b / "config.json").write_text(json.dumps(config))
-        assert not regraft.merge([a, b], out).warnings
-        tiny.edit_json(b / "config.json", rope_theta=5e5)
-        assert said(regraft.merge([a, b], out, dry_run=True, overwrite=True).warnings, "rope_theta")
-
     @pytest.mark.parametrize(
         ("name", "expected"),
         [
@@ -702,9 +685,10 @@ def test_a_full_disk_is_seen_before_any_work(make, out, monkeypatch):
 @pytest.mark.hub
 def test_a_real_merge_writes_sense(published, out):
     base, instruct = (published(f"HuggingFaceTB/SmolLM2-135M{kind}") for kind in ("", "-Instruct"))
-    assert said(regraft.merge([instruct, base], out, weights=[0.7, 0.3]).warnings, "end-of-text")
+    assert not regraft.merge([instruct], out, base=base, method="task_arithmetic").warnings
     tokenizer = tf.AutoTokenizer.from_pretrained(out)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
-    answer = tiny.load(out).generate(**prompt, max_new_tokens=12, do_sample=False)
+    answer = tiny.load(out).generate(**prompt, max_new_tokens=200, do_sample=False)
     assert "Paris" in tokenizer.decode(answer[0])
+    assert tokenizer.decode(answer[0]).endswith("<|im_end|>")

@@ -1,6 +1,5 @@
 """Binding an adapter to its base, and deciding whether a model is that base."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,6 @@ from regraft.adapters.bitsandbytes import is_from_bitsandbytes, recorded_codes, 
 from regraft.adapters.peft import hub_name
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.config import affects_outputs, changed_fields, section_for
 from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.settings import settings_to_bind
 from regraft.engine import progress
@@ -21,21 +19,15 @@ from regraft.engine.rounding import rounded_to
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.formats.fingerprint import Fingerprint, TensorPrint
-from regraft.formats.jsonfiles import Json
 from regraft.formats.sidecar import SCALING, Binding, bound_fields
 from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
+from regraft.models.config_changes import inference_changes
 from regraft.models.identity import fingerprint
 from regraft.models.view import ModelView, view_of
 from regraft.tensors.derived import cast
 from regraft.tensors.names import absent_submodel, ancestors, is_in_component, owner_of, split_component
 from regraft.tensors.value import Value
-
-# Training scripts set these on a live model's config. They steer training, generation or what a call returns.
-_SET_FOR_TRAINING = re.compile(
-    r"(^|\.)(_|output_(attentions|hidden|router)|return_dict|quantization|pretraining_tp|ctc_|forced_|max_length"
-    r"|(begin_)?suppress_tokens|apply_spec_augment|mask_(time|feature)_)|_loss_"
-)
 
 
 @dataclass(frozen=True)
@@ -148,11 +140,9 @@ def changed_settings(
         new, place = actual[file], f" in {file}"
         if file == sidefiles.CONFIG:
             old, new = (classes.normalised(model.with_config(config)) for config in (old, new))
-            # A text model may be found inside a multimodal wrapper, on either side.
-            old, new, place = _section_like(old, new), _section_like(new, old), ""
-        for name, before, after in changed_fields(_shared(old, new), _shared(new, old)):
-            if affects_outputs(name, before, after) and not _SET_FOR_TRAINING.search(name):
-                yield f"{name}{place} ({after!r:.60}, not {before!r:.60})"
+            place = ""
+        for name, before, after in inference_changes(old, new):
+            yield f"{name}{place} ({after!r:.60}, not {before!r:.60})"
 
 
 def config_edits(adapter: Adapter) -> Iterator[str]:
@@ -247,18 +237,3 @@ def _compare_components(recorded: Fingerprint, actual: Fingerprint, replaced: Co
 def _excuses(excused: Mapping[str, str]) -> list[str]:
     listed = wording.listing(f"{name} ({reason})" for name, reason in excused.items())
     return [f"The base differs from the adapter's own only in {listed}."] if excused else []
-
-
-def _section_like(config: Json, other: Json) -> Json:
-    key = section_for(config, other.get("model_type"))
-    section: Json = config[key] if key else config
-    return section
-
-
-def _shared(config: Json, other: Json) -> Json:
-    """The fields that both have. A class fills in all that it reads, so the others are remarks or newer defaults."""
-    return {
-        key: _shared(value, other[key]) if isinstance(value, dict) and isinstance(other[key], dict) else value
-        for key, value in config.items()
-        if key in other
-    }

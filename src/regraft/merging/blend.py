@@ -73,7 +73,7 @@ def blend(
     planned = planner.plan_all(layout)
     for name in _unequal(work, planner.buffers):
         picker.refusals.add("The models differ in buffers that cannot be averaged, such as integers", name)
-    problems.refusals += picker.refusals
+    problems.refusals += [*picker.refusals, *aligned.conflicts]
     problems.warnings += picker.warnings
     problems.raise_if_any()
 

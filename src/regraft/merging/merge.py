@@ -53,7 +53,7 @@ def publish_merge(
         method=model.recipe.method.name,
         models=list(parents.merged),
         base=parents.base,
-        files_from=merger.aligned.lead,
+        files_from=merger.aligned.files_from,
         architecture=output.declared_class,
         recipe=recipe,
         dtype=model.dtype,

@@ -36,7 +36,7 @@ class MergeResult(Result):
     """Those that give weights, the base among them."""
     base: str | None
     files_from: str
-    """The model that gave the side files."""
+    """The model that gave the tokenizer, the chat template and the generation config."""
     architecture: str | None = None
     """The class that the output's config names."""
     recipe: str

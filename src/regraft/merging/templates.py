@@ -46,6 +46,8 @@ BUILT_IN = {
         "{%- endfor -%}"
     ),
 }
+END_OF_TURN = {"chatml": "<|im_end|>", "exaone": "[|endofturn|]", "llama3": "<|eot_id|>"}
+"""The other built-in templates end a turn with the tokenizer's own end token."""
 
 
 def choose_template(wanted: str, inputs: Iterable[Checkpoint]) -> str | None:

@@ -71,6 +71,18 @@ class Vocabulary:
                 return {**self._added_in_files, **backend.get_vocab()}
         return dict(self.tokenizer.get_vocab())
 
+    def id_of(self, token: str | None) -> int | None:
+        """Special tokens are usually listed as added ones, which spares reading the whole vocabulary."""
+        if token is None or not self.stored:
+            return None
+        return self._added_in_files[token] if token in self._added_in_files else self.ids.get(token)
+
+    def token_at(self, number: int) -> str | None:
+        if not self.stored:
+            return None
+        ids = self._added_in_files if number in self._added_in_files.values() else self.ids
+        return next((token for token, at in ids.items() if at == number), None)
+
     def with_files(self, files: SideFiles) -> "Vocabulary":
         """The vocabulary of the same model with these files in place of its tokenizer's."""
         outside = {name: content for name, content in self.model.files.items() if not name.startswith(self.folder)}
@@ -169,7 +181,7 @@ class Vocabulary:
         if token is None:
             return True
         is_only_padding = [role for role, role_id in self.roles.items() if role_id == index] == ["pad"]
-        return is_only_padding or (token.endswith((">", "]")) and bool(_RESERVED.match(token)))
+        return is_only_padding or is_placeholder(token)
 
     def name(self, index: int) -> str:
         token = self.tokens[index] if 0 <= index < self.size else None
@@ -198,6 +210,11 @@ class Vocabulary:
     def _under(self, folder: str) -> SideFiles:
         files = self.model.files
         return {name.removeprefix(folder): content for name, content in files.items() if name.startswith(folder)}
+
+
+def is_placeholder(token: str) -> bool:
+    """Whether its name says that it only holds a row free, as `<|reserved_special_token_3|>` does."""
+    return token.endswith((">", "]")) and bool(_RESERVED.match(token))
 
 
 def _reader_for(tokenizer: Any, tokens: list[str | None]) -> Callable[[str], tuple[bytes, bool]]:

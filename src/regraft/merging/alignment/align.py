@@ -1,21 +1,25 @@
 """Alignment before arithmetic: after it, equal places in the models' tensors mean the same."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint, Unrounded
 from regraft.checkpoint.config import stated_depths
+from regraft.checkpoint.sidefiles import SideFiles
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
+from regraft.merging.alignment.configs import config_changes, inherit_config
 from regraft.merging.alignment.labels import align_labels
+from regraft.merging.alignment.lineage import Lineage
 from regraft.merging.alignment.names import align_names
-from regraft.merging.alignment.side_files import compare_configs, compare_prompting, left_out_folders
-from regraft.merging.alignment.tokens import align_tokens
+from regraft.merging.alignment.prompting import choose_giver, inherit_prompting, prompting_lost, with_recipe_template
+from regraft.merging.alignment.side_files import compare_settings, inherit_settings, left_out_folders, shown_changes
+from regraft.merging.alignment.tokens import align_tokens, with_tokens_of
 from regraft.merging.parents import Parents
 from regraft.merging.recipes.problems import RecipeProblems
 from regraft.merging.recipes.recipe import Recipe
-from regraft.merging.templates import choose_template, with_template
 from regraft.models.roles import DRAFT, draft_tensors
 from regraft.tensors.names import depths_of, layers_of
 from regraft.workspace import Workspace
@@ -29,11 +33,22 @@ class Aligned:
     work: Workspace
     models: dict[str, Checkpoint]
     lead: str
-    """The output has this model's side files, and so its names, its token ids and its order of labels."""
+    """The output has this model's class, names and order of labels. In `models` it has the output's side files."""
+    files_from: str
+    """The model that gave the tokenizer, the chat template and the generation config."""
+    lead_files: SideFiles
+    """The lead's own side files."""
+    conflicts: list[str]
+    """Why no side files suit all the models. They are refused together with any tensors that do not fit."""
     dropped: list[Entry]
     new_head: frozenset[str]
     """These are the tensors of a task's head, where the base is of another task."""
     _unloaded: dict[str, frozenset[str]] = field(default_factory=dict)
+
+    def runnable(self, name: str) -> Checkpoint:
+        """A model as it runs by itself, under its own config and template, but with the output's token ids."""
+        model = replace(self.models[name], files=self.lead_files) if name == self.lead else self.models[name]
+        return with_tokens_of(self.work, self.models[self.lead], model)
 
     def unloaded(self, name: str) -> frozenset[str]:
         """Return the tensors of a model's root weights that its class does not load."""
@@ -70,28 +85,45 @@ def align(work: Workspace, parents: Parents, recipe: Recipe, problems: RecipePro
         given[parents.base] = _base_as_trained_on(work, parents, given[parents.base])
     lead, merged = _lead_of(work, parents, given), parents.merged
     base = parents.base if recipe.method.base != "none" else None
-    others = {name: given[name] for name in merged if name != lead}
-    compare_configs(work, given[lead], others, problems, sliced=any(module.is_sliced for module in recipe.modules))
-    giver = (recipe.tokenizer and recipe.tokenizer.source) or lead
-    rest = {name: given[name] for name in merged if name != giver}
-    work.warnings += compare_prompting(given[giver], rest, template=recipe.chat_template is None)
     if folders := left_out_folders(given[lead]):
         work.notes.append(f"Left out {wording.listing(folders)} of {lead}: they hold other copies of its weights.")
 
     named = align_names(work, given, lead, merged, base)
     models = named.models | align_labels(work, {name: named.models[name] for name in (lead, *merged)}, problems)
     problems.raise_if_any()
-    models = align_tokens(work, models, lead, merged, parents.base, recipe.tokenizer)
-    files = dict(models[lead].files)
+    lineage, own_files = Lineage.of(recipe, given, parents.base, lead), models[lead].files
+    source = recipe.tokenizer and recipe.tokenizer.source
+    giver = source or parents.files_from or choose_giver(work, lineage, lead, given[lead])
+    tuned = () if source or parents.files_from else lineage.tuned
+    models = align_tokens(work, models, lead, merged, parents.base, recipe.tokenizer, giver, tuned)
+    output, conflicts = models[lead], replace(problems, refusals=[])
     if recipe.chat_template:
-        if template := choose_template(recipe.chat_template, (given[name] for name in merged)):
-            files = with_template(models[lead], template)
-        else:
-            work.warnings.append("chat_template is auto, and no model has one.")
-    files.pop(RECIPE_FILE, None)
-    models[lead] = replace(models[lead], files=files)
+        output = with_recipe_template(work, output, recipe.chat_template, [given[name] for name in merged])
+    if parents.files_from:
+        work.warnings += _left_behind(work, output, lineage, recipe)
+    else:
+        output = inherit_config(work, output, lineage, conflicts, sliced=_is_sliced(recipe))
+        output = inherit_prompting(work, output, lineage, given[giver], recipe.chat_template)
+        output = inherit_settings(work, output, lineage)
+    others = {name: model for name, model in lineage.tuned.items() if name != lead}
+    compare_settings(output, others, conflicts, is_chosen=bool(parents.files_from))
+    models[lead] = replace(output, files={name: file for name, file in output.files.items() if name != RECIPE_FILE})
     models = {name: _still_unrounded(given[name], model) for name, model in models.items()}
-    return Aligned(work, models, lead, named.dropped, named.new_head)
+    return Aligned(work, models, lead, giver, own_files, conflicts.refusals, named.dropped, named.new_head)
+
+
+def _left_behind(work: Workspace, output: Checkpoint, lineage: Lineage, recipe: Recipe) -> Iterator[str]:
+    """What the other models lose where the user has named the one that gives the files."""
+    for name, model in lineage.tuned.items():
+        topics = list(prompting_lost(work, model, output, template=not recipe.chat_template))
+        if changes := list(config_changes(work, output, model, sliced=_is_sliced(recipe))):
+            topics.append(shown_changes(changes))
+        if topics:
+            yield f"The output has the files of {output.label}. Those of {name} differ in {'; '.join(topics)}."
+
+
+def _is_sliced(recipe: Recipe) -> bool:
+    return any(module.is_sliced for module in recipe.modules)
 
 
 def _still_unrounded(given: Checkpoint, aligned: Checkpoint) -> Checkpoint:

@@ -1,8 +1,8 @@
-"""Where the models' side files disagree. The output can have only one model's."""
+"""The settings beside the config and the tokenizer, such as pooling and prompts. The output has one model's."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -10,36 +10,57 @@ from pathlib import PurePosixPath
 from regraft import wording
 from regraft.checkpoint import decision, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.config import affects_outputs, changed_fields
+from regraft.checkpoint.config import changed_fields
 from regraft.checkpoint.settings import is_opaque, read_settings, setting_files
-from regraft.checkpoint.special_tokens import added_tokens, eos_token
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, parse_json
 from regraft.formats.receipt import RECEIPT
+from regraft.merging.alignment.lineage import Lineage
 from regraft.merging.recipes.problems import RecipeProblems
+from regraft.models.config_changes import affects_inference
 from regraft.workspace import Workspace
 
 # What a decision model's weights were trained for. Across other layouts or actions, an average means nothing.
 _OF_THE_WEIGHTS: Json = {"option_layout": "sequential", "act_costs": {}, "max_len": 512, "head_max_len": 192}
-_BY_LAYER = re.compile(r"layer|depth|block")
-_SIZE_OR_SCALE = re.compile(r"eps|size|scale")
+# An average of weights that were trained under other values of these means nothing.
+_MATHS = re.compile(r"pooling_mode|activation_function|prediction_type")
 _LENGTH = "model_max_length"
 
 _Change = tuple[str, object, object]
 
 
-def compare_configs(
-    work: Workspace, lead: Checkpoint, others: Mapping[str, Checkpoint], problems: RecipeProblems, *, sliced: bool
+def inherit_settings(work: Workspace, output: Checkpoint, lineage: Lineage) -> Checkpoint:
+    """Take each file of settings that the tuned models changed, if they agree on it."""
+    if lineage.ancestor is None:
+        return output
+    inherited, changed = _settings_of(lineage.ancestor), defaultdict(list)
+    for model in lineage.tuned.values():
+        for file, fields in _settings_of(model).items():
+            is_own = file != sidefiles.TOKENIZER_CONFIG and not is_opaque(file)
+            if is_own and any(affects_inference(*change) for change in changed_fields(inherited.get(file, {}), fields)):
+                changed[file].append((fields, model.files[file]))
+    taken = {
+        file: content
+        for file, ((fields, content), *others) in changed.items()
+        if not any(affects_inference(*change) for other, _ in others for change in changed_fields(fields, other))
+    }
+    if taken:
+        work.notes.append(f"Took {wording.listing(taken)} from the fine-tunes, which changed them.")
+    return replace(output, files={**output.files, **taken})
+
+
+def compare_settings(
+    lead: Checkpoint, others: Mapping[str, Checkpoint], problems: RecipeProblems, *, is_chosen: bool
 ) -> None:
+    """`lead` has the output's files. `is_chosen` says that the user named it, so that nothing is left to ask."""
     for name, model in others.items():
-        changes = [change for change in _config_changes(work, lead, model) if not (sliced and _is_by_layer(change[0]))]
-        for what, fields in (("configs", changes), ("settings", list(_setting_changes(lead, model)))):
-            if fields:
-                shown = wording.listing(
-                    (f"{field} ({ours!s:.60} and {theirs!s:.60})" for field, ours, theirs in fields), 6
-                )
-                problems.warn(
-                    f"The {what} of {lead.label} and {name} disagree on {shown}. The output has the first of each."
+        if changes := list(_setting_changes(lead, model)):
+            disagreement = f"The settings of {lead.label} and {name} disagree on {shown_changes(changes)}."
+            if is_chosen or not any(_MATHS.search(field) for field, *_ in changes):
+                problems.warn(f"{disagreement} The output has the first of each.")
+            else:
+                problems.refuse(
+                    f"{disagreement} Name the model whose settings the output is to have with --files-from."
                 )
         for field, default in _OF_THE_WEIGHTS.items():
             ours, theirs = (checkpoint.json(decision.CONFIG).get(field, default) for checkpoint in (lead, model))
@@ -50,22 +71,8 @@ def compare_configs(
                 report(f"{lead.label} was trained with the {field} {ours}, and {name} with {theirs}.")
 
 
-def compare_prompting(giver: Checkpoint, others: Mapping[str, Checkpoint], *, template: bool) -> Iterator[str]:
-    """`giver` is the model whose tokenizer the output has. `template` says whether its chat template goes with it."""
-    disagreeing = defaultdict(list)
-    for name, model in others.items():
-        topics = []
-        if (theirs := _stop_tokens(model, giver)) and theirs != (ours := _stop_tokens(giver, model)):
-            topics.append(f"the end-of-text token ({', '.join(ours) or 'none'} and {', '.join(theirs)})")
-        if template and model.chat_templates and model.chat_templates != giver.chat_templates:
-            topics.append("the chat template" if giver.chat_templates else "the chat template (it has none)")
-        if topics:
-            disagreeing[" and on ".join(topics)].append(name)
-    for what, names in disagreeing.items():
-        yield (
-            f"{giver.label} disagrees with {wording.listing(names)} on {what}. The output follows {giver.label}; "
-            "--files-from picks another model."
-        )
+def shown_changes(changes: Iterable[_Change]) -> str:
+    return wording.listing((f"{field} ({ours!s:.60} and {theirs!s:.60})" for field, ours, theirs in changes), 6)
 
 
 def with_component_files(output: Checkpoint, component: str, owner: Checkpoint) -> Checkpoint:
@@ -97,27 +104,19 @@ def carries_temperatures(model: Checkpoint) -> bool:
     return sidefiles.CALIBRATION in model.files
 
 
-def _config_changes(work: Workspace, lead: Checkpoint, model: Checkpoint) -> Iterator[_Change]:
-    for file in lead.files:
-        if PurePosixPath(file).name != sidefiles.CONFIG or file not in model.files:
-            continue
-        changes = _that_matter(lead.json(file), model.json(file))
-        if any(ours is None or theirs is None for _, ours, theirs in changes):  # That may be the default, left unsaid.
-            full = [work.classes.normalised(side.with_config(side.json(file))) for side in (lead, model)]
-            changes = _that_matter(*full)
-        yield from ((file.removesuffix(sidefiles.CONFIG) + field, ours, theirs) for field, ours, theirs in changes)
-
-
 def _setting_changes(lead: Checkpoint, model: Checkpoint) -> Iterator[_Change]:
     """Compare the modules, prompts and lengths of embedding models, and the settings of processors."""
     ours, theirs = (_settings_of(side) for side in (lead, model))
-    # A component that the lead lacks brings its files, and `_config_changes` has those that both call config.json.
+    # A component that the lead lacks brings its files.
     components = {file.rpartition("/")[0] for source in model.sources for file in source.components}
     is_brought = sidefiles.MODULES not in lead.files and sidefiles.MODULES in model.files and any(components)
     for file, fields in theirs.items():
-        path = PurePosixPath(file)
-        if file in ours and path.name != sidefiles.CONFIG:
-            yield from changed_fields(ours[file], fields, f"{file}:")
+        if file in ours:
+            for field, before, after in changed_fields(ours[file], fields):
+                # In a component's config, a field that only one states is a newer library's default.
+                is_unsaid = PurePosixPath(file).name == sidefiles.CONFIG and None in (before, after)
+                if affects_inference(field, before, after) and not is_unsaid:
+                    yield f"{file}:{field}", before, after
         elif is_opaque(file) or (file == sidefiles.MODULES and not is_brought):
             yield from changed_fields({}, fields, f"{file}:")
 
@@ -137,21 +136,3 @@ def _settings_of(model: Checkpoint) -> dict[str, Json]:
     if sidefiles.MODULES in files:  # sentence-transformers cuts its input at this length.
         settings[sidefiles.TOKENIZER_CONFIG] = {_LENGTH: model.json(sidefiles.TOKENIZER_CONFIG).get(_LENGTH)}
     return settings
-
-
-def _that_matter(ours: Json, theirs: Json) -> list[_Change]:
-    return [change for change in changed_fields(ours, theirs) if affects_outputs(*change)]
-
-
-def _is_by_layer(field: str) -> bool:
-    return bool(_BY_LAYER.search(field)) and not _SIZE_OR_SCALE.search(field)
-
-
-def _stop_tokens(model: Checkpoint, other: Checkpoint) -> list[str]:
-    """Name them where they are added tokens, since ids differ. A model without a tokenizer has the other's."""
-    owner = model if sidefiles.select(model.files, sidefiles.VOCABULARY) else other
-    ids = model.json(sidefiles.GENERATION_CONFIG).get("eos_token_id", model.config.get("eos_token_id"))
-    ids = ids if isinstance(ids, list) else [] if ids is None else [ids]
-    known = {str(number): token for token, number in added_tokens(owner.files, owner.label).items()} if ids else {}
-    names = {eos_token(owner.files, owner.label), *(known.get(str(number), f"id {number}") for number in ids)}
-    return sorted(filter(None, names))

@@ -13,12 +13,14 @@ from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import text_field, text_section, with_field, with_vocab_size
+from regraft.checkpoint.special_tokens import added_tokens
 from regraft.checkpoint.token_ids import with_token_ids
 from regraft.errors import RegraftError
+from regraft.merging.alignment.prompting import vocabulary_of
 from regraft.merging.merged import mean_of
 from regraft.merging.recipes.recipe import TokenizerRecipe, TokenRule
 from regraft.models.roles import TokenTable, token_tables
-from regraft.models.vocabulary import Vocabulary
+from regraft.models.vocabulary import Vocabulary, is_placeholder
 from regraft.tensors.reader import Reader
 from regraft.tensors.rows import ZERO, gather_rows
 from regraft.tensors.value import Value
@@ -40,20 +42,22 @@ def align_tokens(
     merged: Collection[str],
     base: str | None,
     recipe: TokenizerRecipe | None,
+    giver: str,
+    tuned: Collection[str],
 ) -> dict[str, Checkpoint]:
-    """The lead comes back with the output's tokenizer and config."""
+    """The lead comes back with the output's tokenizer and config.
+
+    Unless the recipe names another, the tokenizer is that of `giver`. It gains the tokens that `tuned` have added.
+    """
     wanted = recipe or TokenizerRecipe()
-    # A tokenizer is seldom loaded, and only then are the classes imported.
-    vocabularies = {
-        name: Vocabulary(model, lambda files: work.classes.tokenizer(files)) for name, model in models.items()
-    }
-    stored = {name: vocabularies[name] for name in (lead, *models) if vocabularies[name].stored}
+    vocabularies = {name: vocabulary_of(work, model) for name, model in models.items()}
+    stored = {name: vocabularies[name] for name in (giver, lead, *models) if vocabularies[name].stored}
     source = wanted.source or next(iter(stored), lead)
     if source not in stored:
         if recipe:
             raise RegraftError(f"The recipe has a tokenizer section, and {source} has no tokenizer.")
         return dict(models)
-    if not wanted.source and source != lead:
+    if not wanted.source and source not in (lead, giver):
         work.notes.append(f"{lead} has no tokenizer, so the output has that of {source}.")
     output, tables = stored[source], {name: token_tables(model) for name, model in models.items()}
     rows = {name: of_model[0].rows for name, of_model in tables.items() if of_model}
@@ -63,6 +67,9 @@ def align_tokens(
 
     ids, others = _ids_of(stored, rows), [name for name in merged if name in rows]
     offered = [token for name in others if wanted.union for token in _in_order(ids[name], rows[name])]
+    offered += [
+        token for name in tuned if name in rows and name in stored for token in _added(stored, name, base, rows)
+    ]
     if new := [token for token in dict.fromkeys([*offered, *wanted.tokens]) if token not in output.ids]:
         output = output.extended(new, [stored[name] for name in others if name in stored])
         work.notes.append(f"Added {_shown(new)} to the tokenizer of {source}.")
@@ -74,7 +81,7 @@ def align_tokens(
 
     lookups = {name: Lookup.of(output.ids, ids[name], size) for name in rows}
     for name in others:
-        _report(work, name, source, ids[name], output.ids, lookups[name], rows[name])
+        _report(work, name, source, ids[name], output.ids, lookups[name], rows[name], is_base=name == base)
     rules = {output.ids[token]: _resolved(token, rule, ids) for token, rule in wanted.tokens.items()}
     aligned = {name: dict(model.tensors) for name, model in models.items()}
     for table in {table.name: table for name in (*others, lead) for table in tables[name]}.values():
@@ -119,17 +126,26 @@ def _in_order(ids: Ids, rows: int) -> list[str]:
     return sorted((token for token, number in ids.items() if number < rows), key=ids.__getitem__)
 
 
+def _added(stored: Mapping[str, Vocabulary], name: str, base: str | None, rows: Mapping[str, int]) -> list[str]:
+    """The tokens that were added to a model's tokenizer: not the base's own, and not mere placeholders."""
+    inherited = stored[base].ids if base and base in stored and base != name else {}
+    added = _in_order(added_tokens(stored[name].files, name), rows[name])
+    return [token for token in added if token not in inherited and not is_placeholder(token)]
+
+
 def _shown(tokens: list[str]) -> str:
     return f"{wording.count(len(tokens), 'token')} ({wording.listing(map(repr, tokens), 3)})"
 
 
-def _report(work: Workspace, name: str, source: str, theirs: Ids, output: Ids, lookup: Lookup, rows: int) -> None:
+def _report(
+    work: Workspace, name: str, source: str, theirs: Ids, output: Ids, lookup: Lookup, rows: int, *, is_base: bool
+) -> None:
     if moved := int(((lookup.rows >= 0) & (lookup.rows != np.arange(len(lookup.rows)))).sum()):
         work.notes.append(f"Moved {wording.count(moved, 'token row')} of {name} to the ids that {source} gives them.")
     if lacking := [token for token in _in_order(output, len(lookup.rows)) if token not in theirs]:
         work.notes.append(f"{name} lacks {_shown(lacking)}, and took their rows from the models that have them.")
-    if lost := [token for token in _in_order(theirs, rows) if token not in output]:
-        work.warnings.append(
+    if lost := [token for token in _in_order(theirs, rows) if token not in output and not is_placeholder(token)]:
+        (work.notes if is_base else work.warnings).append(
             f"The output has the tokenizer of {source}, which lacks {_shown(lost)} of {name}. "
             "To keep their rows, write `tokenizer: {source: union}` in a recipe, or use --files-from."
         )
