@@ -129,6 +129,31 @@ def test_ctrl_c_says_how_to_go_on(base, tuned, out, monkeypatch):
     assert not out.exists()
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_an_option_that_does_not_repeat_is_refused_twice(name):
+    for option in (one for one in COMMANDS[name].params if one.param_type_name == "option" and not one.multiple):
+        value = [] if option.is_flag else ["1"]
+        result = run(*name.split(), option.opts[0], *value, option.opts[-1], *value, status=2)
+        assert f"{option.opts[-1]} is given 2 times" in result.stderr
+
+
+@pytest.mark.parametrize("failure", [TypeError("ours"), SystemExit(1), EOFError(), BaseException()])
+def test_a_crash_is_not_taken_for_a_fault(failure, base, monkeypatch):
+    def crash(*_, **__):
+        raise failure
+
+    monkeypatch.setattr("regraft.checks.verify.verify_output", crash)
+    result = run("verify", base, status=70)
+    assert type(failure).__name__ in result.stderr
+    assert result.stderr.endswith("regraft verify crashed, which is no verdict on its input.\n")
+
+
+def test_warnings_come_before_the_work(base, tuned, out, monkeypatch):
+    torch.save({"nested": {}}, tuned / "head.pt")
+    monkeypatch.setattr("regraft.formats.container.Slot.write", tiny.ctrl_c)
+    assert "warning: Left out head.pt" in run("merge", base, tuned, "-o", out, status=130).stderr
+
+
 def test_every_public_name_resolves():
     assert all(getattr(regraft, name) for name in regraft.__all__)
     assert not hasattr(regraft, "extrakt")

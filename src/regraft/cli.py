@@ -6,19 +6,21 @@ import io
 import re
 import signal
 import sys
+import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 import regraft
 from regraft.errors import RegraftError
 from regraft.options import COMMANDS, Argument, Command, Option, Switch
 
-FAULT_FOUND, REFUSED, INTERRUPTED = 1, 2, 130
+FAULT_FOUND, REFUSED, CRASHED, INTERRUPTED = 1, 2, 70, 130
 _JOBS = {
     "Merge models": ("merge", "moe", "soup"),
     "Extract and use adapters": (
@@ -52,8 +54,8 @@ def main() -> None:
         gc.freeze()
 
 
-def _run(name: str, command: Command, given: dict[str, Any]) -> None:
-    """Call a command's function, and show its progress and its result or error."""
+def _run(name: str, command: Command, given: dict[str, Any]) -> int:
+    """Call a command's function, show its progress and its result or error, and return the exit status."""
     from regraft.engine import progress
     from regraft.views.progress import TerminalDisplay
     from regraft.views.text import console, labelled
@@ -73,14 +75,13 @@ def _run(name: str, command: Command, given: dict[str, Any]) -> None:
         _print(name, result, as_json=as_json)
     except (RegraftError, OSError) as error:
         stderr.print(labelled("error", str(error), "bold red"))
-        raise typer.Exit(REFUSED) from None
+        return REFUSED
     except KeyboardInterrupt:
         stderr.print("Interrupted. Add --resume to continue from here." if "resume" in given else "Interrupted.")
-        raise typer.Exit(INTERRUPTED) from None
+        return INTERRUPTED
     finally:
         progress.display.reset(shown)
-    if not getattr(result, "ok", True):
-        raise typer.Exit(FAULT_FOUND)
+    return 0 if getattr(result, "ok", True) else FAULT_FOUND
 
 
 def _require_unicode(arguments: Iterable[Any]) -> None:
@@ -125,7 +126,17 @@ def _callback(name: str, command: Command) -> Callable[..., None]:
     """A function with the signature that typer reads."""
 
     def callback(**given: Any) -> None:
-        _run(name, command, given)
+        try:
+            status = _run(name, command, given)
+        except KeyboardInterrupt:
+            status = INTERRUPTED
+        except BaseException:  # Python would exit with 1, which says that a check found a fault. Rust panics too.
+            with suppress(OSError):
+                traceback.print_exc()
+                sys.stderr.write(f"error: regraft {name} crashed, which is no verdict on its input.\n")
+            status = CRASHED
+        if status:
+            raise typer.Exit(status)
 
     parameters = list(_parameters(command))
     vars(callback)["__signature__"] = inspect.Signature(parameters)
@@ -190,6 +201,17 @@ class _ListedByJob(TyperGroup):
                 formatter.write_dl([(name.ljust(width), line) for name, line in zip(names, summaries, strict=True)])
 
 
+class _EachOptionOnce(TyperCommand):
+    """The parser would keep an option's last value, and drop the others without a word."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not (option.multiple or ctx.resilient_parsing):
+                ctx.fail(f"{' or '.join(option.opts)} is given {times} times, and does not repeat. Give it once.")
+        return super().parse_args(ctx, args)
+
+
 def _build() -> typer.Typer:
     root = typer.Typer(
         cls=_ListedByJob,
@@ -206,7 +228,8 @@ def _build() -> typer.Typer:
     for name in _NAMES:
         command = _command(name)
         group, _, word = name.rpartition(" ")
-        register = groups[group].command(word, help=command.description, epilog=f"Example: {command.example}")
+        example = f"Example: {command.example}"
+        register = groups[group].command(word, cls=_EachOptionOnce, help=command.description, epilog=example)
         register(_callback(name, command))
     return root
 

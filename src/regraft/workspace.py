@@ -10,19 +10,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
-from regraft import account, inputs
+from regraft import account, inputs, publishing
 from regraft.adapters.adapter import Adapter
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Source
 from regraft.checkpoint.staging import Stage, Target
-from regraft.engine import devices
+from regraft.engine import devices, progress
 from regraft.engine.digests import digest_files, hash_jobs
 from regraft.engine.job import parts_of
 from regraft.engine.measuring import measured
 from regraft.engine.runner import Runner
 from regraft.engine.writer import Plan, Written, write
 from regraft.errors import RegraftError
+from regraft.formats.local_paths import PublicNames
 from regraft.formats.receipt import RECEIPT, Entry, Input, Receipt, encode_receipt
+from regraft.formats.whereabouts import Whereabouts, remember
 from regraft.inputs import Model
 from regraft.options import AUTO, DEFAULT_SEED, PathLike
 from regraft.provenance import describe_inputs
@@ -73,6 +75,7 @@ class Workspace:
         self._files: list[File] = []
         self._lone_files: list[Path] = []
         self._paths: dict[str, str] = {}
+        self._sizes = 0, 0
         self._target: Target | None = None
         self._exits = ExitStack()
 
@@ -151,6 +154,8 @@ class Workspace:
         given = [file for file in files if file]
         self._files += [File.at(file.path, file.label) for file in given]
         self._lone_files += [file.path for file in given]
+        for file in given:
+            self.add_path(file.label)
         self._add(_Input(describe))
 
     def add_sources(self, sources: Sequence[Source], describe: Callable[[], list[Input]] = list) -> None:
@@ -182,9 +187,9 @@ class Workspace:
 
     def set_output(self, output: PathLike) -> None:
         """Call it once every input is open: a folder that would cost the user a file is refused."""
-        sources = [source for one in self._inputs for source in one.sources]
         flags = {name: self._options.get(name, False) for name in ("overwrite", "resume")}
-        self._target = Target.checked(output, sources, also=self._lone_files, **flags)
+        self._target = Target.checked(output, self._sources(), also=self._lone_files, **flags)
+        self.add_path(self._target.label)
 
     @property
     def target(self) -> Target:
@@ -195,6 +200,7 @@ class Workspace:
     def stage(self) -> Stage:
         """From its first use on, finished jobs are journalled for `--resume`."""
         assert not self.dry_run, "a dry run stages nothing"
+        self._show_warnings()
         return self._exits.enter_context(self.runner.staged(self.target, journalled="resume" in self._options))
 
     @cached_property
@@ -206,6 +212,8 @@ class Workspace:
 
     def write(self, plan: Plan) -> Written:
         """Put the output on the stage, for an operation that looks at it before it publishes."""
+        plan = self._public(plan)
+        self._show_warnings()
         return write(self.runner, self.stage, plan)
 
     def publish(
@@ -222,17 +230,19 @@ class Workspace:
         names than the output's and the inputs', such as a model's names in memory.
         """
         plan = output if isinstance(output, Plan) else output.plan
-        sources = [source for one in self._inputs if one.is_accounted for source in one.sources]
+        sources = self._sources(only_accounted=True)
         loaded = [checkpoint.tensors for _, checkpoint in self._loaded.values()]
         unread = {entry.tensor: entry for _, checkpoint in self._loaded.values() for entry in checkpoint.unread}
         for entry in entries:
             unread.pop(entry.tensor, None)
         entries = account.completed([*entries, *unread.values()], sources, [*plan.by_name, *named, *loaded])
+        self.private_notes += [*publishing.left_behind(sources), *publishing.kept_in(self.target)]
         if self.dry_run:
-            return self.finish(result)
+            self.target.refuse_clashes(self._public(plan).contents)
+            return self.finish(self._resized(result))
         written = self.write(output) if isinstance(output, Plan) else output
-        described = self.describe_inputs()
-        result = self.finish(result)
+        names = PublicNames(self._paths)
+        described = [one.model_copy(update={"source": names.in_prose(one.source)}) for one in self.describe_inputs()]
         receipt = Receipt(
             command=self.command,
             options=dict(options),
@@ -242,7 +252,9 @@ class Workspace:
             result={},
             files=written.digests,
         )
-        sidefiles.write_file(self.stage.output / RECEIPT, encode_receipt(receipt, result))
+        self._remember(receipt, names)
+        result = self.finish(self._resized(result))
+        sidefiles.write_file(self.stage.output / RECEIPT, encode_receipt(receipt, result, names))
         self.stage.publish()
         return result
 
@@ -259,12 +271,41 @@ class Workspace:
         messages = {"notes": notes, "warnings": [*self.warnings, *result.warnings]}
         return result.model_copy(update={kind: list(dict.fromkeys(lines)) for kind, lines in messages.items()})
 
+    def _show_warnings(self) -> None:
+        """The user should hear of them while there is still time to stop."""
+        for warning in self.warnings:
+            progress.display.get().warn(warning)
+
+    def _sources(self, *, only_accounted: bool = False) -> list[Source]:
+        return [source for one in self._inputs if one.is_accounted or not only_accounted for source in one.sources]
+
+    def _public(self, plan: Plan) -> Plan:
+        public = publishing.public_plan(plan, self._sources(), PublicNames(self._paths), self.warnings)
+        self._sizes = plan.nbytes, public.nbytes
+        return public
+
+    def _resized(self, result: _Result) -> _Result:
+        """An operation gives its output's size before the licences are added and the paths are shortened."""
+        planned, actual = self._sizes
+        return result.model_copy(update={"size": actual}) if getattr(result, "size", None) == planned else result
+
+    def _remember(self, receipt: Receipt, names: PublicNames) -> None:
+        try:
+            if receipt.inputs:
+                remember(receipt, Whereabouts(working_folder=str(Path.cwd()), places=names.places))
+        except OSError as error:
+            self.private_notes.append(
+                f"Where the inputs are could not be noted in {error.filename}: {error.strerror}. "
+                "A command that reads this receipt will look for them beside the output and in the working folder."
+            )
+
     def _add(self, one: _Input) -> None:
         self._inputs.append(one)
         self._tensor_counts += [len(source.stored) for source in one.sources]
         if "runner" in vars(self):
             self.runner.budget.count_tensors(self._tensor_counts)
         for source in one.sources:
+            self.add_path(source.location.label)
             self._files += [File.at(path, f"{name} in {source.location.label}") for name, path in source.files.items()]
 
     def _take_messages(self, checkpoint: Checkpoint) -> None:

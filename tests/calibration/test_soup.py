@@ -124,7 +124,7 @@ def test_it_says_when_a_parent_is_better(truth, parents, data, out):
     shown = run("soup", parents[1], truth, "--data", data, "--weights", "0.5,0.5", "-o", out)
     assert f"warning: {truth} is better than the soup" in shown.stderr
     assert f"0.5 × {truth}" in shown.stdout
-    assert tiny.read_json(out / "regraft.json")["result"]["better_parent"] == str(truth)
+    assert tiny.read_json(out / "regraft.json")["result"]["better_parent"] == truth.name
 
     shown = run("soup", parents[1], truth, "--data", data, "-o", out, "--overwrite")
     assert f"No average beat {truth}" in shown.stderr

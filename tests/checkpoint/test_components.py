@@ -98,6 +98,30 @@ class TestComponents:
         torch.save({"head": {"weight": torch.ones(1)}}, base / "head.pt")
         assert "head.pt" in regraft.inspect(base).warnings[0]
 
+    def test_one_of_the_same_shape_that_the_config_names_is_merged(self, base, tuned, out):
+        for seed, folder in enumerate((base, tuned), 1):
+            tiny.save(tiny.build(seed=seed), folder / "query_encoder")
+            tiny.edit_json(folder / "config.json", query_model="query_encoder")
+        assert not regraft.merge([base, tuned], out).warnings
+        first, second, merged = (tiny.load(one / "query_encoder").lm_head.weight for one in (base, tuned, out))
+        torch.testing.assert_close(merged, (first + second) / 2)
+
+    @pytest.mark.parametrize("file", ["spk_dict.pt", "voices.pt"])
+    def test_a_pickle_of_other_things_that_the_model_loads_is_carried(self, file, base, tuned, out, tmp_path):
+        for size, folder in enumerate((base, tuned)):
+            torch.save({"voice": {"cond": torch.ones(size + 1)}}, folder / file)
+            tiny.edit_json(folder / "config.json", voices="voices.pt")
+        assert not regraft.extract(base, tuned, tmp_path / "adapter").warnings
+        regraft.apply(base, tmp_path / "adapter", out)
+        assert (out / file).read_bytes() == (tuned / file).read_bytes()
+        assert regraft.verify(out, [base]).ok
+
+    def test_tensors_of_the_users_data_are_no_part(self, base, adapter, out):
+        torch.save({"input_ids": torch.arange(9)}, base / "train_tokens.pt")
+        regraft.apply(base, adapter, out)
+        assert not (out / "train_tokens.pt").exists()
+        assert account_of(out)["train_tokens.pt"]["action"] == "dropped"
+
     def test_a_damaged_one_is_refused(self, pair, out):
         (pair[1] / DENSE).write_bytes((pair[1] / DENSE).read_bytes()[:-9])
         with pytest.raises(RegraftError, match=r"2_Dense/model\.safetensors is truncated"):
@@ -138,6 +162,8 @@ class TestSettings:
         for folder in (base, tuned):
             (folder / file).parent.mkdir(exist_ok=True)
             (folder / file).write_bytes(folder.name.encode())
+            if "/" in file:
+                tiny.edit_json(folder / "config.json", whitening=file)
         assert file in regraft.diff(base, tuned).verdict
         assert file in regraft.merge([base, tuned], tmp_path / "merged").warnings[0]
         regraft.extract(base, tuned, tmp_path / "adapter")

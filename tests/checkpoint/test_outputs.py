@@ -4,13 +4,15 @@ import errno
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
 
 import regraft
 from regraft import RegraftError
-from regraft.checkpoint.staging import Target, staged
+from regraft.checkpoint.staging import Stage, Target, staged
 from regraft.formats.container import Slot
 from support import tiny
 
@@ -57,6 +59,75 @@ class TestTargets:
             with pytest.raises(RegraftError, match="Another regraft run"):
                 regraft.apply(base, adapter, out)
             assert stage.output.is_dir()
+
+
+class TestTheUsersFilesInAnOutput:
+    THEIRS = (".git/HEAD", ".git/objects/ab/cd", "evals.csv", "1_Pooling/notes.txt", "mine.safetensors", "README.md")
+
+    @pytest.fixture
+    def theirs(self, base, adapter, out):
+        (base / "1_Pooling").mkdir()
+        (base / "1_Pooling/config.json").write_text("{}")
+        regraft.apply(base, adapter, out)
+        for name in self.THEIRS:
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (out / name).write_text(name)
+        (out / "link").symlink_to("nowhere")
+        (out / "empty").mkdir()
+
+    def assert_kept(self, out):
+        assert [(out / name).read_text() for name in self.THEIRS] == list(self.THEIRS)
+        assert ((out / "link").readlink().name, (out / "empty").is_dir()) == ("nowhere", True)
+
+    @pytest.mark.parametrize("has_hard_links", [True, False])
+    def test_they_are_kept(self, has_hard_links, theirs, base, adapter, out, monkeypatch):
+        def unsupported(*_):
+            raise OSError(errno.EPERM, "Operation not permitted")
+
+        if not has_hard_links:
+            monkeypatch.setattr(Path, "hardlink_to", unsupported)
+        shutil.rmtree(base / "1_Pooling")
+        result = regraft.apply(base, adapter, out, scale=0, shard_size="30KB", overwrite=True)
+        self.assert_kept(out)
+        assert not (out / "model.safetensors").exists()
+        assert names_in(out / "1_Pooling") == ["notes.txt"]
+        tiny.assert_same_outputs(tiny.load(out), tiny.load(base))
+        assert "evals.csv" in " ".join(result.notes)
+        assert "evals.csv" not in (out / "regraft.json").read_text()
+
+    @pytest.mark.parametrize("dry_run", [False, True])
+    def test_one_that_the_output_would_replace_is_refused(self, dry_run, theirs, base, tuned, out):
+        before = tiny.snapshot(out)
+        with pytest.raises(RegraftError, match=r"would replace README\.md"):
+            regraft.merge([base, tuned], out, overwrite=True, dry_run=dry_run)
+        assert tiny.snapshot(out) == before
+
+    def test_a_receipt_that_lists_nothing_readable_is_refused(self, theirs, base, adapter, out):
+        (out / "regraft.json").write_text("{")
+        with pytest.raises(RegraftError, match="cannot tell its own files"):
+            regraft.apply(base, adapter, out, overwrite=True)
+
+    @pytest.mark.parametrize("renames", range(4))
+    def test_a_death_at_any_step_loses_none(self, renames, theirs, base, adapter, out, monkeypatch):
+        """A process that is killed clears nothing up."""
+        rename, left = Path.rename, iter(range(renames))
+
+        def dying(path, place):
+            if next(left, None) is None:
+                patch.setattr(Stage, "clear", lambda *_, **__: None)
+                raise KeyboardInterrupt
+            return rename(path, place)
+
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            patch.setattr(Path, "rename", dying)
+            regraft.apply(base, adapter, out, scale=2, overwrite=True)
+        assert out.exists() == (renames != 1)
+        if out.exists():
+            self.assert_kept(out)
+            assert all(fault.endswith("is not in the receipt.") for fault in regraft.verify(out).faults)
+        regraft.apply(base, adapter, out, scale=2, overwrite=True, resume=True)
+        self.assert_kept(out)
+        assert names_in(out.parent) == ["adapter", "base", "out"]
 
 
 class TestInterruptions:

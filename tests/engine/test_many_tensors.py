@@ -15,6 +15,7 @@ import regraft
 from regraft import RegraftError
 from regraft.engine import memory
 from regraft.formats import tensor_groups
+from regraft.formats.local_paths import PublicNames
 from regraft.formats.receipt import Receipt, encode_receipt, read_receipt
 from regraft.results import Private, Record, Result
 from support import FROZEN, tiny
@@ -112,7 +113,7 @@ def test_private_fields_are_emptied_in_a_long_list_too():
     rows = [Row(name=f"layers.{at}", passage="secret") for at in range(70)]
     result = Rows(rows=rows, hidden=[f"secret.{at}" for at in range(70)], worst=rows[0])
     receipt = Receipt(command="x", options={}, inputs=[], account=[], result={}, files={})
-    stored = json.loads(encode_receipt(receipt, result))["result"]
+    stored = json.loads(encode_receipt(receipt, result, PublicNames({})))["result"]
     assert (stored["rows"], stored["hidden"], stored["worst"]) == (
         [{"name": "layers.{0..69}", "passage": ""}],
         [],

@@ -139,7 +139,7 @@ class TestFitted:
         assert "Dry run" in run("moe", file, "-o", out, "--dry-run").stdout
         assert not out.exists()
         assert "routed to it" in run("moe", file, "-o", out).stdout
-        assert file.read_text() in (out / "README.md").read_text()
+        assert file.read_text().replace(f"{llamas.base.parent}/", "") in (out / "README.md").read_text()
         roles = [entry["role"] for entry in tiny.read_json(out / "regraft.json")["inputs"]]
         assert roles == ["base", "model", "model", "recipe", "text", "text"]
         regraft.report(out, tmp_path / "page.html")

@@ -309,3 +309,8 @@ def test_a_recipe_stays_text_in_the_card(folder, out):
     (folder / "fenced.yaml").write_text(TIES + "chat_template: '{{ messages }} ``` <script>'\n")
     regraft.merge(folder / "fenced.yaml", out)
     assert "````yaml\n" in Path(out / "README.md").read_text()
+
+
+def test_a_setting_of_another_method_is_refused(base, tuned, out):
+    with pytest.raises(RegraftError, match=r"linear has no density\. .* --method that has: .*ties"):
+        regraft.merge([base, tuned], out, parameters={"density": 0.5})

@@ -111,7 +111,7 @@ class TestBank:
         info, split = (tiny.read_json(scanned / "bank" / name) for name in ("regraft_bank.json", "split.json"))
         peaks = load_file(scanned / "scan" / "max_acts.safetensors")["max_acts"].amax((1, 2))
         assert info["corpus_peaks"] == {str(feature): peaks[feature].item() for feature in split["eval"]}
-        assert (info["width"], info["layer"], info["model"]) == (32, 0, str(scanned / "model"))
+        assert (info["width"], info["layer"], info["model"]) == (32, 0, "model")
         assert info["model_fingerprint"] == regraft.fingerprint(scanned / "model").id
 
     def test_zero_encoder_columns(self, bank, out, tmp_path):

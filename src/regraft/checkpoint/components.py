@@ -13,6 +13,8 @@ INDEX_SUFFIX = ".index.json"
 _READABLE = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt")
 _SHARD = re.compile(r".*-\d+-of-\d+(\.\w+)+")
 _TRAINING_STATE = ("optim*", "scheduler.*", "scaler.*", "rng_state*", "random_states*", "*_args.*", "*_states.pt")
+# Tokenized text and a model's outputs on it are tensors too, and are the user's data.
+_DATA = (*(f"{split}[-_.]*" for split in ("train", "val", "valid", "eval", "test")), "dataset*", "predictions*")
 _OWN_FILES = ("regraft_*",)
 # These names stand for the whole model, so a second one is the same weights in another format or precision.
 _WHOLE_MODEL = ("model.*", "pytorch_model*", "consolidated*", "adapter_model.*", "openvino_*", "ggml-*")
@@ -54,7 +56,8 @@ def candidates(names: Collection[str], root_files: Collection[str]) -> dict[str,
         path = PurePosixPath(name.removesuffix(INDEX_SUFFIX))
         is_export = any(sidefiles.matches(part, _EXPORT_FOLDERS) for part in path.parts[:-1])
         is_copy = sidefiles.matches(path.name, ("adapter_model.*",)) or sidefiles.matches(str(path), _WHOLE_MODEL)
-        if sidefiles.matches(path.name, _READABLE) and not (is_export or is_copy or _SHARD.fullmatch(path.name)):
+        is_other = is_export or is_copy or sidefiles.matches(path.name, _DATA)
+        if sidefiles.matches(path.name, _READABLE) and not (is_other or _SHARD.fullmatch(path.name)):
             file = re.sub(r"^pytorch_model(\.\w+)?\.bin$", r"model\1.safetensors", path.name)
             component = str(path.with_name(file))
             if all(_stem(other) != _stem(component) for other in components):

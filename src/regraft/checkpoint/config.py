@@ -9,6 +9,7 @@ from typing import Any
 from regraft import wording
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json
+from regraft.formats.local_paths import public_config
 
 TIE_FLAG = "tie_word_embeddings"
 _INERT_FIELD = re.compile(
@@ -28,11 +29,18 @@ def affects_outputs(field: str, old: object, new: object) -> bool:
     # Many BERT-like configs state this default, which their classes no longer fill in.
     if field.endswith("position_embedding_type") and all(value in (None, "absolute") for value in (old, new)):
         return False
-    return not _INERT_FIELD.search(field)
+    return not _INERT_FIELD.search(field) and _without_infinity(_plain(old)) != _without_infinity(_plain(new))
 
 
 def changed_fields(old: Json, new: Json, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each field that differs, by its dotted path, with its two values. None stands for an absent one."""
+    """Each field that differs, by its dotted path, with its two values. None stands for an absent one.
+
+    They are compared as an output would hold them, so a local path is the same as its short name.
+    """
+    return _changed_fields(public_config(old), public_config(new), path)
+
+
+def _changed_fields(old: Json, new: Json, path: str) -> Iterator[tuple[str, Any, Any]]:
     for key in sorted((old.keys() | new.keys()) - _BOOKKEEPING, key=str):
         before, after = old.get(key), new.get(key)
         if (
@@ -41,7 +49,7 @@ def changed_fields(old: Json, new: Json, path: str = "") -> Iterator[tuple[str, 
             and key not in ("id2label", "label2id")
             and "__float__" not in before | after
         ):
-            yield from changed_fields(before, after, f"{path}{key}.")
+            yield from _changed_fields(before, after, f"{path}{key}.")
         elif _plain(before) != _plain(after):
             yield f"{path}{key}", _plain(before), _plain(after)
 
@@ -122,6 +130,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _without_infinity(plain: Any) -> Any:
+    """An infinite limit is no limit, and strict JSON has null for it."""
+    if isinstance(plain, list):
+        return list(map(_without_infinity, plain))
+    return None if plain in ("Infinity", "-Infinity") else plain
 
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")

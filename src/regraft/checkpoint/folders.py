@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from regraft import wording
-from regraft.checkpoint import components, diffusion, sidefiles
+from regraft.checkpoint import allowlist, components, diffusion, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
 from regraft.checkpoint.components import INDEX_SUFFIX
 from regraft.checkpoint.config import require_plausible_depth
@@ -48,13 +48,15 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
         names, entry = _files_beside(location), path.name
 
     if entry.endswith(GGUF_SUFFIX):  # It holds its own config and tokenizer.
-        names = []
+        names = list(filter(allowlist.is_licence, names))
 
     folder = _FolderReader(location)
     weights, tensors = folder.read(entry)
     root_files, parts, lookalikes = {entry, *weights}, {}, []
     listed = components.listed_folders(location.folder)
-    for component, file in components.candidates(names, root_files).items():
+    candidates, place = components.candidates(names, root_files), location.folder.joinpath
+    named = allowlist.named_by(allowlist.choose(names, listed, place), place) if candidates else set()
+    for component, file in candidates.items():
         is_listed = file.partition("/")[0] in listed
         if is_listed or (path.is_dir() and tensors):
             content, inside = folder.read(file, may_be_other_data=not is_listed)
@@ -62,20 +64,20 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
                 is_copy = components.is_whole_model(location.folder / file) or not inside.keys().isdisjoint(tensors)
             else:
                 is_copy = components.repeats_root(inside, tensors)
-            if inside and (is_listed or not is_copy):
+            is_named = file in named or (file.rpartition("/")[0] in named and not components.is_named_as_copy(file))
+            if inside and (is_listed or is_named or not is_copy):
                 parts[component] = file, content, inside
             elif inside and entry not in _ADAPTER_ENTRIES and not components.is_named_as_copy(file):
                 lookalikes.append(file)
     in_components = {file: component for component, (_, content, _) in parts.items() for file in content}
     used = root_files | in_components.keys() | {file for file, _, _ in parts.values()}
     others = [name for name in names if components.is_weights(name) and name not in used]
-    files = {name: location.folder / name for name in sidefiles.choose(names, listed | _folders_of(in_components))}
-    folder.check_side_files(files)
+    files = folder.side_files(names, listed | _folders_of(in_components))
     refuse_if(folder.problems, f"{label} cannot be read")
     if not tensors:
         raise RegraftError(f"{label} holds no tensors.")
 
-    left_out = folder.account_for(others if path.is_dir() else [], tensors)
+    left_out = folder.account_for([name for name in others if path.is_dir() and name not in files], tensors)
     for component, (_, content, inside) in parts.items():
         weights |= content
         tensors |= {in_component(component, name): value for name, value in inside.items()}
@@ -87,12 +89,10 @@ def open_checkpoint(location: Location, *, prefer_adapter: bool = False) -> Chec
     if lookalikes:
         warnings.append(
             f"Left out {wording.listing(lookalikes)} of {label} as another copy of the model, by its tensors or its "
-            "size. If it is a part of the model, run the command on it too."
+            "size. None of the model's own files names it."
         )
-    if folder.other_data:
-        warnings.append(
-            f"Left out {wording.listing(folder.other_data)} of {label}, which regraft cannot read as weights."
-        )
+    if unreadable := [name for name in folder.other_data if name not in files]:
+        warnings.append(f"Left out {wording.listing(unreadable)} of {label}, which regraft cannot read as weights.")
     source = Source(location, weights, files, components=in_components, left_out=left_out)
     checkpoint = Checkpoint(label, tensors, files, (source,), tuple(notes), tuple(warnings))
     require_plausible_depth(checkpoint.config, len(tensors), label)
@@ -121,9 +121,8 @@ def _open_pipeline(location: Location, names: list[str]) -> Checkpoint:
     for part in sorted(listed.keys() - _folders_of(entries)):
         if f"{part}/{sidefiles.CONFIG}" in names:
             folder.problems.append(f"{part} has a config and no weights, or shards and no index. Download it again.")
-    files = {name: location.folder / name for name in sidefiles.choose(names, _folders_of(entries))}
-    files.pop(sidefiles.CONFIG, None)  # No loader reads one at a pipeline's root.
-    folder.check_side_files(files)
+    # No loader reads a config at a pipeline's root.
+    files = folder.side_files([name for name in names if name != sidefiles.CONFIG], _folders_of(entries))
     refuse_if(folder.problems, f"{label} cannot be read")
     if not tensors:
         raise RegraftError(f"{label} is a diffusers pipeline, and none of its components has weights.")
@@ -165,7 +164,9 @@ class _FolderReader:
                 )
         return weights, _gather(weights, index, self.problems)
 
-    def check_side_files(self, files: Mapping[str, Path]) -> None:
+    def side_files(self, names: Collection[str], parts: Collection[str]) -> dict[str, Path]:
+        place = self.location.folder.joinpath
+        files = {name: place(name) for name in allowlist.choose(names, parts, place, self.other_data)}
         for name, file in files.items():
             try:
                 if name in (sidefiles.CONFIG, ADAPTER_CONFIG) and file.exists():
@@ -174,6 +175,7 @@ class _FolderReader:
                     sidefiles.require_whole(file, self._typed(name))
             except RegraftError as error:
                 self.problems.append(str(error))
+        return files
 
     def account_for(self, others: list[str], root: Mapping[str, Stored]) -> tuple[Entry, ...]:
         """Each file, and those of its tensors that the root's do not stand for, where its header is quick to read."""

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from regraft.checkpoint import components, diffusion, folders, sidefiles
+from regraft.checkpoint import allowlist, components, diffusion, folders, sidefiles
 from regraft.checkpoint.checkpoint import Location
 from regraft.checkpoint.locations import Wanted, Weights, cache_folder, cached
 from regraft.errors import RegraftError
@@ -121,8 +121,7 @@ def _download_model(
         parts = {
             part: file for part, file in parts.items() if file.partition("/")[0] in components.listed_folders(here)
         }
-    for name in sidefiles.choose(names, components.listed_folders(here) | {part.split("/")[0] for part in parts}):
-        folder.get(name)
+    allowlist.choose(names, components.listed_folders(here) | {part.split("/")[0] for part in parts}, folder.get)
     here.mkdir(parents=True, exist_ok=True)
     shards = [entry] if entry and not needs_none else []
     if shards and components.is_index(entry):

@@ -14,7 +14,6 @@ from regraft.formats.jsonfiles import Json, parse_any_json
 from regraft.tensors.hashing import file_digest
 
 _SETTINGS = ("*config*.json", sidefiles.MODULES, sidefiles.CALIBRATION, "normalizer.json")
-_OPAQUE = ("*.pkl", "*.pickle", "*.joblib", "*.skops", "*.npy", "*.npz")
 _OF_OTHER_KINDS = (
     *(sidefiles.CONFIG, sidefiles.GENERATION_CONFIG, *sidefiles.TOKENIZER, *sidefiles.PROCESSOR),
     *("adapter_config.json", "*quant*config.json", "*train*config*.json", "ds_config*.json"),
@@ -46,11 +45,11 @@ def settings_to_bind(checkpoint: Checkpoint) -> dict[str, Json]:
 
 def is_opaque(name: str) -> bool:
     """Whether a file holds fitted values that can be compared and carried, but not merged."""
-    return sidefiles.matches(PurePosixPath(name).name, _OPAQUE)
+    return sidefiles.matches(PurePosixPath(name).name, sidefiles.OPAQUE)
 
 
 def _without_private(config: Json) -> Json:
-    """Fields such as `_name_or_path` may hold a local path."""
+    """Fields such as `_name_or_path` say how it was saved."""
     return {
         key: _without_private(value) if isinstance(value, dict) else value
         for key, value in config.items()

@@ -1,9 +1,9 @@
-"""The files beside the weights: which ones belong to a model, and what each is for."""
+"""The files beside the weights: what each is for, and reading and writing them."""
 
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
@@ -11,7 +11,6 @@ from pathlib import Path, PurePosixPath
 from regraft.errors import DamagedFileError, RegraftError
 from regraft.formats.container import LFS_POINTER
 from regraft.formats.jsonfiles import Json, dump_json, parse_json, require_json
-from regraft.formats.receipt import RECEIPT
 
 SideFiles = Mapping[str, Path | bytes]
 """Contents by their POSIX path inside the model's folder."""
@@ -28,19 +27,11 @@ WEIGHTS = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.index.json", "*.index.*.json"),
     *("*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel"),
 )
-# These describe one particular set of weights or its training, so they would be untrue of an output.
+# These hold the traces of training, and may be far too large to list.
 _OTHER_FOLDERS = (
     *(".*", "__pycache__", "runs", "wandb", "logs", "tensorboard", "checkpoint-*", "checkpoints", "global_step*"),
     *("data", "dataset*", "train", "training", "eval", "evals", "eval_*", "evaluation*", "results", "reports"),
 )
-_OTHER_FILES = (
-    *(".*", CARD, REPORT, RECEIPT, "trainer_state.json", "trainer_log.*", "events.out.tfevents.*"),
-    *("*report*.json", "*report*.md", "*report*.txt", "*results*.json", "*results*.txt", "*metrics*.json", "*.log"),
-    *("*.part", "*.partial", "*.incomplete", "*.crdownload", "*.tmp", "*.bak", "*.orig", "*.old", "*~"),
-    *("optim*.pkl", "random_states*", "rng_state*", "*_args.pkl", "predictions*"),
-    *("*.nemo", "*.zip", "*.tar", "*.tar.*", "*.tgz"),
-)
-_DATA = ("*.jsonl", "*.ndjson", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.xlsx")
 
 VOCABULARY = (
     "tokenizer.json",
@@ -57,6 +48,8 @@ _TEMPLATES = "additional_chat_templates"
 CHAT_TEMPLATE = ("chat_template.jinja", "chat_template.json", f"{_TEMPLATES}/*")
 PROCESSOR = ("*processor_config.json",)
 CODE = ("*.py",)
+OPAQUE = ("*.pkl", "*.pickle", "*.joblib", "*.skops", "*.npy", "*.npz", "*.pt", "*.pth", "*.bin")
+"""Fitted values that are not read as tensors. A pickle is a side file only if it holds something else."""
 _LOADED = (*TOKENIZER, *CHAT_TEMPLATE, *CODE, "*config*.json", MODULES, CALIBRATION, "normalizer.json")
 
 
@@ -100,23 +93,6 @@ def list_folder(folder: Path) -> list[str]:
 
 def is_in_model_folder(name: str) -> bool:
     return not any(matches(part, _OTHER_FOLDERS) for part in PurePosixPath(name).parts[:-1])
-
-
-def choose(names: Collection[str], parts: Collection[str]) -> list[str]:
-    """The side files among a folder's files.
-
-    A sub-folder with weights of its own is an export or an earlier state of the model, and is left out, unless it is
-    among the model's `parts`.
-    """
-    paths = [PurePosixPath(name) for name in names if is_in_model_folder(name)]
-    left_out = {path.parts[0] for path in paths if matches(path.name, WEIGHTS)} - set(parts)
-    return [
-        str(path)
-        for path in paths
-        if path.parts[0] not in left_out
-        and not matches(path.name, WEIGHTS + _OTHER_FILES)
-        and ("vocab" in path.name or not matches(path.name, _DATA))
-    ]
 
 
 def require_whole(file: Path, label: str) -> None:

@@ -3,15 +3,16 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from filelock import FileLock, Timeout
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Source
+from regraft.checkpoint.sidefiles import read_bytes
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import parse_json
 from regraft.formats.receipt import RECEIPT
@@ -62,6 +63,52 @@ class Target:
             )
         if not (self.overwrite or self.resume):  # The run to resume may have been stopped just after it published.
             raise RegraftError(f"{self.label} already exists. Pass --overwrite to replace it.")
+        self._listed()
+
+    def unlisted(self) -> list[str]:
+        """What the user has added to the output that is being replaced. A whole folder of theirs counts as one."""
+        listed = self._listed()
+        folders = {str(above) for name in listed for above in PurePosixPath(name).parents}
+
+        def inside(folder: Path) -> Iterator[str]:
+            for path in sorted(folder.iterdir()):
+                name = path.relative_to(self.path).as_posix()
+                is_folder = _is_plain_folder(path)
+                if is_folder and name in folders:
+                    yield from inside(path)
+                elif is_folder or name not in listed:
+                    yield name
+
+        return list(inside(self.path)) if listed else []
+
+    def refuse_clashes(self, contents: Mapping[str, Path | bytes | None]) -> None:
+        """Refuse an output with a file where the user has put another. None stands for weights."""
+        theirs, clashes = set(self.unlisted()), []
+        for name, content in contents.items():
+            path, above = self.path / name, [str(folder) for folder in PurePosixPath(name).parents]
+            if theirs.isdisjoint([name, *above]):
+                continue
+            is_same = content is not None and path.is_file() and path.read_bytes() == read_bytes(content)
+            blocks = [folder for folder in above if folder in theirs and not _is_plain_folder(self.path / folder)]
+            if blocks or (os.path.lexists(path) and not is_same):
+                clashes += blocks or [name]
+        if clashes:
+            raise RegraftError(
+                f"The output would replace {wording.listing(dict.fromkeys(clashes))} in {self.label}, which regraft "
+                "did not write. Rename that first, or choose another folder."
+            )
+
+    def _listed(self) -> set[str]:
+        """The files that regraft wrote there."""
+        if not (self.path / RECEIPT).is_file():
+            return set()
+        with suppress(RegraftError):
+            if isinstance(files := _files_listed(self.path), dict):
+                return {*files, RECEIPT}
+        raise RegraftError(
+            f"The {RECEIPT} in {self.label} is damaged, so regraft cannot tell its own files there from yours. "
+            "Choose another folder, or remove this one yourself."
+        )
 
     def _refuse_input(self, label: str, root: Path, *files: Path) -> None:
         # samefile also sees through bind mounts and file systems that ignore case.
@@ -119,9 +166,11 @@ class Stage:
             if _files_listed(self.target.path) != _files_listed(self.output):
                 raise RegraftError(f"{self.target.label} is the output of another run. Pass --overwrite to replace it.")
             return
-        for path in (*self.output.rglob("*"), self.output):
+        for path in self.output.rglob("*"):
             _sync(path)
         self.target.refuse_if_taken()
+        self._keep_unlisted()
+        _sync(self.output)
         if self.target.path.exists():
             self.target.path.rename(self.previous)
         self.output.rename(self.target.path)
@@ -130,12 +179,21 @@ class Stage:
             # A half-deleted folder must never be taken for one to put back.
             self.previous.rename(self.scratch / "replaced")
 
+    def _keep_unlisted(self) -> None:
+        """The user's files are linked and not moved, so that they are in the target whenever there is one."""
+        written = (path for path in self.output.rglob("*") if path.is_file())
+        self.target.refuse_clashes({path.relative_to(self.output).as_posix(): path for path in written})
+        for name in self.target.unlisted():
+            _link_tree(self.target.path / name, self.output / name)
+
     def clear(self, *, keep_progress: bool = False) -> None:
         if self.previous.exists() and not self.target.path.exists():
             self.previous.rename(self.target.path)
         folders = [self.output, self.previous]
         if keep_progress and self.journal.exists():
-            for file in [file for file in self.output.rglob("*") if file.suffix in (".safetensors", ".gguf")]:
+            weights = [file for file in self.output.rglob("*") if file.suffix in (".safetensors", ".gguf")]
+            # A link is to a file of the user's, which a resumed run must not write into.
+            for file in [file for file in weights if not file.is_symlink() and file.stat().st_nlink == 1]:
                 kept = self.unfinished / file.relative_to(self.output)
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(kept)
@@ -186,6 +244,30 @@ def staged(target: Target) -> Iterator[Stage]:
 
 def _files_listed(output: Path) -> object:
     return parse_json(output / RECEIPT, f"{RECEIPT} in {output}").get("files")
+
+
+def _is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _link_tree(source: Path, destination: Path) -> None:
+    if os.path.ismount(source):
+        raise RegraftError(f"{source} is a mount, so it cannot be kept in the new output. Choose another folder.")
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if _is_plain_folder(source):
+        destination.mkdir(exist_ok=True)
+        for path in source.iterdir():
+            _link_tree(path, destination / path.name)
+        shutil.copystat(source, destination)
+        _sync(destination)
+    elif source.is_symlink() and not destination.exists():
+        destination.symlink_to(source.readlink())
+    elif not destination.exists():
+        try:
+            destination.hardlink_to(source)
+        except OSError:  # Some file systems have no hard links.
+            _sync(shutil.copyfile(source, destination))
+            shutil.copystat(source, destination)
 
 
 def _is_within(path: Path, folder: Path) -> bool:

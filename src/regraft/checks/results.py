@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from regraft.results import Record, Relation, Result
+from regraft.results import Private, Record, Relation, Result
 
 
 class TensorInfo(Record):
@@ -139,7 +139,7 @@ class Comparison(Record):
     bits_per_byte_b: Estimate | None
     bits_per_byte_difference: Estimate | None
     """B − A, on the same passages."""
-    worst: list[WorstPassage]
+    worst: Private[list[WorstPassage]]
     unit: str = "passage"
     """What `passages` counts: also a file, or a question."""
     answers: int = 0

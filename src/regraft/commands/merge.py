@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import regraft
@@ -68,11 +69,15 @@ def merge(
     max_tokens: FitTokens = None,
     files_from: Annotated[
         PathLike | None,
-        Option("MODEL", "Gives the config, tokenizer and other files; by default the base, else the first."),
+        Option("MODEL", "Gives the config, tokenizer and other files; by default, what the fine-tunes changed."),
     ] = None,
     lenient: Annotated[bool, Switch("Only warn of unknown keys and of filters that match nothing.")] = False,
     dtype: Annotated[
-        str | None, Option("fp32|fp16|bf16", "That of the output; by default the recipe's or the models'.")
+        str | None,
+        Option(
+            "fp32|fp16|bf16",
+            "By default the recipe's or the models', or fp32 if that loses the change.",
+        ),
     ] = None,
     shard_size: Annotated[int | str | None, Option("SIZE", "The most tensor data in one file; 5GB by default.")] = None,
     any_base: AnyBase = False,
@@ -87,6 +92,7 @@ def merge(
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.MergeResult":
     """Merge models: fitted to keep each one's skill, or as their average, or by any mergekit recipe."""
+    from regraft.formats.local_paths import is_local
     from regraft.merging.fit.request import fit_options, requested_fit
     from regraft.merging.merge import publish_merge
     from regraft.merging.merger import open_merger
@@ -102,8 +108,7 @@ def merge(
     any_base, seed = any_base or earlier.any_base, earlier.seed if seed is None else seed
     with Workspace("merge", locals()) as work:
         options = MergeOptions(
-            recipe=request.text,
-            recipe_folder=next(iter(request.folders), None),
+            recipe_folder=next((folder for folder in request.folders[:1] if not is_local(folder)), None),
             files_from=os.fspath(files_from) if files_from else earlier.files_from,
             lenient=lenient or earlier.lenient,
             dtype=parse_dtype(dtype or earlier.dtype),
@@ -111,9 +116,10 @@ def merge(
             any_base=any_base,
             seed=seed,
             device=work.device,
-            counts_components=True,
         )
         merger = open_merger(work, request, options)
+        # Reading the recipe has taken out what --lenient let pass.
+        merger = replace(merger, options=merger.options.model_copy(update={"recipe": request.text}))
         work.add_files("recipe", request.file)
         if (fitting := requested_fit(merger, asked, weights, score)) is None:
             work.set_output(output)

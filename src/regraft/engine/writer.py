@@ -123,7 +123,14 @@ class Plan:
                 slot = slot_of(file, name)
                 yield from (_Piece(name, value, block, slot) for block in value.spec.blocks())
 
+    @property
+    def contents(self) -> dict[str, Path | bytes | None]:
+        """Every file's name, with its content unless it holds weights."""
+        return {**dict.fromkeys(self.weights), **self.files}
+
     def require_space(self, stage: Stage) -> None:
+        """Refuse an output for which the disk has no room, or whose file would take the place of the user's."""
+        stage.target.refuse_clashes(self.contents)
         stage.require_space(self.nbytes - sum(map(stage.take_over, self.weights)))
 
 

@@ -4,14 +4,15 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveInt, StrictInt
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt, StrictInt
 
 from regraft import wording
 from regraft.errors import RegraftError
 from regraft.formats.container import Container, FileLayout, WeightsFile, packed
 from regraft.formats.jsonfiles import Json, parse_json, parse_versioned, validated
+from regraft.formats.local_paths import short_name
 from regraft.results import Record
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import File, Ref
@@ -31,7 +32,7 @@ class Origin(Record):
 
     version: int = 1
     sae_fingerprint: str | None = None
-    model: str | None = None
+    model: Annotated[str, AfterValidator(short_name)] | None = None
     model_fingerprint: str | None = None
     vocabulary: str | None = None
     """The hash of the tokenizer's ordinary tokens and their ids."""

@@ -14,35 +14,43 @@ from regraft.formats.jsonfiles import Json
 _IN_HUB_CACHE = re.compile(r"(.*/)?models--(?P<repo>[^/]+)(/snapshots/(?P<commit>[^/]+)(/(?P<inside>.+))?)?")
 _STARTS, _ENDS = r"(?<![\w./\\<>~-])", r"(?![\w-]|\.\w)"
 _PART = r"""[^\s/\\'"`,;:+<>|()\[\]{}]*[^\s/\\'"`,;:+<>|()\[\]{}.]"""
-_IN_PROSE = re.compile(rf"{_STARTS}(~\w*|[A-Za-z]:)?([/\\]+{_PART}){{2,}}")
-# A card or a config may come from another machine, whose folders cannot be looked for.
-_USUAL_ROOTS = ("home", "Users", "root", "mnt", "data", "scratch", "workspace", "content", "kaggle", "fsx", "Volumes")
+# A folder's name may have a space, as a user's often does. Links and routes such as /v1/models are no files.
+_START_OF_PATH = r"(~\w*)?/+|[A-Za-z]:[/\\]+|\\\\(?=[\w.-]{2,}\\)"
+_NOT_A_FILE = r"""(?<!\]\()(?<!href=")(?<!:(?=//))(?!/(v\d+|api)/)"""
+_IN_PROSE = re.compile(rf"{_STARTS}{_NOT_A_FILE}({_START_OF_PATH})({_PART}( {_PART})?[/\\]+)+{_PART}")
 # A label such as /m/09x0r or a token such as /no_think only looks like a path.
 _HOLDS_WORDS = re.compile(r"label|classes|token(?!izer)|prompt|template")
+_LOCAL_CODE = re.compile(r".*--(?P<class>\w+\.[A-Z]\w*)")
+_ACCESS_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
+_TOKEN_FIELDS = ("use_auth_token", "auth_token", "hf_token", "hub_token", "api_key")
 _MESSAGES = ("notes", "warnings", "faults")
 _KEYWORDS = ("self", "none", "union")
 
 
 def is_local(path: str) -> bool:
     """Whether a path is absolute, or goes through the user's home folder by name."""
-    parts = PureWindowsPath(path)  # It knows both separators, and drives.
     home = PureWindowsPath(os.path.expanduser("~")).parts[1:]  # noqa: PTH111 - pathlib raises if there is no home.
-    return bool(parts.root) or path.startswith("~") or (len(home) > 1 and f"/{'/'.join(home)}/" in f"/{path}")
+    return bool(re.match(_START_OF_PATH, path)) or (len(home) > 1 and f"/{'/'.join(home)}/" in f"/{path}")
 
 
 def short_name(path: str) -> str:
     """The Hub id of a path in the Hub's cache, or else a relative path as it is, or else the last part."""
-    return next(_names_for(path))
+    return "+".join(next(_names_for(part)) for part in re.split(r"\+(?=[/~])", path))
 
 
-def without_paths(config: Any) -> Any:
-    """A config in which each field that holds a local path has its short name."""
+def public_config(config: Any) -> Any:
+    """A config in which each local path is its short name, and which holds no access token."""
     if isinstance(config, dict):
-        return {key: part if _HOLDS_WORDS.search(str(key)) else without_paths(part) for key, part in config.items()}
+        return {
+            key: part if _HOLDS_WORDS.search(str(key)) else public_config(part)
+            for key, part in config.items()
+            if not (isinstance(part, str) and _is_dropped(str(key), part))
+        }
     if isinstance(config, list):
-        return list(map(without_paths, config))
-    is_path = isinstance(config, str) and "\n" not in config and re.search(r"\w[/\\]+[\w.]", config)
-    return short_name(config) if is_path and is_local(config) else config
+        return list(map(public_config, config))
+    if not (isinstance(config, str) and _is_local_field(config)):
+        return config
+    return code["class"] if (code := _LOCAL_CODE.fullmatch(config)) else short_name(config)
 
 
 class PublicNames:
@@ -71,7 +79,7 @@ class PublicNames:
 
     def in_prose(self, text: str) -> str:
         """Any other local path is cut to its last part."""
-        return _IN_PROSE.sub(lambda path: short_name(path[0]) if _is_a_file(path[0]) else path[0], self.in_text(text))
+        return _IN_PROSE.sub(lambda path: short_name(path[0]), self.in_text(text))
 
     def in_json(self, data: Any, *, is_prose: bool = False) -> Any:
         if isinstance(data, dict):
@@ -88,6 +96,15 @@ class PublicNames:
         values = (one for value in result.values() for one in (value if isinstance(value, list) else [value]))
         parts = (part for value in values if isinstance(value, str) for part in value.split("+"))
         return cls({part: part for part in parts if is_local(part) and os.path.exists(part)})  # noqa: PTH110
+
+
+def _is_local_field(text: str) -> bool:
+    return is_local(text) and "\n" not in text and bool(re.search(r"[\w~][/\\]+[\w.]", text))
+
+
+def _is_dropped(key: str, text: str) -> bool:
+    """A tokenizer finds its files in its own folder, unless such a field points elsewhere."""
+    return bool(_ACCESS_TOKEN.fullmatch(text)) or key in _TOKEN_FIELDS or (key.endswith("_file") and is_local(text))
 
 
 def _names_for(path: str) -> Iterator[str]:
@@ -110,9 +127,3 @@ def _as_text_in_recipe(name: str) -> str:
         return name if name not in _KEYWORDS and yaml.safe_load(name) == name else f"./{name}"
     except (yaml.YAMLError, ValueError):
         return f"./{name}"
-
-
-def _is_a_file(path: str) -> bool:
-    """Whether it is more than text of that form, such as /v1/chat/completions."""
-    first = re.split(r"[/\\]+", path)[1]
-    return not path.startswith(("/", "\\")) or first in _USUAL_ROOTS or os.path.isdir(f"/{first}")  # noqa: PTH112

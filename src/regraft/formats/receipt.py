@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
+from pydantic_core import to_jsonable_python
 
 from regraft.errors import RegraftError
 from regraft.formats import tensor_groups
 from regraft.formats.jsonfiles import dump_json, parse_versioned
+from regraft.formats.local_paths import PublicNames
 from regraft.formats.tensor_groups import SHORT_DIGEST, Digests
 from regraft.results import Record, Result
 from regraft.version import __version__
@@ -85,19 +87,20 @@ class Receipt(Record):
     """Whether an input may have had weights beside its own that are not listed."""
 
 
-def encode_receipt(receipt: Receipt, result: Result) -> bytes:
+def encode_receipt(receipt: Receipt, result: Result, names: PublicNames) -> bytes:
     """The file's content. The result comes apart from the rest, so that a long one is never all JSON at once."""
     long = {field: items for field, items in result if tensor_groups.can_be_grouped(items)}
     # One item of each list shows whether the list is private.
     public = result.model_copy(update={field: items[:1] for field, items in long.items()}).public_json()
     lists = {field: tensor_groups.grouped_items(items) for field, items in long.items() if public[field]}
     fields = {
+        "options": names.in_json(to_jsonable_python(receipt.options)),
         "inputs": [
             _with_names_changed(one, tensor_groups.patterns_for, tensor_groups.grouped_digests)
             for one in receipt.inputs
         ],
-        "account": _grouped_account(receipt.account),
-        "result": public | lists,
+        "account": _grouped_account(receipt.account, names),
+        "result": names.in_json(public | lists),
         "files": _with_digests_changed(receipt.files, tensor_groups.grouped_digests),
         "grouped": list(lists),
     }
@@ -162,13 +165,13 @@ def _with_digests_changed(
     }
 
 
-def _grouped_account(account: Sequence[Entry]) -> list[Entry]:
+def _grouped_account(account: Sequence[Entry], names: PublicNames) -> list[Entry]:
     rows = (
         ((entry.action, entry.reason, tuple(tensor_groups.patterns_for(entry.sources or ()))), (entry.tensor,))
         for entry in account
     )
     return [
-        Entry(tensor=pattern, action=action, reason=reason, sources=list(sources) or None)
+        Entry(tensor=pattern, action=action, reason=reason and names.in_prose(reason), sources=list(sources) or None)
         for (action, reason, sources), (pattern,) in tensor_groups.fold_long_runs(rows)
     ]
 

@@ -1,13 +1,15 @@
 """What an adapter needs and PEFT's files have no place for. Stock PEFT ignores all of it."""
 
 import json
+import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import AfterValidator, ConfigDict, NonNegativeInt
 
 from regraft.formats.fingerprint import Fingerprint
 from regraft.formats.jsonfiles import Json, dump_json
+from regraft.formats.local_paths import public_config, short_name
 from regraft.results import Record
 from regraft.tensors.hashing import file_digest
 from regraft.tensors.value import Value
@@ -29,17 +31,33 @@ _BOUND_FIELDS = SCALING | {
 FloatName = Literal["bfloat16", "float16", "float32", "float64"]
 
 
+def _as_stored(config: Any) -> Any:
+    """A config without local paths. Sidecars were once written with null for the infinite end of Mamba's limit."""
+    if not isinstance(config, dict):
+        return config
+    match config.get("time_step_limit"):
+        case [low, None]:
+            config = config | {"time_step_limit": [low, math.inf]}
+    return public_config({key: _as_stored(part) for key, part in config.items()})
+
+
+_Config = Annotated[dict[str, Any], AfterValidator(_as_stored)]
+_KEEPS_INFINITY = ConfigDict(ser_json_inf_nan="constants")
+
+
 class Binding(Record):
     """The base that an adapter belongs to."""
+
+    model_config = _KEEPS_INFINITY
 
     fingerprint: Fingerprint
     components: Fingerprint | None = None
     """The weights beside the base's own. A live model has none to show."""
-    settings: dict[str, dict[str, Any]] | None = None
+    settings: dict[str, _Config] | None = None
     """The base's config and other settings, by their files."""
     adapter_settings: dict[str, Any] | None = None
     """The fields of the adapter's own config that decide what its tensors do."""
-    source: str | None = None
+    source: Annotated[str, AfterValidator(short_name)] | None = None
     """What the base was called, for messages."""
     label: str | None = None
     """The caller's own id for it."""
@@ -106,11 +124,13 @@ class Schema(Record):
 
 
 class Sidecar(Record):
+    model_config = _KEEPS_INFINITY
+
     format: Literal["regraft-adapter"] = "regraft-adapter"
     version: int = _VERSION
     model_class: str | None = None
     """The class whose module names the adapter uses."""
-    config: dict[str, Any] | None = None
+    config: _Config | None = None
     """The fine-tune's config.json, where it differs from the base's."""
     overwrites: list[str] = []
     """Parameters that the adapter replaces though no PEFT setting can list them."""

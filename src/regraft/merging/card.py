@@ -1,4 +1,4 @@
-"""The model card of a merge. It gets shared, so it names a model by its Hub id, or else as the user wrote it."""
+"""The model card of a merge. It names each model as the user wrote it, and publishing shortens any local path."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,6 @@ import yaml
 from regraft import wording
 from regraft.checks.skills import FitReport
 from regraft.formats.jsonfiles import Json
-from regraft.inputs import Model
 from regraft.merging.parents import Parents
 
 _RECEIPT = "`regraft.json` is its receipt: `regraft verify` checks the files against it"
@@ -18,7 +17,7 @@ def model_card(
     method: str, parents: Parents, typed: Mapping[str, str], recipe: str, config: Json, fit: FitReport | None
 ) -> bytes:
     closing = [
-        *(_fit_section(fit, _public_names(parents, typed)) if fit else ()),
+        *(_fit_section(fit, _shown_names(parents, typed)) if fit else ()),
         f"{_RECEIPT}, and `regraft merge` repeats the merge from it.\n",
     ]
     return _card(f"A merge by {_code(method)}", ["merge"], parents, typed, recipe, config, closing)
@@ -43,7 +42,7 @@ def _card(
         about["base_model"] = list(dict.fromkeys(filter(None, hub_ids)))
     if "model_type" in config:
         about["library_name"] = "transformers"
-    shown, fence = _public_names(parents, typed), _fence(recipe, 3)
+    shown, fence = _shown_names(parents, typed), _fence(recipe, 3)
     lines = [
         f"---\n{yaml.safe_dump(about)}---\n",
         f"# {title}\n",
@@ -68,18 +67,8 @@ def _fit_section(fit: FitReport, shown: Mapping[str, str]) -> Iterator[str]:
     yield ""
 
 
-def _public_names(parents: Parents, typed: Mapping[str, str]) -> dict[str, str]:
-    return {name: _code(_public_name(parents.models[name], typed[name])) for name in parents.merged}
-
-
-def _public_name(model: Model, typed: str) -> str:
-    """A snapshot's folder stands for its Hub id. An id that was typed is kept, with its revision and sub-folder."""
-    parts = typed.split("+")
-    if len(parts) != len(model.sources):
-        return typed
-    hub_ids = [source.location.hub_id for source in model.sources]
-    pairs = zip(parts, hub_ids, strict=True)
-    return "+".join(hub_id if hub_id and not part.startswith(hub_id) else part for part, hub_id in pairs)
+def _shown_names(parents: Parents, typed: Mapping[str, str]) -> dict[str, str]:
+    return {name: _code(typed[name]) for name in parents.merged}
 
 
 def _fence(content: str, least: int) -> str:

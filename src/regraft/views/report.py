@@ -13,6 +13,7 @@ from regraft.checkpoint import sidefiles
 from regraft.checkpoint.folders import require_inside
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import validated
+from regraft.formats.local_paths import PublicNames
 from regraft.formats.receipt import RECEIPT, Receipt, read_receipt
 from regraft.options import PathLike
 from regraft.results import Result
@@ -43,9 +44,12 @@ def write_report(source: PathLike | Result, output: PathLike | None) -> ReportRe
         result = validated(_result_type(command), receipt.result, called)
         faults = list(_evident_faults(folder, receipt))
     path = writable_page(output)
-    view = view_of_command(command) if command in VIEWS else lambda _: [f"{source} was written by regraft's {command}"]
+    view = view_of_command(command) if command in VIEWS else lambda _: [f"Written by regraft's {command}"]
+    is_in_output = any((above / RECEIPT).is_file() for above in path.resolve().parents)
+    content = result.public_json() if is_in_output else result.model_dump(mode="json")
+    names = PublicNames.found_in(content)
     try:
-        page = render(result, view, command, receipt, faults).encode()
+        page = render(type(result).model_validate(names.in_json(content)), view, command, receipt, faults).encode()
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:
         if receipt is None:
             raise

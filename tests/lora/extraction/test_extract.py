@@ -263,7 +263,8 @@ class TestPrecision:
         truth = true_errors(base, tuned, out)
         assert {module.name: module.error for module in result.modules} == pytest.approx(truth, rel=1e-3, abs=1e-7)
         assert result.worst_error == pytest.approx(max(truth.values()), rel=1e-3, abs=1e-7)
-        assert tiny.read_json(out / "regraft.json")["result"] == result.model_dump(mode="json")
+        names = {"base": "base", "tuned": "tuned", "output": "out"}
+        assert tiny.read_json(out / "regraft.json")["result"] == result.model_dump(mode="json") | names
         assert any("has rank 2" in warning for warning in result.warnings) == (rank == 1)
 
     def test_a_full_fine_tune_gets_a_stated_rank_and_loss(self, tmp_path, out):

@@ -22,16 +22,20 @@ def checked_keys(
     what: str,
     place: str = "",
     parameters: Container[str] = (),
-) -> Data:
-    """Require a mapping, and check its keys if some are `valid`. `parameters` are names that belong one level down."""
-    if not isinstance(data, Mapping):
+) -> dict[Any, Any]:
+    """Require a mapping, and check its keys if some are `valid`. `parameters` are names that belong one level down.
+
+    Any other key is taken out, so that the recipe in an output does not hold the user's remarks.
+    """
+    if not isinstance(data, dict):
         problems.refuse(f"{place}Keys and values belong here, not {shown(data)}.")
         return {}
-    for key in data:
+    for key in list(data):
         if valid and key not in valid:
             is_misplaced = "parameters" in valid and key in parameters
             hint = "It is a parameter, so move it under `parameters`." if is_misplaced else nearest(key, valid)
             problems.refuse_unless_lenient(f"{line_of(data, key)}{key!r} is not {what}. {hint}")
+            del data[key]
     for key, line in data.repeated if isinstance(data, Located) else ():
         problems.refuse_unless_lenient(f"line {line}: {key} is given again, and only this one would count.")
     return data

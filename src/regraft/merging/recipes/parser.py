@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from os import PathLike, fspath
+from typing import Any
 
 from regraft import wording
 from regraft.errors import RegraftError
@@ -191,7 +192,7 @@ class _Parser:
     def parameters(self, parent: Data, *, of_model: bool = False) -> Parameters:
         method, rules = self.method, {}
         given = self.keys(parent.get("parameters") or {}, None, "parameters", line_of(parent, "parameters"))
-        for name, value in given.items():
+        for name, value in list(given.items()):
             place = line_of(given, name)
             if name in method.parameters and (method.parameters[name].per_model or not of_model):
                 rules[name] = list(self.rules(name, value, place))
@@ -205,6 +206,7 @@ class _Parser:
                 self.problems.refuse_unless_lenient(
                     f"{place}{name!r} is not a parameter. {nearest(name, method.parameters)}"
                 )
+                del given[name]
         return rules
 
     def rules(self, name: str, value: object, place: str) -> Iterator[Rule]:
@@ -280,5 +282,5 @@ class _Parser:
             self.problems.refuse(f"{line_of(parent, *given[-1:])}Give exactly one of {', '.join(keys)}.")
         return given[0] if given else None
 
-    def keys(self, data: object, valid: tuple[str, ...] | None, what: str, place: str = "") -> Data:
+    def keys(self, data: object, valid: tuple[str, ...] | None, what: str, place: str = "") -> dict[Any, Any]:
         return checked_keys(self.problems, data, valid, what, place, self.method.parameters)

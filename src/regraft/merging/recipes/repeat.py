@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from regraft.checkpoint import sidefiles
+from regraft.checkpoint import allowlist
 from regraft.engine.digests import digest_of
 from regraft.formats.receipt import Input, Receipt
 
@@ -14,7 +14,7 @@ def changed_files(receipt: Receipt, before: Input, now: Input, folder: Path) -> 
         if name in now.files:
             is_same = recorded.matches(digest_of(folder / name) if recorded.tensors is None else now.files[name])
         else:  # A file that no loader reads has no bearing on the merge.
-            is_same = recorded.tensors is None and not sidefiles.choose([name], ())
+            is_same = recorded.tensors is None and not (allowlist.is_loaded(name) or name.endswith(".py"))
         if not is_same:
             changed.add(name)
     return sorted(changed)

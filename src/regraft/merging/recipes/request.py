@@ -7,13 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from regraft import wording
 from regraft.checkpoint import sidefiles
+from regraft.checkpoint.locations import split_stack
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, validated
 from regraft.formats.receipt import RECEIPT, Receipt, parse_receipt, read_receipt
 from regraft.formats.whereabouts import Whereabouts, recall
 from regraft.merging.fit.request import FitOptions
-from regraft.merging.methods.registry import Method, find_method
+from regraft.merging.methods.registry import Method, find_method, methods
 from regraft.merging.recipes.document import dump_documents, parse_documents, read_yaml_text
 from regraft.options import DEFAULT_SHARD_SIZE, RECIPE_SUFFIXES, PathLike, parse_size, parse_weights
 from regraft.results import Record
@@ -35,8 +37,6 @@ class MergeOptions(Record):
     any_base: bool = False
     seed: int = 0
     device: str = "auto"
-    counts_components: bool = False
-    """It is false in the receipts of releases that took a sub-folder's weights for side files, or left them out."""
     fit: FitOptions | None = None
 
 
@@ -120,7 +120,7 @@ class MergeRequest:
             return cls.of_data(given)
         if not models:
             raise RegraftError("Give a recipe's file, or two or more models.")
-        if len(models) == 1 and not has_options:
+        if len(models) == 1 and not has_options and len(split_stack(models[0])) == 1:
             return cls.of_file(models[0])
         return cls.of_models(models, weights, method, base, parameters)
 
@@ -182,6 +182,7 @@ class MergeRequest:
                 raise RegraftError(
                     f"{known.name} takes no base. List {base_name} among the models, or choose a --method."
                 )
+            _require_use_for_settings(known, shared)
             is_arc = known.name == "slerp" and base is None and len(names) == 2
             if weights is not None:
                 _require_use_for_weights(known, shared, numbers, is_arc)
@@ -196,6 +197,15 @@ class MergeRequest:
         data = {"merge_method": method or "linear", "base_model": base_name, "models": entries, "parameters": shared}
         request = cls.of_data({key: value for key, value in data.items() if value})
         return replace(request, label="This merge", refusal="This merge cannot be run", allows_repeats=True)
+
+
+def _require_use_for_settings(method: Method, shared: Json) -> None:
+    """A recipe may carry another method's parameters, as for mergekit. After --set, one shows a forgotten --method."""
+    for name in shared.keys() - {*method.parameters, *method.unused}:
+        if takers := [other.name for other in methods().values() if name in other.parameters]:
+            raise RegraftError(
+                f"{method.name} has no {name}. Leave it out, or choose a --method that has: {wording.listing(takers)}."
+            )
 
 
 def _require_use_for_weights(method: Method, shared: Json, weights: Sequence[float], is_arc: bool) -> None:

@@ -10,6 +10,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from regraft import wording
+from regraft.formats.local_paths import PublicNames, short_name
 from regraft.formats.receipt import Receipt
 from regraft.results import Result
 from regraft.views import View
@@ -62,10 +63,13 @@ def _for_template(part: RenderableType) -> Facts | Table | list[tuple[str, str]]
 
 def _receipt_facts(receipt: Receipt) -> Iterator[tuple[str, str | None]]:
     for recorded in receipt.inputs:
-        yield recorded.role, f"{recorded.source} at {recorded.revision}" if recorded.revision else recorded.source
+        source = short_name(recorded.source)
+        yield recorded.role, f"{source} at {recorded.revision}" if recorded.revision else source
     options = {name: value for name, value in receipt.options.items() if value and not name.startswith("recipe")}
+    options = PublicNames({}).in_json(options)
     yield "options", ", ".join(f"{name} {value}" for name, value in options.items())
     yield "files", wording.listing((f"{name} ({wording.size(file.size)})" for name, file in receipt.files.items()), 12)
     if execution := receipt.execution:
-        yield "ran on", wording.listing([execution.device, *(execution.nodes or ())])
+        nodes = [wording.count(len(execution.nodes), "Ray node")] if execution.nodes else []
+        yield "ran on", ", ".join([execution.device, *nodes])
     yield "version", f"regraft {receipt.regraft}"
