@@ -267,14 +267,38 @@ class TestChangesToDequantizedWeights:
         with pytest.raises(RegraftError, match="Add the change to the unquantized weights"):
             regraft.quantize(f"{tmp_path / 'coded'}+{self.adapter(tmp_path / 'adapter', 0.2)}", out, to="w4a16")
 
-    def test_a_model_that_was_made_from_codes_is_warned_of(self, model, tmp_path, out):
-        regraft.quantize(model, tmp_path / "coded", to="Q4_0")
-        regraft.apply(tmp_path / "coded", self.adapter(tmp_path / "adapter", 0.5), tmp_path / "merged")
-        assert "was made from quantized weights" in regraft.quantize(tmp_path / "merged", out, to="Q4_0").warnings[-1]
-        result = regraft.quantize(tmp_path / "merged", out, to="Q4_0", base=tmp_path / "coded", overwrite=True)
-        assert "of the change to 2 tensors would survive" in result.warnings[-1]
+    @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+    @pytest.mark.parametrize("found_by", ["--base", "the receipt", "the values"])
+    def test_a_model_that_was_merged_earlier(self, found_by, dtype, model, tmp_path, out):
+        coded, merged = tmp_path / "coded", tmp_path / "merged"
+        regraft.quantize(model, coded, to="Q4_0")
+        regraft.apply(coded, self.adapter(tmp_path / "adapter", 1), merged, dtype=dtype)
+        regraft.quantize(merged, tmp_path / "whole", to="F32")
+        old, wanted = ggufs.read(coded)[2], ggufs.read(tmp_path / "whole")[2]
+        if found_by == "the values":  # Another file has taken the place of the one in the receipt.
+            regraft.quantize(model, coded, to="Q8_0", overwrite=True)
+        result = regraft.quantize(merged, out, to="Q4_0", base=coded if found_by == "--base" else None)
+        assert ("By its values" in result.warnings[-1]) == (found_by == "the values")
+        _, types, new = ggufs.read(out)
+        queries = [f"blk.{layer}.attn_q.weight" for layer in range(2)]
+        assert [name for name in types if "blk" in name and types[name] not in ("Q4_0", "F32")] == queries
+        for name in queries:
+            change, kept = wanted[name] - old[name], new[name] - old[name]
+            assert (kept * change).sum() / change.square().sum() == pytest.approx(1, abs=0.15)
+
+    @pytest.mark.parametrize("to", ["Q4_0", "Q4_K_M", "w4a16", "fp8"])
+    def test_dequantized_and_pruned_weights_are_no_change(self, to, tmp_path, out):
+        original = ggufs.build("llama3", **WIDE, num_hidden_layers=1)
+        regraft.quantize(ggufs.save(original, tmp_path / "model"), tmp_path / "coded", to="Q4_0")
+        regraft.merge([tmp_path / "coded"], tmp_path / "back", method="passthrough", dtype="bfloat16")
+        (tmp_path / "back/regraft.json").unlink()
+        tiny.edit_tensors(tmp_path / "model", lambda own: [own[key][..., ::2].zero_() for key in own])
+        for folder in ("back", "model"):
+            assert regraft.quantize(tmp_path / folder, out, to=to, dry_run=True).warnings == []
+
+    def test_a_base_that_is_not_quantized_has_no_use(self, model, out):
         with pytest.raises(RegraftError, match="no use without --like"):
-            regraft.quantize(tmp_path / "merged", out, to="Q4_0", base=model, overwrite=True)
+            regraft.quantize(model, out, to="Q4_0", base=model)
 
     def test_a_recipe_is_measured_from_its_quantized_parent(self, model, tmp_path, out):
         regraft.quantize(model, tmp_path / "coded", to="Q4_0")
@@ -358,3 +382,14 @@ def test_a_fine_tune_keeps_its_chat_template_through_extract_and_apply(tmp_path,
     for source in (tmp_path / "merged", f"{base}+{tmp_path / 'adapter'}"):
         assert regraft.quantize(source, out, to="Q8_0", overwrite=True).stop_tokens[0] == "<|end|>"
         assert ggufs.read(out)[0]["tokenizer.chat_template"] == vocabs.TEMPLATE
+
+
+def test_a_small_update_is_rounded_only_to_the_outputs_own_type(tmp_path, out):
+    original = ggufs.build("qwen3").bfloat16()
+    trained = tiny.with_lora(original, target_modules=["q_proj"], lora_alpha=0.05, modules_to_save=["model.norm"])
+    stack = f"{ggufs.save(original, tmp_path / 'base')}+{tiny.save(trained, tmp_path / 'adapter')}"
+    assert regraft.quantize(stack, out, to="F32").warnings == []
+    layer = trained.base_model.model.model.layers[0].self_attn.q_proj
+    kept = ggufs.read(out)[2]["blk.0.attn_q.weight"] - layer.weight.float()
+    torch.testing.assert_close(kept, layer.get_delta_weight("default").float(), atol=1e-7, rtol=1e-3)
+    assert "small for BF16" in regraft.quantize(stack, out, to="BF16", overwrite=True).warnings[0]

@@ -1,11 +1,9 @@
 """Telling that a checkpoint is quantized, and opening it as the ordinary model that its codes stand for."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Container
 from dataclasses import replace
 
 from regraft import wording
-from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import text_section
 from regraft.checkpoint.folders import GGUF_SUFFIX
@@ -13,14 +11,12 @@ from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
 from regraft.formats.quantized_layouts import METHODS, CodedTensors, decode_weights, scheme_shown_by, unknown_format
 from regraft.tensors.arrays import transposed
+from regraft.tensors.names import owner_of
 from regraft.tensors.spec import main_dtype
 
 CONFIG_KEYS = ("quantization_config", "quantization", "compression_config")
 _GPTQ_CONFIG = "quantize_config.json"
 _STALE_FILES = ("hf_quant_config.json", "quantization_config.json", "quant_config.json", _GPTQ_CONFIG)
-# The classes of these types hold these weights as (inputs, outputs), but quantizers store them as linear layers.
-_CONV1D_TYPES = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"}
-_CONV1D_WEIGHT = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc2?)\.weight$")
 
 
 def settings_of(config: Json) -> Json | None:
@@ -46,8 +42,11 @@ def quantization_of(checkpoint: Checkpoint) -> str | None:
     return shown or next((f"{name} holds integers" for name in coded), None)
 
 
-def dequantized(checkpoint: Checkpoint, *, in_fp32: bool = False) -> Checkpoint:
-    """Weights decode to the model's own dtype, as they do when it runs, unless they are wanted `in_fp32`."""
+def dequantized(checkpoint: Checkpoint, conv1d: Container[str], *, in_fp32: bool) -> Checkpoint:
+    """Weights decode to the model's own dtype, as they do when it runs, unless they are wanted `in_fp32`.
+
+    Quantizers store the `conv1d` modules as they do any linear layer, so those are turned back.
+    """
     if is_gguf(checkpoint):
         from regraft.checkpoint.gguf import as_model
 
@@ -62,8 +61,7 @@ def dequantized(checkpoint: Checkpoint, *, in_fp32: bool = False) -> Checkpoint:
     coded = CodedTensors(checkpoint.tensors, settings, "float32" if in_fp32 else _own_dtype(checkpoint), label)
     weights, problems = decode_weights(coded)
     refuse_if(problems, f"{label} is quantized ({scheme}), and cannot be decoded")
-    if _has_conv1d(checkpoint):
-        weights |= {name: transposed(value) for name, value in weights.items() if _CONV1D_WEIGHT.search(name)}
+    weights |= {name: transposed(value) for name, value in weights.items() if owner_of(name) in conv1d}
 
     tensors = {name: value for name, value in checkpoint.tensors.items() if name not in coded.used} | weights
     (source,) = checkpoint.sources
@@ -98,19 +96,6 @@ def _own_dtype(checkpoint: Checkpoint) -> str:
     weights = (value.spec for name, value in checkpoint.root_tensors.items() if name.endswith(".weight"))
     floats = [spec for spec in weights if spec.is_float]
     return main_dtype(floats) if floats else "bfloat16"
-
-
-def _has_conv1d(checkpoint: Checkpoint) -> bool:
-    code = sidefiles.select(checkpoint.files, sidefiles.CODE).values()
-    is_stock = not _CONV1D_TYPES.isdisjoint(_model_types(checkpoint.config))
-    return is_stock or any(b"= Conv1D(" in sidefiles.read_bytes(content) for content in code)
-
-
-def _model_types(config: Json) -> Iterator[str]:
-    yield str(config.get("model_type"))
-    for section in config.values():
-        if isinstance(section, dict):
-            yield from _model_types(section)
 
 
 def _without_settings(config: Json) -> Json:

@@ -53,6 +53,13 @@ class Grid:
         values = codes.reshape(len(self.steps), -1) * self.steps[:, None] - self.offsets[:, None]
         return values.reshape(codes.shape)
 
+    def spacing(self, codes: Singles) -> Singles:
+        """How far each code's value is from the next."""
+        steps: Singles = np.abs(self.steps).repeat(codes.size // len(self.steps)).reshape(codes.shape)
+        if self.is_float8:  # E4M3 has eight numbers from each power of two to the next, down to 2^-6.
+            steps *= np.exp2(np.floor(np.log2(np.maximum(np.abs(codes), 2.0**-6))) - 3)
+        return steps
+
 
 @dataclass(frozen=True)
 class Encoder(ABC):
@@ -283,10 +290,10 @@ def packed(reader: Reader, name: str, encoder: Encoder, weights: Singles, grid: 
     return encoder.pack(codes, grid).reshape(-1)
 
 
-def sample_rows(reader: Reader, weights: Value) -> Singles:
-    """Runs of rows from all over a tensor."""
+def sample_rows(reader: Reader, weights: Value, elements: int = _SAMPLE_ELEMENTS) -> Singles:
+    """Runs of rows from all over a tensor, each of about this many elements."""
     width, total = weights.spec.shape[-1], weights.spec.numel
-    size = max(_SAMPLE_ELEMENTS // width, 1) * width
+    size = max(elements // width, 1) * width
     stride = max(total // _SAMPLES // width * width, size)
     spans = (range(start, min(start + size, total)) for start in range(0, total, stride))
     return np.concatenate([read_singles(reader, weights, span) for span in spans]).reshape(-1, width)

@@ -20,6 +20,7 @@ from regraft.formats.quantized import BlockScaled, GroupScaled, Unpacked
 from regraft.models import roles
 from regraft.models.view import own_view
 from regraft.tensors.arrays import Constant, reshaped
+from regraft.tensors.derived import cast
 from regraft.tensors.names import owner_of
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Bytes, Raw, Tiled, Value
@@ -54,14 +55,19 @@ class CompressedExport(Export):
         return reshaped(BlockScaled(spec, name, codes, codes.spec.dtype, scales, (1, width)), shape)
 
     def plan(self, types: Types, stored: Mapping[str, Value]) -> Plan:
-        tensors: dict[str, Value] = {}
-        for source, value in self.checkpoint.tensors.items():
+        tensors, copied = dict[str, Value](), self.copied
+        for source in self.checkpoint.tensors:
             if source in stored:
                 tensors |= self._coded(source, stored[source])
             else:
-                tensors |= dict.fromkeys(self.written_as.get(source, [source]), value)
+                tensors |= dict.fromkeys(self.written_as.get(source, [source]), copied[source])
         config = with_dtype(self.checkpoint.config, self.encoder.dtype) | {"quantization_config": self._settings()}
         return Plan.for_model(tensors, self.checkpoint.with_config(config).files, self.shard_size)
+
+    @property
+    def copied(self) -> dict[str, Value]:
+        saved_spec = self.checkpoint.saved_spec
+        return {name: cast(value, saved_spec(name).dtype, name) for name, value in super().copied.items()}
 
     @property
     def float8_experts(self) -> list[str]:

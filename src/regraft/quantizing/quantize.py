@@ -2,27 +2,28 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gguf
 
+from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.dequantize import dequantized, is_gguf
-from regraft.checkpoint.folders import open_checkpoint
+from regraft.checkpoint.dequantize import is_gguf
 from regraft.checkpoint.gguf import GgufModel
 from regraft.data.text import TextFile
 from regraft.encoding.encoders import ENERGY, ERROR
+from regraft.engine.rounding import MOST_LOST, estimated_loss
 from regraft.engine.writer import Tallies
 from regraft.exporting.export import Export, Types
 from regraft.exporting.gguf import mixes
 from regraft.exporting.gguf.export import GgufExport, gguf_export
 from regraft.exporting.gguf.mapping import declared_mapping
+from regraft.formats.gguf.file import FLOAT_TYPES
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
 from regraft.quantizing.results import COMPRESSED_TENSORS, HeldOut, QuantizedTensor, QuantizeResult
-from regraft.quantizing.survival import made_from_codes, widened
-from regraft.tensors.spec import main_dtype
+from regraft.quantizing.survival import quantized_base, widened
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
@@ -51,10 +52,10 @@ def quantize_model(
     work.use_torch_for(checkpoint.tensors.values())
     export, types = _export_of(work, model, checkpoint, request)
     surviving: dict[str, float] = {}
-    if coded := _quantized_origin(work, model, request.base):
-        types, surviving = widened(work, export, coded, types)
-    elif any(map(export.encoder_of, types.values())):
-        work.warnings += made_from_codes(model.base)
+    if any(map(export.encoder_of, types.values())):
+        types, surviving = widened(work, export, quantized_base(work, model, request.base), types)
+    elif request.to in ("F16", "BF16"):
+        work.warnings += _lost_update(work, checkpoint, request.to)
     tallies: Tallies = {}
     held_out = None
     if request.uses_text:
@@ -103,11 +104,7 @@ def _export_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: Q
         from regraft.exporting.compressed_tensors import compressed_export
 
         stated = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-        dtype = (
-            stated
-            if stated in ("float16", "bfloat16")
-            else main_dtype(value.spec for value in model.base.tensors.values())
-        )
+        dtype = stated if stated in ("float16", "bfloat16") else checkpoint.dtype
         compressed = compressed_export(work, checkpoint, request.to, dtype, request.shard_size)
         return compressed, dict.fromkeys(compressed.routes, request.to)
 
@@ -132,14 +129,13 @@ def _export_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: Q
     return gguf_export(work, checkpoint, mapping, file_type, template.fields if template else {}), types
 
 
-def _quantized_origin(work: Workspace, model: Model, base: Model | None) -> Checkpoint | None:
-    """The dequantized weights that the model is a change to. A recipe's are those of its first such parent."""
-    if base and base.sources[0].decoded:
-        return work.load(base)
-    source = next((source for source in model.base.sources if source.decoded), None)
-    if source and model.is_merge:
-        return dequantized(open_checkpoint(source.location), in_fp32=True)
-    return model.base if source else None
+def _lost_update(work: Workspace, checkpoint: Checkpoint, to: str) -> list[str]:
+    """A warning if the 16 bits that were asked for lose much of an adapter's or a merge's change."""
+    unrounded = {name: one._replace(dtype=FLOAT_TYPES[to]) for name, one in checkpoint.unrounded.items()}
+    lost = estimated_loss(work.runner, replace(checkpoint, unrounded=unrounded))
+    if lost is None or lost <= MOST_LOST:
+        return []
+    return [f"The change is small for {to}: rounding puts it off by about {wording.percent(lost)}. --to F32 keeps it."]
 
 
 def _with_text(

@@ -66,7 +66,7 @@ def mapping_like(work: Workspace, model: Checkpoint, base: Checkpoint | None, te
     comparable = {
         name: route.convert(reference.tensors)
         for name, route in routes.items()
-        if name in tensors and route.shape == tensors[name].spec.shape and _has_sources(reference, route)
+        if name in tensors and route.shape == tensors[name].spec.shape and route.fits(reference.tensors)
     }
     jobs = {name: Job(_distance, (value, tensors[name]), value.spec.nbytes) for name, value in comparable.items()}
     distances = work.runner.run_keyed("Checking the mapping", jobs)
@@ -108,13 +108,6 @@ def _tolerance(type_name: str) -> float:
     return min(max(6 * 2 ** -mixes.bits_of(type_name), 5e-3), 0.7)
 
 
-def _has_sources(checkpoint: Checkpoint, route: Route) -> bool:
-    return all(
-        name in checkpoint.tensors and checkpoint.tensors[name].spec.shape == shape
-        for name, shape in route.sources.items()
-    )
-
-
 def _mapping_by(work: Workspace, model: Checkpoint, template: GgufModel, routes: dict[str, Route]) -> GgufMapping:
     used = {source for route in routes.values() for source in route.sources}
     depth = 1 + max((place.layer for name in template.types if (place := layer_of(name))), default=0)
@@ -141,7 +134,7 @@ def _mapping_by(work: Workspace, model: Checkpoint, template: GgufModel, routes:
 def _unfollowed(model: Checkpoint, mapping: GgufMapping) -> Iterator[str]:
     """What a GGUF with the template's tensors would lose of the model."""
     routes = mapping.routes.values()
-    if unlike := [source for route in routes if not _has_sources(model, route) for source in route.sources]:
+    if unlike := [source for route in routes if not route.fits(model.tensors) for source in route.sources]:
         yield f"{model.label} lacks {wording.listing(unlike, 3)}, or has other shapes there."
     taken: dict[str, NDArray[np.bool_]] = {}
     for route in routes:

@@ -69,6 +69,10 @@ class Route:
     def width(self) -> int:
         return self.shape[-1] if len(self.shape) > 1 else 1
 
+    def fits(self, tensors: Mapping[str, Value]) -> bool:
+        """Whether these have all its sources, in their shapes."""
+        return all(name in tensors and tensors[name].spec.shape == shape for name, shape in self.sources.items())
+
     def convert(self, tensors: Mapping[str, Value]) -> Value:
         """The GGUF tensor, not yet rounded."""
         parts = [transposed(tensors[name]) if self.is_transposed else tensors[name] for name in self.sources]
