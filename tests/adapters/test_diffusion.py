@@ -244,6 +244,12 @@ class TestSDXL:
         assert next(stems) == next(stems)
         assert_close(denoised(load(xl.folder, tmp_path / "back" / LORA)), xl.expected)
 
+    def test_kohya_from_a_folder_has_the_original_names(self, xl, out):
+        regraft.adapter_convert(xl.folder, xl.adapter, out, to="kohya")
+        stems = ({key.partition(".")[0] for key in load_file(file)} for file in (xl.adapter, out / xl.adapter.name))
+        assert next(stems) == next(stems)
+        assert_close(denoised(load(xl.folder, out / xl.adapter.name)), xl.expected)
+
     def test_to_peft(self, xl, out):
         regraft.adapter_convert(xl.file, xl.adapter, out, to="peft")
         model = load(xl.folder)
@@ -308,8 +314,10 @@ class TestFlux:
             (fault,) = regraft.adapter_check(base, flux.adapter, runtime="diffusers").faults
             assert re.search(rf"cannot map .* lora_unet_final_layer.* and {len(dropped) - 2} more", fault)
 
-    def test_kohya_from_a_folder_has_other_names(self, flux, tmp_path, out):
-        assert "lora_transformer_" in regraft.adapter_convert(flux.folder, flux.adapter, out, to="kohya").warnings[0]
+    def test_kohya_from_a_folder_has_the_original_names(self, flux, tmp_path, out):
+        regraft.adapter_convert(flux.folder, flux.adapter, out, to="kohya")
+        old, new = load_file(flux.adapter), load_file(out / flux.adapter.name)
+        assert {key: old[key].shape for key in old} == {key: new[key].shape for key in new}
         regraft.apply(flux.file, out, tmp_path / "merged")
         assert_close(load_file(tmp_path / "merged" / flux.file.name), flux.merged)
 
@@ -345,7 +353,10 @@ def test_lycoris_judges_its_kinds(kind, pipeline, tmp_path, out):
     assert (expected - denoised(diffusing.unet())).abs().max() > 1e-3
     regraft.apply(pipeline / "unet", adapter, out)
     assert_close(denoised(diffusers.UNet2DConditionModel.from_pretrained(out)), expected)
-    assert regraft.adapter_check(pipeline, adapter, runtime="diffusers").ok == (algorithm == "lokr")
+    assert regraft.adapter_check(pipeline, adapter, runtime="diffusers").faults
+    if kind == "lokr":
+        with pytest.raises(ValueError, match="not been correctly renamed"):
+            load(pipeline, adapter)
     if kind == "dora by input":
         with pytest.raises(RegraftError, match="norms by input"):
             regraft.adapter_convert(pipeline, adapter, tmp_path / "plain", to="diffusers")
@@ -417,7 +428,7 @@ class TestAdapterCommands:
         assert "lora_unet_input_blocks" not in str(load_file(out / file).keys())
         assert_close(denoised(load(pipeline, out / file)), styled)
         assert not regraft.adapter_check(pipeline, out).bound
-        assert regraft.adapter_check(pipeline, out, runtime="comfyui").ok
+        assert regraft.adapter_check(pipeline, out, runtime="comfyui").ok == (to == "kohya")
 
     def test_alphas_that_diffusers_misreads(self, pipeline, style, tmp_path, out):
         assert regraft.adapter_check(pipeline, style, runtime="diffusers").faults == []
@@ -449,9 +460,42 @@ class TestAdapterCommands:
         more = diffusing.saved(
             load_file(style) | {"lora_unet_conv_in.diff_b": torch.ones(16)}, tmp_path / "more.safetensors"
         )
-        for base, to, message in ((pipeline, "peft", r"conv_in\.bias"), (pipeline, "comfyui", "the original ones")):
-            with pytest.raises(RegraftError, match=message):
-                regraft.adapter_convert(base, more, out, to=to)
+        with pytest.raises(RegraftError, match=r"conv_in\.bias"):
+            regraft.adapter_convert(pipeline, more, out, to="peft")
+
+    @pytest.mark.parametrize("xl", [False, True])
+    def test_a_folder_gets_the_names_of_its_single_file(self, xl, tmp_path, out):
+        model = diffusing.pipeline(xl)
+        changes = {name: torch.rand_like(value) for name, value in model.unet.state_dict().items()}
+        ends = {"weight": "diff", "bias": "diff_b"}
+        tensors = {re.sub(r"\w+$", lambda end: ends[end[0]], f"unet.{name}"): changes[name] for name in changes}
+        adapter = diffusing.saved(tensors, tmp_path / "lora" / "all.safetensors")
+        regraft.adapter_convert(tiny.save(model.unet, tmp_path / "unet"), adapter, out, to="comfyui")
+        written = {
+            "model." + key.replace(".diff_b", ".bias").replace(".diff", ".weight"): value
+            for key, value in load_file(out / LORA).items()
+        }
+        assert_close(diffusing.converters.convert_ldm_unet_checkpoint(written, model.unet.config), changes)
+
+    def test_the_norms_of_clip_in_kohyas_dialect(self, pipeline, style, tmp_path, out):
+        """ComfyUI has kohya's names only for CLIP's linear layers."""
+        norm = {"lora_te_text_model_final_layer_norm.diff": torch.ones(32)}
+        adapter = diffusing.saved(load_file(style) | norm, tmp_path / "norm.safetensors")
+        assert "final_layer_norm" in regraft.adapter_check(pipeline, adapter, runtime="comfyui").faults[0]
+        regraft.adapter_convert(pipeline, adapter, out, to="kohya")
+        assert "text_encoders.clip_l.transformer.text_model.final_layer_norm.diff" in load_file(out / adapter.name)
+        assert regraft.adapter_check(pipeline, out, runtime="comfyui").faults == []
+
+    def test_bundled_embeddings_are_named_as_left_out(self, pipeline, style, styled, tmp_path, out):
+        key = "bundle_emb.mystyle.string_to_param.*"
+        adapter = diffusing.saved(load_file(style) | {key: torch.ones(2, 32)}, tmp_path / "bundle.safetensors")
+        assert key in regraft.apply(pipeline, adapter, out).warnings[0]
+        assert_close(denoised(load(out)), styled)
+        assert regraft.verify(out, [pipeline, adapter]).ok
+        assert key in regraft.adapter_resize(adapter, tmp_path / "resized", rank=2).warnings[0]
+        assert key in regraft.adapter_check(pipeline, adapter, runtime="diffusers").faults[0]
+        regraft.adapter_bind(pipeline, adapter, tmp_path / "bound")
+        assert key in load_file(tmp_path / "bound" / adapter.name)
 
     def test_combine_has_no_cross_terms(self, pipeline, style, tmp_path, out):
         other = diffusing.kohya(tmp_path / "other.safetensors", diffusing.pipeline(), seed=1)

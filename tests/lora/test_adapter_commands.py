@@ -224,6 +224,21 @@ class TestCheck:
             regraft.adapter_resize(adapter, out, portable=True, rank=16)
             assert all(regraft.adapter_check(base, out, runtime=runtime).ok for runtime in ("vllm", "llama.cpp"))
 
+    @pytest.mark.parametrize(
+        ("family", "projections", "expected"),
+        [
+            ("mixtral", ["gate_up", "down"], "refuses a LoRA on fused experts"),
+            ("gpt-oss", ["gate_up", "down"], None),
+            ("gpt-oss", ["down"], "on every projection of every expert"),
+        ],
+    )
+    def test_fused_experts(self, family, projections, expected, tmp_path):
+        base, targets = tiny.save(tiny.build(family), tmp_path / "base"), [f"{name}_proj" for name in projections]
+        adapter = lora(tmp_path / "adapter", family, target_modules=[], target_parameters=targets)
+        faults = regraft.adapter_check(base, adapter, runtime="vllm").faults
+        assert expected in faults[0] if expected else faults == []
+        assert "exits on fused experts" in regraft.adapter_check(base, adapter, runtime="llama.cpp").faults[0]
+
 
 class TestOutsideTheWeights:
     @pytest.mark.parametrize("runtime", ["vllm", "llama.cpp"])

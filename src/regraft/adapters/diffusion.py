@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +21,15 @@ from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.diffusion import Duty, Network, as_safetensors, still_true
 from regraft.checkpoint.folders import ADAPTER_CONFIG, DIFFUSERS_ADAPTER
 from regraft.checkpoint.sidefiles import SideFiles
+from regraft.data.tables import as_number
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.container import WeightsFile
 from regraft.formats.jsonfiles import Json, parse_json
 from regraft.formats.peft_config import PeftConfig, read_peft_config
+from regraft.formats.receipt import Entry
 from regraft.formats.sidecar import SIDECAR
 from regraft.tensors.reader import Reader
+from regraft.tensors.rows import gather_rows
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import Bytes, Raw, Stored, Value
 
@@ -50,7 +54,10 @@ _COMFYUI_STEMS: dict[str, Duty] = {
     "text_encoders.clip_g.transformer.": "second clip",
     "text_encoders.t5xxl.transformer.": "t5",
 }
-_FOLDER = re.compile(r"(unet|transformer(_\d)?|text_encoder(_\d)?)\.")
+_FOLDER = re.compile(r"(unet|transformer(_\d|_ref)?|text_encoder(_\d)?|text_conditioner|connectors)\.")
+_OTHER_STEMS = (PREFIX, "conditional_transformer.")
+LEADING_QKV = ".linear1_qkv"
+"""ComfyUI's name for the rows of q, k and v, which come first in the `linear1` of Flux."""
 _LOHA = ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2")
 _LOKR = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2")
 _ROLES = {
@@ -72,6 +79,35 @@ _ROLES = {
 _KEY = re.compile(rf"(?P<stem>.+?)\.(?P<suffix>{'|'.join(map(re.escape, _ROLES))})")
 # Before it used PEFT, diffusers kept an attention layer's LoRA in its processor, under the UNet's names for the layers.
 _IN_PROCESSOR = re.compile(r"(?P<parent>\w+)(\.processor)?\.to_(?P<layer>q|k|v|out)_lora\.(?=(down|up)\.weight$)")
+_XLABS_LAYERS = {
+    "qkv_lora1": ".img_attn.qkv",
+    "qkv_lora2": ".txt_attn.qkv",
+    "proj_lora1": ".img_attn.proj",
+    "proj_lora2": ".txt_attn.proj",
+    "qkv_lora": LEADING_QKV,
+    "proj_lora": ".linear2",
+}
+_XLABS = re.compile(rf"(?:diffusion_model\.)?(\w+_blocks\.\d+)\.processor\.({'|'.join(_XLABS_LAYERS)})\.(down|up)\.")
+_RESPELLINGS = (
+    # Black Forest Labs' control LoRAs replace the norms of q and k.
+    (re.compile(r"((query|key)_norm|norm_(added_)?[qk])\.(scale|weight)$"), r"\1.set_weight"),
+    (re.compile(r"\.diff_m$"), ".modulation.diff"),
+    (re.compile(r"\.to\.([qkv])\."), r".to_\1."),
+    (re.compile(r"^lora_unet__"), "lora_unet_"),
+    (re.compile(rf"^(unet|transformer)\.{re.escape(PREFIX)}"), r"\1."),
+)
+_EMBEDDING = re.compile(r"bundle_emb\.|emb_params$")
+# DiffSynth trains MiniMax-H3 with q, k and v interleaved by head. Every published single file has them stacked.
+_INTERLEAVED, _INTERLEAVED_HEAD = re.compile(r"blocks\.\d+\.attn\.qkv_proj\.lora_B\.default\.weight$"), 128
+# No language model has these layers.
+_OF_A_DENOISER = re.compile(
+    r"(double|single|transformer|down|up|input|output)_blocks\.|mid(dle)?_block\.|\.to_[qkv]$"
+    r"|blocks\.\d+\.(attn\.w[qkvo]|(self|cross)_attn\.[qkvo])$"
+)
+_NETWORK_ALPHA = "alpha"
+_DESCRIBES_FACTORS = re.compile(rf"{_CONFIGS}|ss_network_|{_NETWORK_ALPHA}$")
+_CLIP_PART = re.compile(r"(text_model[._])?(encoder[._]layers|embeddings|final_layer_norm)")
+_CLIP_LINEAR = re.compile(r"text_model_encoder_layers_\d+_(mlp_fc[12]|self_attn_([qkv]|out)_proj)")
 _UNET_LAYOUTS = (
     re.compile(r"(input_blocks|middle_block|output_blocks)[._]"),
     re.compile(r"(down_blocks|mid_block|up_blocks)[._]"),
@@ -130,12 +166,17 @@ class DiffusionAdapter(Adapter):
         modules = (flat(address_of(stem).module) for stem in self.factors)
         return sorted({re.sub(r".*(blocks?|layers|attentions|resnets)(_\d+)+_", "", module) for module in modules})
 
+    @cached_property
+    def spellings(self) -> dict[str, str]:
+        """One of each module's keys, as the file has it."""
+        return {parsed[0]: key for key in self.tensors if (parsed := _parsed(key)) and parsed[1] != "alpha"}
+
     def keys_of(self, stems: Iterable[str]) -> dict[str, dict[str, int]]:
         """Each of these modules' keys in the file, as `lora_targets` takes them."""
         keys: dict[str, dict[str, int]] = {stem: {} for stem in stems}
         for key, value in self.tensors.items():
             stem, role = _parsed(key) or ("", "")
-            if stem in keys and role in ("a", "b", "alpha"):
+            if stem in keys and role in ("a", "b", "alpha", "whole"):
                 keys[stem][key] = value.spec.shape[0] if role == "b" else 0
         return keys
 
@@ -150,7 +191,14 @@ class DiffusionAdapter(Adapter):
             return (alpha or module.rank) / module.rank  # kohya's trainer reads 0 as the rank.
         if config := self.configs.get(address.network):
             return config.alpha_of(address.module) / (math.sqrt(module.rank) if config.use_rslora else module.rank)
-        return 1.0
+        return self.network_alpha / module.rank if self.network_alpha else 1.0
+
+    @cached_property
+    def network_alpha(self) -> float | None:
+        """One alpha for all modules, which some trainers put in the header in place of alpha tensors."""
+        alpha = as_number(self.header.get(_NETWORK_ALPHA))
+        has_others = self.configs or any(module.alpha for module in self.modules.values())
+        return alpha if alpha and math.isfinite(alpha) and not has_others else None
 
     def unmergeable(self) -> Iterator[str]:
         return iter(dict.fromkeys(reason for config in self.configs.values() for reason in config.unmergeable()))
@@ -178,27 +226,37 @@ def address_of(stem: str) -> Address:
                 return Address(dialect, duty, stem.removeprefix(start))
     if folder := _FOLDER.match(stem):
         return Address(DIFFUSERS, folder[1], stem[folder.end() :])
-    return Address(DIFFUSERS, "denoiser", stem)  # As a model's own `save_lora_adapter` writes it.
+    # A model's own `save_lora_adapter` writes no prefix.
+    return Address(DIFFUSERS, "denoiser", stem.removeprefix(next(filter(stem.startswith, _OTHER_STEMS), "")))
 
 
-def stem_of(dialect: str, network: Network, module: str, *, has_one_encoder: bool) -> str | None:
-    """The inverse of `address_of`; None for a network that the dialect cannot name."""
+def stem_of(dialect: str, network: Network, tensor: str, *, has_one_encoder: bool) -> str | None:
+    """The stem under which a dialect's loaders look for a change to this tensor; None if it cannot name the network."""
+    # ComfyUI renames the `scale` of Flux's norms to `weight`, and knows any other parameter only by its whole name.
+    module = re.sub(r"\.(weight|bias)$|(?<=_norm)\.scale$", "", tensor)
+    is_parameter = module == tensor
     if network.duty in ("clip", "second clip") and module.startswith(("encoder.", "embeddings.", "final_layer_norm")):
         module = TEXT_MODEL + module  # transformers has dropped this prefix, and every loader of adapters expects it.
     if dialect == DIFFUSERS:
         return f"{network.name}.{module}" if _FOLDER.fullmatch(f"{network.name}.") else None
     if network.duty == "other":
         return None
-    if dialect == COMFYUI:
+    # kohya's trainers name only what they can train. ComfyUI reads the rest from the same file, under its own names.
+    if dialect == COMFYUI or is_parameter or is_beyond_clip_layers(module):
         start = next(start for start, duty in _COMFYUI_STEMS.items() if duty == network.duty)
         return (start.replace("clip_l", "clip_h") if network.is_original else start) + module
     starts = {
-        "denoiser": "lora_unet_" if network.name == "unet" or network.is_original else "lora_transformer_",
+        "denoiser": "lora_unet_",
         "clip": "lora_te_" if has_one_encoder else "lora_te1_",
         "second clip": "lora_te2_",
         "t5": "lora_te3_",
     }
     return starts[network.duty] + flat(module)
+
+
+def is_beyond_clip_layers(module: str) -> bool:
+    """Whether it is a norm or an embedding of CLIP. ComfyUI knows those only by its generic names."""
+    return bool(_CLIP_PART.match(module)) and not _CLIP_LINEAR.fullmatch(flat(module))
 
 
 def is_unet_attention(stem: str) -> bool:
@@ -236,8 +294,13 @@ def naming_clashes(adapters: Sequence[DiffusionAdapter]) -> Iterator[str]:
 
 
 def is_for_diffusion(checkpoint: Checkpoint) -> bool:
-    """PEFT's files go by their name or their prefix. Any other LoRA is taken for a diffusion model's."""
+    """PEFT's files go by their name or their prefix, unless they lack a config and name a denoiser's layers.
+
+    Any other LoRA is taken for a diffusion model's.
+    """
     stems = [parsed[0] for parsed in map(_parsed, checkpoint.root_tensors) if parsed]
+    if ADAPTER_CONFIG not in checkpoint.files and any(map(_OF_A_DENOISER.search, stems)):
+        return True
     if not _main_file(checkpoint)[0].startswith("adapter_model."):
         return any(not stem.startswith(PREFIX) for stem in stems)
     # Some trainers save ComfyUI's names in PEFT's folder. ComfyUI reads no config, so that must have no scale.
@@ -248,7 +311,8 @@ def is_for_diffusion(checkpoint: Checkpoint) -> bool:
 
 def read_diffusion(checkpoint: Checkpoint) -> DiffusionAdapter:
     checkpoint, sidecar, extra, corrections = read_sidecar(checkpoint)
-    roles, problems = _by_stem(checkpoint.root_tensors)
+    checkpoint, embeddings = _noting_embeddings(checkpoint)
+    roles, problems = _by_stem({key: value for key, value in checkpoint.root_tensors.items() if key not in embeddings})
     factors, modules, whole, differences = {}, {}, {}, {}
     for stem, parts in roles.items():
         if "whole" in parts:
@@ -263,9 +327,9 @@ def read_diffusion(checkpoint: Checkpoint) -> DiffusionAdapter:
             problems.append(f"{stem} {error}.")
     refuse_if(problems, f"{checkpoint.label} is not a sound adapter")
     (source,) = checkpoint.sources
-    alphas = frozenset(f"{stem}.alpha" for stem, parts in roles.items() if "alpha" in parts)
-    return DiffusionAdapter(
-        checkpoint=replace(checkpoint, sources=(replace(source, decoded=alphas),)),
+    alphas = (key for key in checkpoint.root_tensors if key.endswith(".alpha"))
+    adapter = DiffusionAdapter(
+        checkpoint=replace(checkpoint, sources=(replace(source, decoded=frozenset(alphas)),)),
         dialect=address_of(next(iter(roles))).dialect,
         sidecar=sidecar,
         factors=factors,
@@ -276,6 +340,7 @@ def read_diffusion(checkpoint: Checkpoint) -> DiffusionAdapter:
         modules=modules,
         configs=_configs(checkpoint),
     )
+    return replace(adapter, checkpoint=replace(adapter.checkpoint, notes=(*checkpoint.notes, *_scale_notes(adapter))))
 
 
 def write_diffusion(
@@ -312,7 +377,7 @@ def write_diffusion(
         key: text
         for source in sources[:1]
         for key, text in source.metadata.items()
-        if not key.startswith((_CONFIGS, "ss_network_")) and all(other.metadata.get(key) == text for other in sources)
+        if not _DESCRIBES_FACTORS.match(key) and all(other.metadata.get(key) == text for other in sources)
     }
     return AdapterFiles(file, tensors, metadata=agreed | _header(dialect, factors))
 
@@ -325,8 +390,33 @@ def _parsed(key: str) -> tuple[str, str] | None:
             return f"self_attn.{match['layer']}_proj.lora."
         return f"{match['parent']}.to_{match['layer'].replace('out', 'out.0')}.lora."
 
-    match = _KEY.fullmatch(_IN_PROCESSOR.sub(layer_itself, key) if "_lora." in key else key)
+    key = _IN_PROCESSOR.sub(layer_itself, key) if "_lora." in key else key
+    key = _XLABS.sub(lambda at: f"diffusion_model.{at[1]}{_XLABS_LAYERS[at[2]]}.lora_{at[3]}.", key)
+    for pattern, replacement in _RESPELLINGS:
+        key = pattern.sub(replacement, key)
+    match = _KEY.fullmatch(key)
     return (match["stem"], _ROLES[match["suffix"]]) if match else None
+
+
+def _noting_embeddings(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
+    """A LoRA may bring the textual inversions that it was trained with. They are no part of a model's weights."""
+    if not (keys := [key for key in checkpoint.root_tensors if _EMBEDDING.match(key)]):
+        return checkpoint, []
+    (source,), reason = checkpoint.sources, "It is a textual inversion, which a model has no place for."
+    left_out = (*source.left_out, *(Entry(tensor=key, action="dropped", reason=reason) for key in keys))
+    warning = (
+        f"The embeddings in {checkpoint.label} are left out of what is merged or rewritten, so install them on their "
+        f"own: {wording.listing(keys)}."
+    )
+    sources = (replace(source, left_out=left_out),)
+    return replace(checkpoint, sources=sources, warnings=(*checkpoint.warnings, warning)), keys
+
+
+def _scale_notes(adapter: DiffusionAdapter) -> Iterator[str]:
+    if adapter.network_alpha:
+        yield f"Took alpha = {adapter.network_alpha:g} from the header of {adapter.label}."
+    elif not adapter.configs and any(key.startswith(PREFIX) and not one.alpha for key, one in adapter.modules.items()):
+        yield f"{adapter.label} has PEFT's names and no {ADAPTER_CONFIG}, so its scale is 1, as in diffusers."
 
 
 def _main_file(checkpoint: Checkpoint) -> tuple[str, WeightsFile]:
@@ -349,6 +439,9 @@ def _by_stem(tensors: Mapping[str, Value]) -> tuple[dict[str, dict[str, Value]],
             problems.append(f"{name} is {spec.dtype if spec.numel else 'empty'}, and must hold 16- or 32-bit floats.")
         elif len(spec.shape) < 2 and role not in _ANY_SHAPE:
             problems.append(f"{name} is not a matrix.")
+        elif _INTERLEAVED.search(name) and spec.shape[0] % (3 * _INTERLEAVED_HEAD) == 0:
+            rows = np.arange(spec.shape[0]).reshape(-1, 3, _INTERLEAVED_HEAD).swapaxes(0, 1)
+            roles[stem][role] = gather_rows([value], rows.ravel())
     if unknown:
         problems.append(f"regraft does not know what {wording.listing(unknown, 3)} would do to a model.")
     return dict(roles), problems
@@ -400,6 +493,8 @@ def _header(dialect: str, factors: Mapping[str, Factors]) -> dict[str, str]:
     if dialect != DIFFUSERS:
         rank = str(max(ranks.values())) if len(set(ranks.values())) == 1 else "Dynamic"
         return {"ss_network_module": "networks.lora", "ss_network_dim": rank, "ss_network_alpha": rank}
+    if any(stem.startswith(_OTHER_STEMS) or re.search(r"(double|single)_blocks\.", stem) for stem in factors):
+        return {}  # diffusers renames these modules as it loads them, and a config would keep their old names.
     networks: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for stem in factors:
         address = address_of(stem)

@@ -4,7 +4,7 @@ A flattened name cannot be unflattened, so the base's names are flattened and th
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,30 +13,32 @@ import numpy as np
 
 from regraft import wording
 from regraft.adapters.adapted import Adapted, Form, Scaled, Shifted
-from regraft.adapters.adapter import Factors
-from regraft.adapters.diffusion import (
-    COMFYUI,
-    DIFFUSERS,
-    KOHYA,
-    DiffusionAdapter,
-    address_of,
-    flat,
-    lookup_key,
-    stem_of,
+from regraft.adapters.diffusion import DIFFUSERS, KOHYA, LEADING_QKV, DiffusionAdapter, address_of, flat, lookup_key
+from regraft.adapters.fused import (
+    as_matrix,
+    factor_rows,
+    fused_factors,
+    rows_of,
+    scattered,
+    shaped,
+    transposed_factors,
+    transposed_if,
+    with_zero_columns,
 )
 from regraft.adapters.placement import Change, Placement
-from regraft.checkpoint.diffusion import Network, denoiser_of, network_config
-from regraft.errors import RegraftError
+from regraft.checkpoint.diffusion import Network, denoiser_of, network_config, with_network_config
 from regraft.formats.jsonfiles import Json
-from regraft.models.diffusers_names import Renaming, RowNumbers, RowsOf, lora_targets, renaming_of
+from regraft.models.diffusers_names import Renaming, RowNumbers, RowsOf, lora_targets, renaming_of, tensor_targets
+from regraft.models.original_names import original_tensors
 from regraft.models.view import ModelView
-from regraft.tensors.derived import axis_moved, cast, concatenated, part_of
+from regraft.tensors.derived import cast, part_of
 from regraft.tensors.names import owner_of
-from regraft.tensors.rows import ZERO, gather_rows
 from regraft.tensors.value import Value
 
 # Where no network has the duty that a stem names, its folder decides: some trainers call Flux's T5 `te2`.
 _FOLDERS = {"clip": "text_encoder", "second clip": "text_encoder_2"}
+_FLUX_INPUTS = ("x_embedder", "img_in")
+_KOHYA_SUFFIXES = ("lora_down.weight", "lora_up.weight", "alpha")
 
 
 class RowMapping(NamedTuple):
@@ -81,34 +83,56 @@ class NetworkNames:
     def in_diffusers(self) -> dict[str, RowsOf]:
         return self._renaming.tensors if self.network.is_original else self.as_stored
 
-    def in_dialect(self, dialect: str) -> dict[str, RowsOf]:
-        """Every dialect has transformers' names for OpenCLIP, and kohya's has diffusers' for SD 1 and 2."""
-        is_early_unet = self.network.name == "unet" and "label_emb.0.0.weight" not in self.shapes
-        is_renamed = self.network.duty != "denoiser" or dialect == DIFFUSERS or (dialect == KOHYA and is_early_unet)
-        return self.in_diffusers if is_renamed else self.as_stored
+    @cached_property
+    def originals(self) -> dict[str, list[RowsOf]]:
+        """A denoiser's tensors by the names of its authors. Empty where those are not known."""
+        return original_tensors(self.shapes, network_config(self.view.checkpoint, self.network))
 
-    def routes(self, module: str, parameter: str, shape: tuple[int, int]) -> list[RowMapping]:
+    @property
+    def is_flux(self) -> bool:
+        return "single_blocks.0.linear1.weight" in self.originals
+
+    def in_dialect(self, dialect: str) -> dict[str, list[RowsOf]]:
+        """Every dialect has transformers' names for OpenCLIP, and kohya's has diffusers' for SD 1 and 2."""
+        is_xl = not {"label_emb.0.0.weight", "add_embedding.linear_1.weight"}.isdisjoint(self.shapes)
+        is_early_unet = self.network.name == "unet" and not is_xl
+        is_renamed = self.network.duty != "denoiser" or dialect == DIFFUSERS or (dialect == KOHYA and is_early_unet)
+        return _each_alone(self.in_diffusers) if is_renamed else self.originals
+
+    def routes(self, module: str, parameter: str, shape: tuple[int, ...]) -> list[RowMapping]:
         """Empty if there is no such module. A name that could be either of two raises ValueError."""
+        if module.endswith(LEADING_QKV):
+            routes = self.routes(module.removesuffix("_qkv"), parameter, shape)
+            leading = [(route, route.source < shape[0]) for route in routes]
+            return [one._replace(source=one.source[at], target=one.target[at]) for one, at in leading if at.any()]
         # OpenCLIP's projection has the name of transformers' and is its transpose, so there the map comes first.
         is_openclip = self.network.is_original and self.network.duty != "denoiser"
         name = _look_up(self._stored_keys, module, parameter)
         if name and not (is_openclip and _look_up(self._renamed_keys, module, parameter)):
-            return [self._route(self.as_stored[name], np.arange(shape[0]))]
+            return self._end_to_end([self.as_stored[name]])
         if self.network.is_original:
             name = _look_up(self._renamed_keys, module, parameter)
-            target = self.in_diffusers.get(name or "")
-            return [self._route(target, np.arange(shape[target.is_transposed]))] if target else []
+            return self._end_to_end([self.in_diffusers[name]]) if name else []
         if self.network.duty != "denoiser":
             return []
-        stem = f"lora_unet_{flat(module)}"
-        keys = {f"{stem}.lora_down.weight": 0, f"{stem}.lora_up.weight": shape[0], f"{stem}.alpha": 0}
-        sources = {
-            f"{target.removeprefix(f'{self.network.name}.')}.{parameter}": source.rows
-            for target, source in lora_targets(keys, self.config).items()
-        }
-        if not sources.keys() <= self.shapes.keys():
+        if name := _look_up(self._original_keys, module, parameter):
+            return self._end_to_end(self.originals[name])
+        tensor = module if module.endswith(".modulation") else f"{module}.{parameter}"
+        targets = tensor_targets(tensor, shape, self.config)
+        return self.routes_to({name: source.rows for name, source in targets.items()})
+
+    def routes_to(self, targets: Mapping[str, RowNumbers]) -> list[RowMapping]:
+        """For the rows of a change that make up each of these tensors of diffusers. Empty unless it has them all."""
+        if not targets.keys() <= self.in_diffusers.keys():
             return []
-        return [self._route(self.as_stored[name], rows) for name, rows in sources.items()]
+        return [self._route(self.in_diffusers[name], rows) for name, rows in targets.items()]
+
+    def _end_to_end(self, parts: Sequence[RowsOf]) -> list[RowMapping]:
+        return list(map(self._route, parts, spans_of(parts)))
+
+    @cached_property
+    def _original_keys(self) -> dict[str, list[str]]:
+        return _by_key(self.originals)
 
     @cached_property
     def _renaming(self) -> Renaming:
@@ -129,11 +153,12 @@ class NetworkNames:
 
 
 def place_diffusion(adapter: DiffusionAdapter, view: ModelView) -> Placement:
-    placement = Placement(view)
+    adapter, view, notes = _with_inputs_matched(adapter, view)
+    placement = Placement(view, notes=notes)
     if not view.architecture.networks:
         placement.problems.append(f"It is a {adapter.dialect} adapter, and the base is not a diffusion model.")
         return placement
-    router = _Router(placement)
+    router = _Router(adapter, placement)
     for name, pieces in router.pieces({key: value.spec.shape for key, value in adapter.differences.items()}).items():
         placement.differences[name] = _assembled(adapter.differences, pieces, view.tensors[name])
     for name, pieces in router.pieces({key: value.spec.shape for key, value in adapter.whole.items()}).items():
@@ -148,79 +173,60 @@ def place_diffusion(adapter: DiffusionAdapter, view: ModelView) -> Placement:
             placement.problems.append(f"{owner_of(pieces[0].key)} {error}.")
     if placement.unmatched:
         names = wording.listing(placement.unmatched, 3)
-        placement.problems.append(f"The base has no {names}, under any name that diffusers maps. Is this its base?")
+        placement.problems.append(f"The base has no {names}, under any of its names. Is this its base?")
+    if any(network.name == "transformer_2" for network in view.architecture.networks) and not any(
+        stem.startswith("transformer_2.") for stem in adapter.stems
+    ):
+        placement.notes.append(
+            "The base has two denoisers, and as in diffusers the adapter goes to the first. For the second, which "
+            "works at low noise, give its folder `transformer_2` as the base."
+        )
     if router.crossed:
-        placement.notes.append(f"The adapter's names are in another layout. diffusers maps {router.crossed[0]}.")
+        placement.notes.append(f"The adapter's names are in another layout. So {router.crossed[0]}.")
     return placement
 
 
-def under_stems(
-    view: ModelView, dialect: str, factors: Mapping[str, Factors], differences: Mapping[str, Value]
-) -> tuple[dict[str, Factors], dict[str, Value], list[str]]:
-    """Changes by the names of a model's tensors, under a dialect's names; and those for which it has none."""
-    wanted = [*factors, *differences]
-    named_factors, named_differences, sources = {}, {}, dict[str, str]()
-    for key, name, part in _keys_in(view, dialect, wanted):
-        if (other := sources.setdefault(key, name)) != name:
-            raise RegraftError(f"{other} and {name} would have one name in a {dialect} adapter. Use another format.")
-        if name in differences:
-            named_differences[key] = _turned(_rows_of(differences[name], part.rows), part.is_transposed)
-        if name in factors:
-            try:
-                named_factors[owner_of(key)] = _turned_factors(
-                    _factor_rows(factors[name], part.rows), part.is_transposed
-                )
-            except ValueError as error:
-                raise RegraftError(f"The change to {name} {error}.") from None
-    named = set(sources.values())
-    return named_factors, named_differences, [name for name in wanted if name not in named]
+def spans_of(parts: Sequence[RowsOf]) -> list[RowNumbers]:
+    """The rows that each part takes up in a tensor that has them one after another."""
+    ends = np.cumsum([len(part.rows) for part in parts])
+    return [np.arange(end - len(part.rows), end) for part, end in zip(parts, ends, strict=True)]
 
 
-def require_nameable(view: ModelView, dialect: str) -> None:
-    """diffusers maps original names to its own, and not back."""
-    label, denoiser = view.checkpoint.label, denoiser_of(view.architecture.networks)
-    if denoiser is None:
-        raise RegraftError(f"A {dialect} adapter is for a diffusion model's denoiser, and {label} has none.")
-    if dialect == DIFFUSERS and not NetworkNames(view, denoiser).in_diffusers:
-        raise RegraftError(
-            f"{label} has its original names, and diffusers has no converter that takes it. Give the model's "
-            "diffusers folder, or write kohya's dialect."
-        )
-    if dialect == COMFYUI and network_config(view.checkpoint, denoiser):
-        raise RegraftError(
-            f"{label} has diffusers' names, and ComfyUI's generic form needs the original ones. Give the model as a "
-            "single file, or write kohya's dialect, which ComfyUI loads too."
-        )
+def _with_inputs_matched(adapter: DiffusionAdapter, view: ModelView) -> tuple[DiffusionAdapter, ModelView, list[str]]:
+    """A control LoRA gives Flux more input channels, and a plain one may meet a Flux that has them.
 
-
-def naming_warnings(view: ModelView, dialect: str) -> Iterator[str]:
+    As in diffusers and ComfyUI, zeros fill the narrower side.
+    """
     denoiser = denoiser_of(view.architecture.networks)
-    if dialect == KOHYA and denoiser and denoiser.name != "unet" and network_config(view.checkpoint, denoiser):
-        yield (
-            f"{view.checkpoint.label} has diffusers' names, so the adapter has those after `lora_transformer_`, which "
-            "not every loader reads. For kohya's usual names, give the model as a single file."
-        )
-
-
-def _keys_in(view: ModelView, dialect: str, wanted: Sequence[str]) -> Iterator[tuple[str, str, RowsOf]]:
-    """Each key in a dialect (a stem, then `weight` or `bias`), with its tensor and the part that it stands for."""
-    networks, is_wanted = view.architecture.networks, set(wanted).__contains__
-    has_one_encoder = sum(network.duty not in ("denoiser", "other") for network in networks) == 1
-    for network in (network for network in networks if any(map(network.holds, wanted))):
-        for name, part in NetworkNames(view, network).in_dialect(dialect).items():
-            module, _, parameter = name.rpartition(".")
-            if parameter not in ("weight", "bias"):
-                module, parameter = name, "weight"
-            stem = stem_of(dialect, network, module, has_one_encoder=has_one_encoder)
-            if stem and is_wanted(network.prefix + part.name):
-                yield f"{stem}.{parameter}", network.prefix + part.name, part
+    stem = next((stem for stem in adapter.factors if flat(address_of(stem).module) in _FLUX_INPUTS), None)
+    if denoiser is None or stem is None or not NetworkNames(view, denoiser).is_flux:
+        return adapter, view, []
+    name = next((name for module in _FLUX_INPUTS if (name := f"{denoiser.prefix}{module}.weight") in view.tensors), "")
+    factors, weight = adapter.factors[stem], view.tensors.get(name)
+    if weight is None or factors.product or factors.magnitude or len(factors.a.spec.shape) != 2:
+        return adapter, view, []
+    wanted, width = factors.matrix[1], weight.spec.shape[1]
+    if wanted < width:
+        padded = {stem: replace(factors, a=with_zero_columns(factors.a, width))}
+        note = f"The adapter changes only the first {wanted} of the model's {width} input channels."
+        return replace(adapter, factors={**adapter.factors, **padded}), view, [note]
+    if wanted == width:
+        return adapter, view, []
+    wide = {name: with_zero_columns(weight, wanted)}
+    checkpoint = replace(view.checkpoint, tensors={**view.checkpoint.tensors, **wide})
+    if config := network_config(checkpoint, denoiser):
+        channels = {"in_channels": wanted, "out_channels": config.get("out_channels") or config.get("in_channels")}
+        checkpoint = with_network_config(checkpoint, denoiser, config | channels)
+    architecture = replace(view.architecture, shapes={**view.architecture.shapes, name: wide[name].spec.shape})
+    view = replace(view, checkpoint=checkpoint, architecture=architecture, tensors={**view.tensors, **wide})
+    return adapter, view, [f"It is a control LoRA, so the model takes {wanted} input channels in place of {width}."]
 
 
 class _Router:
     """Finds where an adapter's keys go. If any part of one has no place, the placement gets the problem."""
 
-    def __init__(self, placement: Placement) -> None:
-        self.placement, self.crossed = placement, list[str]()
+    def __init__(self, adapter: DiffusionAdapter, placement: Placement) -> None:
+        self.adapter, self.placement, self.crossed = adapter, placement, list[str]()
         self._networks = [NetworkNames(placement.view, network) for network in placement.view.architecture.networks]
 
     def pieces(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[_Contribution]]:
@@ -229,7 +235,7 @@ class _Router:
         for key, shape in shapes.items():
             stem, _, parameter = key.rpartition(".")
             try:
-                for route in self._routes(stem, parameter, (math.prod(shape[:1]), math.prod(shape[1:]))):
+                for route in self._routes(stem, parameter, shape):
                     pieces.setdefault(route.tensor, []).append(_Contribution(key, route))
             except ValueError as error:
                 self.placement.problems.append(f"{stem} {error}.")
@@ -239,9 +245,11 @@ class _Router:
                 self.placement.problems.append(f"{stems} all mean {name}.")
         return pieces
 
-    def _routes(self, stem: str, parameter: str, shape: tuple[int, int]) -> list[RowMapping]:
+    def _routes(self, stem: str, parameter: str, stored: tuple[int, ...]) -> list[RowMapping]:
         names, module = self._names_for(stem), address_of(stem).module
-        if not (routes := names.routes(module, parameter, shape) if names else []):
+        shape = math.prod(stored[:1]), math.prod(stored[1:])
+        routes = names.routes(module, parameter, stored) if names else []
+        if not (routes := routes or self._by_loader(stem, parameter)):
             self.placement.unmatched.append(stem)
             return []
         rows, columns = shape[::-1] if routes[0].is_transposed else shape
@@ -252,8 +260,34 @@ class _Router:
         ):
             raise ValueError(f"has the size {list(shape)}, and {routes[0].tensor} is {list(specs[0].shape)}")
         if lookup_key(module) not in lookup_key(routes[0].tensor):
-            self.crossed.append(f"{stem} to {routes[0].tensor}")
+            self.crossed.append(f"{stem} is {routes[0].tensor}")
         return routes
+
+    def _by_loader(self, stem: str, parameter: str) -> list[RowMapping]:
+        """Some of diffusers' loaders know names that no checkpoint has, or send a module to another network."""
+        targets = self._loaded.get(stem, {})
+        for names in self._networks:
+            start = f"{names.network.name}."
+            if targets and all(target.startswith(start) for target in targets):
+                return names.routes_to({f"{key.removeprefix(start)}.{parameter}": targets[key] for key in targets})
+        return []
+
+    @cached_property
+    def _loaded(self) -> dict[str, dict[str, RowNumbers]]:
+        """Where diffusers would load each stem's rows. Its loaders may want all of an adapter's modules together."""
+        denoiser = next((names for names in self._networks if names.network.duty == "denoiser"), None)
+        if denoiser is None or denoiser.network.name == "unet":
+            return {}
+        keys, stems = dict[str, int](), dict[str, str]()
+        for stem, factors in self.adapter.factors.items():
+            if self._names_for(stem) is denoiser:
+                suffixes = ("lora_A.weight", "lora_B.weight") if "." in stem else _KOHYA_SUFFIXES
+                keys |= {f"{stem}.{end}": 0 for end in suffixes} | {f"{stem}.{suffixes[1]}": factors.matrix[0]}
+                stems[f"{stem}.{suffixes[1]}"] = stem
+        loaded: dict[str, dict[str, RowNumbers]] = {}
+        for target, source in lora_targets(keys, denoiser.config).items():
+            loaded.setdefault(stems[source.name], {})[target] = source.rows
+        return loaded
 
     def _names_for(self, stem: str) -> NetworkNames | None:
         wanted = address_of(stem).network
@@ -271,8 +305,8 @@ def _place_factors(adapter: DiffusionAdapter, placement: Placement, name: str, p
         raise ValueError(f"has factors, and {name} is not a matrix")
     changes = []
     for key, route in pieces:
-        factors = _factor_rows(_turned_factors(adapter.factors[owner_of(key)], route.is_transposed), route.source)
-        factors = _shaped(factors, (len(route.target), *shape[1:]))
+        factors = factor_rows(transposed_factors(adapter.factors[owner_of(key)], route.is_transposed), route.source)
+        factors = shaped(factors, (len(route.target), *shape[1:]))
         changes.append(Change(factors, Form.PLAIN, adapter.scale_of(owner_of(key))))
     is_whole = len(targets[0]) == shape[0]
     if any(change.factors.bias for change in changes) and not (
@@ -287,16 +321,12 @@ def _place_factors(adapter: DiffusionAdapter, placement: Placement, name: str, p
         if name in placement.differences or name in placement.replacements:
             raise ValueError(f"is a DoRA on a part of {name}, which the adapter also changes whole")
         parts = [
-            _dora_change(name, _rows_of(weight, rows), change) for rows, change in zip(targets, changes, strict=True)
+            _dora_change(name, rows_of(weight, rows), change) for rows, change in zip(targets, changes, strict=True)
         ]
-        placement.differences[name] = _scattered(parts, targets, shape[0])
+        placement.differences[name] = scattered(parts, targets, shape[0])
     else:
-        lefts = [
-            _scattered([Scaled.of(_as_matrix(change.factors.b), change.scale, name)], [rows], shape[0])
-            for rows, change in zip(targets, changes, strict=True)
-        ]
-        a = concatenated([change.factors.a for change in changes], 0, "float32")
-        placement.changes[name] = Change(_shaped(Factors(a, concatenated(lefts, 1, "float32")), shape), Form.PLAIN, 1.0)
+        scaled = [replace(one.factors, b=Scaled.of(one.factors.b, one.scale, name)) for one in changes]
+        placement.changes[name] = Change(shaped(fused_factors(scaled, targets, shape[0], name), shape), Form.PLAIN, 1.0)
 
 
 def _dora_change(name: str, weight: Value, change: Change) -> Value:
@@ -307,70 +337,11 @@ def _dora_change(name: str, weight: Value, change: Change) -> Value:
 
 def _assembled(tensors: Mapping[str, Value], pieces: list[_Contribution], weight: Value) -> Value:
     """Whole tensors of an adapter, in the shape of the weight that they are for."""
-    parts = [_rows_of(_turned(tensors[key], route.is_transposed), route.source) for key, route in pieces]
+    parts = [rows_of(transposed_if(tensors[key], route.is_transposed), route.source) for key, route in pieces]
     if parts[0].spec.numel < weight.spec.numel:
-        parts = [cast(_as_matrix(part), "float32", piece.key) for part, piece in zip(parts, pieces, strict=True)]
-        parts = [_scattered(parts, [piece.route.target for piece in pieces], weight.spec.shape[0])]
+        parts = [cast(as_matrix(part), "float32", piece.key) for part, piece in zip(parts, pieces, strict=True)]
+        parts = [scattered(parts, [piece.route.target for piece in pieces], weight.spec.shape[0])]
     return part_of(parts[0], 0, weight.spec.shape)
-
-
-def _scattered(parts: Sequence[Value], targets: Sequence[RowNumbers], height: int) -> Value:
-    """A tensor with each part in its rows, and zeros in the rest."""
-    rows, owners = np.zeros(height, np.int64), np.full(height, ZERO)
-    for owner, target in enumerate(targets):
-        rows[target], owners[target] = np.arange(len(target)), owner
-    return gather_rows(parts, rows, owners)
-
-
-def _rows_of(value: Value, rows: RowNumbers) -> Value:
-    return gather_rows([value], rows) if value.spec.shape else value
-
-
-def _factor_rows(factors: Factors, rows: RowNumbers) -> Factors:
-    """The same change for some of its outputs."""
-    if (b := _rows_of(factors.b, rows)) is factors.b:
-        return factors
-    magnitude, height = factors.magnitude, factors.matrix[0]
-    by_output = (factors.bias, None if factors.magnitude_by_input else magnitude)
-    if any(part.spec.numel != height for part in by_output if part):
-        raise ValueError("has a magnitude or a bias that does not fit its factors")
-    if magnitude and not factors.magnitude_by_input:
-        magnitude = _rows_of(part_of(magnitude, 0, (height,)), rows)
-    elif magnitude and len(rows) < height:
-        raise ValueError("has a DoRA's norms by input, which cannot be split between layers")
-    bias, product = (part and _rows_of(part, rows) for part in (factors.bias, factors.product))
-    return replace(factors, b=b, bias=bias, magnitude=magnitude, product=product)
-
-
-def _turned(value: Value, is_transposed: bool) -> Value:
-    """OpenCLIP stores its projection as [in, out], and transformers as [out, in]."""
-    return axis_moved(_as_matrix(value), 0, 1) if is_transposed else value
-
-
-def _turned_factors(factors: Factors, is_transposed: bool) -> Factors:
-    if not is_transposed:
-        return factors
-    a, b, product = (
-        _turned(factors.b, True),
-        _turned(factors.a, True),
-        factors.product and _turned(factors.product, True),
-    )
-    by_input = factors.magnitude is not None and not factors.magnitude_by_input
-    return replace(factors, a=a, b=b, product=product, magnitude_by_input=by_input)
-
-
-def _as_matrix(value: Value) -> Value:
-    return part_of(value, 0, (math.prod(value.spec.shape[:1]), math.prod(value.spec.shape[1:])))
-
-
-def _shaped(factors: Factors, shape: tuple[int, ...]) -> Factors:
-    """Trainers differ on whether a kernel is flattened, and models on whether a 1×1 convolution is a linear layer."""
-    if factors.magnitude and factors.magnitude.spec.numel != shape[factors.magnitude_by_input]:
-        raise ValueError("has a magnitude that does not fit the base's layer")
-    if factors.bias and factors.bias.spec.numel != shape[0]:
-        raise ValueError("has a bias that does not fit the base's layer")
-    a, b = Form.PLAIN.factor_shapes(shape, factors.rank)
-    return replace(factors, a=part_of(factors.a, 0, a), b=part_of(factors.b, 0, b))
 
 
 def _look_up(table: Mapping[str, list[str]], module: str, parameter: str) -> str | None:
@@ -382,6 +353,10 @@ def _look_up(table: Mapping[str, list[str]], module: str, parameter: str) -> str
         if choices:
             return name if name in choices else choices[0]
     return None
+
+
+def _each_alone(tensors: Mapping[str, RowsOf]) -> dict[str, list[RowsOf]]:
+    return {name: [rows] for name, rows in tensors.items()}
 
 
 def _by_key(names: Iterable[str]) -> dict[str, list[str]]:

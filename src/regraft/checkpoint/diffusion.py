@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
@@ -17,8 +18,10 @@ COMPONENT_WEIGHTS = "diffusion_pytorch_model"
 _WEIGHTS = re.compile(rf"({COMPONENT_WEIGHTS}|model|pytorch_model)(\.\w+)?\.(safetensors|bin)(\.index(\.\w+)?\.json)?")
 _SHARD = re.compile(r"(?P<stem>[^.]+?)(?P<variant>\.\w+)?-\d+-of-\d+(?P<late>\.\w+)?\.safetensors")
 # Only a denoiser embeds a time step.
-_TIME_STEP = re.compile(r"(^|\.)(time_embed\w*|time_in|time_text_embed|t_embedder|timestep_embed\w*)\.")
+_TIME_STEP = re.compile(r"(^|\.)(time_embed\w*|time_in|time_text_embed|t_embedder|timestep_embed\w*|tmlp)\.")
 IN_BUNDLE = "model.diffusion_model."
+_AROUND_DENOISER = (IN_BUNDLE, "diffusion_model.", "net.")
+_OF_DIFFUSERS = ("down_blocks", "time_text_embed", "single_transformer_blocks")
 _BUNDLED_ENCODERS = {
     "cond_stage_model.transformer.": "text_encoder",
     "cond_stage_model.model.": "text_encoder",
@@ -30,6 +33,7 @@ _BUNDLED_ENCODERS = {
     "text_encoders.t5xxl.transformer.": "text_encoder_3",
 }
 _OTHER_BUNDLED = ("first_stage_model.", "vae.", "model_ema.", "conditioner.", "cond_stage_model.", "text_encoders.")
+_OF_THE_OLD_WEIGHTS = re.compile(r"modelspec\.hash|sshs_\w*hash|_quantization_metadata")
 
 Duty = Literal["denoiser", "clip", "second clip", "t5", "other"]
 
@@ -77,6 +81,11 @@ def network_config(checkpoint: Checkpoint, network: Network) -> Json:
     return checkpoint.config if _denoiser_kind(checkpoint.config) else {}
 
 
+def with_network_config(checkpoint: Checkpoint, network: Network, config: Json) -> Checkpoint:
+    file = sidefiles.CONFIG if checkpoint.root_tensors else f"{network.name}/{sidefiles.CONFIG}"
+    return replace(checkpoint, files={**checkpoint.files, file: dump_json(config)})
+
+
 def pipeline_entries(names: Collection[str], model_index: Json) -> dict[str, str]:
     """Each listed component's weights file or index, by a name that is the same for every variant of it."""
     entries = {}
@@ -122,13 +131,13 @@ def indexes_of(weights: Mapping[str, Mapping[str, Spec]]) -> dict[str, bytes]:
 
 
 def still_true(metadata: Mapping[str, str]) -> dict[str, str]:
-    """A header's metadata without the hashes of the weights that it came with."""
-    return {key: text for key, text in metadata.items() if not re.match(r"modelspec\.hash|sshs_\w*hash", key)}
+    """A header's metadata without the hashes of the weights that it came with, or how those were quantized."""
+    return {key: text for key, text in metadata.items() if not _OF_THE_OLD_WEIGHTS.match(key)}
 
 
 def _denoiser_kind(config: Json) -> str | None:
     kind = str(config.get("_class_name")) if "_diffusers_version" in config else ""
-    return "unet" if "UNet" in kind else "transformer" if "Transformer" in kind else None
+    return "unet" if "UNet" in kind else "transformer" if re.search("Transformer|DiT|UVit", kind) else None
 
 
 def _in_pipeline(checkpoint: Checkpoint) -> Iterator[Network]:
@@ -142,10 +151,10 @@ def _in_pipeline(checkpoint: Checkpoint) -> Iterator[Network]:
 
 
 def _in_single_file(names: Collection[str]) -> Iterator[Network]:
-    prefix = IN_BUNDLE if any(name.startswith(IN_BUNDLE) for name in names) else ""
+    prefix = next((start for start in _AROUND_DENOISER if any(name.startswith(start) for name in names)), "")
     tops = {name.removeprefix(prefix).partition(".")[0] for name in names if name.startswith(prefix)}
     kind = "unet" if tops & {"input_blocks", "down_blocks"} else "transformer"
-    yield Network(kind, "denoiser", prefix, is_original=not tops & {"down_blocks", "time_text_embed"})
+    yield Network(kind, "denoiser", prefix, is_original=tops.isdisjoint(_OF_DIFFUSERS))
     for start, folder in _BUNDLED_ENCODERS.items():
         if inside := [name.removeprefix(start) for name in names if name.startswith(start)]:
             yield Network(folder, _encoder_duty(folder, inside), start, is_original=start.endswith(".model."))

@@ -65,7 +65,7 @@ def check_adapter(work: Workspace, model: Model, argument: PathLike, runtime: st
 
     binding, differing = adapter.sidecar.base, []
     faults, notes = list(_value_faults(work.runner, adapter)), list(adapter.checkpoint.notes)
-    warnings = [*_value_warnings(adapter), *([] if binding else [_UNBOUND])]
+    warnings = [*adapter.checkpoint.warnings, *_value_warnings(adapter), *([] if binding else [_UNBOUND])]
     if runtime or not _is_as_it_was_bound(work.runner, model, adapter):
         with work.hashing(model.base.tensors.values() if binding else ()):
             work.use_torch()
@@ -101,7 +101,8 @@ def bind_adapter(work: Workspace, model: Model, adapter: Adapter) -> BindResult:
             raise RegraftError(summary, [f"{fit.identity.problem(old)} Pass --any-base to bind it anew."])
         warnings.append(f"It was bound to another base{', and its patch was dropped' if patch else ''}.")
         patch = None
-    elif old and old.origin:  # It also says how the base was loaded for training, which `--base-as trained` needs.
+    elif old and (old.origin or (fit.identity and fit.identity.found == "its origin")):
+        # It also says how the base was loaded for training, which `apply` needs.
         binding = old
     elif old:
         binding = binding.model_copy(update={"label": old.label})

@@ -11,10 +11,10 @@ from regraft.adapters.adapted import Scaled, Shifted
 from regraft.adapters.adapter import Adapter, AdapterFiles, Factors, plan_folder
 from regraft.adapters.binding import bind_to
 from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, KOHYA, TEXT_MODEL, address_of, write_diffusion
-from regraft.adapters.layouts import naming_warnings, require_nameable, under_stems
 from regraft.adapters.merge import best_placement, require_own_base
 from regraft.adapters.peft import PEFT, config_at_scale_one, write_peft
 from regraft.adapters.placement import Change, Placement
+from regraft.adapters.stems import require_nameable, under_stems
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import ADAPTER_CONFIG
 from regraft.engine.job import stored_in
@@ -79,7 +79,6 @@ def at_scale_one(change: Change, name: str, dtype: str | None) -> Factors:
 
 
 def _to_dialect(dialect: str, conversion: Conversion) -> Plan:
-    conversion.work.warnings += naming_warnings(conversion.placement.view, dialect)
     return _bound(conversion, write_diffusion(dialect, *_under_stems(conversion, dialect), like=[conversion.adapter]))
 
 
@@ -129,7 +128,7 @@ def _under_stems(conversion: Conversion, dialect: str) -> tuple[dict[str, Factor
                 differences[bias] = Shifted(total.spec, bias, total, module.bias, 1.0) if total else module.bias
                 factors[name] = replace(module, bias=None)
     named, named_differences, nameless = under_stems(view, dialect, factors, differences)
-    _, whole, nameless_whole = under_stems(view, dialect, {}, placement.replacements)
+    _, whole, nameless_whole = under_stems(view, dialect, {}, placement.replacements, are_replacements=True)
     left_over = [*nameless, *nameless_whole, *(key for key in whole if key.endswith(".bias"))]
     if dialect == DIFFUSERS:
         left_over += [*differences, *placement.replacements]

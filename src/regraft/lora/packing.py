@@ -15,10 +15,10 @@ from regraft.adapters.adapted import Form, Shifted
 from regraft.adapters.adapter import AdapterFiles, Factors, plan_folder
 from regraft.adapters.binding import bind_to
 from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, KOHYA, write_diffusion
-from regraft.adapters.layouts import naming_warnings, require_nameable, under_stems
 from regraft.adapters.patch import Predicted, encode
 from regraft.adapters.peft import PEFT, config_at_scale_one, naming_base, write_peft
 from regraft.adapters.rebuild import patch_digest
+from regraft.adapters.stems import require_nameable, under_stems
 from regraft.checkpoint.diffusion import denoiser_of, network_config
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.delta.pairing import Pairing
@@ -61,7 +61,7 @@ def can_factor(architecture: Architecture, name: str) -> bool:
 def is_portable(architecture: Architecture, name: str) -> bool:
     """Whether this is a plain linear layer's weight, the one thing that every runtime can adapt."""
     module = architecture.modules[owner_of(name)]
-    return module.layer in (Layer.LINEAR, Layer.CONV1D) and module.standard and can_factor(architecture, name)
+    return module.is_linear and can_factor(architecture, name)
 
 
 def pack(
@@ -201,10 +201,7 @@ class _DiffusionPacking(Packing):
 
     @property
     def warnings(self) -> list[str]:
-        warnings, networks = (
-            [*naming_warnings(self.pairing.base, self.dialect)],
-            self.pairing.base.architecture.networks,
-        )
+        warnings, networks = [], self.pairing.base.architecture.networks
         if self.replaced:
             warnings.append(
                 f"A {self.dialect} adapter has no place for the change to {wording.listing(self.replaced, 2)}, so it "
@@ -343,9 +340,7 @@ class _PeftPacking(Packing):
         everything, wanted = self.architecture.modules, set(self.modules)
         short = sorted({module.rpartition(".")[2] for module in self.modules})
         # PEFT takes some short names for those of experts, and would target every expert as well.
-        has_experts = any(len(shape) == 3 and everything[owner_of(name)].holds_experts
-                          for name, shape in self.architecture.shapes.items())  # fmt: skip
-        for names in [self.modules] if has_experts else [short, self.modules]:
+        for names in [self.modules] if self.architecture.expert_stacks else [short, self.modules]:
             suffixes = tuple(f".{name}" for name in names)
             if {module for module in everything if f".{module}".endswith(suffixes)} == wanted:
                 return names

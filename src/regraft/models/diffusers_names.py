@@ -1,7 +1,7 @@
 """How a diffusion model's original names become diffusers', found by passing row numbers through its converters.
 
-regraft keeps no table of its own. The converters only rename, slice, join and transpose, so the numbers that come out
-say where each row went. They are not all public; tests hold them to what diffusers' loaders do.
+The converters only rename, slice, join and transpose, so the numbers that come out say where each row went. They are
+not all public; tests hold them to what diffusers' loaders do.
 """
 
 import inspect
@@ -30,6 +30,8 @@ _ROWS = 1 << 24
 _PROBE_RANK = 2
 _UNET = "UNet2DConditionModel"
 _LEAST_LIKENESS = 0.5
+_LOADS_AS = {"Cosmos": "Anima"}
+"""Anima is a Cosmos model, and only its loader renames anything."""
 _Converter = Callable[[dict[str, Tensor]], Any]
 
 
@@ -56,13 +58,12 @@ def renaming_of(shapes: Mapping[str, tuple[int, ...]], network: str) -> Renaming
 
         if network == "unet":
             config = _unet_config(shapes)
-            return Renaming(
-                _follow(partial(single_file_utils.convert_ldm_unet_checkpoint, config=config), shapes), config
-            )
+            convert = partial(single_file_utils.convert_ldm_unet_checkpoint, config=config)
+            return Renaming(_follow(convert, shapes, IN_BUNDLE), config)
         if network != "transformer":
             encoder = SimpleNamespace(config=SimpleNamespace(hidden_size=shapes.get("ln_final.weight", (0,))[0]))
             convert = partial(single_file_utils.convert_open_clip_checkpoint, encoder, prefix=IN_BUNDLE)
-            return Renaming(_follow(convert, shapes), {})
+            return Renaming(_follow(convert, shapes, IN_BUNDLE), {})
 
         # Many converters accept any file. The right one gives the names that its class has.
         best, highest = Renaming({}, {}), _LEAST_LIKENESS
@@ -72,6 +73,14 @@ def renaming_of(shapes: Mapping[str, tuple[int, ...]], network: str) -> Renaming
             if tensors and (likeness := _likeness(tensors, getattr(diffusers, kind, None))) > highest:
                 best, highest = Renaming(tensors, {"_class_name": kind}), likeness
         return best
+
+
+def tensor_targets(name: str, shape: tuple[int, ...], config: Json) -> dict[str, RowsOf]:
+    """What diffusers makes of one original tensor of this class. Empty where its converter wants a whole model."""
+    with _diffusers() as diffusers:
+        classes = diffusers.loaders.single_file_model.SINGLE_FILE_LOADABLE_CLASSES
+        convert = classes.get(str(config.get("_class_name")), {}).get("checkpoint_mapping_fn")
+        return _follow(partial(convert, config=config), {name: shape}) if convert else {}
 
 
 def lora_targets(keys: Mapping[str, int], config: Json) -> dict[str, RowsOf]:
@@ -94,9 +103,7 @@ def lora_targets(keys: Mapping[str, int], config: Json) -> dict[str, RowsOf]:
             loader = diffusers.loaders.StableDiffusionXLLoraLoaderMixin
             converted = loader.lora_state_dict(probes, unet_config=SimpleNamespace(**config))[0]
         else:
-            family = kind.partition("Transformer")[0]
-            loader = getattr(diffusers.loaders, f"{family}LoraLoaderMixin", None)
-            converted = (loader or getattr(diffusers, f"{family}Pipeline")).lora_state_dict(probes)
+            converted = _lora_loader(diffusers, kind).lora_state_dict(probes)
         if not any(".lora_B." in key for key in converted):
             converted = diffusers.utils.convert_unet_state_dict_to_peft(converted)
         ups = {key.removesuffix(".lora_B.weight"): up for key, up in converted.items() if key.endswith("lora_B.weight")}
@@ -104,12 +111,21 @@ def lora_targets(keys: Mapping[str, int], config: Json) -> dict[str, RowsOf]:
     return {}
 
 
+def _lora_loader(diffusers: Any, kind: str) -> Any:
+    """The loader of the longest family name that a class starts with, as LTX2 for LTX2Video; or else its pipeline."""
+    family = kind.partition("Transformer")[0]
+    family = _LOADS_AS.get(family, family)
+    starts = (f"{family[:length]}LoraLoaderMixin" for length in range(len(family), 0, -1))
+    name = next((name for name in starts if hasattr(diffusers.loaders, name)), None)
+    return getattr(diffusers.loaders, name) if name else getattr(diffusers, f"{family}Pipeline")
+
+
 @contextmanager
 def _diffusers() -> Iterator[Any]:
     """Its converters log advice about files that the user did not give them."""
     try:
         import diffusers
-        import diffusers.loaders
+        import diffusers.loaders.single_file_model
     except ImportError:
         raise RegraftError(
             "This needs the map between a model's original names and those of diffusers, which diffusers has. "
@@ -124,11 +140,11 @@ def _diffusers() -> Iterator[Any]:
         diffusers.utils.logging.set_verbosity(verbosity)
 
 
-def _follow(convert: _Converter, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, RowsOf]:
+def _follow(convert: _Converter, shapes: Mapping[str, tuple[int, ...]], prefix: str = "") -> dict[str, RowsOf]:
     names = [name for name, shape in shapes.items() if shape]
-    probes = {IN_BUNDLE + name: _probe(place, shapes[name]) for place, name in enumerate(names)}
+    probes = {prefix + name: _probe(place, shapes[name]) for place, name in enumerate(names)}
     with suppress(Exception):  # As in `lora_targets`.
-        traced = {key.removeprefix(IN_BUNDLE): _traced(tensor, names) for key, tensor in convert(probes).items()}
+        traced = {key.removeprefix(prefix): _traced(tensor, names) for key, tensor in convert(probes).items()}
         return {key: rows for key, rows in traced.items() if rows}
     return {}
 
