@@ -14,6 +14,7 @@ from regraft.calibration.task import Task
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.decision import is_decision_model, shard_size_for
 from regraft.data.tables import Row
+from regraft.engine.rounding import for_saving
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.formats.receipt import Entry
@@ -34,7 +35,8 @@ class Calibrated:
 def calibrate_model(
     work: Workspace, model: Model, rows: list[Row], options: TemperatureOptions, shard_size: int
 ) -> CalibrateResult:
-    checkpoint = work.load(model)
+    checkpoint = for_saving(work.runner, work.load(model))
+    work.notes += checkpoint.notes
     task = task_for(work, checkpoint, rows, options)
     output, fitted = checkpoint, task.counts
     if not work.dry_run:

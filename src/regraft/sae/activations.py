@@ -112,6 +112,7 @@ class HookedModelLoader:
     label: str
     tensors: tuple[tuple[str, Value], ...]
     files: tuple[tuple[str, Path | bytes], ...]
+    dtype: str
     trust_remote_code: bool
     sae_label: str
     layout: SaeLayout
@@ -121,21 +122,20 @@ class HookedModelLoader:
     def of(cls, work: Workspace, model: Checkpoint, sae: SaeFiles) -> "HookedModelLoader":
         files = tuple((name, file.absolute() if isinstance(file, Path) else file) for name, file in model.files.items())
         trusted = work.classes.trust_remote_code  # A Ray worker has to be told.
-        return cls(model.label, tuple(model.tensors.items()), files, trusted, sae.label, sae.layout)
+        specs = [value.spec for value in model.tensors.values()]
+        # In 16 bits, a small adapter's change would be rounded away.
+        in_fp32 = model.unrounded or sum(spec.numel for spec in specs) <= _FP32_UP_TO
+        dtype = "float32" if in_fp32 else main_dtype(specs)
+        return cls(model.label, tuple(model.tensors.items()), files, dtype, trusted, sae.label, sae.layout)
 
     def worker_bytes(self, work: Workspace) -> int:
         """The memory in which a Ray worker holds the hooked model whole."""
-        weights = sum(value.spec.as_dtype(self._dtype).nbytes for _, value in self.tensors)
+        weights = sum(value.spec.as_dtype(self.dtype).nbytes for _, value in self.tensors)
         return streaming_bytes(work.runner, work.classes, self._checkpoint, tokens=0) + weights + self._sae_bytes
 
     @property
     def _sae_bytes(self) -> int:
         return 4 * self.layout.features * self.layout.width
-
-    @property
-    def _dtype(self) -> str:
-        specs = [value.spec for _, value in self.tensors]
-        return "float32" if sum(spec.numel for spec in specs) <= _FP32_UP_TO else main_dtype(specs)
 
     @property
     def _checkpoint(self) -> Checkpoint:
@@ -162,7 +162,7 @@ class HookedModelLoader:
     def _build(self, work: Workspace, beside: int = 0) -> HookedModel:
         runner, checkpoint = work.runner, self._checkpoint
         (model,) = open_running(
-            runner, work.classes, [checkpoint], tokens=WAVE_TOKENS, beside=beside + self._sae_bytes, dtype=self._dtype
+            runner, work.classes, [checkpoint], tokens=WAVE_TOKENS, beside=beside + self._sae_bytes, dtype=self.dtype
         )
         tokenizer = model.encoder.tokenizer
         tap = model.tap(find_place(model.architecture.model, self.layout.site or Site(), self.label))

@@ -10,6 +10,7 @@ from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import vocab_size, with_dtype
 from regraft.data.text import TextFile
 from regraft.data.token_lists import Listed
+from regraft.engine.rounding import for_saving
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json, dump_json
@@ -97,7 +98,11 @@ def transplant_tokenizer(
     text: TextFile | None,
     options: TransplantOptions,
 ) -> TransplantResult:
-    plan = plan_transplant(work, work.load(base), donor, mapping, text, options)
+    original = work.load(base)
+    if original.unrounded:
+        original = for_saving(work.runner, original, options.dtype)
+        work.notes += original.notes
+    plan = plan_transplant(work, original, donor, mapping, text, options)
     rows, label = plan.rows, work.target.label
     shard_size = decision.shard_size_for(plan.original, options.shard_size)
     outline = plan.output(label, {})
