@@ -24,7 +24,7 @@ USER, SECRET = "alice smith", "zyzzyva"
 TOKEN = "hf_" + "Q" * 34
 OTHER_FILES = (
     *("hf_token.txt", "private/account.json", "private/config.json", "train.json", "run.sh", ".env"),
-    *("train.py", "wandb_config.json", "patients.pkl", "license_key.txt"),
+    *("train.py", "wandb_config.json", "patients.pkl", "license_key.txt", "params.json"),
 )
 
 
@@ -219,6 +219,13 @@ class TestRepeating:
             model.rename(tmp_path / model.name)
         regraft.merge(out / "regraft.json", tmp_path / "again")
         tiny.assert_same_bits(tmp_path / "again", out)
+
+    def test_a_folder_called_base_is_not_taken_for_the_base(self, home, out, tmp_path):
+        entries = [{"model": home / f"{name}/final", "parameters": {"weight": 1}} for name in ("one", "two")]
+        regraft.merge({"merge_method": "linear", "models": entries, "tokenizer_source": home / "base"}, out)
+        regraft.merge(out / "regraft.json", tmp_path / "again")
+        first, second = (read_receipt(folder, "") for folder in (out, tmp_path / "again"))
+        assert [one.source for one in second.inputs[:-1]] == [one.source for one in first.inputs]
 
     def test_a_state_folder_that_cannot_be_written_costs_no_output(self, models, out, monkeypatch):
         monkeypatch.setenv("XDG_STATE_HOME", str(models[0] / "config.json"))

@@ -44,6 +44,12 @@ def test_what_the_models_own_files_name(tmp_path):
     assert chosen(tmp_path, taken | left) == taken.keys()
 
 
+def test_an_adapters_settings_are_those_in_its_receipt(tmp_path):
+    listed = dict.fromkeys(("whitening/mean.npy", "wandb_config.json", "hf_token.txt"), "")
+    files = {"regraft_adapter.json": {}, "regraft.json": {"files": listed}, "other.npy": ""} | listed
+    assert chosen(tmp_path, files) == {"regraft_adapter.json", "whitening/mean.npy"}
+
+
 def test_a_pipelines_folders_and_code(tmp_path):
     taken = {"model_index.json": {"unet": ["my_unet", "MyUNet"], "noiser": ["diffusers", "DDPMScheduler"]}}
     taken |= dict.fromkeys(("unet/my_unet.py", "noiser/scheduler_config.json", "tokenizer_2/vocab.json"), "")

@@ -314,3 +314,8 @@ def test_a_recipe_stays_text_in_the_card(folder, out):
 def test_a_setting_of_another_method_is_refused(base, tuned, out):
     with pytest.raises(RegraftError, match=r"linear has no density\. .* --method that has: .*ties"):
         regraft.merge([base, tuned], out, parameters={"density": 0.5})
+
+
+def test_a_lone_model_with_an_adapter_is_no_recipe(base, adapter, out):
+    regraft.merge(f"{base}+{adapter}", out)
+    tiny.assert_same_outputs(tiny.load(out), tiny.in_peft(tiny.load(base), adapter))

@@ -27,10 +27,10 @@ _CONFIGS = (
 _LOADED = (
     *(*_CONFIGS, *sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, sidefiles.CALIBRATION, SIDECAR),
     *("model_head.pkl", "spk_dict.pt"),
-    # These are the vocabularies of transformers' rarer tokenizers, and what Mistral's own library reads.
+    # These are the vocabularies of transformers' rarer tokenizers, and of Mistral's.
     *("bpe.codes", "byte_maps.json", "dict.txt", "emoji.json", "entity_vocab.json", "normalizer.json"),
     *("prophetnet.tokenizer", "target_vocab.json", "word_pronunciation.json", "word_shape.json", "alphabet.json"),
-    *("tokenizer.model.v*", "params.json"),
+    "tokenizer.model.v*",
 )
 _LOADED_IN_FOLDERS = (
     *sidefiles.CHAT_TEMPLATE,
@@ -45,7 +45,7 @@ _LICENCE = re.compile(
 _DOCUMENT = re.compile(r"[^.]*|.*\.(txt|md|rst|pdf|html|mit|apache|bsd|model|code|\d+)", re.IGNORECASE)
 _NOT_OF_THE_MODEL = re.compile(
     r"(^|[-_./ ])(token|keys?|secrets?|credentials?|passwords?|account"
-    r"|train(ing)?|valid(ation)?|val|eval|test|dev|data(sets?)?|logs?|output)([-_./ ]|$)",
+    r"|train(ing)?|valid(ation)?|val|eval|test|dev|data(sets?)?|logs?|output|wandb|run|args)([-_./ ]|$)",
     re.IGNORECASE,
 )
 _NAMES_A_CLASS = ("auto_map", "custom_pipelines", "type")
@@ -69,9 +69,11 @@ def choose(
     if _PIPELINE in candidates:
         parts = {*parts, *(key for key, _ in _fields(_json_in(get(_PIPELINE))))}
     chosen = {name for name in candidates if is_loaded(name, parts) or is_licence(name)}
+    if any(str(path).startswith("consolidated") for path in weights):
+        chosen |= candidates & {"params.json"}  # It is the config in Mistral's own layout, and elsewhere a trainer's.
     if SIDECAR in chosen and RECEIPT in candidates:  # What named an adapter's settings has stayed with the fine-tune.
         carried = (key for key, _ in _fields(_json_in(get(RECEIPT)), "files"))
-        chosen |= {name for name in carried if name in candidates and _is_setting(name)}
+        chosen |= {name for name in carried if _is_setting(name)} & candidates
     unread = sorted(chosen)
     while unread:
         more = (named_by([unread.pop()], get) & candidates) - chosen
@@ -104,7 +106,8 @@ def is_licence(name: str) -> bool:
 
 
 def _is_setting(name: str) -> bool:
-    return sidefiles.matches(PurePosixPath(name).name, ("*config*.json", *sidefiles.OPAQUE))
+    is_named_so = sidefiles.matches(PurePosixPath(name).name, ("*config*.json", *sidefiles.OPAQUE))
+    return is_named_so and not _NOT_OF_THE_MODEL.search(name)
 
 
 def _paths_in(name: str, file: Path) -> Iterator[str]:

@@ -14,8 +14,8 @@ from regraft.formats.jsonfiles import Json
 _IN_HUB_CACHE = re.compile(r"(.*/)?models--(?P<repo>[^/]+)(/snapshots/(?P<commit>[^/]+)(/(?P<inside>.+))?)?")
 _STARTS, _ENDS = r"(?<![\w./\\<>~-])", r"(?![\w-]|\.\w)"
 _PART = r"""[^\s/\\'"`,;:+<>|()\[\]{}]*[^\s/\\'"`,;:+<>|()\[\]{}.]"""
-# A folder's name may have a space, as a user's often does. Links and routes such as /v1/models are no files.
 _START_OF_PATH = r"(~\w*)?/+|[A-Za-z]:[/\\]+|\\\\(?=[\w.-]{2,}\\)"
+# A folder's name may have a space, as a user's often does. Links and routes such as /v1/models are no files.
 _NOT_A_FILE = r"""(?<!\]\()(?<!href=")(?<!:(?=//))(?!/(v\d+|api)/)"""
 _IN_PROSE = re.compile(rf"{_STARTS}{_NOT_A_FILE}({_START_OF_PATH})({_PART}( {_PART})?[/\\]+)+{_PART}")
 # A label such as /m/09x0r or a token such as /no_think only looks like a path.
@@ -75,7 +75,7 @@ class PublicNames:
 
     def in_text(self, text: str) -> str:
         """Only the command's own paths are replaced, since a recipe's chat template may speak of others."""
-        return self._known.sub(lambda match: self._names[match[0]], text) if "/" in text or "\\" in text else text
+        return self._known.sub(lambda match: self._names[match[0]], text)
 
     def in_prose(self, text: str) -> str:
         """Any other local path is cut to its last part."""
@@ -83,10 +83,10 @@ class PublicNames:
 
     def in_json(self, data: Any, *, is_prose: bool = False) -> Any:
         if isinstance(data, dict):
-            return {self.in_text(key): self.in_json(part, is_prose=key in _MESSAGES) for key, part in data.items()}
+            return {self.in_json(key): self.in_json(part, is_prose=key in _MESSAGES) for key, part in data.items()}
         if isinstance(data, list):
             return [self.in_json(part, is_prose=is_prose) for part in data]
-        if not isinstance(data, str):
+        if not (isinstance(data, str) and ("/" in data or "\\" in data)):
             return data
         return self.in_prose(data) if is_prose or _IN_PROSE.match(data) else self.in_text(data)
 

@@ -36,7 +36,7 @@ class ModelNames:
 
     def existing(self, path: str) -> str | None:
         """Find a file or a folder that the recipe names."""
-        places = self.request.places_for(path)
+        places = self.request.places_for(path) if path else ()
         found = next((place for place in places if os.path.exists(os.path.expanduser(place))), None)  # noqa: PTH110, PTH111
         if found:
             self.work.add_path(found, typed=path)

@@ -12,6 +12,7 @@ from regraft.checkpoint import sidefiles
 from regraft.checkpoint.locations import split_stack
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, validated
+from regraft.formats.local_paths import short_name
 from regraft.formats.receipt import RECEIPT, Receipt, parse_receipt, read_receipt
 from regraft.formats.whereabouts import Whereabouts, recall
 from regraft.merging.fit.request import FitOptions
@@ -60,7 +61,7 @@ class MergeRequest:
     @property
     def text(self) -> str:
         """It is the recipe as an output shows it, without the user's comments and prompts."""
-        return dump_documents(_without(_plain(self.written), _PROMPTS))
+        return _as_yaml(_without(_plain(self.written), _PROMPTS))
 
     @property
     def texts(self) -> list[str]:
@@ -89,7 +90,7 @@ class MergeRequest:
     def text_with(self, data: Json) -> str:
         """Write the recipe as YAML, with this in place of `data`."""
         documents = [data if document is self.data else _plain(document) for document in self.documents]
-        return dump_documents(documents)
+        return _as_yaml(_plain(documents))
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -245,6 +246,15 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _as_yaml(documents: list[Any]) -> str:
+    """As a tokenizer's source, a path that gets shortened to `base` would turn into the word for the base model."""
+    for top in (data for data in documents if isinstance(data, dict)):
+        for parent, key in ((top, "tokenizer_source"), (top.get("tokenizer"), "source")):
+            if isinstance(parent, dict) and parent.get(key) != "base" and short_name(str(parent.get(key))) == "base":
+                parent[key] = {"model": parent[key]}
+    return dump_documents(documents)
 
 
 def _without(value: Any, keys: Mapping[str, tuple[str, ...]]) -> Any:
