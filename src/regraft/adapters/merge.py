@@ -25,6 +25,7 @@ from regraft.formats.receipt import Entry
 from regraft.formats.sidecar import Patch
 from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
+from regraft.models.tokenizer_steps import with_lost_steps
 from regraft.models.view import ModelView, holding_ties, own_view, view_of
 from regraft.tensors.derived import cast
 from regraft.tensors.names import is_in_component, owner_of, split_component, without_wrappers
@@ -167,13 +168,15 @@ class _Application:
         self._store_by_key()
         trained_on = self._trained_on()
         unrounded = {} if patch else self._widen(trained_on)
+        laid_over = sidefiles.overlay(self.base.files, adapter.files, adapter.label)
+        files, notes = with_lost_steps(self.classes.tokenizer, self.base.files, laid_over, adapter.label)
 
         checkpoint = Checkpoint(
             label=f"{self.base.label}+{adapter.label}",
             tensors=self.tensors,
-            files=sidefiles.overlay(self.base.files, adapter.files, adapter.label),
+            files=files,
             sources=self.base.sources + adapter.checkpoint.sources,
-            notes=tuple(self.notes),
+            notes=(*self.notes, *notes),
             warnings=(*self.base.warnings, *adapter.checkpoint.warnings, *warnings),
             unrounded=unrounded,
         ).with_config(config)

@@ -14,6 +14,10 @@ from regraft.checks.results import FieldChange, SideChanges
 from regraft.formats.jsonfiles import Json
 from regraft.models import configs, tokenizers
 from regraft.models.classes import Classes
+from regraft.models.tokenizer_steps import steps_of
+from regraft.models.vocabulary import BACKEND_FILE
+
+_RULES = {"model": "model or other merges", "pre_tokenizer": "pre-tokenizer", "post_processor": "post-processor"}
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,13 @@ def _tokenizer_changes(classes: Classes, base: SideFiles, tuned: SideFiles) -> I
     for what, which in tokens.items():
         if which:
             yield f"{wording.count(len(which), 'token')} {what} ({wording.listing(map(repr, which), 3)})"
-    if old.pop("rules") != new.pop("rules"):
-        yield "its merges, or its steps before and after them, differ"
+    old_rules, new_rules = old.pop("rules"), new.pop("rules")
+    if parts := [part for part in old_rules | new_rules if old_rules.get(part) != new_rules.get(part)]:
+        yield f"another {wording.listing(_RULES.get(part, part) for part in parts)}"
+    elif all(BACKEND_FILE in files for files in (base, tuned)):
+        steps = [steps_of(files, "a model") for files in (base, tuned)]
+        if steps[0] != steps[1]:
+            before, after = (", ".join(str(step.get("type")) for step in side) or "none" for side in steps)
+            yield f"the steps in {BACKEND_FILE}, which transformers ignores and other programs read: {before} → {after}"
     for change in _field_changes(old, new):
         yield f"{change.field} {change.base!r} → {change.tuned!r}"

@@ -14,13 +14,20 @@ from regraft.merging.alignment.configs import config_changes, inherit_config
 from regraft.merging.alignment.labels import align_labels
 from regraft.merging.alignment.lineage import Lineage
 from regraft.merging.alignment.names import align_names
-from regraft.merging.alignment.prompting import choose_giver, inherit_prompting, prompting_lost, with_recipe_template
+from regraft.merging.alignment.prompting import (
+    choose_giver,
+    inherit_prompting,
+    prompting_lost,
+    vocabulary_of,
+    with_recipe_template,
+)
 from regraft.merging.alignment.side_files import compare_settings, inherit_settings, left_out_folders, shown_changes
 from regraft.merging.alignment.tokens import align_tokens, with_tokens_of
 from regraft.merging.parents import Parents
 from regraft.merging.recipes.problems import RecipeProblems
 from regraft.merging.recipes.recipe import Recipe
 from regraft.models.roles import DRAFT, draft_tensors
+from regraft.models.tokenizer_steps import with_lost_steps
 from regraft.tensors.names import depths_of, layers_of
 from regraft.workspace import Workspace
 
@@ -97,6 +104,10 @@ def align(work: Workspace, parents: Parents, recipe: Recipe, problems: RecipePro
     tuned = () if source or parents.files_from else lineage.tuned
     models = align_tokens(work, models, lead, merged, parents.base, recipe.tokenizer, giver, tuned)
     output, conflicts = models[lead], replace(problems, refusals=[])
+    for original in dict.fromkeys((giver, lead)):  # A fine-tune's tokenizer, or a union, was saved by transformers.
+        files, notes = with_lost_steps(vocabulary_of(work, output).load, given[original].files, output.files, giver)
+        output = replace(output, files=files)
+        work.notes += notes
     if recipe.chat_template:
         output = with_recipe_template(work, output, recipe.chat_template, [given[name] for name in merged])
     if parents.files_from:
