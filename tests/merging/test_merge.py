@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -14,9 +15,11 @@ import regraft
 from regraft import RegraftError
 from regraft.engine.digests import digest_of
 from regraft.merging.layout.layer_fields import Reordering
+from regraft.merging.merge import publish_merge
 from regraft.merging.merged import FusedTaskVectors
 from regraft.merging.merger import open_merger
 from regraft.merging.recipes.request import MergeOptions, MergeRequest
+from regraft.tensors.derived import Resident
 from regraft.tensors.reader import Reader
 from regraft.workspace import Workspace
 from support import tiny
@@ -285,6 +288,23 @@ class TestSlices:
         by_hand.config.num_hidden_layers, by_hand.config.layer_types = 4, [kinds[at] for at in (0, 1, 1, 2)]
         expected = by_hand(**tiny.IDS, use_cache=False).logits
         torch.testing.assert_close(tiny.outputs(tiny.load(out)), expected)
+
+    def test_the_account_of_dropped_layers_survives_a_fit(self, make, out):
+        a, name = make("a", num_hidden_layers=3), "model.layers.1.mlp.up_proj.weight"
+        request = MergeRequest.of_data({"merge_method": "passthrough", "slices": stacked(a, [0, 1], [2, 3])})
+        with Workspace("merge", {}) as work:
+            merger = open_merger(work, request, MergeOptions())
+            work.set_output(out)
+            result = publish_merge(work, merger, merger.merge().with_fitted({name: Resident.of(tiny.noise(48, 32))}))
+        assert Counter(plan.action for plan in result.tensors) == {"copied": 20, "fitted": 1}
+        assert sorted(result.dropped) == sorted(f"model.layers.1.{rest}" for rest in layer(a, 1))
+        entries = {
+            one["action"]: one["reason"]
+            for one in tiny.read_json(out / "regraft.json")["account"]
+            if one["tensor"] == name
+        }
+        assert "comes from model.layers.2.mlp" in entries["fitted"]
+        assert "another layer" in entries["dropped"]
 
     def test_a_list_of_layer_numbers_follows(self, make, out):
         a = make("a", "qwen2-moe", num_hidden_layers=3, mlp_only_layers=[0])

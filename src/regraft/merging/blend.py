@@ -43,6 +43,8 @@ class MergedModel:
     """It has the input tensors behind the account's entries, as `Workspace.publish` takes them."""
     origins: Mapping[str, tuple[Value, ...]]
     """For each tensor, the weights that it is an update to: the base's, or else those of each model."""
+    dtype_notes: tuple[str, ...]
+    """Those of the checkpoint's notes that are about the output's dtypes."""
 
     @property
     def dtype(self) -> str:
@@ -56,7 +58,23 @@ class MergedModel:
             if isinstance(value, merged.Merged) and value.spec.itemsize < 4:
                 tensors[name] = replace(value, spec=value.spec.as_dtype("float32"))
                 unrounded[name] = Unrounded(value.spec.dtype, self.origins.get(name, ()))
-        return replace(self.checkpoint, tensors=tensors, unrounded=unrounded)
+        notes = tuple(note for note in self.checkpoint.notes if note not in self.dtype_notes)
+        return replace(self.checkpoint, tensors=tensors, unrounded=unrounded, notes=notes)
+
+    def with_fitted(self, fitted: Mapping[str, Value]) -> "MergedModel":
+        """The merge with these tensors in place of its own, and with plans and an account that say so."""
+        plans = [plan.model_copy(update={"action": "fitted"}) if plan.name in fitted else plan for plan in self.plans]
+        # After slices, a dropped tensor of an input may have the name of one in the output.
+        account = [
+            entry.model_copy(update={"action": "fitted"})
+            if entry.tensor in fitted and entry.action != "dropped"
+            else entry
+            for entry in self.account
+        ]
+        checkpoint = replace(self.checkpoint, tensors={**self.checkpoint.tensors, **fitted})
+        return replace(
+            self, checkpoint=checkpoint, plans=plans, account=account, named=[*self.named, self.checkpoint.tensors]
+        )
 
 
 class _Planned(NamedTuple):
@@ -91,11 +109,11 @@ def blend(
         work.use_torch_for(output.tensors.values())
     else:
         work.use_torch()
-    notes = (*picker.notes, *planner.notes(output_dtype))
-    output = replace(output, notes=notes, warnings=tuple(problems.warnings))
+    dtype_notes = tuple(planner.notes(output_dtype))
+    output = replace(output, notes=(*picker.notes, *dtype_notes), warnings=tuple(problems.warnings))
     account = _account(recipe, aligned, layout, plans)
     named = _behind_entries(aligned, layout)
-    return MergedModel(recipe, output, plans, list(planner.spared), account, named, planner.origins)
+    return MergedModel(recipe, output, plans, list(planner.spared), account, named, planner.origins, dtype_notes)
 
 
 @dataclass(frozen=True)
@@ -256,12 +274,22 @@ def _unequal(work: Workspace, buffers: list[tuple[str, list[Value]]]) -> list[st
 def _account(recipe: Recipe, aligned: Aligned, layout: MergeLayout, plans: list[TensorPlan]) -> list[Entry]:
     read = {*(name for output in layout.outputs for name in output.names), *layout.unclaimed}
     held = dict.fromkeys(name for model in recipe.merged for name in aligned.models[model].tensors)
-    reason = "The recipe takes it from no model."
+    outputs = {plan.name for plan in plans}
+
+    def why_dropped(name: str) -> str:
+        other = " The output's tensor of this name comes from another layer." if name in outputs else ""
+        return f"The recipe takes it from no model.{other}"
+
     return [
-        *(Entry.compact(tensor=plan.name, action=plan.action, reason=plan.reason) for plan in plans),
+        *(Entry.compact(tensor=plan.name, action=plan.action, reason=_reason_for(plan)) for plan in plans),
         *aligned.dropped,
-        *(Entry(tensor=name, action="dropped", reason=reason) for name in held if name not in read),
+        *(Entry(tensor=name, action="dropped", reason=why_dropped(name)) for name in held if name not in read),
     ]
+
+
+def _reason_for(plan: TensorPlan) -> str | None:
+    moved = dict.fromkeys(source.tensor for source in plan.sources if source.tensor != plan.name)
+    return " ".join(filter(None, [plan.reason, f"It comes from {' and '.join(moved)}."])) if moved else plan.reason
 
 
 def _behind_entries(aligned: Aligned, layout: MergeLayout) -> list[Mapping[str, Value]]:

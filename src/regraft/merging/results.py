@@ -16,7 +16,8 @@ class TensorSource(Record):
 
 class TensorPlan(Record):
     name: str
-    action: Literal["merged", "copied"]
+    action: Literal["merged", "copied", "fitted"]
+    """A fitted tensor started from its sources, and was then changed on text."""
     dtype: str
     shape: tuple[int, ...]
     sources: list[TensorSource]

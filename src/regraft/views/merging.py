@@ -40,7 +40,8 @@ def _next_steps(result: MergeResult) -> list[NextStep]:
 
 
 def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str | None]]:
-    merged, copied = ([plan.name for plan in result.tensors if plan.action == kind] for kind in ("merged", "copied"))
+    kinds = ("merged", "copied", "fitted")
+    merged, copied, fitted = ([plan.name for plan in result.tensors if plan.action == kind] for kind in kinds)
     labels = {model: f"{model} (the base)" if model == result.base else model for model in result.models}
     models = "\n".join(f"{marks.get(model, '')} {label}".lstrip() for model, label in labels.items())
     lost = result.lost_to_rounding
@@ -48,6 +49,7 @@ def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str 
         *(skill_facts(result.fit) if result.fit and result.fit.texts else [("models", models)]),
         ("merged", f"{wording.count(len(merged), 'tensor')}, by {result.method}" if merged else None),
         ("fit", fit_summary(result.fit) if result.fit else None),
+        ("fitted", wording.count(len(fitted), "tensor") if fitted else None),
         ("rounding", f"puts the change off by about {wording.percent(lost)}" if lost else None),
         ("copied", names(copied)),
         ("dropped", names(result.dropped)),
