@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers as tf
 import yaml
 
 import regraft
@@ -62,7 +63,7 @@ def test_identical_experts_give_the_dense_logits(dense, settings, class_name, tm
     assert regraft.verify(out).ok
 
 
-def test_each_expert_is_its_models_mlp_and_the_dropped_share_is_said(llamas, out, adapter):
+def test_each_expert_is_its_models_mlp_and_the_rest_is_their_mean(llamas, out, adapter):
     models = [*llamas.parents, f"{llamas.base}+{adapter}"]
     result = regraft.moe(recipe(llamas.base, *models), out)
     mixture, base = tiny.load(out), tiny.tensors_in(llamas.base)
@@ -75,8 +76,44 @@ def test_each_expert_is_its_models_mlp_and_the_dropped_share_is_said(llamas, out
         outside = sum(change for name, change in changes.items() if ".mlp." not in name) / sum(changes.values())
         assert result.experts[number].outside_mlps == pytest.approx(float(outside))
     assert result.experts[2].outside_mlps == 1
-    assert said(result.warnings, "dropped", "100% for", "`text`")
-    assert all(torch.equal(tensor, base[name]) for name, tensor in tiny.tensors_in(out).items() if name in base)
+    regraft.merge(models, out / "mean")
+    mean = tiny.tensors_in(out / "mean")
+    assert all(torch.equal(tensor, mean[name]) for name, tensor in tiny.tensors_in(out).items() if name in base)
+
+
+def test_loras_on_attention_are_merged_in(llamas, adapter, tmp_path, out):
+    small = tiny.save(tiny.with_lora(tiny.build(), seed=5, target_modules=["q_proj", "v_proj"]), tmp_path / "other")
+    base = tiny.save(tiny.tokenizer(), tiny.save(tiny.build().bfloat16(), tmp_path / "narrow"))
+    for lora in (adapter, small):
+        tiny.edit_json(lora / "adapter_config.json", lora_alpha=0.004)
+    pairs = zip((adapter, small), PROMPTS, strict=True)
+    experts = [{"source_model": f"{base}+{lora}", "positive_prompts": prompts} for lora, prompts in pairs]
+    result = regraft.moe(recipe(base, *experts, gate_mode="hidden"), out)
+    assert (result.dtype, said(result.warnings, "nothing to choose")) == ("float32", True)
+    name, dense = "model.layers.0.self_attn.q_proj.weight", tiny.tensors_in(base)
+    changes = [tiny.in_peft(tiny.load(base), lora).merge_and_unload().state_dict()[name] for lora in (adapter, small)]
+    expected = sum(changes) / 2 - dense[name]
+    assert (tiny.tensors_in(out)[name] - dense[name] - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_the_experts_give_the_template_and_stop_tokens(base, tmp_path, out):
+    tiny.save(tiny.tokenizer(), base)
+    chats = [tiny.save(tiny.build(eos_token_id=stop).half(), tmp_path / f"w{stop}") for stop in (5, 6)]
+    for chat in chats:
+        tiny.save(tiny.tokenizer(eos_token=chat.name, chat_template=chat.name), chat)
+    for options, expected in (({}, ("w5", [5, 6])), ({"files_from": chats[1]}, ("w6", 6))):
+        assert regraft.moe(recipe(base, *chats), out, overwrite=True, **options).dtype == "float32"
+        found = tf.AutoTokenizer.from_pretrained(out).chat_template, tiny.load(out).generation_config.eos_token_id
+        assert found == expected
+
+
+def test_a_qwen_that_is_to_be_trained_starts_near_the_dense_model(tmp_path, out):
+    base = tiny.save(tiny.build(**QWEN2), tmp_path / "base")
+    regraft.moe(recipe(base, *[base] * 4, gate_mode="uniform_random"), out)
+    ours, dense = (tiny.load(folder).model.layers[0].mlp for folder in (out, base))
+    states = tiny.noise(1, 50, 32)
+    assert ours.gate.weight.abs().max() < 32**-0.5
+    assert 1 < ours(states).norm() / dense(states).norm() < 1.5
 
 
 @pytest.mark.parametrize("mode", ["hidden", "hidden_avg", "cheap_embed"])
@@ -103,7 +140,7 @@ def test_a_shared_expert_is_added(llamas, out, prompts):
     ours, base, other = (tiny.load(folder).model.layers[1].mlp for folder in (out, llamas.base, llamas.parents[1]))
     states = tiny.noise(1, 5, 32)
     gate = ours.shared_expert_gate(states).sigmoid() if prompts else 1
-    assert ours.shared_expert_gate.weight.norm().item() == pytest.approx(1 if prompts else 0)
+    assert ours.shared_expert_gate.weight.norm().item() == pytest.approx(1 if prompts else 0, abs=1e-5)
     torch.testing.assert_close(ours(states), base(states) + gate * 0.25 * other(states))
 
 
@@ -191,9 +228,9 @@ def test_mistakes_are_named(llamas, out, monkeypatch, tmp_path, old, new, messag
     [
         ({"family": "gemma3"}, {"family": "gemma3"}, "is a gemma3_text, and transformers has no mixture"),
         ({"mlp_bias": True}, {"mlp_bias": True}, r"no place for .*mlp\.gate_proj\.bias"),
-        ({}, {"intermediate_size": 24}, "of the base's shape"),
-        ({}, {"num_hidden_layers": 3}, "more layers than the base"),
-        (QWEN3 | WINDOW | {"max_window_layers": 1}, QWEN3, "sliding window"),
+        ({}, {"intermediate_size": 24}, "other shapes"),
+        ({}, {"num_hidden_layers": 3}, r"lacks tensors .*layers\.2"),
+        (*[QWEN3 | WINDOW | {"max_window_layers": 1}] * 2, "sliding window"),
     ],
 )
 def test_models_that_do_not_fit_are_refused(of_base, of_expert, message, tmp_path, out):

@@ -207,3 +207,32 @@ def test_a_real_model_tokenises_alike_answers_and_stops(published, tmp_path, out
     answer = llama("completion", "-m", file, "-p", "What is the capital of France?", *chatting)
     assert "Paris" in answer
     assert "[end of text]" in answer
+
+
+@pytest.mark.parametrize(
+    ("dense", "experts", "settings"),
+    [
+        ("qwen2", 2, {}),
+        ("qwen2", 3, {"experts_per_token": 1}),
+        ("qwen2", 4, {"gate_mode": "random"}),
+        ("qwen2", 4, {"gate_mode": "uniform_random"}),
+        ("qwen2", 3, {"shared_experts": [{"residual_scale": 0.3}]}),
+        ("qwen3", 3, {}),
+        ("llama3", 3, {}),
+    ],
+)
+def test_a_mixture_computes_the_same_there(dense, experts, settings, published, tmp_path, out):
+    folders = []
+    for seed in range(experts + 1):
+        model = tiny.disturb(ggufs.build(dense, 49152, tie_word_embeddings=True), "mlp", size=0.1, seed=seed)
+        folders.append(tiny.save(model, tmp_path / str(seed)))
+    for path in published(INSTRUCT).glob("tokenizer*.json"):
+        shutil.copy(path, folders[0])
+    entries = [
+        {"source_model": one, "positive_prompts": [word]}
+        for one, word in zip(folders[1:], PROMPT.split(), strict=False)
+    ]
+    shared = [entry | {"source_model": folders[0]} for entry in settings.get("shared_experts", ())]
+    regraft.moe({"base_model": folders[0], "experts": entries, **settings, "shared_experts": shared}, out)
+    convert(out)
+    assert_llama_cpp_computes(tiny.load(out), out.with_suffix(".gguf"), tmp_path)

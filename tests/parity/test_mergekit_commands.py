@@ -101,7 +101,11 @@ def test_the_same_mixture(folder, name, out):
     ours, theirs = tiny.load(out), tiny.load(folder / f"peer {name}")
     assert type(ours) is type(theirs)
     assert ours.config.num_experts_per_tok == theirs.config.num_experts_per_tok
+    experts = [tiny.load(folder / f"{MIXTURES[name][0]}{seed}").state_dict() for seed in (1, 2)]
     for key, tensor in theirs.state_dict().items():
+        if key in experts[0]:  # The peer drops the experts' changes to these.
+            torch.testing.assert_close(ours.state_dict()[key], (experts[0][key] + experts[1][key]) / 2)
+            continue
         # The peer runs the prompts in bf16.
         tolerance = 0.01 if key.endswith("gate.weight") else 0
         torch.testing.assert_close(

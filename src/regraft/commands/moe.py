@@ -1,5 +1,6 @@
 """`regraft moe`."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any
@@ -39,9 +40,17 @@ def moe(
     output: Output,
     *,
     max_tokens: Annotated[int, Option("N", "About how much of each expert's text to use.")] = DEFAULT_TOKENS,
+    files_from: Annotated[
+        PathLike | None,
+        Option("MODEL", "Gives the config, tokenizer and other files; by default they have what the experts changed."),
+    ] = None,
     lenient: Annotated[bool, Switch("Only warn of unknown keys.")] = False,
     dtype: Annotated[
-        str | None, Option("fp32|fp16|bf16", "That of the output; by default the recipe's or the base's.")
+        str | None,
+        Option(
+            "fp32|fp16|bf16",
+            "That of the output; by default the recipe's or the base's, or fp32 if that loses a change.",
+        ),
     ] = None,
     shard_size: ShardSize = DEFAULT_SHARD_SIZE,
     any_base: AnyBase = False,
@@ -70,6 +79,7 @@ def moe(
         parsed = parse_moe_recipe(request.data, RecipeProblems(request.refusal, lenient, work.warnings))
         options = MergeOptions(
             recipe=request.text,
+            files_from=os.fspath(files_from) if files_from else None,
             lenient=lenient,
             dtype=parse_dtype(dtype),
             shard_size=parse_size(shard_size, "--shard-size"),

@@ -10,21 +10,24 @@ from torch import Tensor
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.config import TIE_FLAG
 from regraft.engine.job import seed_for
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
-from regraft.merging.moe.recipe import Expert, MoeRecipe
+from regraft.merging.moe.recipe import TO_TRAIN, Expert, MoeRecipe
 from regraft.models.architecture import Architecture
 from regraft.models.configs import NoClass
 from regraft.models.view import ModelView
 from regraft.tensors.derived import Joined, cast, rounded
 from regraft.tensors.reader import Reader
-from regraft.tensors.spec import DTypeRule, Spec, main_dtype
+from regraft.tensors.spec import Spec
 from regraft.tensors.value import Tiled, Value
 from regraft.workspace import Workspace
 
 IN_MLP = re.compile(r"(?P<mlp>.*\.layers\.\d+\.mlp)\.(?P<rest>.+)")
 _SILENT_WIDTH = 256  # Any width would do for an expert of zeros, but runtimes split and quantize in such blocks.
+_NEARLY_ZERO = 2.0**-20  # llama.cpp takes a shared gate's sigmoid as silu(x) / x, which is NaN at 0. fp16 holds this.
+_LARGEST_LOGIT = 3e4  # fp16 holds twice this.
 
 
 class MoeFamily(NamedTuple):
@@ -34,11 +37,20 @@ class MoeFamily(NamedTuple):
     model_type: str
     dense_types: tuple[str, ...]
     has_shared_expert: bool = False
+    normalises: bool = True
+    """Whether every runtime scales the chosen experts' weights to a sum of 1. For Qwen2-MoE, llama.cpp never does."""
 
 
 _FAMILIES = (
     MoeFamily("Mixtral", "MixtralForCausalLM", "mixtral", ("llama", "mistral")),
-    MoeFamily("Qwen MoE", "Qwen2MoeForCausalLM", "qwen2_moe", ("qwen2", "llama", "mistral"), has_shared_expert=True),
+    MoeFamily(
+        "Qwen MoE",
+        "Qwen2MoeForCausalLM",
+        "qwen2_moe",
+        ("qwen2", "llama", "mistral"),
+        has_shared_expert=True,
+        normalises=False,
+    ),
     MoeFamily("Qwen3 MoE", "Qwen3MoeForCausalLM", "qwen3_moe", ("qwen3",)),
 )
 
@@ -70,9 +82,11 @@ class Perturbed(Tiled):
 
 
 @dataclass(frozen=True)
-class Zeros(Value):
+class Filled(Value):
+    number: float = 0.0
+
     def read(self, reader: Reader, span: range) -> Tensor:
-        return torch.zeros(len(span), dtype=self.spec.torch_dtype)
+        return torch.full((len(span),), self.number, dtype=self.spec.torch_dtype)
 
 
 @dataclass(frozen=True)
@@ -83,10 +97,21 @@ class Mixture:
     parameters: Mapping[str, Value]
     """They go by their names in memory, without tied aliases."""
     dtype: str
+    needs_decisive_routers: bool
+    """Whether whatever weight a router gives to the experts that it does not choose is lost."""
 
     @property
     def mlps(self) -> list[str]:
         return [name.removesuffix(".gate.weight") for name in self.parameters if name.endswith(".mlp.gate.weight")]
+
+    def decisive(self, mlp: str, router: Tensor) -> Tensor:
+        """A router that makes the same choices, and loses no weight to the experts that it does not choose."""
+        if not self.needs_decisive_routers:
+            return router
+        gains = Reader().whole(self.parameters[f"{mlp.removesuffix('mlp')}post_attention_layernorm.weight"]).float()
+        bound = (router.cpu() * gains).norm(dim=1).max() * len(gains) ** 0.5  # Of its logits, behind an RMS norm.
+        largest = max(float(bound), float(router.abs().max()))
+        return router * (_LARGEST_LOGIT / largest) if largest else router
 
     def with_parameters(self, values: Mapping[str, Value]) -> "Mixture":
         return replace(self, parameters={**self.parameters, **values})
@@ -125,9 +150,10 @@ def choose_family(recipe: MoeRecipe, base: Checkpoint) -> MoeFamily:
 
 
 def assemble(
-    work: Workspace, recipe: MoeRecipe, family: MoeFamily, dense: ModelView, experts: Sequence[ModelView], dtype: str
+    work: Workspace, recipe: MoeRecipe, family: MoeFamily, dense: ModelView, experts: Sequence[ModelView]
 ) -> Mixture:
-    """Put the experts' MLPs into a dense model. The routers are zero."""
+    """Put the experts' MLPs into a dense model, and in its dtype. The routers are zero."""
+    dtype = dense.checkpoint.dtype
     base, summary = dense.checkpoint, f"{dense.checkpoint.label} cannot become a {family.class_name}"
     base = base.with_config(_config(work, recipe, family, base))
     try:
@@ -136,28 +162,35 @@ def assemble(
         raise RegraftError(f"{summary}: {reason}") from None
     config = architecture.model.config.to_diff_dict() | {"dtype": dtype}
     config.pop("_name_or_path", None)
-    refuse_if(_misfits(architecture, dense, experts), summary)
+    refuse_if(_misfits(architecture, dense), summary)
 
-    rule = DTypeRule(main_dtype(value.spec for value in base.tensors.values()), dtype)
+    # A router that is to be trained must stay soft. It starts near even, so its experts make up for the others' share.
+    loses_weight = not family.normalises and recipe.experts_per_token < len(recipe.routed)
+    is_soft = loses_weight and recipe.gate_mode == TO_TRAIN
+    gain = len(recipe.routed) / recipe.experts_per_token if is_soft else 1.0
     parameters: dict[str, Value] = {}
     for name, shape in architecture.shapes.items():
         spec = Spec(dtype, shape)
         if match := IN_MLP.fullmatch(name):
-            parameters[name] = _of_mlp(match["mlp"], match["rest"], spec, recipe, experts, work.seed)
+            parameters[name] = _of_mlp(match["mlp"], match["rest"], spec, recipe, experts, work.seed, gain)
         elif name not in dense.tensors:  # Qwen has biases where Llama has none.
-            parameters[name] = Zeros(spec)
-        elif name not in dense.ties:
-            parameters[name] = cast(dense.tensors[name], rule.of(dense.tensors[name].spec), name)
+            parameters[name] = Filled(spec)
+        elif name not in dense.ties or not config.get(TIE_FLAG):
+            parameters[name] = dense.tensors[name]
     others = {key: value for key, value in dense.unknown.items() if not dense.architecture.is_stale(key)}
-    return Mixture(architecture, replace(base.with_config(config), tensors=others), parameters, dtype)
+    files = replace(base.with_config(config), tensors=others)
+    return Mixture(architecture, files, parameters, dtype, loses_weight and not is_soft)
 
 
-def _of_mlp(mlp: str, rest: str, spec: Spec, recipe: MoeRecipe, views: Sequence[ModelView], seed: int) -> Value:
+def _of_mlp(
+    mlp: str, rest: str, spec: Spec, recipe: MoeRecipe, views: Sequence[ModelView], seed: int, gain: float
+) -> Value:
+    # A shared expert's gate that stays at zero lets half through.
+    gains = [gain] * len(recipe.routed) + [1 if len(recipe.gated) > len(recipe.routed) else 2]
+
     def weight(number: int, expert: Expert, projection: str) -> Value:
         value, name = views[number].tensors[f"{mlp}.{projection}.weight"], f"{mlp}.{projection} of expert {number}"
-        scale = expert.residual_scale if projection == "down_proj" else 1.0
-        if projection == "down_proj" and number == len(recipe.gated):
-            scale *= 2  # Its gate stays zero, and so lets half through.
+        scale = expert.residual_scale * gains[number] if projection == "down_proj" else 1.0
         if expert.noise_scale or scale != 1:
             return Perturbed(value.spec.as_dtype(spec.dtype), name, value, expert.noise_scale, scale, seed)
         return cast(value, spec.dtype, name)
@@ -169,7 +202,9 @@ def _of_mlp(mlp: str, rest: str, spec: Spec, recipe: MoeRecipe, views: Sequence[
             return Joined(spec, tuple(parts))
         case ["shared_expert", projection, "weight"] if recipe.shared:
             return weight(len(recipe.routed), recipe.shared, projection)
-    return Zeros(spec)
+        case ["shared_expert_gate", "weight"]:
+            return Filled(spec, _NEARLY_ZERO)
+    return Filled(spec)
 
 
 def _config(work: Workspace, recipe: MoeRecipe, family: MoeFamily, base: Checkpoint) -> Json:
@@ -192,16 +227,18 @@ def _config(work: Workspace, recipe: MoeRecipe, family: MoeFamily, base: Checkpo
         "num_experts_per_tok": recipe.experts_per_token,
         "moe_intermediate_size": width,
         "shared_expert_intermediate_size": width if recipe.shared else min(width, _SILENT_WIDTH),
-        "norm_topk_prob": True,
+        "norm_topk_prob": family.normalises,
         "layer_types": kinds,
         "use_sliding_window": slides,
         "sliding_window": window if slides else None,
     }
     config |= {field: value for field, value in fields.items() if field in known}
+    if not family.normalises:  # llama.cpp also needs a Qwen2-MoE to store its head.
+        config[TIE_FLAG] = False
     return config | {"model_type": family.model_type, "architectures": [family.class_name]}
 
 
-def _misfits(architecture: Architecture, dense: ModelView, experts: Sequence[ModelView]) -> Iterator[str]:
+def _misfits(architecture: Architecture, dense: ModelView) -> Iterator[str]:
     shapes = dense.architecture.shapes
     in_mlps = [name for name in shapes if IN_MLP.fullmatch(name) and name.endswith(".weight")]
     if unplaced := [name for name in shapes if name not in architecture.shapes and name not in in_mlps]:
@@ -209,9 +246,3 @@ def _misfits(architecture: Architecture, dense: ModelView, experts: Sequence[Mod
     needed = (name for name in architecture.shapes if not (IN_MLP.fullmatch(name) or name.endswith("_proj.bias")))
     if missing := [name for name in needed if name not in dense.tensors]:
         yield f"It lacks {wording.listing(missing, 3)}. The base must be a causal language model."
-    for expert in experts:
-        tensors = expert.tensors
-        if unfit := [name for name in in_mlps if name not in tensors or tensors[name].spec.shape != shapes[name]]:
-            yield f"{expert.checkpoint.label} has no {wording.listing(unfit, 2)} of the base's shape."
-        elif any(IN_MLP.fullmatch(name) for name in tensors.keys() - shapes.keys()):
-            yield f"{expert.checkpoint.label} has more layers than the base, or other MLPs."

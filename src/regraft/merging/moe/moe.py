@@ -1,21 +1,23 @@
 """The planner behind `moe`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from regraft import wording
 from regraft.checkpoint import sidefiles
-from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.checkpoint import Checkpoint, Unrounded
+from regraft.engine import progress
 from regraft.engine.job import Job, runs_of
+from regraft.engine.rounding import for_saving
 from regraft.engine.writer import Plan
+from regraft.formats.jsonfiles import Json
 from regraft.formats.receipt import Entry
-from regraft.merging.alignment.tokens import with_tokens_of
 from regraft.merging.card import mixture_card
 from regraft.merging.fit.request import TeacherText
 from regraft.merging.fit.teachers import prepare_teachers
 from regraft.merging.merger import Merger
-from regraft.merging.moe.assembly import IN_MLP, Mixture, assemble, choose_family
+from regraft.merging.moe.assembly import IN_MLP, Mixture, MoeFamily, assemble, choose_family
 from regraft.merging.moe.fitted import fit_mixture
-from regraft.merging.moe.recipe import MoeRecipe
+from regraft.merging.moe.recipe import FITTED, MoeRecipe
 from regraft.merging.moe.results import ExpertFit, ExpertReport, MoeResult
 from regraft.merging.moe.routers import routers_for
 from regraft.models.view import ModelView, own_view
@@ -30,19 +32,16 @@ def build_mixture(
     """`merger` has opened the models, and its recipe is `recipe.mean`. `texts` is empty unless the gates are fitted."""
     names, base_name = recipe.model_names(merger.recipe), str(merger.parents.base)
     family = choose_family(recipe, merger.parents.models[base_name].base)
-    aligned = merger.aligned
-    base, experts = _view(work, aligned.models[base_name]), [_view(work, aligned.models[name]) for name in names]
-    dtype = merger.options.dtype or recipe.dtype or base.checkpoint.dtype
-    dense = base
-    if texts:
-        mean = merger.merge().checkpoint
-        work.notes += mean.notes
-        work.warnings += mean.warnings
-        dense = _view(work, mean)
-    mixture = assemble(work, recipe, family, dense, experts, dtype)
+    aligned, mean = merger.aligned, _mean(work, merger, base_name, merger.options.dtype or recipe.dtype)
+    work.notes += mean.notes
+    work.warnings += mean.warnings
+    dense, base = _view(work, mean), _view(work, aligned.runnable(base_name))
+    experts = [_view(work, aligned.models[name]) for name in names]
+    mixture = assemble(work, recipe, family, dense, experts)
     plan = _plan(merger, mixture.checkpoint)
     work.require_memory("The mixture", plan.need)
-    work.warnings += _doubts(recipe, names)
+    work.notes += _on_routing(recipe, family, mixture)
+    _warn_now(work, [*_doubts(recipe, names), *_unlike_in_llama_cpp(family, mixture.checkpoint.config)])
 
     shares: list[float | None] = [None] * len(names)
     fits: Sequence[ExpertFit | None] = [None] * len(names)
@@ -50,11 +49,10 @@ def build_mixture(
     if not work.dry_run:
         plan.require_space(work.stage)
         shares = [_share_outside_mlps(work, base, expert) for expert in experts]
+        _warn_now(work, [] if texts else _averaged_changes(recipe, names, shares))
         if texts:
             key = merger.options.model_dump_json(), max_tokens, work.input_files
-            checkpoints = {
-                name: with_tokens_of(work, aligned.models[aligned.lead], aligned.models[name]) for name in names
-            }
+            checkpoints = {name: aligned.runnable(name) for name in names}
             teachers = prepare_teachers(
                 work, dense.checkpoint, texts, checkpoints, max_tokens=max_tokens, probe_tokens=0, key=key
             )
@@ -62,7 +60,6 @@ def build_mixture(
             mixture, fits, is_refitted = fitted.mixture, fitted.fits, fitted.has_refitted_attention
         else:
             mixture = mixture.with_parameters(routers_for(work, recipe, mixture, base))
-            work.warnings += _dropped_changes(names, shares)
         plan = _plan(merger, mixture.checkpoint)
 
     result = MoeResult(
@@ -76,15 +73,35 @@ def build_mixture(
         ],
         experts_per_token=recipe.experts_per_token,
         gate_mode=recipe.gate_mode,
-        shared_layers="fitted" if is_refitted else "mean" if texts else "base",
+        shared_layers="fitted" if is_refitted else "mean",
         recipe=merger.request.text,
-        dtype=dtype,
+        dtype=mixture.dtype,
         size=plan.nbytes,
         shards=plan.shards,
     )
     options = merger.options.model_dump() | {"max_tokens": max_tokens}
     named = [model.tensors for model in aligned.models.values()]
-    return work.publish(plan, _account(merger, mixture, is_mean=bool(texts)), result, options, named)
+    return work.publish(plan, _account(merger, mixture), result, options, named)
+
+
+def _mean(work: Workspace, merger: Merger, base_name: str, dtype: str | None) -> Checkpoint:
+    """The mean of the routed experts, in the base's dtypes unless those would lose its change."""
+    model, base = merger.unrounded(), merger.aligned.models[base_name]
+    narrow = (
+        name for name in model.checkpoint.tensors.keys() & base.tensors.keys() if base.saved_spec(name).itemsize < 4
+    )
+    unrounded = {
+        name: Unrounded(base.saved_spec(name).dtype, model.origins.get(name, ()))
+        for name in narrow
+        if model.checkpoint.tensors[name].spec.dtype == "float32"
+    }
+    return for_saving(work.runner, replace(model.checkpoint, unrounded=unrounded), dtype)
+
+
+def _warn_now(work: Workspace, warnings: Iterable[str]) -> None:
+    work.warnings += warnings
+    for warning in work.warnings:
+        progress.display.get().warn(warning)
 
 
 def _view(work: Workspace, checkpoint: Checkpoint) -> ModelView:
@@ -106,13 +123,28 @@ def _doubts(recipe: MoeRecipe, names: Sequence[str]) -> Iterator[str]:
         )
 
 
-def _dropped_changes(names: Sequence[str], shares: Sequence[float | None]) -> Iterator[str]:
-    if lost := {
-        name: f"{wording.percent(share)} for {name}" for name, share in zip(names, shares, strict=True) if share
-    }:
+def _on_routing(recipe: MoeRecipe, family: MoeFamily, mixture: Mixture) -> Iterator[str]:
+    if mixture.needs_decisive_routers and recipe.experts_per_token > 1 and recipe.gate_mode != FITTED:
         yield (
-            "Attention, norms and embeddings are the base's, so a part of each expert's change is dropped: "
-            f"{wording.listing(lost.values(), 8)}. Give each expert a `text` to fit those layers and the routers."
+            f"llama.cpp does not normalise the weights of a {family.class_name}'s chosen experts, so the routers give "
+            "nearly all of it to their first choice. experts_per_token: 1 computes the same in less time."
+        )
+
+
+def _unlike_in_llama_cpp(family: MoeFamily, config: Json) -> Iterator[str]:
+    if not family.normalises and (config.get("rope_parameters") or {}).get("rope_type") == "llama3":
+        yield (
+            f"llama.cpp runs a {family.class_name} without Llama 3's scaling of the rope. For llama.cpp, take out "
+            "shared_experts and architecture, which gives a Mixtral."
+        )
+
+
+def _averaged_changes(recipe: MoeRecipe, names: Sequence[str], shares: Sequence[float | None]) -> Iterator[str]:
+    is_plain = all(expert.noise_scale == 0 and expert.residual_scale == 1 for expert in recipe.experts)
+    if is_plain and len(set(names)) > 1 and any(shares) and all(share in (None, 1) for share in shares):
+        yield (
+            "No expert has changed an MLP, so the routers have nothing to choose, and the mixture computes the "
+            "experts' mean. `regraft merge` gives that in a dense model's size, and with --text keeps more skills."
         )
 
 
@@ -133,16 +165,14 @@ def _squared_distance(reader: Reader, old: Value, new: Value, blocks: tuple[rang
     return sum(float(change.square_().sum()) for change in changes)
 
 
-def _account(merger: Merger, mixture: Mixture, *, is_mean: bool) -> list[Entry]:
+def _account(merger: Merger, mixture: Mixture) -> list[Entry]:
     held = dict.fromkeys(name for model in merger.aligned.models.values() for name in model.tensors)
     entries = []
     for name in (stored := mixture.checkpoint.tensors):
         if name not in held:
             entries.append(Entry(tensor=name, action="added"))
-        elif is_mean:
-            entries.append(Entry(tensor=name, action="merged"))
         else:
-            entries.append(Entry(tensor=name, action="copied", reason="It is the base's. The experts' are dropped."))
+            entries.append(Entry(tensor=name, action="merged"))
     for name in (name for name in held if name not in stored):
         if IN_MLP.fullmatch(name):
             entries.append(Entry(tensor=name, action="replaced", reason="Each expert's has a new name in the output."))

@@ -12,7 +12,8 @@ from regraft.merging.recipes.fields import Data, checked_keys, dtype_at, entries
 from regraft.merging.recipes.problems import RecipeProblems, nearest
 from regraft.merging.recipes.recipe import Recipe
 
-RANDOM_MODES = ("random", "uniform_random")
+TO_TRAIN = "uniform_random"
+RANDOM_MODES = ("random", TO_TRAIN)
 PROMPT_MODES = ("hidden", "hidden_last", "hidden_avg", "cheap_embed")
 FITTED = "fitted"
 _TOP = ("base_model", "experts", "shared_experts", "gate_mode", "experts_per_token", "dtype", "architecture")
@@ -68,7 +69,7 @@ def parse_moe_recipe(data: object, problems: RecipeProblems) -> MoeRecipe:
         cause = "A mixture's recipe holds base_model and experts. One with a merge_method is for `regraft merge`."
         raise RegraftError(problems.summary, [cause])
     top = checked_keys(problems, data, _TOP, "a key of a mixture's recipe")
-    _require_model(top, "base_model", "It gives everything but the MLPs.", problems)
+    _require_model(top, "base_model", "It is the model that the experts were tuned from.", problems)
     routed = _experts(top, "experts", problems)
     shared = _experts(top, "shared_experts", problems) if top.get("shared_experts") else ()
     if len(shared) > 1:

@@ -43,7 +43,7 @@ def routers_for(work: Workspace, recipe: MoeRecipe, mixture: Mixture, base: Mode
         rows = normalize(states[:, 0::2] - states[:, 1::2], dim=-1, eps=1e-8)
     routers = {}
     for mlp, of_layer in zip(mixture.mlps, rows, strict=True):
-        routers[f"{mlp}.gate.weight"] = of_layer[: len(recipe.routed)]
+        routers[f"{mlp}.gate.weight"] = mixture.decisive(mlp, of_layer[: len(recipe.routed)])
         if len(of_layer) > len(recipe.routed):
             routers[f"{mlp}.shared_expert_gate.weight"] = of_layer[len(recipe.routed) :]
     return {name: Resident.of(rounded(row, getattr(torch, mixture.dtype), name)) for name, row in routers.items()}
