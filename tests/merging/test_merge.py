@@ -138,6 +138,11 @@ class TestTokens:
         regraft.merge([b, short], out, base=a, method="task_arithmetic", weights=[1, 1], overwrite=True)
         torch.testing.assert_close(tiny.tensors_in(out)[HEAD][64:], rows[1])
 
+    def test_a_token_that_no_model_has_a_row_for_gets_the_mean(self, make, out):
+        a = make("a", tokens=66)
+        regraft.merge(linear(a, tokenizer={"pad_to_multiple_of": 2}), out)
+        torch.testing.assert_close(tiny.tensors_in(out)[HEAD][64:], tiny.tensors_in(a)[HEAD].mean(0).expand(2, -1))
+
     def test_rules_for_single_tokens(self, make, out):
         a, b = make("a", tokens=64), make("b", seed=1, tokens=64)
         tokens = {
@@ -450,9 +455,10 @@ class TestWhatFollowsALayer:
         assert said(self.passthrough(out, *stacked(a, [0, 2], [1, 4])).warnings, "no_rope_layer_interval")
         assert tiny.load(out).config.no_rope_layers == [1, 0, 0, 1, 0]
 
-    def test_a_scale_that_depends_on_the_place_is_named(self, make, out):
+    def test_a_scale_that_depends_on_the_place_is_refused(self, make, out):
         a = make("a", "gpt2", scale_attn_by_inverse_layer_idx=True)
-        assert said(self.passthrough(out, *stacked(a, [1, 2], [0, 1])).warnings, "runs otherwise", "scaling")
+        with pytest.raises(RegraftError, match=r"runs otherwise.*scaling"):
+            self.passthrough(out, *stacked(a, [1, 2], [0, 1]))
 
     @pytest.mark.parametrize(
         ("before", "after"),
@@ -510,9 +516,12 @@ class TestWhatFollowsALayer:
         with pytest.raises(RegraftError, match="layer_weights grows with the number of layers"):
             regraft.merge({"merge_method": "passthrough", "modules": modules}, out)
 
-    def test_a_layer_that_would_run_otherwise_is_named(self, make, out):
+    def test_a_layer_that_would_run_otherwise_is_refused(self, make, out):
         a = make("a", **GEMMA4 | {"global_head_dim": 8})
-        assert said(self.passthrough(out, *stacked(a, [0, 3])).warnings, "runs otherwise", "layers.2")
+        recipe = {"merge_method": "passthrough", "slices": stacked(a, [0, 3])}
+        with pytest.raises(RegraftError, match=r"runs otherwise.*layers\.2"):
+            regraft.merge(recipe, out)
+        assert said(regraft.merge(recipe, out, lenient=True).warnings, "runs otherwise", "layers.2")
 
     def test_an_empty_last_slice_gives_the_head(self, make, out):
         a, b = make("a"), make("b", seed=1)

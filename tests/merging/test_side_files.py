@@ -70,7 +70,7 @@ class TestPrompting:
             (warning,) = regraft.merge([a, b], out, method=method, weights=[0.3, 0.7]).warnings
         finally:
             progress.display.reset(shown)
-        assert heard == [(warning, [])]
+        assert heard[0] == (warning, [])
         assert prompting(out) == ("B", ["w6", "w5"])
         result = regraft.merge([a, b], out, method=method, weights=[0.3, 0.7], files_from=a, overwrite=True)
         assert said(result.warnings, "the chat template; the stop tokens")

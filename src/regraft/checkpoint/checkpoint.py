@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from regraft.checkpoint import sidefiles
+from regraft.checkpoint.config import text_field
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.errors import RegraftError
 from regraft.formats.container import WeightsFile
@@ -116,6 +117,12 @@ class Checkpoint:
             case [str(name), *_]:
                 return name
         return None
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The ids at which `generate` stops."""
+        ids = self.json(sidefiles.GENERATION_CONFIG).get("eos_token_id", text_field(self.config, "eos_token_id"))
+        return [number for number in (ids if isinstance(ids, list) else [ids]) if type(number) is int]
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:

@@ -29,6 +29,7 @@ from regraft.formats.peft_config import NO_TARGETS, TASK_HEADS, PeftConfig, has_
 from regraft.formats.receipt import Entry
 from regraft.formats.sidecar import Sidecar
 from regraft.lora.algebra import balanced, decompose, squared_distance, with_doubles
+from regraft.lora.combined_files import combined_files
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import ModuleRank, RewriteResult
 from regraft.models.roles import is_named_as_token_head
@@ -97,17 +98,21 @@ def combine_adapters(
         refuse_if(["It has no linear layers, so --portable leaves nothing."], f"{command} cannot go ahead")
     if fit and not _configs(adapters):
         refuse_if(["Only PEFT adapters of models that take text can be fitted."], f"{command} cannot go ahead")
+    files = {} if left_out else combined_files(work, adapters, weights, f"{command} cannot go ahead")
+    sidecar = _sidecar(adapters, summands, is_complete=not left_out)
     sums, report = _add(work, summands.terms, cut, {}), None
     if fit and not work.dry_run:
         start = _in_memory(_saved(adapters, summands, _changes(summands.terms, sums, at_one_rank=False), cut, False))
+        # With its binding, a QLoRA is fitted on the rounded base that it will be applied to.
+        start = replace(start, sidecar=Sidecar(base=sidecar.base).describing(start.config_file, []))
         fitted, whole, report = fit.run(start, cut.rank or max(start.ranks, default=1))
         sums, summands = _add(work, summands.terms, cut, fitted), replace(summands, whole=summands.whole | whole)
     changes = _changes(summands.terms, sums, at_one_rank=portable)
     saved = _saved(adapters, summands, changes, cut, portable)
     plan = plan_folder(
         saved,
-        _sidecar(adapters, summands, is_complete=not left_out),
-        files=next((adapter.files for adapter in adapters if adapter.files and not left_out), {}),
+        sidecar,
+        files=files,
         extra=summands.extra,
         components=summands.components,
     )
@@ -343,8 +348,6 @@ def _warnings(adapters: Sequence[Adapter], left_out: list[str]) -> Iterator[str]
     if len(named) > 1 and not all(adapter.sidecar.base for adapter in adapters):
         bases = wording.listing(sorted(map(str, named)))
         yield f"The adapters name different bases: {bases}. Make sure that those are the same model."
-    if len(bringing := [adapter.label for adapter in adapters if adapter.files or adapter.sidecar.config]) > 1:
-        yield f"Several adapters bring a tokenizer or config. The first's are kept: {bringing[0]}."
     if any(adapter.sidecar.patch for adapter in adapters):
         yield "The exact patch holds only for the original factors, so the output has none."
     if left_out:

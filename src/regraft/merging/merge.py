@@ -7,7 +7,6 @@ from regraft.checks.skills import FitReport
 from regraft.engine.rounding import estimated_loss, loss_warning
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
-from regraft.merging.alignment.align import RECIPE_FILE
 from regraft.merging.alignment.side_files import carries_temperatures
 from regraft.merging.blend import MergedModel
 from regraft.merging.card import model_card
@@ -16,6 +15,8 @@ from regraft.merging.merger import Merger
 from regraft.merging.recipes.repeat import changed_files
 from regraft.merging.results import MergeResult
 from regraft.workspace import Workspace
+
+_RECIPE_FILE = "mergekit_config.yml"
 
 
 def plan_merge(work: Workspace, merger: Merger, model: MergedModel, files: SideFiles) -> Plan:
@@ -45,7 +46,7 @@ def publish_merge(
     card = model_card(model.recipe.method.name, parents, merger.names.typed, recipe, output.config, fit)
     files = {sidefiles.CARD: card}
     if fit and not fit.changed:
-        files[RECIPE_FILE] = recipe.encode(errors="replace")
+        files[_RECIPE_FILE] = recipe.encode(errors="replace")
     plan = plan_merge(work, merger, model, files)
     result = MergeResult(
         output=work.target.label,

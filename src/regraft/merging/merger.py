@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 
 from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
-from regraft.engine import progress
 from regraft.engine.job import stored_in
 from regraft.engine.measuring import measured
 from regraft.engine.rounding import why_widened
@@ -69,8 +68,6 @@ class Merger:
     def _asked(self) -> tuple[MergedModel, str | None]:
         """The merge by its own recipe, and the reason if that needs fp32. Other recipes then get the same dtype."""
         model = self._blend(self.recipe, None)
-        for warning in (*self.work.warnings, *model.checkpoint.warnings):  # The work may take hours.
-            progress.display.get().warn(warning)
         note = None if self.dtype else why_widened(self.work.runner, model.unrounded)
         return self._blend(self.recipe, note) if note else model, note
 

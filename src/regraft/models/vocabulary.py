@@ -14,7 +14,7 @@ from typing import Any
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.sidefiles import SideFiles
-from regraft.checkpoint.special_tokens import added_tokens
+from regraft.checkpoint.special_tokens import added_tokens, eos_token
 from regraft.errors import RegraftError
 
 ROLES = ("eos", "bos", "unk", "pad", "mask", "sep", "cls")
@@ -70,6 +70,12 @@ class Vocabulary:
                 backend = Tokenizer.from_buffer(sidefiles.read_bytes(self.files[BACKEND_FILE]))
                 return {**self._added_in_files, **backend.get_vocab()}
         return dict(self.tokenizer.get_vocab())
+
+    @property
+    def stops(self) -> list[int]:
+        """The ids at which the model stops, and that of its tokenizer's end token."""
+        ids = (*self.model.stop_ids, self.id_of(eos_token(self.files, self.model.label)))
+        return [number for number in dict.fromkeys(ids) if number is not None]
 
     def id_of(self, token: str | None) -> int | None:
         """Special tokens are usually listed as added ones, which spares reading the whole vocabulary."""

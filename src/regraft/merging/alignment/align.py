@@ -31,9 +31,6 @@ from regraft.models.tokenizer_steps import with_lost_steps
 from regraft.tensors.names import depths_of, layers_of
 from regraft.workspace import Workspace
 
-RECIPE_FILE = "mergekit_config.yml"
-"""It holds the recipe that made a model, so an input's would be untrue of the output."""
-
 
 @dataclass(frozen=True)
 class Aligned:
@@ -118,7 +115,7 @@ def align(work: Workspace, parents: Parents, recipe: Recipe, problems: RecipePro
         output = inherit_settings(work, output, lineage)
     others = {name: model for name, model in lineage.tuned.items() if name != lead}
     compare_settings(output, others, conflicts, is_chosen=bool(parents.files_from))
-    models[lead] = replace(output, files={name: file for name, file in output.files.items() if name != RECIPE_FILE})
+    models[lead] = output
     models = {name: _still_unrounded(given[name], model) for name, model in models.items()}
     return Aligned(work, models, lead, giver, own_files, conflicts.refusals, named.dropped, named.new_head)
 

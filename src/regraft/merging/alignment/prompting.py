@@ -108,12 +108,12 @@ def _with_stops(work: Workspace, output: Checkpoint, models: list[Checkpoint], e
     if len({frozenset(numbers) for numbers in of_models if numbers}) > 1:
         shown = wording.listing(vocabulary.token_at(number) or f"id {number}" for number in stops)
         work.notes.append(f"The models stop at different tokens, so the output stops at each: {shown}.")
-    if set(stops) == set(_stated_stops(output)[0]):
+    if set(stops) == set(output.stop_ids):
         return output
     stated = stops if len(stops) > 1 else stops[0]
     if sidefiles.GENERATION_CONFIG not in output.files:
         return output.with_config(with_field(output.config, _EOS, stated))
-    if not set(stops).issuperset(_listed(text_field(output.config, _EOS))):
+    if type(first := text_field(output.config, _EOS)) is int and first not in stops:
         output = output.with_config(with_field(output.config, _EOS, stops[0]))  # Some classes take only one.
     generation = dump_json(output.json(sidefiles.GENERATION_CONFIG) | {_EOS: stated})
     return replace(output, files={**output.files, sidefiles.GENERATION_CONFIG: generation})
@@ -121,21 +121,16 @@ def _with_stops(work: Workspace, output: Checkpoint, models: list[Checkpoint], e
 
 def _stated_stops(model: Checkpoint) -> tuple[list[int], str | None]:
     """The ids at which `generate` stops, and the tokenizer's own end token."""
-    ids = model.json(sidefiles.GENERATION_CONFIG).get(_EOS, text_field(model.config, _EOS))
-    return _listed(ids), eos_token(model.files, model.label)
+    return model.stop_ids, eos_token(model.files, model.label)
 
 
 def _stops(work: Workspace, model: Checkpoint, output: Vocabulary) -> list[int]:
     """A model's stop tokens by the output's ids. A model without a tokenizer has the output's."""
-    (ids, token), own = _stated_stops(model), vocabulary_of(work, model)
-    is_renumbered = output.stored and own.stored not in (None, output.stored)
-    moved = [output.id_of(own.token_at(number)) if is_renumbered else number for number in ids]
-    return _distinct([*moved, output.id_of(token)])
+    own = vocabulary_of(work, model)
+    if output.stored and own.stored not in (None, output.stored):
+        return _distinct([output.id_of(own.token_at(number)) for number in own.stops])
+    return _distinct([*model.stop_ids, output.id_of(eos_token(model.files, model.label))])
 
 
 def _distinct(ids: list[int | None]) -> list[int]:
     return [number for number in dict.fromkeys(ids) if number is not None]
-
-
-def _listed(ids: object) -> list[int]:
-    return [number for number in (ids if isinstance(ids, list) else [ids]) if type(number) is int]

@@ -91,9 +91,11 @@ def align_tokens(
         moved = Rearrangement(table, length, holders, lookups, others, base, rules, bool(multiple))
         for name in holders.keys() & {lead, *others}:
             aligned[name][table.name] = moved.table_of(name)
-        if zero := sorted(moved.unowned & set(output.ids.values()) - rules.keys()):
+        if new_rows := sorted(moved.unowned):
             tokens = {number: token for token, number in output.ids.items()}
-            work.warnings.append(f"No model has a row for {_shown([tokens[at] for at in zero])}, so they are zero.")
+            work.notes.append(
+                f"No model has a row for {_shown([tokens[at] for at in new_rows])}, so they get the mean."
+            )
     first = models[lead] if output is vocabularies[lead] else _in_place_of(output, vocabularies[lead])
     first = first.with_config(with_vocab_size(first.config, size)) if size != rows[lead] else first
     return {name: replace(first if name == lead else model, tensors=aligned[name]) for name, model in models.items()}
@@ -192,10 +194,10 @@ class Rearrangement:
     rules: Mapping[int, TokenRule]
     pads_with_mean: bool
     unowned: set[int] = field(default_factory=set)
-    """The rows of these ids were left at zero."""
+    """No model has a row for the tokens with these ids."""
 
     def table_of(self, name: str) -> Value:
-        """A row that the model lacks is the rule's, else the base's, else the mean of the other models', else zero."""
+        """A row that the model lacks is the rule's, else the base's, else the other models' mean, else its mean row."""
         table = self._rows_first(name)
         sources, rows = [table], self._places(name)
         owners = np.where(rows == _ABSENT, ZERO, 0)
@@ -220,13 +222,12 @@ class Rearrangement:
                 names = [other for other, is_owner in zip(places, pattern, strict=True) if is_owner]
                 parts = [gather_rows([self._rows_first(other)], places[other][ids]) for other in names]
                 take(ids, mean_of(self.table.name, parts, table.spec.dtype), np.arange(len(ids)))
-        if self.pads_with_mean:
-            is_padding = self.lookups[name].is_padding[: self.length]
-            tokens = gather_rows(sources, rows[~is_padding], owners[~is_padding])
-            take(
-                np.flatnonzero(is_open & is_padding), MeanRow(table.spec.as_shape(1, *table.spec.shape[1:]), tokens), 0
-            )
-        self.unowned.update(np.flatnonzero(is_open).tolist())
+        # A token's row of zeros would give it a logit of 0, which in many models is above all the others.
+        is_padding = self.lookups[name].is_padding[: self.length]
+        self.unowned.update(np.flatnonzero(is_open & ~is_padding).tolist())
+        if len(ids := np.flatnonzero(is_open & (~is_padding | self.pads_with_mean))):
+            tokens = gather_rows(sources, rows[~is_padding & ~is_open], owners[~is_padding & ~is_open])
+            take(ids, MeanRow(table.spec.as_shape(1, *table.spec.shape[1:]), tokens), 0)
         moved = gather_rows(sources, rows, owners)
         return self.holders[name] if moved is table else _with_axis(moved, 0, self.table.axis)
 

@@ -181,7 +181,10 @@ def _check_against_class(
         problems.warn(f"transformers has no class for {lead.label}, so the new order of layers is unchecked.")
         for stack, origins in stacks.items():
             if len(origins) != aligned.depth(aligned.lead, stack) and len(origins) not in stated_depths(output.config):
-                problems.warn(f"The config states no number of layers for {stack}*. It now has {len(origins)}.")
+                problems.refuse_unless_lenient(
+                    f"regraft finds no field in the config that counts the layers of {stack}*, so a loader would not "
+                    f"know that there are now {len(origins)}. Keep their number."
+                )
         return
     try:
         architecture = classes.build(output, before.architecture.class_name)
@@ -212,9 +215,9 @@ def _check_against_class(
             continue
         models = {name: classes.like(aligned.models[name], architecture).model for name in dict(origins)}
         if changed := list(_changed_switches(architecture.model, models, in_memory.stack, origins)):
-            problems.warn(
-                f"A {architecture.class_name} sets these by a layer's place, so a layer that moved now runs otherwise "
-                f"than it was trained: {wording.listing(changed, 3)}."
+            problems.refuse_unless_lenient(
+                f"A {architecture.class_name} sets these by a layer's place, so a layer that moves runs otherwise "
+                f"than it was trained: {wording.listing(changed, 3)}. Keep such a layer in its place."
             )
 
 

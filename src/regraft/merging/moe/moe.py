@@ -1,11 +1,10 @@
 """The planner behind `moe`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Unrounded
-from regraft.engine import progress
 from regraft.engine.job import Job, runs_of
 from regraft.engine.rounding import for_saving
 from regraft.engine.writer import Plan
@@ -41,7 +40,7 @@ def build_mixture(
     plan = _plan(merger, mixture.checkpoint)
     work.require_memory("The mixture", plan.need)
     work.notes += _on_routing(recipe, family, mixture)
-    _warn_now(work, [*_doubts(recipe, names), *_unlike_in_llama_cpp(family, mixture.checkpoint.config)])
+    work.warnings += [*_doubts(recipe, names), *_unlike_in_llama_cpp(family, mixture.checkpoint.config)]
 
     shares: list[float | None] = [None] * len(names)
     fits: Sequence[ExpertFit | None] = [None] * len(names)
@@ -49,7 +48,6 @@ def build_mixture(
     if not work.dry_run:
         plan.require_space(work.stage)
         shares = [_share_outside_mlps(work, base, expert) for expert in experts]
-        _warn_now(work, [] if texts else _averaged_changes(recipe, names, shares))
         if texts:
             key = merger.options.model_dump_json(), max_tokens, work.input_files
             checkpoints = {name: aligned.runnable(name) for name in names}
@@ -59,6 +57,7 @@ def build_mixture(
             fitted = fit_mixture(work, mixture, teachers, refits=any(shares), key=key)
             mixture, fits, is_refitted = fitted.mixture, fitted.fits, fitted.has_refitted_attention
         else:
+            work.warnings += _idle_routers(recipe, names, shares)
             mixture = mixture.with_parameters(routers_for(work, recipe, mixture, base))
         plan = _plan(merger, mixture.checkpoint)
 
@@ -98,12 +97,6 @@ def _mean(work: Workspace, merger: Merger, base_name: str, dtype: str | None) ->
     return for_saving(work.runner, replace(model.checkpoint, unrounded=unrounded), dtype)
 
 
-def _warn_now(work: Workspace, warnings: Iterable[str]) -> None:
-    work.warnings += warnings
-    for warning in work.warnings:
-        progress.display.get().warn(warning)
-
-
 def _view(work: Workspace, checkpoint: Checkpoint) -> ModelView:
     return own_view(work.runner, work.classes, checkpoint)
 
@@ -139,7 +132,7 @@ def _unlike_in_llama_cpp(family: MoeFamily, config: Json) -> Iterator[str]:
         )
 
 
-def _averaged_changes(recipe: MoeRecipe, names: Sequence[str], shares: Sequence[float | None]) -> Iterator[str]:
+def _idle_routers(recipe: MoeRecipe, names: Sequence[str], shares: Sequence[float | None]) -> Iterator[str]:
     is_plain = all(expert.noise_scale == 0 and expert.residual_scale == 1 for expert in recipe.experts)
     if is_plain and len(set(names)) > 1 and any(shares) and all(share in (None, 1) for share in shares):
         yield (
