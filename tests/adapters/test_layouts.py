@@ -261,6 +261,53 @@ class TestFlux:
         assert_close(merged_by_diffusers("Flux", out / "lora.safetensors"), merged_by_diffusers("Flux", adapter))
 
 
+class TestFp8:
+    LAYER = "model.diffusion_model.double_blocks.0.img_attn.qkv"
+
+    def stored(self, form):
+        """A file's tensors, and the values that they stand for."""
+        torch.manual_seed(0)
+        start, tensors, values = "model.diffusion_model.", {}, {}
+        for name, shape in {f"{self.LAYER}.weight": (96, 32), f"{start}time_in.in_layer.weight": (32, 8)}.items():
+            scale = torch.tensor(1.0 if form == "cast" else 0.01)
+            tensors[name] = (torch.randn(shape) / scale).to(torch.float8_e4m3fn)
+            values[name], module = tensors[name].float() * scale, name.removesuffix("weight")
+            if form == "scaled_fp8":
+                tensors |= {f"{module}scale_weight": scale, f"{module}scale_input": torch.tensor(1.0)}
+            elif form == "comfy_quant":
+                mark = torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8)
+                tensors |= {f"{module}weight_scale": scale, f"{module}comfy_quant": mark}
+        for name in (f"{self.LAYER}.bias", f"{start}double_blocks.0.img_attn.norm.key_norm.scale"):
+            tensors[name] = torch.randn(96).to(torch.float8_e5m2 if form == "cast" else torch.float32)
+            values[name] = tensors[name].float()
+        values[f"{start}img_in.weight"] = tensors[f"{start}img_in.weight"] = torch.randn(32, 4)
+        if form == "scaled_fp8":
+            tensors[f"{start}scaled_fp8"] = torch.empty(0, dtype=torch.float8_e4m3fn)
+            tensors[f"{start}img_in.scale_weight"] = torch.tensor(1.0)
+        return tensors, values
+
+    @pytest.fixture
+    def adapter(self, tmp_path):
+        tensors = named({"double_blocks.0.img_attn.qkv": (96, 32)}, "lora_unet_", KOHYA)
+        return diffusing.saved(tensors, tmp_path / "lora" / "lora.safetensors")
+
+    @pytest.mark.parametrize("form", ["cast", "scaled_fp8", "comfy_quant"])
+    def test_a_lora_is_added_to_what_the_codes_stand_for(self, form, adapter, tmp_path, out):
+        (tensors, expected), (a, b, alpha) = self.stored(form), diffusing.lora("", (96, 32), 3).values()
+        file = diffusing.saved(tensors, tmp_path / "base" / "flux.safetensors", _quantization_metadata="{}")
+        regraft.apply(file, adapter, out)
+        expected[f"{self.LAYER}.weight"] += alpha / 3 * b @ a
+        assert_close(load_file(out / file.name), expected)
+        assert b"_quantization_metadata" not in (out / file.name).read_bytes()
+        assert regraft.verify(out, [file, adapter]).ok
+
+    def test_a_lost_scale_is_refused(self, adapter, tmp_path, out):
+        tensors, _ = self.stored("scaled_fp8")
+        del tensors[f"{self.LAYER}.scale_weight"], tensors[f"{self.LAYER}.scale_input"]
+        with pytest.raises(RegraftError, match="without it the codes say nothing"):
+            regraft.apply(diffusing.saved(tensors, tmp_path / "base" / "flux.safetensors"), adapter, out)
+
+
 def test_names_that_cannot_be_told_are_refused(tmp_path, out):
     adapter = diffusing.saved(named(WAN, "diffusion_model."), tmp_path / "lora" / "lora.safetensors")
     with pytest.raises(RegraftError, match="needs the original ones"):

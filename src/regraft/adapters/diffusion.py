@@ -230,7 +230,9 @@ def address_of(stem: str) -> Address:
     return Address(DIFFUSERS, "denoiser", stem.removeprefix(next(filter(stem.startswith, _OTHER_STEMS), "")))
 
 
-def stem_of(dialect: str, network: Network, tensor: str, *, has_one_encoder: bool) -> str | None:
+def stem_of(
+    dialect: str, network: Network, tensor: str, *, has_one_encoder: bool, is_clip_h: bool = False
+) -> str | None:
     """The stem under which a dialect's loaders look for a change to this tensor; None if it cannot name the network."""
     # ComfyUI renames the `scale` of Flux's norms to `weight`, and knows any other parameter only by its whole name.
     module = re.sub(r"\.(weight|bias)$|(?<=_norm)\.scale$", "", tensor)
@@ -244,7 +246,7 @@ def stem_of(dialect: str, network: Network, tensor: str, *, has_one_encoder: boo
     # kohya's trainers name only what they can train. ComfyUI reads the rest from the same file, under its own names.
     if dialect == COMFYUI or is_parameter or is_beyond_clip_layers(module):
         start = next(start for start, duty in _COMFYUI_STEMS.items() if duty == network.duty)
-        return (start.replace("clip_l", "clip_h") if network.is_original else start) + module
+        return (start.replace("clip_l", "clip_h") if is_clip_h else start) + module
     starts = {
         "denoiser": "lora_unet_",
         "clip": "lora_te_" if has_one_encoder else "lora_te1_",

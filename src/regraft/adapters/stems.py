@@ -14,6 +14,8 @@ from regraft.tensors.derived import cast
 from regraft.tensors.names import owner_of
 from regraft.tensors.value import Value
 
+_CLIP_H_WIDTH = 1024  # SD 2 has this encoder where SD 1 has CLIP-L, and ComfyUI calls it by another name.
+
 
 def under_stems(
     view: ModelView,
@@ -69,9 +71,12 @@ def _keys_in(view: ModelView, dialect: str, wanted: Sequence[str]) -> Iterator[t
     networks, is_wanted = view.architecture.networks, set(wanted).__contains__
     has_one_encoder = sum(network.duty not in ("denoiser", "other") for network in networks) == 1
     for network in (network for network in networks if any(map(network.holds, wanted))):
-        for name, inside in NetworkNames(view, network).in_dialect(dialect).items():
+        names = NetworkNames(view, network)
+        widths = {shape for name, shape in names.shapes.items() if name.endswith("final_layer_norm.weight")}
+        is_clip_h = network.is_original or (_CLIP_H_WIDTH,) in widths
+        for name, inside in names.in_dialect(dialect).items():
             parts = [part._replace(name=network.prefix + part.name) for part in inside]
-            stem = stem_of(dialect, network, name, has_one_encoder=has_one_encoder)
+            stem = stem_of(dialect, network, name, has_one_encoder=has_one_encoder, is_clip_h=is_clip_h)
             if stem and any(is_wanted(part.name) for part in parts):
                 yield f"{stem}.{'bias' if name.endswith('.bias') else 'weight'}", parts
 

@@ -6,8 +6,10 @@ from dataclasses import replace
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import text_section
+from regraft.checkpoint.diffusion import is_diffusion
 from regraft.checkpoint.folders import GGUF_SUFFIX
 from regraft.errors import RegraftError, refuse_if
+from regraft.formats.comfy_fp8 import without_marks
 from regraft.formats.jsonfiles import Json
 from regraft.formats.quantized_layouts import METHODS, CodedTensors, decode_weights, scheme_shown_by, unknown_format
 from regraft.tensors.arrays import transposed
@@ -58,20 +60,23 @@ def dequantized(checkpoint: Checkpoint, conv1d: Container[str], *, in_fp32: bool
         raise _refusal(label, f"{scheme}, {stored_as}")
     if scheme.lower() not in METHODS or settings.get("transform_config"):
         raise _refusal(label, scheme)
-    coded = CodedTensors(checkpoint.tensors, settings, "float32" if in_fp32 else _own_dtype(checkpoint), label)
+    dtype, stored = "float32" if in_fp32 else _own_dtype(checkpoint), checkpoint.tensors
+    is_comfy = not settings and is_diffusion(checkpoint)
+    coded = CodedTensors(without_marks(stored, dtype, label) if is_comfy else stored, settings, dtype, label)
     weights, problems = decode_weights(coded)
     refuse_if(problems, f"{label} is quantized ({scheme}), and cannot be decoded")
     weights |= {name: transposed(value) for name, value in weights.items() if owner_of(name) in conv1d}
 
-    tensors = {name: value for name, value in checkpoint.tensors.items() if name not in coded.used} | weights
+    tensors = {name: value for name, value in coded.tensors.items() if name not in coded.used} | weights
     (source,) = checkpoint.sources
-    used = {checkpoint.tensors[name] for name in coded.used}
+    used = {value for name, value in stored.items() if tensors.get(name) is not value}
+    count = sum(stored.get(name) is not value for name, value in tensors.items())
     plain = replace(
         checkpoint,
         tensors=wording.in_natural_order(tensors),
         files={name: content for name, content in checkpoint.files.items() if name not in _STALE_FILES},
         sources=(replace(source, decoded=frozenset(name for name, value in source.named if value in used)),),
-        notes=(*checkpoint.notes, f"Dequantized {wording.count(len(weights), 'tensor')} of {label} ({scheme})."),
+        notes=(*checkpoint.notes, f"Dequantized {wording.count(count, 'tensor')} of {label} ({scheme})."),
     ).with_config(_without_settings(checkpoint.config))
     if remaining := quantization_of(plain):
         raise _refusal(label, f"{scheme}, {remaining}" if remaining.lower() != scheme.lower() else scheme)

@@ -137,7 +137,7 @@ def still_true(metadata: Mapping[str, str]) -> dict[str, str]:
 
 def _denoiser_kind(config: Json) -> str | None:
     kind = str(config.get("_class_name")) if "_diffusers_version" in config else ""
-    return "unet" if "UNet" in kind else "transformer" if re.search("Transformer|DiT|UVit", kind) else None
+    return "unet" if "UNet" in kind else "transformer" if re.search("Transformer|(DiT|UVit)2DModel", kind) else None
 
 
 def _in_pipeline(checkpoint: Checkpoint) -> Iterator[Network]:

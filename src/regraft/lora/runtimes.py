@@ -298,7 +298,7 @@ def _comfyui(adapter: DiffusionAdapter, placement: Placement) -> Iterator[Object
         unknown = [stem for stem in on_denoiser if stem not in known]
         # kohya's names are ComfyUI's own flattened, which it does only for weights.
         skipped += [stem for stem in unknown if known and stem.startswith("lora_unet_")]
-        if any(stem not in skipped for stem in unknown):
+        if any(not stem.startswith(("lora_unet_", "diffusion_model.")) for stem in unknown):
             yield Objection("regraft cannot tell whether ComfyUI knows these names for this family.", is_fault=False)
     if skipped:
         yield Objection(
