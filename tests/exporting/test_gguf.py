@@ -198,6 +198,15 @@ class TestTokenizers:
             assert back(text).input_ids == tokenizer(text).input_ids
         assert (back.eos_token, back.chat_template) == (tokenizer.eos_token, tokenizer.chat_template)
 
+    @pytest.mark.parametrize("adds_space", [True, False])
+    def test_add_prefix_space_overrules_the_file(self, adds_space, tmp_path, out):
+        folder = ggufs.save(ggufs.build("llama"), tmp_path / "model", vocabs.sentencepiece())
+        tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", add_prefix_space=adds_space)
+        regraft.quantize(folder, out, to="F16")
+        assert ggufs.read(out)[0]["tokenizer.ggml.add_space_prefix"] == adds_space
+        wanted, back = (tf.AutoTokenizer.from_pretrained(one) for one in (folder, read_back(out, tmp_path / "back")))
+        assert back(" ".join(vocabs.WORDS)).input_ids == wanted(" ".join(vocabs.WORDS)).input_ids
+
     def test_stop_tokens_and_the_template_are_the_models_own(self, tmp_path, out):
         tokenizer = vocabs.donors()
         folder = ggufs.save(ggufs.build("llama"), tmp_path / "model", tokenizer)

@@ -105,16 +105,27 @@ def _vocabulary_fields(
 
 
 def _tokenizer_json(work: Workspace, checkpoint: Checkpoint) -> Json:
-    if "tokenizer.json" in checkpoint.files:
-        return checkpoint.json("tokenizer.json")
+    """The file as it is, or the tokenizer as `AutoTokenizer` builds it where the file is absent or overruled."""
+    stored = checkpoint.json("tokenizer.json")
+    has_file = "tokenizer.json" in checkpoint.files
+    # The classes for SentencePiece put `add_prefix_space` before what the file says.
+    is_sentencepiece = isinstance(stored.get("model"), dict) and stored["model"].get("byte_fallback")
+    if has_file and not (is_sentencepiece and _states_prefix_space(checkpoint)):
+        return stored
     has_files = sidefiles.select(checkpoint.files, sidefiles.VOCABULARY)
     backend = getattr(work.classes.tokenizer(checkpoint.files), "backend_tokenizer", None) if has_files else None
+    if backend is None and has_file:
+        return stored
     if backend is None:
         raise RegraftError(
             f"{checkpoint.label} has no tokenizer that loads, and a GGUF needs one. Put tokenizer.json in its folder."
         )
     content: Json = json.loads(backend.to_str())
     return content
+
+
+def _states_prefix_space(checkpoint: Checkpoint) -> bool:
+    return isinstance(checkpoint.json(sidefiles.TOKENIZER_CONFIG).get("add_prefix_space"), bool)
 
 
 def _sentencepiece_scores(checkpoint: Checkpoint) -> dict[str, float]:
