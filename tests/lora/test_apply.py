@@ -221,6 +221,12 @@ class TestOlderLibraries:
         tiny.assert_same_outputs(tiny.load(out), trained)
 
 
+def test_generation_stops_at_the_end_token_of_the_adapters_tokenizer(base, adapter, out):
+    tiny.save(tiny.tokenizer(), base)
+    regraft.apply(base, tiny.save(tiny.tokenizer(eos_token="w5"), adapter), out)
+    assert tiny.load(out).generation_config.eos_token_id == [2, 5]
+
+
 class TestWhatIsSaid:
     def test_what_was_kept_and_that_it_is_unbound(self, base, adapter, out):
         tiny.edit_tensors(base, lambda own: own | {"mtp.fc.weight": tiny.noise(4, 4)})

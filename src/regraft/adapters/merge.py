@@ -16,6 +16,7 @@ from regraft.adapters.rebuild import patch_faults, rebuilt_parameters, under_tun
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Unrounded
 from regraft.checkpoint.config import section_for, unnamed_labels, with_dtype, with_field, with_labels
+from regraft.checkpoint.special_tokens import eos_token
 from regraft.engine.job import parts_of, stored_in
 from regraft.engine.rounding import rounded_to
 from regraft.engine.runner import Runner
@@ -27,6 +28,7 @@ from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
 from regraft.models.tokenizer_steps import with_lost_steps
 from regraft.models.view import ModelView, holding_ties, own_view, view_of
+from regraft.models.vocabulary import Vocabulary
 from regraft.tensors.derived import cast
 from regraft.tensors.names import is_in_component, owner_of, split_component, without_wrappers
 from regraft.tensors.spec import DTYPES, Spec
@@ -182,17 +184,30 @@ class _Application:
         ).with_config(config)
         if patch:
             checkpoint = self._as_the_fine_tune(patch, checkpoint)
+        elif sidefiles.GENERATION_CONFIG not in adapter.files:
+            checkpoint = self._stopping_at_its_end_token(checkpoint)
         if carried or checkpoint.dtype != self.base.dtype:
-            config = with_dtype(config, checkpoint.dtype)
+            checkpoint = checkpoint.with_config(with_dtype(checkpoint.config, checkpoint.dtype))
         dropped = [entry for entry in self.actions.values() if entry.action == "dropped"]
         unread = [*self.base.unread, *dropped, *self._unread(checkpoint.tensors, patch)]
         return Applied(
-            checkpoint=replace(checkpoint, unread=tuple(unread)).with_config(config),
+            checkpoint=replace(checkpoint, unread=tuple(unread)),
             placement=self.placement,
             account=list({entry.tensor: entry for entry in (*unread, *self.actions.values())}.values()),
             base=trained_on,
             is_exact=patch is not None,
         )
+
+    def _stopping_at_its_end_token(self, model: Checkpoint) -> Checkpoint:
+        """PEFT saves no generation config, so `generate` would run past the end token of the adapter's tokenizer."""
+        token = eos_token(self.adapter.files, self.adapter.label)
+        if token in (None, eos_token(self.base.files, self.base.label)) or not model.stop_ids:
+            return model
+        stops = Vocabulary(model, self.classes.tokenizer).stops
+        if stops == model.stop_ids:
+            return model
+        note = f"Generation also stops at {token}, the end token of the adapter's tokenizer."
+        return replace(model.with_stops(stops), notes=(*model.notes, note))
 
     def _round_base(self, base_as: str) -> None:
         binding = self.adapter.sidecar.base

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from regraft.checkpoint import sidefiles
-from regraft.checkpoint.config import text_field
+from regraft.checkpoint.config import text_field, with_field
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.errors import RegraftError
 from regraft.formats.container import WeightsFile
@@ -147,6 +147,13 @@ class Checkpoint:
                 "`name` and a `template`."
             )
         return templates
+
+    def with_stops(self, ids: list[int]) -> "Checkpoint":
+        stated = ids if len(ids) > 1 else ids[0]
+        if sidefiles.GENERATION_CONFIG not in self.files:
+            return self.with_config(with_field(self.config, "eos_token_id", stated))
+        generation = dump_json(self.json(sidefiles.GENERATION_CONFIG) | {"eos_token_id": stated})
+        return replace(self, files={**self.files, sidefiles.GENERATION_CONFIG: generation})
 
     def with_config(self, config: Json) -> "Checkpoint":
         if config == self.config:

@@ -8,7 +8,6 @@ from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import changed_fields, text_field, with_field
 from regraft.checkpoint.special_tokens import eos_token
-from regraft.formats.jsonfiles import dump_json
 from regraft.merging.alignment.lineage import Lineage
 from regraft.merging.templates import END_OF_TURN, choose_template, with_template
 from regraft.models.vocabulary import ROLES, Vocabulary
@@ -110,13 +109,9 @@ def _with_stops(work: Workspace, output: Checkpoint, models: list[Checkpoint], e
         work.notes.append(f"The models stop at different tokens, so the output stops at each: {shown}.")
     if set(stops) == set(output.stop_ids):
         return output
-    stated = stops if len(stops) > 1 else stops[0]
-    if sidefiles.GENERATION_CONFIG not in output.files:
-        return output.with_config(with_field(output.config, _EOS, stated))
     if type(first := text_field(output.config, _EOS)) is int and first not in stops:
         output = output.with_config(with_field(output.config, _EOS, stops[0]))  # Some classes take only one.
-    generation = dump_json(output.json(sidefiles.GENERATION_CONFIG) | {_EOS: stated})
-    return replace(output, files={**output.files, sidefiles.GENERATION_CONFIG: generation})
+    return output.with_stops(stops)
 
 
 def _stated_stops(model: Checkpoint) -> tuple[list[int], str | None]:
