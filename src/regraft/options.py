@@ -100,7 +100,7 @@ Adapter = Annotated[PathLike, Argument("ADAPTER", "A PEFT folder or a diffusion 
 OUTPUT = Option("DIR", "The folder to write.", flag="--output -o", required=True)
 Output = Annotated[PathLike, OUTPUT]
 
-Overwrite = Annotated[bool, Switch("Replace an earlier output, whole.")]
+Overwrite = Annotated[bool, Switch("Replace an earlier output, and keep any files that you added to it.")]
 DryRun = Annotated[bool, Switch("Check the inputs and say what would be done.")]
 Resume = Annotated[bool, Switch("Continue an interrupted run from its finished jobs.")]
 AnyBase = Annotated[bool, Switch("Apply a bound adapter to a base other than its own.")]
