@@ -75,9 +75,23 @@ def test_the_api_page_names_all_that_is_public():
     assert [name for name in regraft.__all__ if f"`{name}" not in page] == []
 
 
+def example(number):
+    codes = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(codes[number], names := {"__name__": "example"})
+    return names
+
+
+def test_the_example_of_a_step_and_a_form(base, tmp_path):
+    model = tiny.plant(tiny.build(), "down_proj", size=0.1)
+    model.model.norm.weight.data *= 2
+    teacher = tiny.save(tiny.tokenizer(), tiny.save(model, tmp_path / "teacher"))
+    fitted = example(1)["imitate"](base, teacher, [{"text": line} for line in tiny.sentences(40)])
+    assert [step.name for step in fitted.report.steps if step.kept] == ["plain", "sharpened", "layers"]
+    assert all(".mlp." in name or name == "model.norm.weight" for name in fitted.form.parts)
+
+
 def test_the_example_of_a_merge_method(base, tuned, out):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), re.DOTALL)
-    exec(code, {"__name__": "example"})
+    example(0)
     regraft.merge([tuned], out, base=base, method="clipped", parameters={"limit": 1})
     tiny.assert_same_outputs(tiny.load(out), tiny.load(tuned))
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from regraft.adapters.adapter import Adapter, is_adapter, read_adapter
+from regraft.adapters.adapter import Adapter, is_adapter
+from regraft.adapters.reading import read_adapter
 from regraft.checkpoint.checkpoint import Checkpoint, Source
 from regraft.checkpoint.dequantize import is_gguf
 from regraft.checkpoint.folders import open_checkpoint
-from regraft.checkpoint.locations import locate, split_stack
+from regraft.checkpoint.locating import locate
+from regraft.checkpoint.locations import split_stack
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
 from regraft.models.opening import model_in

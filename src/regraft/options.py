@@ -6,13 +6,16 @@ A command's signature is its declaration. `--help` imports every one, so this mo
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, get_args
 
 from regraft.errors import RegraftError
 
 PathLike = str | os.PathLike[str]
+TextArgument = PathLike | Iterable[Mapping[str, Any]]
+"""A file, a folder or `self`; or a list of rows, or a `datasets.Dataset`."""
+Texts = TextArgument | Sequence[TextArgument]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -85,6 +88,7 @@ def command(example: str, *, has_page: bool = False) -> Callable[[_Function], _F
 
 
 MODEL_FORMS = "A folder, a weights file, org/name[@revision] on the Hub, BASE+ADAPTER, or a merge's RECIPE.yaml."
+TEXT_FORMS = "A file or a folder of text, chats or prompts; self has the model write it. May repeat."
 RECIPE_SUFFIXES = (".yaml", ".yml")
 MODEL_READERS: dict[str, Callable[[Any, str], Any]] = {}
 """An operation whose result can be a MODEL is listed here, by its file's suffix, since opening cannot import it.
@@ -127,12 +131,15 @@ ShardSize = Annotated[int | str, Option("SIZE", "The most tensor data in one fil
 DEFAULT_SHARD_SIZE = "5GB"
 MaxTokens = Annotated[int, Option("N", "About how much of the text to use.")]
 DEFAULT_TOKENS = 8000
+LEAST_TOKENS, FEWEST_PASSAGES = 100, 8
+"""The least text that a fit takes, as a part of it is held out."""
+Context = Annotated[int | None, Option("N", "The most tokens that the model reads in one passage; 512 by default.")]
 FitTexts = Annotated[
-    PathLike | Sequence[PathLike] | None,
-    Option("FILE|self", "Fit to this: what a model is for, as prompts, chats or text. One for each.", repeats=True),
+    Texts | None,
+    Option("TEXT", "Fit to this: what a model is for, as prompts, chats or text. One for each.", repeats=True),
 ]
 BaseText = Annotated[
-    PathLike | None, Option("FILE|self|none", "In a fit, the text on which to stay close to the base; self by default.")
+    TextArgument | None, Option("TEXT|none", "In a fit, the text on which to stay close to the base; self by default.")
 ]
 FitTokens = Annotated[int | None, Option("N", f"About how much of each text to use; {DEFAULT_TOKENS} by default.")]
 Device = Annotated[str, Option("auto|cpu|cuda|mps", "Where to compute.")]
@@ -140,6 +147,7 @@ AUTO = "auto"
 Seed = Annotated[int, Option("N", "Seeds all randomness.")]
 DEFAULT_SEED = 0
 
+_LEAST_CONTEXT = 32
 _DTYPE_NAMES = {
     "float32": ("float32", "fp32", "f32"),
     "float16": ("float16", "fp16", "f16"),
@@ -198,6 +206,11 @@ def parse_rank(rank: int | str | None) -> int | None:
     return int(rank)
 
 
-def require_tokens(max_tokens: int, least: int) -> None:
+def require_tokens(max_tokens: int, least: int = LEAST_TOKENS) -> None:
     if max_tokens < least:
         raise RegraftError(f"--max-tokens must be at least {least}, not {max_tokens}.")
+
+
+def require_context(context: int | None) -> None:
+    if context is not None and context < _LEAST_CONTEXT:
+        raise RegraftError(f"--context must be at least {_LEAST_CONTEXT} tokens, not {context}.")

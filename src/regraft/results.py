@@ -58,6 +58,14 @@ class Result(Record):
         return super().public_json() | {"notes": [note for note in self.notes if not isinstance(note, PrivateNote)]}
 
 
+class Estimate(Record):
+    """A figure and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
 class Relation(StrEnum):
     """How two models' weights stand to each other."""
 

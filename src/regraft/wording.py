@@ -21,6 +21,14 @@ def size_as_typed(nbytes: float) -> str:
     return size(nbytes).replace(" ", "")
 
 
+def duration(seconds: float) -> str:
+    """Roughly, as suits an estimate."""
+    for unit, length in (("hour", 3600), ("minute", 60)):
+        if seconds >= 1.5 * length:
+            return count(round(seconds / length), unit)
+    return count(max(round(seconds / 5) * 5, 1), "second")
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 

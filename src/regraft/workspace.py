@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+
+from blake3 import blake3
 
 from regraft import account, inputs, publishing
 from regraft.adapters.adapter import Adapter
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Source
 from regraft.checkpoint.staging import Stage, Target
+from regraft.data.text import Text
 from regraft.engine import devices, progress
 from regraft.engine.digests import digest_files, hash_jobs
 from regraft.engine.job import parts_of
@@ -34,7 +38,9 @@ from regraft.tensors.value import File, Raw, Value
 if TYPE_CHECKING:
     from regraft.models.classes import Classes
 
+_T = TypeVar("_T")
 _Result = TypeVar("_Result", bound=Result)
+_HOW_TO_RUN = {"output", "overwrite", "resume", "workers", "memory", "ray"}
 
 
 class NamedFile(Protocol):
@@ -158,6 +164,17 @@ class Workspace:
             self.add_path(file.label)
         self._add(_Input(describe))
 
+    def add_texts(self, texts: Iterable[Text | None]) -> None:
+        """A folder's file names may say as much as their text, so it is listed, as rows are, by a digest alone."""
+        for text in filter(None, texts):
+            if text.path and text.path.is_file():
+                self.add_files("text", *text.files)
+                continue
+            self._files += [File.at(file.path, file.label) for file in text.files]
+            self._lone_files += [text.path] if text.path else []
+            self.add_path(text.label)
+            self._add(_Input(partial(_describe_text, text)))
+
     def add_sources(self, sources: Sequence[Source], describe: Callable[[], list[Input]] = list) -> None:
         """Inputs that the operation describes itself, because it reads only a part of them."""
         self._add(_Input(describe, tuple(sources)))
@@ -166,10 +183,17 @@ class Workspace:
         """A path that the output may speak of, and how the user wrote it. Those of inputs are added already."""
         self._paths.setdefault(path, typed or path)
 
-    @property
-    def input_files(self) -> tuple[File, ...]:
-        """Each with its size and its time of change, so that they can key a result that depends on them."""
-        return tuple(self._files)
+    def remembered(self, name: Hashable, compute: Callable[[], _T]) -> _T:
+        """Work that is no job, through the journal. With the inputs and the options, `name` must decide it."""
+        assert self.scratch  # The journal is on the stage.
+        return self.runner.remembered((self._key, name), compute)
+
+    @cached_property
+    def _key(self) -> str:
+        plain = (str, int, float, os.PathLike, list, tuple, dict)
+        options = {name: value for name, value in self._options.items() if isinstance(value, plain)}
+        deciding = {name: options[name] for name in sorted(options.keys() - _HOW_TO_RUN) if name != "text"}
+        return blake3(ascii((self.command, deciding, self._files)).encode()).hexdigest()
 
     def load(self, model: Model) -> Checkpoint:
         """The model itself. Its adapters are added as its tensors are read."""
@@ -311,3 +335,7 @@ class Workspace:
     def _take_messages(self, checkpoint: Checkpoint) -> None:
         self.notes += checkpoint.notes
         self.warnings += checkpoint.warnings
+
+
+def _describe_text(text: Text) -> list[Input]:
+    return [Input(role="text", source=text.label, fingerprint=text.digest, files={})]

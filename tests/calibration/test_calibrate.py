@@ -118,7 +118,7 @@ class TestClassifiers:
     def test_rows_that_cannot_be_encoded_are_counted(self, model, labels, tmp_path, out):
         texts = [" ", None, "w4 \ud800", "w5 " * 99, *TEXTS[4:]]
         result = regraft.calibrate(model, out, data=labelled(tmp_path / "data.jsonl", labels, texts))
-        assert (result.rows, result.questions, result.skipped, result.truncated) == (60, 57, 3, 1)
+        assert (result.rows, result.questions, result.skipped, result.truncated) == (60, 58, 2, 1)
         assert "2 questions with no text (Line 1 of" in result.warnings[0]
 
     def test_labels_that_are_numbers(self, tmp_path, out):

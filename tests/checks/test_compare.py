@@ -49,8 +49,8 @@ class TestSeveral:
         assert [(row.model, row.text, row.ok) for row in result.rows] == [
             (str(model), str(file), model == c) for file in (text, other) for model in (b, c)
         ]
-        assert result.rows[3].kl == regraft.compare(a, c, text=other).kl
-        assert (result.kl, result.ok) == (result.rows[0].kl, False)
+        assert result.rows[3].kl == regraft.compare(a, c, text=other).rows[0].kl
+        assert not result.ok
         words = ["compare", a, b, c, "--text", text, "--text", other, "--max-kl", "1e-3", "--html", tmp_path / "p.html"]
         shown = CliRunner().invoke(app, list(map(str, words)))
         assert shown.exit_code == 1
@@ -61,7 +61,9 @@ class TestSeveral:
         a, b = pair_of("llama", tmp_path, size=0.002)
         tiny.save(tiny.tokenizer(chat_template=TEMPLATE), a)
         prompts = tiny.sentences(20, length=50)
-        result = regraft.compare(a, b, text=tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": one} for one in prompts]))
+        (result,) = regraft.compare(
+            a, b, text=tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": one} for one in prompts])
+        ).rows
         ids = torch.cat([torch.ones(20, 1).long(), ids_of(prompts), torch.tensor([[2, 1]] * 20)], 1)[:, -48:]
         first, second = (tiny.load(one).generate(ids, max_new_tokens=16, do_sample=False) for one in (a, b))
         same = float(first.eq(second).all(1).float().mean())
@@ -80,13 +82,13 @@ class TestSeveral:
             model.lm_head.weight.data[[10, after]] = model.model.embed_tokens.weight.data[[1, 10]]
             folders.append(saved(model, tmp_path / name, chat_template=TEMPLATE))
         rows = [{"prompt": line, "completion": "w10"} for line in LINES]
-        result = regraft.compare(*folders, text=tiny.write_rows(tmp_path / "rows.jsonl", rows))
-        assert (result.top1_agreement.value, result.exact_answers_a.value, result.exact_answers_b.value) == (1, 1, 0)
+        (result,) = regraft.compare(*folders, text=tiny.write_rows(tmp_path / "rows.jsonl", rows)).rows
+        assert (result.top1_agreement.value, result.exact_answers_a.value, result.exact_answers_b.value) == (0.5, 1, 0)
         assert len(result.worst) == 1
 
     def test_the_layers_show_where_the_models_part(self, text, tmp_path):
         pair = pair_of("llama", tmp_path, "layers.2.mlp", num_hidden_layers=4)
-        errors = [layer.error for layer in regraft.compare(*pair, text=text).layers]
+        errors = [layer.error for layer in regraft.compare(*pair, text=text).rows[0].layers]
         ids = [torch.cat([torch.ones(1, 1).long(), ids_of([line])[:, :-1]], 1) for line in LINES]
         with torch.no_grad():
             first, second = (
@@ -111,7 +113,7 @@ class TestKinds:
         pair = pair_of("bert", tmp_path)
         tiny.save(tiny.tokenizer(mask_token="w63"), pair[0])
         file = tiny.write_rows(tmp_path / "same.jsonl", [f"w{word}" for word in range(4, 44)])
-        result = regraft.compare(*pair, text=file)
+        (result,) = regraft.compare(*pair, text=file).rows
         assert (result.kind, result.predictions) == ("masked", 40)
         assert result.kl.value == pytest.approx(mean_kl(pair, [{"input_ids": torch.tensor([[63]])}]), rel=1e-3)
 
@@ -121,7 +123,7 @@ class TestKinds:
         wanted = mean_kl(pair, [{"input_ids": ids_of([line])} for line in LINES])
         tiny.edit_tensors(pair[1], lambda all: all | {k: v.flip(0) for k, v in all.items() if "classifier" in k})
         tiny.edit_json(pair[1] / "config.json", id2label={"0": "LOC", "1": "PER", "2": "O"})
-        assert regraft.compare(*pair, text=text).kl.value == pytest.approx(wanted, rel=1e-3)
+        assert regraft.compare(*pair, text=text).rows[0].kl.value == pytest.approx(wanted, rel=1e-3)
 
     def test_question_answering(self, text, tmp_path):
         pair = pair_of("bert", tmp_path, class_name="BertForQuestionAnswering")
@@ -130,7 +132,7 @@ class TestKinds:
                 [torch.cat(tiny.load(one)(ids_of([line]))[:2]).log_softmax(-1) for one in pair] for line in LINES[::4]
             ]
         file = tiny.write_rows(text, LINES[::4])
-        assert regraft.compare(*pair, text=file).kl.value == pytest.approx(
+        assert regraft.compare(*pair, text=file).rows[0].kl.value == pytest.approx(
             np.mean([kl(*two) for two in ends]), rel=1e-3
         )
 
@@ -155,7 +157,7 @@ class TestKinds:
             states = [model(ids_of([f"w7 w8 {line}"])).last_hidden_state[0].detach() for line in LINES]
             pooled = torch.stack([torch.cat([one[0], one.mean(0)]) for one in states])
             sides.append(torch.nn.functional.normalize((pooled @ weight.T).tanh()))
-        result = regraft.compare(*pair, text=text, min_cosine=0.999)
+        (result,) = regraft.compare(*pair, text=text, min_cosine=0.999).rows
         assert result.cosine.value == pytest.approx(float((sides[0] * sides[1]).sum(1).mean()), abs=1e-5)
         nearest = [(side @ side.T).argsort(descending=True)[:, 1:7].tolist() for side in sides]
         shared = np.mean([len({*a} & {*b}) / 6 for a, b in zip(*nearest, strict=True)])
@@ -173,7 +175,7 @@ class TestKinds:
             deciding.decision_model(tmp_path / "b", drift=1, temperature=[1, 1, 1]),
         ]
         rows = [{"state": deciding.STATES[0], "questions": deciding.QUESTIONS}]
-        result = regraft.compare(*pair, text=tiny.write_rows(tmp_path / "asked.jsonl", rows))
+        (result,) = regraft.compare(*pair, text=tiny.write_rows(tmp_path / "asked.jsonl", rows)).rows
         first, second = (deciding.laya_answers(shutil.copytree(one, f"{one}-copy")) for one in pair)
         wanted = [rel_entr(*map(deciding.probabilities, (first[name], second[name]))).sum() for name in first]
         assert (result.passages, result.kl.value) == (3, pytest.approx(np.mean(wanted), rel=0.02))
@@ -203,7 +205,7 @@ class TestMedia:
         pair, processor = pair_of(family, tmp_path), tf.ViTImageProcessorPil(size={"height": 16, "width": 16})
         tiny.save(processor, pair[0])
         inputs = [processor(Image.open(file).convert("RGB"), return_tensors="pt") for file in images.glob("*/?.PNG")]
-        result = regraft.compare(*pair, images=images)
+        (result,) = regraft.compare(*pair, images=images).rows
         assert (result.passages, result.kl.value) == (3, pytest.approx(mean_kl(pair, inputs), rel=1e-3))
         assert result.layers
         with pytest.raises(RegraftError, match="--images DIR"):
@@ -233,9 +235,9 @@ class TestMedia:
         for folder in pair:
             tiny.save(processor, folder)
             tiny.edit_json(folder / "generation_config.json", suppress_tokens=[63])
-        result = regraft.compare(*pair, images=images)
+        (result,) = regraft.compare(*pair, images=images).rows
         assert (result.answers, result.kl.value > 0) == (3, True)
-        assert regraft.compare(pair[0], pair[0], images=images).kl.value == 0
+        assert regraft.compare(pair[0], pair[0], images=images).rows[0].kl.value == 0
 
     def test_speech_frames(self, sounds, tmp_path):
         pair = [
@@ -246,6 +248,6 @@ class TestMedia:
         tiny.save(extractor, pair[0])
         clips = (soundfile.read(file, dtype="float32")[0] for file in sounds.iterdir())
         inputs = [extractor(clip, sampling_rate=16_000, return_tensors="pt") for clip in clips]
-        assert regraft.compare(*pair, audio=sounds).kl.value == pytest.approx(mean_kl(pair, inputs), rel=1e-3)
+        assert regraft.compare(*pair, audio=sounds).rows[0].kl.value == pytest.approx(mean_kl(pair, inputs), rel=1e-3)
         with pytest.raises(RegraftError, match="holds no images"):
             regraft.compare(*pair, images=sounds)

@@ -282,8 +282,8 @@ class TestAsInput:
         regraft.quantize(model, tmp_path / "whole", to="F32")
         assert "the same weights" in run("diff", model, tmp_path / "whole").stdout
         text = tiny.write_rows(tmp_path / "text.jsonl", [" ".join(vocabs.WORDS[n : n + 20]) for n in range(8)])
-        assert regraft.compare(model, tmp_path / "whole", text=text).kl.value < 1e-8
-        assert regraft.compare(model, file, text=text).kl.value > 1e-3
+        assert regraft.compare(model, tmp_path / "whole", text=text).rows[0].kl.value < 1e-8
+        assert regraft.compare(model, file, text=text).rows[0].kl.value > 1e-3
 
     def test_an_adapter_is_applied_to_it(self, file, tmp_path, out):
         trained = tiny.with_lora(tiny.load(read_back(file, tmp_path / "back")), target_modules=["q_proj", "up_proj"])

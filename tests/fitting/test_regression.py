@@ -1,77 +1,98 @@
-"""The closed-form refit of one layer, against least squares in fp64."""
+"""The closed-form refit of one layer, against least squares in fp64; and EoRA against a full SVD."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from regraft.merging.fit import ridge
-from regraft.merging.fit.ridge import LayerRows, Regression, TeacherLayer
+from regraft.fitting import regression
+from regraft.fitting.eora import best_factors, root_of
+from regraft.fitting.hessians import Hessian, damped
+from regraft.fitting.layers import Layer, Linear, Tokens
 
 
-def rows_of(inputs, importance=1.0):
-    return LayerRows(inputs, torch.arange(len(inputs)) % 4 == 0, torch.full((len(inputs),), importance))
+def layer_of(own, teachers, texts):
+    """`texts` has each teacher's tokens. Every fourth is for validation."""
+    tensors = {"a.weight": own.weight} | ({} if own.bias is None else {"a.bias": own.bias})
+    architecture = SimpleNamespace(shapes={"a.weight": own.weight.shape}, is_transposed=lambda _: False)
+    model = SimpleNamespace(architecture=architecture, weight=tensors.get, view=SimpleNamespace(tensors=tensors))
+    model.device, model.weights = "cpu", SimpleNamespace(product_dtype=torch.float32)
+
+    def tokens(validation):
+        for text in texts:
+            chosen = (torch.arange(len(text.inputs)) % 4 == 0) == validation
+            yield Tokens(*(None if part is None else part[chosen] for part in text[:4]), text.teacher)
+
+    return Layer(model, ["a.weight"], None, tokens, lambda number, _: teachers[number])
 
 
-def two_texts(count, width, outputs=64):
+def two_texts(count, width):
     """Each text uses directions of its own, and has a teacher of its own."""
     torch.manual_seed(0)
-    weight = torch.randn(outputs, width)
+    weight = torch.randn(64, width)
     inputs = [torch.randn(count, 4) @ torch.randn(4, width) + 0.05 * torch.randn(count, width) for _ in range(2)]
     return weight, inputs, [weight + torch.randn_like(weight) for _ in inputs]
 
 
 @pytest.mark.parametrize(("count", "width"), [(60, 16), (20, 96)], ids=["more rows", "more inputs"])
-def test_the_refit_is_the_weighted_ridge_solution(count, width):
-    weight, inputs, weights = two_texts(count, width)
-    bias, importances = torch.randn(64), (1.0, 3.0)
-    teachers = [TeacherLayer(z + 0.1 * z.flip(1), w, bias + 0.1) for z, w in zip(inputs, weights, strict=True)]
-    refit = Regression(list(map(rows_of, inputs, importances))).refit(weight, bias, teachers)
-
-    z = torch.cat(inputs).double()
-    x = [
-        torch.lerp(z, t.inputs, refit.alpha) @ t.weight.T + t.bias - bias for z, t in zip(inputs, teachers, strict=True)
+@pytest.mark.parametrize("alpha", [1.0, 0.5])
+def test_the_change_is_the_weighted_ridge_solution(count, width, alpha, monkeypatch):
+    monkeypatch.setattr(regression, "DAMPINGS", (0.3,))
+    monkeypatch.setattr(regression, "ALPHAS", (alpha,))
+    (weight, inputs, weights), bias = two_texts(count, width), torch.randn(64)
+    texts = [
+        Tokens(z, z + 0.1 * z.flip(1), 0.1 * torch.randn(count, 64), torch.full((count,), 1.0 + 2 * at), at)
+        for at, z in enumerate(inputs)
     ]
-    scale = torch.tensor(importances).repeat_interleave(count).double().sqrt()[:, None]
-    damping = (refit.ridge * z.square().sum(1).median() * scale.square().sum() / width).sqrt()
-    left = torch.cat([z * scale, damping * torch.eye(width)])
-    right = torch.cat([torch.cat(x) * scale, damping * weight.T])
-    assert torch.allclose(refit.weight.double(), torch.linalg.lstsq(left, right).solution.T, atol=2e-3)
+    changes, _ = regression.regress(layer_of(Linear(weight, bias), [Linear(one, bias + 0.1) for one in weights], texts))
+
+    z, counts = torch.cat(inputs).double(), torch.cat([text.weights for text in texts]).double()[:, None]
+    targets = [
+        torch.lerp(text.inputs, text.taught, alpha) @ theirs.T + alpha * text.drift + 0.1
+        for text, theirs in zip(texts, weights, strict=True)
+    ]
+    hessian = z.T @ (counts * z)
+    hessian.diagonal().copy_(damped(hessian.diagonal(), 0.3))
+    wanted = torch.linalg.solve(hessian, z.T @ (counts * (torch.cat(targets) - z @ weight.double().T))).T
+    torch.testing.assert_close(changes["a.weight"].double(), wanted, atol=1e-3, rtol=1e-3)
 
 
-def test_one_layer_serves_two_teachers_on_inputs_that_it_has_not_seen():
+def test_each_text_gets_its_own_teachers_outputs_despite_a_huge_position():
     weight, inputs, weights = two_texts(200, 32)
-    teachers = [TeacherLayer(z[:100], w) for z, w in zip(inputs, weights, strict=True)]
-    refit = Regression([rows_of(z[:100]) for z in inputs]).refit(weight, None, teachers)
-    for z, wanted in zip(inputs, weights, strict=True):
-        assert (z[100:] @ (refit.weight - wanted).T).norm() < 0.1 * (z[100:] @ (weight - wanted).T).norm()
+    inputs[0][1] = 1000 * torch.randn(32)
+    texts = [Tokens(z, z.clone(), None, torch.ones(200), at) for at, z in enumerate(inputs)]
+    changes, _ = regression.regress(layer_of(Linear(weight, None), [Linear(one, None) for one in weights], texts))
+    for z, theirs in zip(inputs, weights, strict=True):
+        before, after = ((z[2:] @ (one - theirs).T).norm() for one in (weight, weight + changes["a.weight"]))
+        assert after < 0.1 * before
 
 
-def test_a_layer_makes_up_for_the_errors_before_it():
-    weight, (x, _), _ = two_texts(200, 32)
-    refit = Regression([rows_of(0.5 * x)]).refit(weight, None, [TeacherLayer(x, weight)])
-    assert refit.alpha == 1
-    assert (0.5 * x @ refit.weight.T - x @ weight.T).norm() < 0.02 * (x @ weight.T).norm()
-
-
-def test_noise_is_not_fitted_and_a_right_layer_is_left_alone():
+def test_nothing_changes_where_the_targets_are_noise():
     torch.manual_seed(0)
-    weight, z = torch.randn(64, 32), torch.randn(40, 32)
-    regression = Regression([rows_of(z)])
-    assert regression.refit(weight, None, [TeacherLayer(z, weight)]) is None
-    refit = regression.refit(weight, None, [TeacherLayer(z + torch.randn_like(z), weight)])
-    assert refit is None or refit.ridge == max(ridge.RIDGES)
+    own, inputs = Linear(torch.randn(64, 96), None), torch.randn(40, 96)
+    texts = [Tokens(inputs, inputs + torch.randn(40, 96), None, torch.ones(40), 0)]
+    change = regression.regress(layer_of(own, [own], texts))[0].get("a.weight", torch.zeros(1))
+    assert change.norm() < 0.05 * own.weight.norm()
 
 
-def test_huge_rows_are_fitted_and_do_not_set_the_ridge():
-    weight, (z, _), (wanted, _) = two_texts(200, 32)
-    z[::25] = 1e4 * torch.randn(32)
-    fitted = Regression([rows_of(z)]).refit(weight, None, [TeacherLayer(z, wanted)]).weight
-    for row in z[:2]:
-        assert ((fitted - wanted) @ row).norm() < 0.05 * ((weight - wanted) @ row).norm()
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-3)])
+def test_the_hessian_of_several_panels_is_the_whole_product(dtype, tolerance):
+    inputs, hessian = torch.randn(300, 1100, generator=torch.Generator().manual_seed(0)), Hessian(1100, "cpu", dtype)
+    for part in inputs.split(100):
+        hessian.add(part)
+        assert torch.equal(hessian.total, hessian.total.T) or dtype == torch.float32
+    assert (hessian.total - inputs.T @ inputs).norm() < tolerance * (inputs.T @ inputs).norm()
+    factor, right = hessian.sure_factor(0.1, torch.randperm(1100)), inputs[:3]
+    whole = hessian.total.double().clone()
+    whole.diagonal().copy_(damped(whole.diagonal(), 0.1))
+    torch.testing.assert_close(factor.solve(right).double() @ whole, right.double(), atol=1e-3, rtol=1e-3)
 
 
-def test_a_low_rank_change_keeps_what_the_inputs_use():
-    delta, (z, _), _ = two_texts(200, 32)
-    a, b = Regression([rows_of(z)]).low_rank(delta, 4)
-    u, s, vh = torch.linalg.svd(delta, full_matrices=False)
-    assert (a.shape, b.shape) == ((4, 32), (64, 4))
-    assert (z @ (b @ a - delta).T).norm() < 0.1 * (z @ (u[:, :4] * s[:4] @ vh[:4] - delta).T).norm()
+@pytest.mark.parametrize("rank", [3, 20])
+def test_eora_leaves_what_a_full_svd_would(rank):
+    change, (inputs, _), _ = two_texts(200, 48)
+    hessian = Hessian(48, "cpu", torch.float32)
+    hessian.add(inputs)
+    a, b = best_factors(change, hessian, rank)
+    least = torch.linalg.svdvals(change @ root_of(hessian))[rank:].norm()
+    assert float(((change - b @ a) @ root_of(hessian)).norm()) == pytest.approx(float(least), rel=0.01)

@@ -14,6 +14,7 @@ import regraft
 from regraft.tensors.hashing import is_finite, narrowest
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import as_bytes
+from regraft.views.fits import _divergence
 from support import FROZEN, tiny
 
 V1 = FROZEN / "v1"
@@ -131,3 +132,21 @@ def test_the_bit_tricks_agree_with_torch(numbers, dtype):
         expected = next(cast for cast in casts if cast.double().equal(tensor.double()))
         name, data = narrowest(as_bytes(tensor), dtype)
         assert (name, data.tobytes()) == (Spec.of(expected).dtype, raw(expected))
+
+
+@pytest.mark.parametrize(
+    ("command", "place"),
+    [
+        ("extract", lambda result: result["comparison"]["kl"]["value"]),
+        ("quantize", lambda result: result["held_out"]["kl"]),
+        ("moe", lambda result: result["experts"][1]["fit"]["kl"]),
+        ("merge", lambda result: result["fit"]["steps"][-1]["scores"][1]["divergence"]),
+    ],
+)
+def test_the_page_of_an_earlier_fit_keeps_its_figure(command, place, tmp_path):
+    folder = FROZEN / "v2" / "fits" / command
+    regraft.report(folder, tmp_path / "page.html")
+    assert (
+        f">{_divergence(place(tiny.read_json(folder / 'regraft.json')['result']))}<"
+        in (tmp_path / "page.html").read_text()
+    )

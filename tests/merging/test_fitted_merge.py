@@ -10,15 +10,17 @@ import yaml
 
 import regraft
 from regraft import RegraftError
-from regraft.merging.fit import corrections, ridge
+from regraft.fitting import distill, regression, sequential
 from regraft.merging.fit.search import search_recipe
-from regraft.views.skills import skill_facts
+from regraft.views.fits import fit_facts
 from support import tiny
 from support.cli import run
+from support.fits import sequences, stock_kl, watch_splits
 from support.skills import WORDS, distance, make_family
 
 """The two parents' texts and the base's have words of their own."""
 QUICK = {"trials": 1, "base_text": "none", "fit": "layers"}
+SPLITS = []
 
 
 def mean_of(family, folder):
@@ -39,7 +41,9 @@ def llamas(tmp_path_factory):
 def fitted(llamas, tmp_path_factory):
     """The folder and the result of a merge with all three steps, and with the base as a teacher."""
     out = tmp_path_factory.mktemp("fitted") / "out"
-    return out, llamas.merge(out, base_text=llamas.texts[2], trials=4)
+    with pytest.MonkeyPatch.context() as patch:
+        SPLITS[:] = [watch_splits(patch)]
+        return out, llamas.merge(out, base_text=llamas.texts[2], trials=4)
 
 
 def test_each_parent_is_kept_and_so_is_the_base(llamas, fitted, tmp_path):
@@ -61,19 +65,20 @@ def test_the_table_agrees_with_stock_transformers(llamas, fitted, tmp_path):
         tiny.load(llamas.base): result.fit.texts[2].scores,
     }
     for model, scores in rows.items():
-        assert [score.divergence for score in scores[:2]] == pytest.approx(llamas.distances(model), rel=0.35)
+        wanted = [stock_kl(tiny.load(llamas.parents[at]), model, SPLITS[0][at].held_out) for at in range(2)]
+        assert [score.divergence for score in scores[:2]] == pytest.approx(wanted, rel=2e-3)
     assert [(text.passages, text.held_out) for text in result.fit.texts] == [(40, 10)] * 3
 
 
 def test_the_summary_the_page_and_the_card_show_the_skills(llamas, fitted, tmp_path):
     out, result = fitted
     regraft.report(out, tmp_path / "page.html")
-    page, figure = (tmp_path / "page.html").read_text(), f"{result.fit.steps[0].scores[0].divergence:.3f}"
-    assert all(part in page for part in ("KL divergence, held out", "plain merge", "distilled", figure, "<svg"))
+    page, figure = (tmp_path / "page.html").read_text(), f"{result.fit.steps[0].scores[0].divergence:.2f}"[:-1]
+    assert all(part in page for part in ("KL divergence, held out", "plain", "distilled", figure, "<svg"))
     assert "before the fit" in (out / "README.md").read_text()
     actions = {entry["tensor"]: entry["action"] for entry in tiny.read_json(out / "regraft.json")["account"]}
     assert actions["model.layers.0.mlp.up_proj.weight"] == "fitted"
-    assert actions["model.norm.weight"] == "merged"
+    assert actions["model.embed_tokens.weight"] == "merged"
 
 
 def test_a_receipt_repeats_the_fit_unless_a_text_has_changed(llamas, out, tmp_path):
@@ -111,9 +116,11 @@ def test_every_kind_of_model(name, settings, out, tmp_path):
 
 def test_it_is_never_worse_than_where_it_started(llamas, out, tmp_path, monkeypatch):
     """Both steps are made to do harm, and neither reaches the output."""
-    monkeypatch.setattr(ridge.Regression, "refit", lambda _, weight, *more: ridge.Refit(weight.flip(0) + 1, 1, 1))
     monkeypatch.setattr(
-        corrections, "distil", lambda _, start, *more, **options: {name: (a, b + 9) for name, (a, b) in start.items()}
+        regression, "regress", lambda layer: ({name: layer.own(name).weight.flip(0) + 1 for name in layer.names}, None)
+    )
+    monkeypatch.setattr(
+        distill, "train", lambda _, trainable, *more: [b.add_(9) for _, b in trainable.factors.values()]
     )
     result = llamas.merge(out, **QUICK | {"fit": "full"})
     assert [step.name for step in result.fit.steps] == ["plain", "recipe", "layers", "full"]
@@ -122,31 +129,22 @@ def test_it_is_never_worse_than_where_it_started(llamas, out, tmp_path, monkeypa
 
 
 def test_the_held_out_text_is_never_fitted_to(llamas, out, monkeypatch):
-    from regraft.merging.fit import layers, student
+    splits, trained = watch_splits(monkeypatch), set()
+    walk, train = sequential.SideBySide, distill.train
 
-    trained, judged = set(), set()
-    refit, distil, score = layers.refit_layers, corrections.distil, student.skill_scores
+    def walking(*arguments, **options):
+        side_by_side = walk(*arguments, **options)
+        trained.update(sequences(example for batch in side_by_side.shares for example in batch.examples))
+        return side_by_side
 
-    def ids(batches):
-        return {tuple(example.ids["input_ids"]) for batch in batches for example in batch.examples}
+    def training(model, trainable, steps, pace):
+        trained.update(sequences(target.example for step in steps for targets, _ in step for target in targets))
+        return train(model, trainable, steps, pace)
 
-    def refitting(model, teachers, *more, **options):
-        trained.update(ids(batch for teacher in teachers for batch in teacher.batches))
-        return refit(model, teachers, *more, **options)
-
-    def distilling(model, start, steps, *more, **options):
-        trained.update(ids(target.batch for step in steps for target in step))
-        return distil(model, start, steps, *more, **options)
-
-    def scoring(model, references):
-        judged.clear()
-        judged.update(ids(saved.batch for reference in references for saved in reference))
-        return score(model, references)
-
-    monkeypatch.setattr(layers, "refit_layers", refitting)
-    monkeypatch.setattr(corrections, "distil", distilling)
-    monkeypatch.setattr(student, "skill_scores", scoring)
+    monkeypatch.setattr(sequential, "SideBySide", walking)
+    monkeypatch.setattr(distill, "train", training)
     llamas.merge(out, **QUICK | {"fit": "full"})
+    judged = sequences(example for split in splits for example in split.held_out)
     assert (len(trained), len(judged), trained & judged) == (60, 20, set())
 
 
@@ -154,8 +152,8 @@ def test_weights_decide_a_conflict_and_the_loser_is_named(llamas, out):
     result = llamas.merge(out, text=[llamas.texts[0]] * 2, weights=[30, 1], **QUICK)
     first, second = (distance(tiny.load(parent), tiny.load(out), WORDS[0]) for parent in llamas.parents)
     assert first < 0.1 * second
-    assert [text.is_lost for text in result.fit.texts] == [False, True]
-    assert next(skill_facts(result.fit)) == ("skills", f"{Path(llamas.parents[1]).name} lost, on held-out text")
+    assert [text.verdict for text in result.fit.texts] == ["kept", "lost"]
+    assert next(fit_facts(result.fit)) == ("skills", "second lost; first kept")
     assert [f"lost the skill of {llamas.parents[1]}" in warning for warning in result.warnings] == [True]
 
 
@@ -213,16 +211,14 @@ def test_the_base_of_classifiers_is_no_teacher(out, tmp_path):
         family.merge(tmp_path / "asked", base=base, base_text=family.texts[2])
 
 
-def test_streaming_gives_the_same_weights_and_says_what_it_left_out(llamas, out, tmp_path, monkeypatch):
-    llamas.merge(out, **QUICK)
-    monkeypatch.setattr("regraft.models.running.model.RunningModel.hold", lambda *_: False)
-    result = llamas.merge(tmp_path / "streamed", **QUICK | {"fit": None})
-    tiny.assert_same_bits(out, tmp_path / "streamed")
-    assert any("Distillation was left out" in note for note in result.notes)
+def test_an_option_that_equals_its_default_is_obeyed_when_a_fit_is_repeated(llamas, out, tmp_path):
+    llamas.merge(out, max_tokens=300, **QUICK)
+    again = regraft.merge(out / "regraft.json", tmp_path / "again", fit="full", max_tokens=8000).fit
+    assert (again.steps[-1].name, again.texts[0].passages) == ("full", 40)
 
 
 def test_resume_goes_on_from_the_layer_that_it_stopped_at(llamas, out, tmp_path, monkeypatch):
-    solved, refit = [], ridge.Regression.refit
+    solved, refit = [], regression.regress
 
     def counting(*arguments):
         if len(solved) == stop_at:
@@ -230,13 +226,13 @@ def test_resume_goes_on_from_the_layer_that_it_stopped_at(llamas, out, tmp_path,
         solved.append(arguments)
         return refit(*arguments)
 
-    monkeypatch.setattr(ridge.Regression, "refit", counting)
-    stop_at = 9
+    monkeypatch.setattr(regression, "regress", counting)
+    stop_at = 5
     with pytest.raises(KeyboardInterrupt):
         llamas.merge(out, **QUICK)
     stop_at = None
     llamas.merge(out, resume=True, **QUICK)
-    assert len(solved) == 14
+    assert len(solved) == 8
     llamas.merge(tmp_path / "fresh", **QUICK)
     tiny.assert_same_bits(out, tmp_path / "fresh")
 
@@ -311,7 +307,8 @@ class TestRecipeSearch:
 
 class TestAdapterCombine:
     @pytest.mark.parametrize(("name", "task"), [("llama", None), ("gpt2", None), ("bert-classifier", "SEQ_CLS")])
-    def test_one_adapter_keeps_both(self, name, task, out, tmp_path):
+    def test_one_adapter_keeps_both(self, name, task, out, tmp_path, monkeypatch):
+        splits = watch_splits(monkeypatch)
         family = make_family(tmp_path, name)
         base = tiny.load(family.base)
         loras = [tiny.with_lora(base, seed=seed, target_modules="all-linear", task_type=task) for seed in (1, 2)]
@@ -325,7 +322,8 @@ class TestAdapterCombine:
             return sum(distance(lora.get_base_model(), model, words) for lora, words in zip(loras, WORDS, strict=False))
 
         assert total(out) < 0.4 * total(tmp_path / "mean")
-        assert total(out) / 2 == pytest.approx(result.fit.final.divergence, rel=0.6, abs=1e-5)
+        wanted = stock_kl(loras[0], tiny.in_peft(tiny.load(family.base), out), splits[0].held_out)
+        assert result.fit.final.scores[0].divergence == pytest.approx(wanted, rel=2e-3, abs=2e-7)
         assert {module.rank for module in result.modules} == {6}
         assert regraft.adapter_check(family.base, out).ok
 

@@ -11,6 +11,7 @@ import regraft
 from regraft import RegraftError
 from support import tiny
 from support.cli import run
+from support.fits import stock_kl, watch_splits
 from support.merges import said
 from support.skills import WORDS, make_family
 
@@ -155,32 +156,34 @@ def test_noise_is_seeded_and_each_experts_own(base, tmp_path, out):
 
 
 class TestFitted:
-    def test_it_follows_each_expert_on_new_text(self, llamas, tmp_path, out):
+    def test_it_follows_each_expert_on_new_text(self, llamas, tmp_path, out, monkeypatch):
+        splits = watch_splits(monkeypatch)
         result = regraft.moe(with_texts(llamas), out)
         assert (result.gate_mode, result.shared_layers) == ("fitted", "fitted")
         regraft.moe(prompted(llamas), tmp_path / "prompted")
         mixture = tiny.load(out)
         fitted, usual = llamas.distances(mixture), llamas.distances(tiny.load(tmp_path / "prompted"))
         for number, expert in enumerate(result.experts):
-            assert fitted[number] < usual[number] / 2
-            assert expert.fit.kl == pytest.approx(fitted[number], rel=0.5)
+            assert fitted[number] < usual[number] / 3
+            wanted = stock_kl(tiny.load(llamas.parents[number]), mixture, splits[number].held_out)
+            assert result.fit.final.scores[number].divergence == pytest.approx(wanted, rel=2e-3)
             ids = torch.tensor(tiny.tokenizer()(tiny.sentences(32, words=WORDS[number], length=10, seed=99)).input_ids)
             logits = mixture(torch.nn.functional.pad(ids, (1, 0), value=1), output_router_logits=True).router_logits
             routed = (torch.cat(logits).argmax(-1) == number).float().mean().item()
             assert routed > 0.85
-            assert expert.fit.routed == pytest.approx(routed, abs=0.1)
+            assert expert.routed == pytest.approx(routed, abs=0.1)
 
     def test_the_summary_the_card_and_the_page(self, llamas, tmp_path, out):
         file = tmp_path / "experts.yaml"
         file.write_text(yaml.safe_dump(json.loads(json.dumps(with_texts(llamas, experts_per_token=1), default=str))))
         assert "Dry run" in run("moe", file, "-o", out, "--dry-run").stdout
         assert not out.exists()
-        assert "routed to it" in run("moe", file, "-o", out).stdout
+        assert "first choice" in run("moe", file, "-o", out).stdout
         assert file.read_text().replace(f"{llamas.base.parent}/", "") in (out / "README.md").read_text()
         roles = [entry["role"] for entry in tiny.read_json(out / "regraft.json")["inputs"]]
         assert roles == ["base", "model", "model", "recipe", "text", "text"]
         regraft.report(out, tmp_path / "page.html")
-        assert "routed to it" in (tmp_path / "page.html").read_text()
+        assert "first choice" in (tmp_path / "page.html").read_text()
 
     def test_experts_that_cannot_be_told_apart_are_named(self, llamas, out):
         same = with_texts(llamas)

@@ -3,14 +3,16 @@
 import pytest
 import torch
 
-from regraft import RegraftError
-from regraft.data.text import Passage, Turn
-from regraft.models.running.distillation import TeacherTarget, distil, mean_loss
+from regraft.data.conversations import Passage, Turn
+from regraft.fitting.kl import save_predictions, scores_on
+from regraft.fitting.side_by_side import SideBySide
+from regraft.fitting.teachers import Teacher
+from regraft.fitting.text import Split
+from regraft.fitting.wiring import Wiring
+from regraft.models.running import generation, memory
 from regraft.models.running.examples import Batch, Example
 from regraft.models.running.generation import answer
-from regraft.models.running.kl import save_predictions, score
-from regraft.models.running.model import open_running
-from regraft.models.running.moments import input_moments
+from regraft.models.running.memory import held, open_running
 from regraft.tensors.derived import spill
 from regraft.workspace import Workspace
 from support import tiny
@@ -43,11 +45,28 @@ def alone(model, example):
         return model(**{name: torch.tensor([ids]) for name, ids in example.ids.items()}, **example.media)
 
 
+def score(model, reference):
+    return scores_on(model, [reference])[0]
+
+
+def hessians(work, model, modules):
+    """By weight and expert, with every token counted once."""
+    teacher, found = Teacher(work, model, None, 0), {}
+    teacher.split = Split(model.examples(PASSAGES), [], [])
+    for layers in SideBySide(model, [teacher], modules, work.scratch, runs_teachers=False):
+        for layer in layers:
+            rows = [(one.inputs, one.weights) for one in layer.tokens(False)]
+            total = sum(inputs.T @ (weights[:, None] * inputs) for inputs, weights in rows)
+            found |= {(name, layer.expert): (layer, total) for name in layer.names}
+    return found, sum(len(example.ids["input_ids"]) for example in teacher.split.training)
+
+
 def both_ways(model, batches):
     streamed = [prediction.rows.cpu() for prediction in model.predict(batches)]
-    assert not model.is_whole
-    assert model.hold()
-    whole = list(model.predict(batches))
+    assert not model.weights.is_whole
+    with held(model) as is_whole:
+        whole = list(model.predict(batches))
+    assert is_whole
     assert all(map(torch.equal, streamed, (prediction.rows.cpu() for prediction in whole)))
     return whole
 
@@ -85,54 +104,87 @@ def test_images_and_sounds_stream_too(family, running):
 
 def test_one_block_is_in_memory_and_each_is_read_once(running, monkeypatch):
     model, reads = running(tiny.build(num_hidden_layers=4)), []
-    read = model._weights.read
-    monkeypatch.setattr(model._weights, "read", lambda names, *more: reads.extend(names) or read(names, *more))
+    read = model.weights.read
+    monkeypatch.setattr(model.weights, "read", lambda names: reads.extend(names) or read(names))
     for stop in model.walk(model.batches(PASSAGES, tokens=32), before=model.linear_layers[:-1]):
-        present = {name for name, tensor in model._module.named_parameters() if not tensor.isnan().any()}
-        assert {model.block_of(name) or name for name in present} == {model.block_of(stop.name), "model.norm.weight"}
+        present = {model.block_of(name) or name for name in model.weights._tensors}
+        assert present == {model.block_of(stop.name), "model.norm.weight"}
     assert len(reads) == len(set(reads)) == 4 * 9
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "t5", "bert", "mamba"])
-def test_moments_are_those_of_the_real_tokens(family, running):
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "mixtral", "gpt-oss", "mamba"])
+def test_weights_that_stay_in_bf16_give_what_their_fp32_copies_give(family, running):
+    stock = tiny.build(family).bfloat16()
+    model = running(stock)
+    stock = tiny.build(family).requires_grad_(False)
+    for parameter in stock.parameters():
+        parameter.copy_(parameter.bfloat16())
+    (example,) = model.examples(PASSAGES[-1:])
+    (prediction,) = model.predict([Batch((example,))])
+    torch.testing.assert_close(prediction.rows.cpu(), alone(stock, example).logits[0], atol=2e-5, rtol=1e-4)
+    assert model.weights.whole_bytes < 3.5 * sum(parameter.numel() for parameter in stock.parameters())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "bert", "mamba"])
+def test_a_layer_gets_the_rows_of_the_real_tokens(family, running, work):
     stock, wanted = tiny.build(family), {}
     model = running(stock)
 
     def add(name, rows):
         rows = rows.flatten(0, -2)
-        wanted[name] = wanted.get(name, 0) + rows.T @ rows
+        wanted[name, None] = wanted.get((name, None), 0) + rows.T @ rows
 
     for name in model.linear_layers:
         stock.get_submodule(name).register_forward_pre_hook(lambda _, args, name=name: add(f"{name}.weight", args[0]))
     for example in model.examples(PASSAGES):
         alone(stock, example)
-    blocks = list(input_moments(model, model.batches(PASSAGES, tokens=64), model.linear_layers))
-    assert len(blocks) == len(model.blocks) + 1
-    totals = {name: moment.total.cpu() for block in blocks for name, moment in block.items()}
-    torch.testing.assert_close(totals, wanted, atol=1e-3, rtol=1e-4)
+    found, tokens = hessians(work, model, model.linear_layers)
+    torch.testing.assert_close(
+        {key: tokens * total.cpu() for key, (_, total) in found.items()}, wanted, atol=1e-3, rtol=1e-4
+    )
     if family == "llama":
-        assert len(set(blocks[0].values())) == 4
+        assert len({layer for layer, _ in found.values()}) == 2 * 4 + 1
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt-oss"])
-def test_each_expert_has_the_moments_of_its_own_tokens(family, running):
+def test_each_expert_gets_its_own_tokens_by_their_gates(family, running, work):
     stock, calls = tiny.build(family), []
     model, experts = running(stock), stock.model.layers[1].mlp.experts
     hook = experts.register_forward_pre_hook(lambda _, args: calls.append(args))
     for example in model.examples(PASSAGES):
         alone(stock, example)
     hook.remove()
-    states, routes = (torch.cat([call[argument] for call in calls]) for argument in (0, 1))
-    moments = list(input_moments(model, model.batches(PASSAGES), model.fused_experts))[1]
-    first, second = (moments[f"model.layers.1.mlp.experts.{name}"] for name in ("gate_up_proj", "down_proj"))
-    rows = states[routes.eq(2).any(1)]
-    assert first.tokens[2] == len(rows) > 0
-    torch.testing.assert_close(first.total[2].cpu(), rows.T @ rows, atol=1e-3, rtol=1e-4)
+    states, routes, gates = (torch.cat([call[argument] for call in calls]) for argument in range(3))
+    found, tokens = hessians(work, model, list(model.weights.stacks))
+    first, second = (
+        tokens * found[f"model.layers.1.mlp.experts.{name}", 2][1].cpu() for name in ("gate_up_proj", "down_proj")
+    )
+    gate = (gates * routes.eq(2)).sum(1, keepdim=True)
+    torch.testing.assert_close(first, (gate * states).T @ (gate * states), atol=1e-3, rtol=1e-4)
     with torch.no_grad():
-        outputs = experts(rows, torch.full((len(rows), 1), 2), torch.ones(len(rows), 1))
-        outputs -= experts.down_proj_bias[2] if experts.has_bias else 0
+        outputs = experts(states, torch.full((len(states), 1), 2), torch.ones(len(states), 1))
+        outputs = gate * (outputs - (experts.down_proj_bias[2] if experts.has_bias else 0))
         down = experts.down_proj[2].T if experts.is_transposed else experts.down_proj[2]
-        torch.testing.assert_close(down @ second.total[2].cpu() @ down.T, outputs.T @ outputs, atol=1e-7, rtol=1e-3)
+        torch.testing.assert_close(down @ second @ down.T, outputs.T @ outputs, atol=1e-7, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "wanted"),
+    [
+        ("llama", {}, {"o_proj": 1, "down_proj": 1}),
+        (
+            "llama",
+            {"class_name": "GraniteForCausalLM", "residual_multiplier": 0.25},
+            {"o_proj": 0.25, "down_proj": 0.25},
+        ),
+        ("gemma3", {}, {}),
+        ("falcon", {}, {}),
+    ],
+)
+def test_the_layers_that_write_straight_to_the_residual_stream(family, settings, wanted, running):
+    model = running(tiny.build(family, **settings))
+    writers = Wiring.of(model, model.examples(PASSAGES)[-1], model.linear_layers).writers
+    assert {name.rpartition(".")[2]: round(writer.gain, 3) for name, writer in writers.items()} == wanted
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -148,48 +200,61 @@ def test_a_student_that_takes_each_weight_on_its_way_ends_as_its_teacher(whole, 
         torch.testing.assert_close(stop.calls[0].inputs() @ weight.T, taught.calls[0].outputs())
         student.replace({f"{stop.name}.weight": spill(work.scratch, weight)})
     student.replace({"lm_head.weight": teacher.view.tensors["lm_head.weight"]})
-    assert score(student, reference, walk.predictions()).mean_divergence < 1e-7
+    for saved, prediction in zip(reference, walk.predictions(), strict=True):
+        torch.testing.assert_close(prediction.rows, saved.read(student.device).rows)
     assert score(student, reference).mean_divergence < 1e-7
     student.load(student.view.checkpoint)
     assert score(student, reference).mean_divergence > 0.01
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
-def test_batched_answers_are_those_of_stock_transformers(family, running, work):
-    stock = tiny.disturb(tiny.build(family), size=0.1)
-    model, prompts = running(stock), [Passage((Turn("user", line),)) for line in LINES[::2]]
-    answers = answer(model, prompts, longest=6)
-    assert "reads it again for each token" in model.warnings[0]
+@pytest.mark.parametrize(
+    ("family", "settings", "is_packed"),
+    [
+        ("llama", {}, True),
+        ("gpt2", {}, True),
+        ("gemma3", {"sliding_window": 4}, True),
+        ("gemma3", {"class_name": "Gemma2ForCausalLM", "sliding_window": 4, "attn_logit_softcapping": 0.05}, True),
+        ("gpt-oss", {"sliding_window": 4}, True),
+        ("t5", {}, False),
+        ("mamba", {}, False),
+    ],
+)
+def test_batched_answers_are_those_of_stock_transformers(family, settings, is_packed, running, work, monkeypatch):
+    """Two run at a time, so that the others have to take their places."""
+    monkeypatch.setattr(memory, "_MOST_SEQUENCES", 2)
+    stock = tiny.disturb(tiny.build(family, **settings), size=0.1)
+    model, prompts = running(stock), [Passage((Turn("user", line),), is_chat=True) for line in LINES[::2]]
+    assert memory.decodes_packed(model) == is_packed or model.device != "cpu"
+    answers = answer(model, prompts, work.scratch, longest=6)
     for prompt, answered in zip(prompts, answers, strict=True):
         ids = torch.tensor([model.encoder.prompt_ids(prompt)])
-        wanted = stock.generate(ids, max_new_tokens=6, do_sample=False, eos_token_id=list(model.encoder.stop_ids))
+        wanted = stock.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=6,
+            do_sample=False,
+            eos_token_id=list(model.encoder.stop_ids),
+        )
         assert list(answered.generated) == wanted[0, 1 if family == "t5" else ids.shape[1] :].tolist()
     reference = save_predictions(model.predict(model.batches(answers)), work.scratch)
-    assert score(model, reference).exact_share == 1
-    assert score(running(tiny.build(family, seed=1)), reference).exact_share < 0.5
+    assert score(model, reference).is_exact.all()
+    assert score(running(tiny.build(family, seed=1, **settings)), reference).is_exact.mean() < 0.5
 
 
-@pytest.mark.parametrize(("family", "part"), [("llama", "down_proj"), ("nomic-bert", "down_proj")])
-def test_distillation_nears_the_teacher_on_other_text(family, part, running):
-    teacher = running(tiny.plant(tiny.build(family), part, size=0.1))
-    student = running(tiny.build(family), whole=True)
-    batches = teacher.batches([Passage.of(line) for line in tiny.sentences(90)], tokens=60)
-    held_out, *targets = map(TeacherTarget.of, teacher.predict(batches))
-    start = {
-        name: ((tiny.noise(4, 48) / 7).to(student.device), torch.zeros(32, 4, device=student.device))
-        for name in student.linear_layers
-        if part in name
-    }
-    steps = [[target] for target in targets]
-    trained = distil(student, start, steps, [held_out], lambda _: 0.03, checks=2)
-    assert mean_loss(student, trained, [held_out]) < 0.6 * mean_loss(student, {}, [held_out])
-    assert distil(student, start, steps[:3], [held_out], lambda _: 100.0) is None
+def test_samples_follow_the_models_probabilities_by_either_way_of_generating(running, work, monkeypatch):
+    monkeypatch.setattr(generation, "_FEWEST_SAMPLED", 0)
+    stock = tiny.disturb(tiny.build(), "lm_head", size=0.3)
+    model, prompts = running(stock), [Passage((Turn("user", "w5"),))] * 2000
+    packed = answer(model, prompts, work.scratch, longest=2, seed=1)
+    wanted = alone(stock, Example({"input_ids": [1, 5]})).logits[0, -1].softmax(-1)
+    drawn = torch.tensor([passage.generated[0] for passage in packed]).bincount(minlength=64) / len(packed)
+    assert (drawn - wanted).abs().sum() < 0.15
+    monkeypatch.setattr(generation, "decodes_packed", lambda _: False)
+    assert answer(model, prompts[:40], work.scratch, longest=2, seed=1) == packed[:40]
 
 
 def test_a_model_that_does_not_fit_whole_streams(running, work):
     model = running(tiny.build())
-    work.runner.budget.limit = work.runner.budget._libraries + work.runner.budget._kept + model.working_bytes
-    assert not model.hold()
-    with pytest.raises(RegraftError, match=r"whole needs .* Use a larger machine"):
-        model.whole()
-    assert len(list(model.predict(model.batches(PASSAGES)))) == 1
+    work.runner.budget.limit = work.runner.budget.taken + memory.Footprint(model).one_pass
+    with held(model) as is_whole:
+        assert (is_whole, len(list(model.predict(model.batches(PASSAGES))))) == (False, 1)

@@ -9,7 +9,7 @@ import transformers as tf
 import regraft
 from regraft import RegraftError
 from regraft.checkpoint.folders import open_checkpoint
-from regraft.checkpoint.locations import locate
+from regraft.checkpoint.locating import locate
 from regraft.models.architecture import Architecture
 from regraft.models.initialization import zero_initialized
 from regraft.models.opening import model_in

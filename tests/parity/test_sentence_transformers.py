@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from regraft.data.text import Passage
-from regraft.models.running.model import open_running
+from regraft.data.conversations import Passage
+from regraft.models.running.memory import open_running
 from regraft.workspace import Workspace
 
 pytestmark = [

@@ -13,10 +13,13 @@ import transformers as tf
 import regraft
 from regraft import RegraftError
 from regraft.encoding.encoders import ENCODERS, Float8Rows, Int4Groups
-from regraft.quantizing.budget import allocate, effects_of
-from regraft.quantizing.gptq import Feedback
+from regraft.fitting.gptq import Ldl, backwards, gptq_quantize
+from regraft.fitting.hessians import Hessian
+from regraft.quantizing import rounding
+from regraft.quantizing.allocation import allocate
 from support import ggufs, tiny, vocabs
 from support.cli import run
+from support.fits import stock_kl, watch_splits
 from support.weights import WIDE, heavy_tailed
 
 
@@ -35,6 +38,12 @@ def text(tmp_path):
     return tiny.write_rows(
         tmp_path / "text.jsonl", [" ".join(chooser.choices(vocabs.OLD_WORDS, k=40)) for _ in range(40)]
     )
+
+
+def factored(inputs, damping):
+    hessian = Hessian(inputs.shape[1], "cpu", torch.float32)
+    hessian.add(inputs)
+    return Ldl.of(hessian.sure_factor(damping, backwards(hessian)))
 
 
 def divergence(reference, other, ids):
@@ -82,11 +91,11 @@ class TestEncoders:
         "encoder", [ENCODERS["Q4_K"], ENCODERS["Q5_0"], Int4Groups("w4a16", "float32", 128)], ids=str
     )
     def test_feedback_equals_gptq_as_published(self, encoder, monkeypatch):
-        monkeypatch.setattr("regraft.quantizing.gptq._RIDGE", 1e-3)  # The published method has next to none.
+        monkeypatch.setattr("regraft.fitting.gptq._WIDE_PANEL", 96)
         weights = heavy_tailed(8, 256)
         inputs = tiny.noise(2000, 256) @ (torch.eye(256) + 0.2 * tiny.noise(257, 256)[1:])
-        feedback = Feedback.of(inputs.T @ inputs, len(inputs))
-        grid = encoder.fit(weights, feedback.importance)
+        feedback = factored(inputs, 0.01)
+        grid, given = gptq_quantize(weights, encoder, feedback, torch.float32)
 
         whole = torch.eye(256, dtype=torch.float64) + feedback.shares.double().tril(-1)
         damped = whole.T @ (torch.from_numpy(feedback.importance[feedback.order]).double()[:, None] * whole)
@@ -99,7 +108,7 @@ class TestEncoders:
             miss = moving[:, column] - grid.values(codes)[:, column]
             moving[:, feedback.order] -= np.outer(miss / inverse[turn, turn], inverse[turn])
             inverse = inverse - np.outer(inverse[:, turn], inverse[turn]) / inverse[turn, turn]
-        assert np.mean(feedback.round(weights, grid) == codes) > 0.99
+        assert np.mean(given == codes) > 0.99
         fitted, plain = (
             np.linalg.norm((values - weights) @ inputs.numpy().T)
             for values in (grid.values(codes), encoder.rounded(weights))
@@ -110,11 +119,10 @@ class TestEncoders:
         encoder, weights = ENCODERS["Q4_0"], heavy_tailed(64, 256)
         inputs = tiny.noise(2000, 256) @ (torch.eye(256) + 0.2 * tiny.noise(257, 256)[1:])
         inputs[:, ::4] *= 0.02
-        feedback = Feedback.of(inputs.T @ inputs, len(inputs))
-        grid = encoder.fit(weights, feedback.importance)
+        feedback = factored(inputs, rounding.damping_for(256, 2000))
+        grid, given = gptq_quantize(weights, encoder, feedback, torch.float32)
         fitted, plain = (
-            np.linalg.norm((values - weights)[:, ::4])
-            for values in (grid.values(feedback.round(weights, grid)), encoder.rounded(weights))
+            np.linalg.norm((values - weights)[:, ::4]) for values in (grid.values(given), encoder.rounded(weights))
         )
         assert fitted < 1.3 * plain
 
@@ -188,20 +196,20 @@ class TestText:
             result = regraft.quantize(folder, tmp_path / "out", to="Q4_0", overwrite=True, **options)
             regraft.merge([tmp_path / "out"], tmp_path / "back", method="passthrough", overwrite=True)
             divergences.append(divergence(original, tiny.load(tmp_path / "back"), ids))
-        assert divergences[1] < 0.9 * divergences[0]
-        assert result.held_out.kl < result.held_out.nearest_kl
+        assert divergences[1] < 0.85 * divergences[0]
+        assert result.fit.final.name == "gptq"
         assert all(tensor.error for tensor in result.tensors if tensor.type != "F32")
 
     def test_a_fit_that_does_worse_is_not_kept(self, model, text, tmp_path, out, monkeypatch):
-        monkeypatch.setattr(Feedback, "round", lambda _, weights, grid: grid.nearest(0.7 * weights))
+        monkeypatch.setattr(rounding, "gptq_quantize", lambda weights, *more: gptq_quantize(0.7 * weights, *more))
         result = regraft.quantize(model, out, to="Q5_0", text=text)
-        assert "plain rounding was kept" in result.notes[-1]
+        assert [step.kept for step in result.fit.steps] == [True, False]
         assert result.tensors == regraft.quantize(model, tmp_path / "plain", to="Q5_0").tensors
         assert (out / "model.gguf").read_bytes() == (tmp_path / "plain/model.gguf").read_bytes()
 
     def test_the_model_can_write_its_own(self, model, out):
         assert (
-            "held-out KL"
+            "its own text"
             in run("quantize", model, "--to", "q4_0", "--text", "self", "--max-tokens", 900, "-o", out).stdout
         )
 
@@ -214,14 +222,15 @@ class TestBudget:
         fixed = regraft.quantize(folder, tmp_path / "fixed", to="Q5_0", text=text)
         result = regraft.quantize(folder, out, budget=fixed.size, text=text)
         assert 0.97 * fixed.size < result.size <= fixed.size
-        assert result.held_out.kl < fixed.held_out.kl
+        assert result.fit.final.divergence < fixed.fit.final.divergence
         sizes = {tensor.name: tensor.size for tensor in result.tensors}
         assert sizes["blk.0.ffn_down.weight"] < sizes["blk.1.ffn_down.weight"]
 
-    def test_halving_finds_the_one_tensor_that_matters(self):
-        names = [f"blk.{layer}.{kind}" for layer in range(32) for kind in "ab"]
-        effects = effects_of(names, lambda group: sum(100 if name == "blk.21.b" else 1 for name in group))
-        assert effects == dict.fromkeys(names, 1) | {"blk.21.b": 100}
+    def test_types_that_do_worse_give_way_to_the_plain_mix_of_that_size(self, model, text, tmp_path, out, monkeypatch):
+        fixed = regraft.quantize(model, tmp_path / "fixed", to="Q8_0")
+        monkeypatch.setattr("regraft.quantizing.allocation.allocate", lambda options, _: dict.fromkeys(options, 0))
+        result = regraft.quantize(model, out, budget=fixed.size + 2000, text=text)
+        assert [tensor.type for tensor in result.tensors] == [tensor.type for tensor in fixed.tensors]
 
     def test_the_allocation_is_the_best_one(self):
         options = {
@@ -319,15 +328,12 @@ class TestCompressedTensors:
 
     @pytest.mark.parametrize("to", ["fp8", "w4a16"])
     @pytest.mark.parametrize("name", ["llama3", "mixtral", "gpt-neox"])
-    def test_transformers_loads_it_and_gives_the_kl_of_the_receipt(self, name, to, tmp_path, out):
-        original, words = ggufs.build(name), " ".join(vocabs.OLD_WORDS[:50])
-        # The passages are all alike, so that the held-out ones are known.
-        text = tiny.write_rows(tmp_path / "text.jsonl", [words] * 16)
+    def test_transformers_loads_it_and_gives_the_kl_of_the_receipt(self, name, to, tmp_path, out, monkeypatch):
+        original, splits = ggufs.build(name), watch_splits(monkeypatch)
+        text = tiny.write_rows(tmp_path / "text.jsonl", [" ".join(vocabs.OLD_WORDS[at : at + 30]) for at in range(16)])
         result = regraft.quantize(ggufs.save(original, tmp_path / "model"), out, to=to, text=text)
-        loaded, ids = tiny.load(out), torch.tensor([vocabs.byte_level()(f"<s>{words}").input_ids])
-        assert divergence(original, loaded, ids[:, :-1]) == pytest.approx(result.held_out.kl, rel=1e-2)
-        assert regraft.compare(tmp_path / "model", out, text=text).kl.value == pytest.approx(
-            result.held_out.kl, rel=1e-3
+        assert stock_kl(original, tiny.load(out), splits[0].held_out) == pytest.approx(
+            result.fit.final.divergence, rel=1e-2
         )
         assert all("layers" in tensor.name and "gate.weight" not in tensor.name for tensor in result.tensors)
         assert "lm_head" in tiny.read_json(out / "config.json")["quantization_config"]["ignore"]

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import regraft
 from regraft import RegraftError
 from regraft.models.running.examples import Batch, Example
-from regraft.models.running.model import open_running
+from regraft.models.running.memory import open_running
 from regraft.models.running.sites import Site
 from regraft.models.running.taps import find_place
 from regraft.sae.arguments import open_sae

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import regraft
 from regraft import RegraftError
 from regraft.data import corpus
+from regraft.data.text import open_text
 from regraft.sae import top_windows
 from regraft.sae.scan import _distinct
 from support import saes, tiny
@@ -232,7 +233,7 @@ class TestTheSameBytes:
         assert not (tmp_path / "again").exists()
         before = len(started)
         again(resume=True, workers=2)
-        assert 0 < len(started) - before <= len(corpus.shards_of(tmp_path / "corpus.jsonl")) - 8
+        assert 0 < len(started) - before <= len(corpus.shards_of(open_text(tmp_path / "corpus.jsonl"), tmp_path)) - 8
         assert outputs(tmp_path / "again") == outputs(out)
 
     def test_on_ray(self, again, out, tmp_path):
@@ -254,7 +255,8 @@ def test_a_corpus_as_people_save_it(form, scan, many_shards, out, tmp_path):
 def test_a_line_longer_than_a_shard_is_cut_between_words(tmp_path):
     words = " ".join(tiny.sentences(3000)).split()
     (tmp_path / "line.txt").write_text(" ".join(words))
-    parts = [passage.scored for shard in corpus.shards_of(tmp_path / "line.txt") for _, passage in shard.documents()]
+    shards = corpus.shards_of(open_text(tmp_path / "line.txt"), tmp_path)
+    parts = [passage.scored for shard in shards for _, passage in shard.documents()]
     assert len(parts) > 2
     assert [word for part in parts for word in part.split()] == words
 
@@ -262,7 +264,7 @@ def test_a_line_longer_than_a_shard_is_cut_between_words(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"texts": [*TEXTS, {"body": "w4"}]}, "Line 17 of .*corpus.jsonl needs a string `text`"),
+        ({"texts": [*TEXTS, {"title": "w3", "abstract": "w4"}]}, "Line 17 of .*corpus.jsonl .*`text`"),
         ({"texts": [" "]}, "holds no text"),
         ({"texts": ["not in the vocabulary"]}, "no ordinary tokens"),
         ({"layer": 2}, "no layer 2: its 2 layers are 0 to 1"),

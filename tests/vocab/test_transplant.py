@@ -482,7 +482,7 @@ def test_a_model_that_cannot_be_measured_is_still_written(base, donor, tmp_path,
 def test_the_pair_that_plain_omp_destroys(published, tmp_path, out):
     base = published("distilbert/distilgpt2")
     donor = vocabs.cut(published("HuggingFaceTB/SmolLM2-135M"), tmp_path / "donor", 12_000)
-    text = Path(regraft.__file__).parent / "models" / "running" / "requests.txt"
+    text = Path(regraft.__file__).parent / "fitting" / "requests.txt"
     scores = regraft.transplant(base, donor, out, method="omp", k=8, text=text, max_tokens=400).scores
     assert scores.after.value < 1.02 * scores.mean_rows.value
 

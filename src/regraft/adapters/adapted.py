@@ -17,7 +17,7 @@ CHANGE, LOST = "change", "lost"
 """Tallies of squared norms: of the change, and of what rounding the sum did to it."""
 
 
-class Form(Enum):
+class Orientation(Enum):
     """How B and A make a change of the weight's shape."""
 
     PLAIN = auto()
@@ -30,11 +30,11 @@ class Form(Enum):
 
     @property
     def is_stack(self) -> bool:
-        return self in (Form.EXPERTS, Form.EXPERTS_TRANSPOSED)
+        return self in (Orientation.EXPERTS, Orientation.EXPERTS_TRANSPOSED)
 
     @property
     def is_transposed(self) -> bool:
-        return self in (Form.TRANSPOSED, Form.EXPERTS_TRANSPOSED)
+        return self in (Orientation.TRANSPOSED, Orientation.EXPERTS_TRANSPOSED)
 
     def matrices(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
         """The weight as a number of matrices, and their rows and columns."""
@@ -45,7 +45,7 @@ class Form(Enum):
 
     def factor_shapes(self, shape: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of A and B in PEFT's file."""
-        if self is Form.PLAIN:
+        if self is Orientation.PLAIN:
             return (rank, *shape[1:]), (shape[0], rank, *[1] * (len(shape) - 2))
         experts, rows, columns = self.matrices(shape)
         outputs, inputs = (columns, rows) if self.is_transposed else (rows, columns)
@@ -74,7 +74,7 @@ class Adapted(Tiled):
     name: str
     base: Value
     factors: Factors
-    form: Form
+    form: Orientation
     scale: float
     strength: float
     tallied: bool

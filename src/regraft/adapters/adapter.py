@@ -172,15 +172,6 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
     return not is_model and any(map(_ADAPTER_KEY.search, checkpoint.root_tensors))
 
 
-def read_adapter(checkpoint: Checkpoint) -> Adapter:
-    """Sort the tensors by role, from headers alone. Whether they fit a base is a question for `placement`."""
-    # Each format's module builds on this one.
-    from regraft.adapters.diffusion import is_for_diffusion, read_diffusion
-    from regraft.adapters.peft import read_peft
-
-    return read_diffusion(checkpoint) if is_for_diffusion(checkpoint) else read_peft(checkpoint)
-
-
 def read_sidecar(checkpoint: Checkpoint) -> tuple[Checkpoint, Sidecar, dict[str, Value], dict[str, Value]]:
     """The checkpoint with regraft's files among its sources, the sidecar, the extra tensors and the corrections."""
     sidecar = Sidecar()

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from regraft.adapters.adapted import Form
+from regraft.adapters.adapted import Orientation
 from regraft.adapters.adapter import Factors
 from regraft.models.diffusers_names import RowNumbers
 from regraft.tensors.derived import axis_moved, cast, concatenated, part_of
@@ -86,5 +86,5 @@ def shaped(factors: Factors, shape: tuple[int, ...]) -> Factors:
         raise ValueError("has a magnitude that does not fit the base's layer")
     if factors.bias and factors.bias.spec.numel != shape[0]:
         raise ValueError("has a bias that does not fit the base's layer")
-    a, b = Form.PLAIN.factor_shapes(shape, factors.rank)
+    a, b = Orientation.PLAIN.factor_shapes(shape, factors.rank)
     return replace(factors, a=part_of(factors.a, 0, a), b=part_of(factors.b, 0, b))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from regraft import wording
-from regraft.adapters.adapted import Adapted, Form, Scaled, Shifted
+from regraft.adapters.adapted import Adapted, Orientation, Scaled, Shifted
 from regraft.adapters.diffusion import DIFFUSERS, KOHYA, LEADING_QKV, DiffusionAdapter, address_of, flat, lookup_key
 from regraft.adapters.fused import (
     as_matrix,
@@ -307,7 +307,7 @@ def _place_factors(adapter: DiffusionAdapter, placement: Placement, name: str, p
     for key, route in pieces:
         factors = factor_rows(transposed_factors(adapter.factors[owner_of(key)], route.is_transposed), route.source)
         factors = shaped(factors, (len(route.target), *shape[1:]))
-        changes.append(Change(factors, Form.PLAIN, adapter.scale_of(owner_of(key))))
+        changes.append(Change(factors, Orientation.PLAIN, adapter.scale_of(owner_of(key))))
     is_whole = len(targets[0]) == shape[0]
     if any(change.factors.bias for change in changes) and not (
         is_whole and f"{owner_of(name)}.bias" in placement.view.tensors
@@ -326,7 +326,9 @@ def _place_factors(adapter: DiffusionAdapter, placement: Placement, name: str, p
         placement.differences[name] = scattered(parts, targets, shape[0])
     else:
         scaled = [replace(one.factors, b=Scaled.of(one.factors.b, one.scale, name)) for one in changes]
-        placement.changes[name] = Change(shaped(fused_factors(scaled, targets, shape[0], name), shape), Form.PLAIN, 1.0)
+        placement.changes[name] = Change(
+            shaped(fused_factors(scaled, targets, shape[0], name), shape), Orientation.PLAIN, 1.0
+        )
 
 
 def _dora_change(name: str, weight: Value, change: Change) -> Value:

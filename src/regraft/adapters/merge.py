@@ -55,7 +55,6 @@ def apply_adapter(
     adapter: Adapter,
     *,
     strength: float = 1.0,
-    dtype: str | None = None,
     base_as: str | None = None,
     any_base: bool = False,
     tallied: bool = False,
@@ -87,7 +86,7 @@ def apply_adapter(
         warnings.append("The patch was not used: it holds only for the adapter's own base, at scale 1.")
     applied = _Application(runner, classes, adapter, placement, strength, tallied).finish(patch, base_as, warnings)
     refuse_if(_faults(runner, classes, base, applied.checkpoint, adapter), summary)
-    return replace(applied, checkpoint=rounded_to(applied.checkpoint, dtype)) if dtype else applied
+    return applied
 
 
 def _has_adapters(model: Checkpoint) -> bool:

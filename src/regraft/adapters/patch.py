@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.adapters.adapted import Form, rows_in
+from regraft.adapters.adapted import Orientation, rows_in
 from regraft.adapters.adapter import Factors
 from regraft.errors import RegraftError
 from regraft.tensors.reader import Reader
@@ -25,7 +25,7 @@ class Predicted(Tiled):
 
     base: Value
     factors: Factors | None
-    form: Form
+    form: Orientation
     rounds_twice: bool
 
     @property

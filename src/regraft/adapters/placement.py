@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from regraft import wording
-from regraft.adapters.adapted import Form
+from regraft.adapters.adapted import Orientation
 from regraft.adapters.adapter import Factors, unwrapped
 from regraft.adapters.binding import Usage
 from regraft.adapters.peft import PeftAdapter
@@ -20,18 +20,18 @@ _NESTING = ".base_layer"
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 _SKIPPED = "the model's class no longer has its layer"
 _FORMS = {
-    Layer.LINEAR: Form.PLAIN,
-    Layer.CONVOLUTION: Form.PLAIN,
-    Layer.ATTENTION: Form.PLAIN,
-    Layer.CONV1D: Form.TRANSPOSED,
-    Layer.EMBEDDING: Form.TRANSPOSED,
+    Layer.LINEAR: Orientation.PLAIN,
+    Layer.CONVOLUTION: Orientation.PLAIN,
+    Layer.ATTENTION: Orientation.PLAIN,
+    Layer.CONV1D: Orientation.TRANSPOSED,
+    Layer.EMBEDDING: Orientation.TRANSPOSED,
 }
 
 
 @dataclass(frozen=True)
 class Change:
     factors: Factors
-    form: Form
+    form: Orientation
     scale: float
 
 
@@ -218,19 +218,19 @@ class _Placer:
         elif weight := self._parameter(f"{plain}.weight") or self._parameter(f"{plain}.in_proj_weight"):
             self._place_on_layer(path, weight, factors)
         elif key := self._stored_apart(f"{plain}.weight"):
-            self._add(key, plain, factors, Form.PLAIN, on_disk=True)
+            self._add(key, plain, factors, Orientation.PLAIN, on_disk=True)
         elif self.architecture.skips(self.placement.moved(f"{plain}.weight")):
             self.placement.unused[path] = _SKIPPED
         else:
             self.unmatched.append(plain)
 
-    def _form_of_parameter(self, name: str, module: Module, factors: Factors) -> Form:
+    def _form_of_parameter(self, name: str, module: Module, factors: Factors) -> Orientation:
         shape = self.architecture.shapes[name]
         if len(shape) != 3:
-            return Form.PLAIN
+            return Orientation.PLAIN
         # A config may lack its version because it was written by hand, so the shapes decide where they can.
         is_old = self.config.transposes_every_stack and factors.a.spec.shape[1:] == shape[1:2]
-        return Form.EXPERTS_TRANSPOSED if module.transposed or is_old else Form.EXPERTS
+        return Orientation.EXPERTS_TRANSPOSED if module.transposed or is_old else Orientation.EXPERTS
 
     def _place_on_layer(self, path: str, name: str, factors: Factors) -> None:
         plain = setting = unwrapped(path)
@@ -244,7 +244,7 @@ class _Placer:
         if self.architecture.unchecked:
             form = self._form_without_a_class(name, factors)
         else:
-            form = _FORMS[module.layer] if module.layer else Form.PLAIN
+            form = _FORMS[module.layer] if module.layer else Orientation.PLAIN
         mirrored = self.config.ensure_weight_tying and len(self.architecture.tied_to(name)) > 1
         if self.config.targets(setting) is False and not mirrored:
             self.problem(f"{plain} has factors, but the config does not target it, so PEFT would ignore them.")
@@ -257,13 +257,15 @@ class _Placer:
         else:
             self._add(name, setting, factors, form, boost)
 
-    def _form_without_a_class(self, name: str, factors: Factors) -> Form:
+    def _form_without_a_class(self, name: str, factors: Factors) -> Orientation:
         shape = self.architecture.shapes[name]
         if factors.for_embedding:
-            return Form.TRANSPOSED
+            return Orientation.TRANSPOSED
         if len(shape) == 2 and shape[0] == shape[1]:
-            return Form.TRANSPOSED if (self.config.model_extra or {}).get("fan_in_fan_out") else Form.PLAIN
-        return Form.PLAIN if factors.b.spec.shape[:1] == shape[:1] else Form.TRANSPOSED
+            return (
+                Orientation.TRANSPOSED if (self.config.model_extra or {}).get("fan_in_fan_out") else Orientation.PLAIN
+            )
+        return Orientation.PLAIN if factors.b.spec.shape[:1] == shape[:1] else Orientation.TRANSPOSED
 
     def _stored_apart(self, name: str) -> str | None:
         """The key of an expert that is fused on loading, or of a weight that loading skips."""
@@ -272,7 +274,7 @@ class _Placer:
         return next((key for key in stored if key not in self.view.unknown or self.architecture.skips(key)), None)
 
     def _add(
-        self, name: str, setting: str, factors: Factors, form: Form, boost: int = 1, *, on_disk: bool = False
+        self, name: str, setting: str, factors: Factors, form: Orientation, boost: int = 1, *, on_disk: bool = False
     ) -> None:
         weight = self.view.checkpoint.tensors[name] if on_disk else self._weight(name)
         changes = self.placement.on_disk if on_disk else self.placement.changes

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 
 from regraft import wording
-from regraft.adapters.adapted import Form
+from regraft.adapters.adapted import Orientation
 from regraft.adapters.adapter import Adapter
 from regraft.adapters.patch import Patched, Predicted
 from regraft.adapters.placement import Placement
@@ -49,7 +49,7 @@ def rebuilt_parameters(adapter: Adapter, patch: Patch, placement: Placement) -> 
     for entry in patch.tensors:
         name = entry.names[0]
         base, change = placement.view.tensors[name], placement.changes.get(name)
-        factors, form = (change.factors, change.form) if change else (None, Form.PLAIN)
+        factors, form = (change.factors, change.form) if change else (None, Orientation.PLAIN)
         predicted = Predicted(base.spec.as_dtype(entry.precision), base, factors, form, entry.rounds_twice)
         value = Patched(base.spec.as_dtype(entry.dtype), name, predicted, adapter.corrections[name], (*entry.lengths,))
         rebuilt |= dict.fromkeys(entry.names, value)

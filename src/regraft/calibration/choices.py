@@ -10,12 +10,11 @@ from regraft.calibration.task import (
     TextTask,
     Unencodable,
     require_known,
-    require_unicode,
     text_in,
 )
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.data.conversations import Passage
 from regraft.data.tables import BadRow, Row, as_text, converted, is_blank, unpacked
-from regraft.data.text import Passage
 from regraft.errors import RegraftError
 from regraft.models.running.examples import Example, batched_by_length
 
@@ -42,7 +41,6 @@ class MultipleChoice(TextTask):
 
     def encode(self, content: tuple[str, list[str]]) -> tuple[list[_Choice], bool]:
         prompt, choices = content
-        require_unicode(prompt, *choices)
         model, tokenizer = self.model, self.model.tokenizer
         joined = [
             f"{prompt} {choice}" if prompt[-1:].strip() and choice[:1].strip() else prompt + choice

@@ -12,7 +12,6 @@ from regraft.calibration.task import (
     TextTask,
     Unencodable,
     require_known,
-    require_unicode,
     text_in,
 )
 from regraft.calibration.temperatures import Calibration
@@ -53,7 +52,6 @@ class Classifier(TextTask):
         return [Question(at, *pair) for at, pair in enumerate(zip(contents, targets, strict=True))]
 
     def encode(self, content: tuple[str, str]) -> tuple[Example, bool]:
-        require_unicode(*content)
         if not "".join(content).strip():
             raise Unencodable("no text")
         tokenizer, limit, texts = self.model.tokenizer, self.model.longest_input, (content[0], content[1] or None)

@@ -11,8 +11,8 @@ from regraft.calibration.arguments import TemperatureOptions
 from regraft.calibration.log_loss import Integers, PredictionBlock, Scored, fit, random_parts
 from regraft.calibration.results import Bin, Figures, Fitted, TemperatureGroup
 from regraft.calibration.temperatures import Calibration, Floats
-from regraft.checks.results import Estimate
 from regraft.errors import RegraftError
+from regraft.results import Estimate
 
 _RESAMPLES = 1000
 _MOST_LOTS = 1000

@@ -1,6 +1,5 @@
 """A laya or thx01 decision model, whose temperatures are in its config, and the rows that laya's trainer reads."""
 
-import json
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from regraft import wording
 from regraft.calibration import temperatures
 from regraft.calibration.arguments import ANSWER_COLUMNS
 from regraft.calibration.labels import LabelForm, shares_by_name, target_of
-from regraft.calibration.task import Question, Saved, Task, Unencodable, require_known, require_unicode, text_in
+from regraft.calibration.task import Question, Saved, Task, Unencodable, require_known, text_in
 from regraft.calibration.temperatures import Calibration
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.decision import (
@@ -79,7 +78,6 @@ class Decisions(Task[DecisionModel]):
         if question["type"] == "choice" and options > self._most_options:
             raise Unencodable("more right answers than thx01 reads in one round")
         try:
-            require_unicode(json.dumps([state, question], ensure_ascii=False))
             item, is_cut = self.model.encode(state, question, as_thx01=self._as_thx01)
         except (TypeError, ValueError) as error:
             raise Unencodable(f"content that laya refuses: {error}") from None

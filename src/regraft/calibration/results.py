@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from regraft.calibration.temperatures import Calibration
-from regraft.checks.results import Estimate
-from regraft.results import Record, Result
+from regraft.results import Estimate, Record, Result
 
 Kind = Literal["logits", "classifier", "multiple choice", "decision"]
 

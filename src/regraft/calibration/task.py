@@ -25,7 +25,8 @@ from regraft.formats.jsonfiles import dump_json
 from regraft.models.configs import quietly
 from regraft.models.running.decision import DecisionModel
 from regraft.models.running.examples import WAVE_TOKENS
-from regraft.models.running.model import RunningModel, open_running
+from regraft.models.running.memory import open_running
+from regraft.models.running.model import RunningModel
 from regraft.workspace import Workspace
 
 _Model = TypeVar("_Model", RunningModel, DecisionModel)
@@ -164,7 +165,7 @@ class TextTask(Task[RunningModel]):
     """A task for a transformers model."""
 
     def load(self, checkpoint: Checkpoint) -> RunningModel:
-        return open_running(self.work.runner, self.work.classes, [checkpoint], tokens=WAVE_TOKENS)[0]
+        return open_running(self.work.runner, self.work.classes, [checkpoint], tokens=WAVE_TOKENS, whole=True)[0]
 
 
 def text_in(row: Row, column: str) -> str:
@@ -172,13 +173,6 @@ def text_in(row: Row, column: str) -> str:
     if isinstance(cell, list | dict | bytes):
         raise BadRow(f"has a `{column}` that is not text")
     return cell if isinstance(cell, str) else "" if cell is None else as_text(cell)
-
-
-def require_unicode(*texts: str) -> None:
-    try:
-        "".join(texts).encode()
-    except UnicodeEncodeError:
-        raise Unencodable("half of a surrogate pair") from None
 
 
 def require_known(ids: Sequence[int], model: RunningModel | DecisionModel) -> None:

@@ -1,10 +1,9 @@
-"""From what the user typed to a folder or a file on this machine."""
+"""Folders and files on this machine, the Hub's cache among them."""
 
 import os
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Literal
 
 from regraft import wording
@@ -13,7 +12,6 @@ from regraft.checkpoint.checkpoint import Location
 from regraft.errors import RegraftError
 from regraft.options import PathLike
 
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[^:]+))?(?::(?P<path>.+))?")
 _CACHE_PREFIX = "models--"
 
 Weights = Literal["all", "headers", "none"] | Callable[[str], bool]
@@ -57,7 +55,7 @@ def split_stack(argument: PathLike) -> list[str]:
     pieces = os.fspath(argument).split("+")
     parts = []
     while pieces:
-        length = next((n for n in range(len(pieces), 1, -1) if _exists("+".join(pieces[:n]))), 1)
+        length = next((n for n in range(len(pieces), 1, -1) if exists("+".join(pieces[:n]))), 1)
         parts.append("+".join(pieces[:length]))
         del pieces[:length]
     if not all(parts):
@@ -65,24 +63,10 @@ def split_stack(argument: PathLike) -> list[str]:
     return parts
 
 
-def locate(argument: PathLike, *, prefer_adapter: bool = False, wanted: Wanted | Weights = "all") -> Location:
-    """An existing local path wins, and never touches the network. `wanted` says what to download."""
-    label = os.fspath(argument)
-    if _exists(label):
-        return _local(label)
-    hub_id = _HUB_ID.fullmatch(label) if isinstance(argument, str) and not _is_windows_path(label) else None
-    if hub_id is None or sidefiles.matches(Path(hub_id["repo"]).name, sidefiles.WEIGHTS):
-        raise RegraftError(f"{label} does not exist.")
-    from regraft.checkpoint import hub
-
-    repo, revision, inside = hub_id["repo"], hub_id["revision"], (hub_id["path"] or "").strip("/")
-    return hub.fetch(label, repo, revision, inside, prefer_adapter, wanted)
-
-
 def cached(name: str, revision: str | None, kind: str = "model") -> Location | None:
     """A model that is on this machine already, as a folder or in the Hub's cache."""
-    if not name or _exists(name):
-        return _local(name) if name else None
+    if not name or exists(name):
+        return local(name) if name else None
     snapshot = snapshot_in(cache_folder(name, kind), revision)
     return Location(name, snapshot, name, snapshot.name) if snapshot else None
 
@@ -104,16 +88,11 @@ def snapshot_in(folder: Path, revision: str | None) -> Path | None:
     return next((snapshot for snapshot in snapshots if snapshot.name == commit), None)
 
 
-def _is_windows_path(label: str) -> bool:
-    """`C:` is a drive, and not a repository with a path after it."""
-    return bool(PureWindowsPath(label).drive) or "\\" in label
-
-
-def _exists(label: str) -> bool:
+def exists(label: str) -> bool:
     return os.path.exists(os.path.expanduser(label))  # noqa: PTH110, PTH111 - pathlib raises on some mistyped names.
 
 
-def _local(label: str) -> Location:
+def local(label: str) -> Location:
     path = Path(label).expanduser().absolute()
     if (path / "snapshots").is_dir() and not (path / sidefiles.CONFIG).exists():
         if (snapshot := snapshot_in(path, None)) is None:

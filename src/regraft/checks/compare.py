@@ -13,37 +13,37 @@ from torch import Tensor
 from torch.nn import functional
 
 from regraft import wording
-from regraft.adapters.bitsandbytes import trained_base_as
-from regraft.adapters.merge import apply_adapter
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.decision import is_decision_model
-from regraft.checks.results import CompareResult, Comparison, ComparisonRow, Estimate, LayerDivergence, WorstPassage
+from regraft.checks.results import CompareResult, ComparisonRow, LayerDivergence, WorstPassage
+from regraft.data.conversations import Passage
 from regraft.data.media import MediaFolder
 from regraft.data.questions import QuestionFile
-from regraft.data.text import Passage, TextFile
+from regraft.data.text import Text
 from regraft.engine import progress
 from regraft.errors import RegraftError
+from regraft.fitting.kl import Scores, ratio, share
+from regraft.fitting.text import sample_text
 from regraft.inputs import Model
 from regraft.models.running import media
 from regraft.models.running.decision import load_decision
-from regraft.models.running.examples import WAVE_TOKENS, Batch, Example, batched, waves
-from regraft.models.running.generation import sample_text
-from regraft.models.running.kl import Scores
-from regraft.models.running.model import RunningModel, open_running
+from regraft.models.running.examples import BATCH_TOKENS, DEFAULT_CONTEXT, WAVE_TOKENS, Batch, Example, batched, waves
+from regraft.models.running.memory import open_running
+from regraft.models.running.model import RunningModel
 from regraft.models.running.walk import Prediction, Stop
 from regraft.options import SELF
+from regraft.results import Estimate
 from regraft.workspace import Workspace
 
-Source = TextFile | MediaFolder | QuestionFile | None
+Source = Text | MediaFolder | QuestionFile | None
 """None stands for text that the reference generates."""
 
 _Item = TypeVar("_Item")
 _UNITS: dict[type, str] = {MediaFolder: "file", QuestionFile: "question"}
-_RESAMPLES = 2000
+_LONG_PASSAGES, _LONGEST_WINDOW = 2, 8192
 _WORST_SHOWN = 5
 _NEIGHBOURS = 10
 _ROWS_AT_ONCE = 256
-_FEWEST_LETTERS = 3  # For each token.
 _TOKENS_FOR_A_FILE = 125  # What an image or a sound counts as under --max-tokens.
 
 
@@ -53,6 +53,7 @@ class CompareOptions:
     least_tokens: int
     max_kl: float | None
     min_cosine: float | None
+    context: int | None
 
 
 @dataclass(eq=False)
@@ -69,7 +70,7 @@ class _Measurements:
 
 
 @dataclass(frozen=True, eq=False)
-class _Entrant:
+class _Compared:
     """A model and its batches. Those that can be compared row by row are in the reference's order."""
 
     model: RunningModel
@@ -82,58 +83,31 @@ class _Entrant:
 def compare_models(
     work: Workspace, models: Sequence[Model], sources: Sequence[Source], options: CompareOptions
 ) -> CompareResult:
-    checkpoints = [as_trained(work, model) for model in models]
+    checkpoints = [work.load(model) for model in models]
     compare = _compare_decisions if any(map(is_decision_model, checkpoints)) else _compare_running
     rows = [
-        ComparisonRow(
-            **dict(comparison.model_copy(update={"unit": _UNITS.get(type(source), "passage")})),
-            model=checkpoint.label,
-            text=source.label if source else SELF,
-            ok=_passes(comparison, options),
+        row.model_copy(
+            update={
+                "text": source.label if source else SELF,
+                "unit": _UNITS.get(type(source), "passage"),
+                "ok": _passes(row, options),
+            }
         )
-        for source, comparisons in zip(sources, compare(work, checkpoints, sources, options), strict=True)
-        for checkpoint, comparison in zip(checkpoints[1:], comparisons, strict=True)
+        for source, of_source in zip(sources, compare(work, checkpoints, sources, options), strict=True)
+        for row in of_source
     ]
-    result = CompareResult(
-        **{name: getattr(rows[0], name) for name in Comparison.model_fields},
-        a=checkpoints[0].label,
-        b=rows[0].model,
-        text=rows[0].text,
-        max_kl=options.max_kl,
-        min_cosine=options.min_cosine,
-        ok=all(row.ok for row in rows),
-        rows=rows,
-    )
-    return work.finish(result)
-
-
-def compare_on(work: Workspace, a: Checkpoint, b: Checkpoint, passages: list[Passage]) -> Comparison:
-    """Two models of one kind, on passages that a command has kept back to judge its own output."""
-    tokens = sum(len(turn.content) for passage in passages for turn in passage.turns) // _FEWEST_LETTERS
-    first, second = models = open_running(work.runner, work.classes, [a, b], tokens=tokens, whole=False)
-    with first, second:
-        entrants = _on_passages(work, models, passages)
-        _run(entrants)
-    return _summarise(
-        first.kind, [passage.shown for passage in passages], entrants[0].sums, entrants[1].sums, work.seed
+    return work.finish(
+        CompareResult(
+            a=checkpoints[0].label,
+            rows=rows,
+            ok=all(row.ok for row in rows),
+            max_kl=options.max_kl,
+            min_cosine=options.min_cosine,
+        )
     )
 
 
-def as_trained(work: Workspace, model: Model) -> Checkpoint:
-    """A model whose adapters are added without rounding, and to the quantized base where one was trained on that."""
-    if not model.adapters:
-        return work.load(model)
-    checkpoint = model.base
-    for adapter in model.adapters:
-        if base_as := trained_base_as(checkpoint, adapter):
-            work.notes.append(f"{adapter.label} runs on its base as bitsandbytes rounded it for training.")
-        checkpoint = apply_adapter(
-            work.runner, work.classes, checkpoint, adapter, dtype="float32", base_as=base_as, any_base=work.any_base
-        ).checkpoint
-    return work.load(replace(model, base=checkpoint, adapters=()))
-
-
-def _summarise(kind: str, texts: Sequence[str], a: _Measurements, b: _Measurements, seed: int) -> Comparison:
+def _summarise(kind: str, texts: Sequence[str], a: _Measurements, b: _Measurements, seed: int) -> ComparisonRow:
     """`texts` stand for the passages in the list of the worst."""
     first, second, embeds = a.scores, b.scores, kind == "embedding"
     has_kl = b.has_divergence and not embeds
@@ -144,8 +118,8 @@ def _summarise(kind: str, texts: Sequence[str], a: _Measurements, b: _Measuremen
     def per_byte(sums: ArrayLike) -> Estimate | None:
         return None if a.nbytes is None else ratio(sums, a.nbytes, seed)
 
-    def share(hits: ArrayLike) -> Estimate | None:
-        return ratio(hits, np.ones(np.size(hits)), seed) if np.size(hits) else None
+    def share_of(hits: NDArray[np.bool_]) -> Estimate | None:
+        return share(hits) if hits.size else None
 
     divergence = second.divergence / np.maximum(second.predictions, 1)
     extra_bits = None if a.nbytes is None else (second.bits - first.bits) / np.maximum(a.nbytes, 1)
@@ -154,7 +128,9 @@ def _summarise(kind: str, texts: Sequence[str], a: _Measurements, b: _Measuremen
     worst: dict[str, int] = {}
     for index in np.argsort(-badness, kind="stable"):
         worst.setdefault(texts[index], index)
-    return Comparison(
+    return ComparisonRow(
+        model=second.label,
+        text="",
         kind=kind,
         passages=len(texts),
         predictions=int(second.predictions.sum()) if b.has_divergence else None,
@@ -164,10 +140,10 @@ def _summarise(kind: str, texts: Sequence[str], a: _Measurements, b: _Measuremen
         bits_per_byte_b=per_byte(second.bits),
         bits_per_byte_difference=per_byte(second.bits - first.bits),
         answers=int(first.has_answer.sum()),
-        exact_answers_a=share(first.is_exact),
-        exact_answers_b=share(second.is_exact),
+        exact_answers_a=share_of(first.is_exact),
+        exact_answers_b=share_of(second.is_exact),
         cosine=per_prediction(1 - second.divergence) if embeds and b.has_divergence else None,
-        neighbour_agreement=share(neighbours),
+        neighbour_agreement=ratio(neighbours, np.ones(neighbours.size), seed) if neighbours.size else None,
         layers=[LayerDivergence(name=name, error=total / count) for name, (total, count) in b.layers.items()],
         worst=[
             WorstPassage(
@@ -182,8 +158,8 @@ def _summarise(kind: str, texts: Sequence[str], a: _Measurements, b: _Measuremen
 
 
 def _measurements_for(model: RunningModel, passages: Sequence[Passage]) -> _Measurements:
-    nbytes = [model.encoder.scored_bytes(passage) for passage in passages] if model.writes else None
-    return _Measurements(Scores(model.label, len(passages), with_stops=False), nbytes)
+    nbytes = [model.encoder.scored_bytes(passage) for passage in passages] if model.can_generate else None
+    return _Measurements(Scores(model.label, len(passages)), nbytes)
 
 
 def _add_prediction(sums: _Measurements, prediction: Prediction, reference: Prediction | None = None) -> None:
@@ -195,107 +171,110 @@ def _add_prediction(sums: _Measurements, prediction: Prediction, reference: Pred
     sums.scores.add(prediction, reference)
 
 
-def ratio(sums: ArrayLike, counts: ArrayLike, seed: int) -> Estimate:
-    """Σ sums / Σ counts, with a 95% bootstrap interval. It resamples whole passages, whose tokens go together."""
-    top, bottom, rng = np.array(sums, float), np.array(counts, float), np.random.default_rng(abs(seed))
-    draws = (rng.integers(len(top), size=len(top)) for _ in range(_RESAMPLES))
-    low, high = np.quantile([top[draw].sum() / max(bottom[draw].sum(), 1) for draw in draws], [0.025, 0.975])
-    return Estimate(value=top.sum() / max(bottom.sum(), 1), low=low, high=high)
-
-
 def _compare_running(
     work: Workspace, checkpoints: list[Checkpoint], sources: Sequence[Source], options: CompareOptions
-) -> Iterator[list[Comparison]]:
+) -> Iterator[list[ComparisonRow]]:
     has_media = any(isinstance(source, MediaFolder) for source in sources)
-    generates = any(not isinstance(source, TextFile) or source.has_prompts for source in sources)
-    tokens = WAVE_TOKENS if has_media else options.max_tokens
-    models = open_running(work.runner, work.classes, checkpoints, tokens=tokens, generates=generates, whole=False)
+    generates = any(not isinstance(source, Text) or source.has_prompts for source in sources)
+    tokens, context = (
+        WAVE_TOKENS if has_media else options.max_tokens,
+        options.context or _long_context(work, checkpoints),
+    )
+    models = open_running(
+        work.runner, work.classes, checkpoints, tokens=tokens, generates=generates, whole=has_media, context=context
+    )
     reference = models[0]
-    # One pass is as fast block by block. Only a model that is read again and again gains from staying in memory.
-    if generates and reference.writes:
-        reference.hold()
-    if has_media or len(sources) > 1 or tokens > WAVE_TOKENS:
-        for model in models:
-            model.hold()
     for source in sources:
         assert not isinstance(source, QuestionFile)
         if isinstance(source, MediaFolder):
-            texts, entrants = _on_media(work, models, source, options)
+            texts, compared = _on_media(work, models, source, options)
         else:
-            texts, entrants = _on_text(work, models, source, options)
-        if options.max_kl is not None and (apart := [one.model.label for one in entrants if not one.is_paired]):
+            texts, compared = _on_text(work, models, source, options)
+        if options.max_kl is not None and (apart := [one.model.label for one in compared if not one.is_paired]):
             raise RegraftError(
                 f"--max-kl cannot be checked: {reference.label} and {apart[0]} have different tokenizers, so there is "
                 "no KL."
             )
-        _run(entrants)
-        yield [_summarise(reference.kind, texts, entrants[0].sums, other.sums, work.seed) for other in entrants[1:]]
-        work.warnings += reference.warnings
+        _run(compared)
+        yield [_summarise(reference.kind, texts, compared[0].sums, other.sums, work.seed) for other in compared[1:]]
+
+
+def _long_context(work: Workspace, checkpoints: Sequence[Checkpoint]) -> int:
+    """Enough to pass any of the models' sliding windows, behind which another window or RoPE would show."""
+    configs = [
+        work.classes.own(one).model.config.get_text_config() for one in checkpoints if work.classes.own(one).model
+    ]
+    windows = [getattr(config, "sliding_window", None) for config in configs]
+    passed = [window + BATCH_TOKENS for window in windows if isinstance(window, int) and window <= _LONGEST_WINDOW]
+    return max([DEFAULT_CONTEXT, *passed])
 
 
 def _on_text(
-    work: Workspace, models: list[RunningModel], file: TextFile | None, options: CompareOptions
-) -> tuple[list[str], list[_Entrant]]:
+    work: Workspace, models: list[RunningModel], file: Text | None, options: CompareOptions
+) -> tuple[list[str], list[_Compared]]:
     reference, *others = models
     for model in models:
         model.require_text()
     _require_comparable(models, options)
-    sample = sample_text(reference, file, least=options.least_tokens, most=options.max_tokens, seed=work.seed)
+    usual = options.context or DEFAULT_CONTEXT
+    sample = sample_text(work, reference, file, least=options.least_tokens, most=options.max_tokens, context=usual)
     work.notes += sample.notes
     passages = sample.passages
-    if not reference.writes:
+    if file and reference.kind == "causal" and (window := reference.encoder.window) > usual:
+        passages = [*passages, *file.long_passages(_LONG_PASSAGES, window, work.seed)]
+    if not reference.can_generate:
         passages = [passage for passage in passages if all(model.examples([passage]) for model in others)]
     return [passage.shown for passage in passages], _on_passages(work, models, passages)
 
 
-def _on_passages(work: Workspace, models: list[RunningModel], passages: list[Passage]) -> list[_Entrant]:
+def _on_passages(work: Workspace, models: list[RunningModel], passages: list[Passage]) -> list[_Compared]:
     reference, *others = models
     pads = all(model.pads for model in models)
     batches = batched(reference.examples(passages), pads=pads)
-    entrants = [_Entrant(reference, batches, _measurements_for(reference, passages))]
+    compared = [_Compared(reference, batches, _measurements_for(reference, passages))]
     for model in others:
         sums = _measurements_for(model, passages)
         if reference.kind != "embedding" and _shares_token_ids(reference, model, batches):
             model.require_embedded(max(max(ids) for ids in _sequences(batches)))
-            entrants.append(_Entrant(model, batches, sums, label_order=_label_order(work, reference, model)))
+            compared.append(_Compared(model, batches, sums, label_order=_label_order(work, reference, model)))
         elif reference.kind in ("embedding", "classifier"):
             paired = _in_order_of(batches, model.examples(passages))
-            entrants.append(_Entrant(model, paired, sums, label_order=_label_order(work, reference, model)))
-        elif reference.writes:
+            compared.append(_Compared(model, paired, sums, label_order=_label_order(work, reference, model)))
+        elif reference.can_generate:
             work.notes.append(f"The tokenizers differ, so for {model.label} only bits per byte and answers compare.")
             sums.has_divergence = False
-            entrants.append(_Entrant(model, model.batches(passages), sums, is_paired=False))
+            compared.append(_Compared(model, model.batches(passages), sums, is_paired=False))
         else:
             raise RegraftError(
                 f"{reference.label} and {model.label} predict for each token, and their tokenizers differ."
             )
-    return entrants
+    return compared
 
 
 def _on_media(
     work: Workspace, models: list[RunningModel], folder: MediaFolder, options: CompareOptions
-) -> tuple[list[str], list[_Entrant]]:
+) -> tuple[list[str], list[_Compared]]:
     reference, processors = models[0], [media.processor_of(model, folder) for model in models]
     _require_comparable(models, options)
     names = _sampled(work, folder.names, max(options.max_tokens // _TOKENS_FOR_A_FILE, 2), folder.label, "file")
-    entrants: list[_Entrant] = []
+    compared: list[_Compared] = []
     answers: list[list[int]] = []
     for model, processor in zip(models, processors, strict=True):
         examples = media.media_examples(model, processor, folder, names)
-        if model.writes:
+        if model.can_generate:
             if not _one_within_other(*(one.tokenizer.get_vocab() for one in (processors[0], processor))):
                 raise RegraftError(f"{reference.label} and {model.label} have different tokenizers.")
             answers = answers or media.generate_answers(reference, examples)
             examples = [media.with_answer(model, processor, *pair) for pair in zip(examples, answers, strict=True)]
         sums = _Measurements(Scores(model.label, len(names)))
         batches = [Batch((example,)) for example in examples]
-        entrants.append(_Entrant(model, batches, sums, label_order=_label_order(work, reference, model)))
-    return names, entrants
+        compared.append(_Compared(model, batches, sums, label_order=_label_order(work, reference, model)))
+    return names, compared
 
 
 def _compare_decisions(
     work: Workspace, checkpoints: list[Checkpoint], sources: Sequence[Source], options: CompareOptions
-) -> Iterator[list[Comparison]]:
+) -> Iterator[list[ComparisonRow]]:
     """Decision models are small, and the laya package builds them, so they run whole and one after another."""
     if other := next((checkpoint for checkpoint in checkpoints if not is_decision_model(checkpoint)), None):
         raise RegraftError(f"{other.label} is not a decision model, so it does not compare with one.")
@@ -318,11 +297,11 @@ def _compare_decisions(
         yield [_summarise("decision", texts, sums[0], other, work.seed) for other in sums[1:]]
 
 
-def _run(entrants: list[_Entrant]) -> None:
+def _run(compared: list[_Compared]) -> None:
     """Take the models through their blocks side by side, and then through their heads a batch at a time."""
-    reference, paired = entrants[0], [entrant for entrant in entrants if entrant.is_paired]
-    alike = [entrant for entrant in paired if _has_same_layers(reference, entrant)]
-    total = sum(len(entrant.batches) * max(len(entrant.model.blocks), 1) for entrant in entrants)
+    reference, paired = compared[0], [one for one in compared if one.is_paired]
+    alike = [one for one in paired if _has_same_layers(reference, one)]
+    total = sum(len(one.batches) * max(len(one.model.blocks), 1) for one in compared)
     with progress.steps("Comparing predictions", total) as advance:
         first = 0
         for wave in waves(reference.batches):
@@ -331,36 +310,36 @@ def _run(entrants: list[_Entrant]) -> None:
                 one: one.model.walk(one.batches[part], after=one.model.blocks if one in alike else (), advance=advance)
                 for one in paired
             }
-            for stops in zip(*(walks[entrant] for entrant in alike), strict=False):
-                for entrant, stop in zip(alike[1:], stops[1:], strict=True):
-                    _add_layer(entrant.sums, stops[0], stop)
+            for stops in zip(*(walks[one] for one in alike), strict=False):
+                for one, stop in zip(alike[1:], stops[1:], strict=True):
+                    _add_layer(one.sums, stops[0], stop)
             predictions = [walk.predictions() for walk in walks.values()]
             for _ in wave:
                 _add_batch(paired, predictions)
-    for entrant in entrants:
-        if not entrant.is_paired:
-            for prediction in entrant.model.predict(entrant.batches, "Comparing predictions"):
-                _add_prediction(entrant.sums, prediction)
+    for one in compared:
+        if not one.is_paired:
+            for prediction in one.model.predict(one.batches, "Comparing predictions"):
+                _add_prediction(one.sums, prediction)
 
 
-def _add_batch(entrants: list[_Entrant], predictions: list[Iterator[Prediction]]) -> None:
+def _add_batch(compared: list[_Compared], predictions: list[Iterator[Prediction]]) -> None:
     """Only the reference's logits and one other model's exist at a time."""
     wanted = next(predictions[0])
-    _add_prediction(entrants[0].sums, wanted)
-    for entrant, others in zip(entrants[1:], predictions[1:], strict=True):
-        _add_prediction(entrant.sums, _aligned(entrant, next(others), wanted), wanted)
+    _add_prediction(compared[0].sums, wanted, wanted)
+    for one, others in zip(compared[1:], predictions[1:], strict=True):
+        _add_prediction(one.sums, _aligned(one, next(others), wanted), wanted)
 
 
-def _aligned(entrant: _Entrant, prediction: Prediction, wanted: Prediction) -> Prediction:
-    rows, order = prediction.rows, entrant.label_order
+def _aligned(one: _Compared, prediction: Prediction, wanted: Prediction) -> Prediction:
+    rows, order = prediction.rows, one.label_order
     if len(rows) != len(wanted.rows):
         raise RegraftError(
-            f"{entrant.model.label} makes {len(rows):,} predictions where the first model makes {len(wanted.rows):,}, "
+            f"{one.model.label} makes {len(rows):,} predictions where the first model makes {len(wanted.rows):,}, "
             "so they do not compare."
         )
     if not order:
         return prediction
-    if entrant.model.kind == "classifier" and len(rows) > len(prediction.batch.examples):  # A row for each label.
+    if one.model.kind == "classifier" and len(rows) > len(prediction.batch.examples):  # A row for each label.
         return replace(prediction, rows=rows.view(-1, len(order), 2)[:, order].flatten(0, 1))
     return replace(prediction, rows=rows[:, [*order, *range(len(order), rows.shape[1])]])
 
@@ -412,7 +391,7 @@ def _require_gate_fits(kind: str, label: str, options: CompareOptions) -> None:
         raise RegraftError(f"--min-cosine cannot be checked: {label} gives no embeddings. Use --max-kl.")
 
 
-def _passes(comparison: Comparison, options: CompareOptions) -> bool:
+def _passes(comparison: ComparisonRow, options: CompareOptions) -> bool:
     if options.min_cosine is not None:
         if comparison.cosine is None:
             raise RegraftError("--min-cosine cannot be checked: the embeddings are of different widths.")
@@ -448,7 +427,7 @@ def _in_order_of(batches: list[Batch], examples: list[Example]) -> list[Batch]:
     return [Batch(tuple(examples[example.passage] for example in batch.examples)) for batch in batches]
 
 
-def _has_same_layers(a: _Entrant, b: _Entrant) -> bool:
+def _has_same_layers(a: _Compared, b: _Compared) -> bool:
     """Whether their hidden states stand for the same tokens at the same places."""
     return a.model.blocks == b.model.blocks and list(_sequences(a.batches)) == list(_sequences(b.batches))
 

@@ -3,11 +3,13 @@
 import os
 from collections import Counter
 
-from regraft.adapters.adapter import is_adapter, read_adapter
+from regraft.adapters.adapter import is_adapter
+from regraft.adapters.reading import read_adapter
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.dequantize import quantization_of
 from regraft.checkpoint.folders import open_checkpoint
-from regraft.checkpoint.locations import locate, split_stack
+from regraft.checkpoint.locating import locate
+from regraft.checkpoint.locations import split_stack
 from regraft.checks.results import AdapterInfo, InspectResult, ShardInfo, TensorInfo
 from regraft.errors import RegraftError
 from regraft.models.roles import tied_embedding

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from regraft.results import Private, Record, Relation, Result
+from regraft.results import Estimate, Private, Record, Relation, Result
 
 
 class TensorInfo(Record):
@@ -106,14 +106,6 @@ class DiffResult(Result):
     tensors: list[TensorChange]
 
 
-class Estimate(Record):
-    """A figure and its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-
 class WorstPassage(Record):
     text: str
     kl: float | None
@@ -127,7 +119,12 @@ class LayerDivergence(Record):
     """‖B's − A's‖ / ‖A's‖ for the hidden state that this block gives a token, on average."""
 
 
-class Comparison(Record):
+class ComparisonRow(Record):
+    """One model against A, on one text or folder."""
+
+    model: str
+    text: str
+    ok: bool = True
     kind: str
     passages: int
     predictions: int | None
@@ -154,25 +151,14 @@ class Comparison(Record):
     layers: list[LayerDivergence] = []
 
 
-class ComparisonRow(Comparison):
-    """One model against A, on one text or folder."""
-
-    model: str
-    text: str
-    ok: bool
-
-
-class CompareResult(Comparison, Result):
+class CompareResult(Result):
     command: Literal["compare"] = "compare"
     a: str
-    b: str
-    text: str
+    rows: list[ComparisonRow]
     max_kl: float | None
+    min_cosine: float | None
     ok: bool
     """Whether every row passes."""
-    min_cosine: float | None = None
-    rows: list[ComparisonRow] = []
-    """The figures above are those of the first: B, on the first text."""
 
 
 class BankShape(Record):

@@ -27,7 +27,8 @@ class Sides:
     """The second model's files that carry those changes, apart from its config."""
 
 
-def compare_sides(classes: Classes, base: Checkpoint, tuned: Checkpoint) -> Sides:
+def compare_sides(classes: Classes, base: Checkpoint, tuned: Checkpoint, *, as_loaded: bool = False) -> Sides:
+    """With `as_loaded`, a tokenizer that was only saved again is no change, so that an adapter leaves the base's."""
     files: dict[str, Path | bytes] = {}
     config, generation, tokenizer = [], [], []
     if tuned.config and tuned.config != base.config:
@@ -45,7 +46,7 @@ def compare_sides(classes: Classes, base: Checkpoint, tuned: Checkpoint) -> Side
     template = tuned.chat_templates not in ({}, base.chat_templates)
     if any(_differs(base.files, tuned.files, name) for name in tokenizer_files):
         laid_over = sidefiles.overlay(base.files, tokenizer_files, tuned.label)
-        tokenizer = list(_tokenizer_changes(classes, base.files, laid_over))
+        tokenizer = list(_tokenizer_changes(classes, base.files, laid_over, as_loaded))
     if tokenizer or template:
         # A tokenizer is loaded from one folder, so all of its files travel together, and with their template.
         files |= sidefiles.select(tuned.files, sidefiles.TOKENIZER + sidefiles.CHAT_TEMPLATE)
@@ -85,7 +86,7 @@ def _setting_changes(base: Checkpoint, tuned: Checkpoint) -> Iterator[FieldChang
             yield FieldChange(field=field, base=before, tuned=after)
 
 
-def _tokenizer_changes(classes: Classes, base: SideFiles, tuned: SideFiles) -> Iterator[str]:
+def _tokenizer_changes(classes: Classes, base: SideFiles, tuned: SideFiles, as_loaded: bool) -> Iterator[str]:
     loaded = [classes.tokenizer(files) for files in (base, tuned)]
     if any(tokenizer is None for tokenizer in loaded):
         yield "its files differ" if sidefiles.select(base, sidefiles.VOCABULARY) else "the base has none"
@@ -103,7 +104,7 @@ def _tokenizer_changes(classes: Classes, base: SideFiles, tuned: SideFiles) -> I
     old_rules, new_rules = old.pop("rules"), new.pop("rules")
     if parts := [part for part in old_rules | new_rules if old_rules.get(part) != new_rules.get(part)]:
         yield f"another {wording.listing(_RULES.get(part, part) for part in parts)}"
-    elif all(BACKEND_FILE in files for files in (base, tuned)):
+    elif not as_loaded and all(BACKEND_FILE in files for files in (base, tuned)):
         steps = [steps_of(files, "a model") for files in (base, tuned)]
         if steps[0] != steps[1]:
             before, after = (", ".join(str(step.get("type")) for step in side) or "none" for side in steps)

@@ -6,10 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from regraft import wording
-from regraft.adapters.adapter import is_adapter, read_adapter
+from regraft.adapters.adapter import is_adapter
+from regraft.adapters.reading import read_adapter
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.folders import open_checkpoint, read_weights, require_inside
-from regraft.checkpoint.locations import Wanted, locate, split_stack
+from regraft.checkpoint.locating import locate
+from regraft.checkpoint.locations import Wanted, split_stack
 from regraft.checks.banks import check_bank
 from regraft.checks.results import VerifyResult
 from regraft.engine.digests import digest_files

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from regraft.options import (
     Argument,
     Base,
     BaseText,
+    Context,
     Device,
     DryRun,
     FactorDType,
@@ -57,6 +59,7 @@ def adapter_combine(
     base_text: BaseText = None,
     fit: Annotated[str | None, Option("layers|full", "Refit each layer; then distil, which is the default.")] = None,
     max_tokens: FitTokens = None,
+    context: Context = None,
     dtype: FactorDType = None,
     any_base: AnyBase = False,
     dry_run: DryRun = False,
@@ -70,28 +73,28 @@ def adapter_combine(
 ) -> "regraft.RewriteResult":
     """Write the exact weighted sum of adapters, or with --text one adapter that is fitted to keep each one's skill."""
     from regraft.inputs import open_model
-    from regraft.merging.fit.request import fit_options, parse_importances, read_texts
+    from regraft.merging.recipes.fitting import fit_arguments, parse_importances, teacher_texts
     from regraft.workspace import Workspace
 
     if isinstance(adapters, str | os.PathLike) or not adapters:
         raise RegraftError("adapter combine takes a list of adapters.")
     numbers, rank, dtype = parse_weights(weights, len(adapters)), parse_rank(rank), parse_dtype(dtype) or "float32"
-    options = fit_options(text, base_text, parse_choice(fit, ("layers", "full"), "--fit"), max_tokens)
-    if (options is None) != (base is None):
+    asked = fit_arguments(text, base_text, parse_choice(fit, ("layers", "full"), "--fit"), max_tokens, context)
+    if (asked is None) != (base is None):
         raise RegraftError("A fit needs both --base and one --text for each adapter. The exact sum needs neither.")
     with Workspace("adapter combine", locals()) as work:
         opened = [work.open_adapter("adapter", argument) for argument in adapters]
-        if options and base is not None:
-            options = options.model_copy(update={"importances": parse_importances(weights, len(opened))})
+        if asked and base is not None:
+            options = asked.options.model_copy(update={"importances": parse_importances(weights, len(opened))})
             model = work.add_model("base", open_model(base, any_base=any_base), is_accounted=False)
-            texts = read_texts([adapter.label for adapter in opened], model.label, options)
-            work.add_files("text", *(text.file for text in texts))
+            texts = teacher_texts([adapter.label for adapter in opened], model.label, replace(asked, options=options))
+            work.add_texts(one.text for one in texts)
         work.set_output(output)
         work.use_torch()
         from regraft.lora.combine import AdapterFit, Cut, combine_adapters
 
         fitting = None
-        if options:
+        if asked:
             from regraft.merging.fit.adapter import fit_adapter
 
             run = partial(fit_adapter, work, work.load(model), opened, texts, options)

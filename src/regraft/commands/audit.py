@@ -9,6 +9,7 @@ from regraft.options import (
     AUTO,
     DEFAULT_SEED,
     SELF,
+    TEXT_FORMS,
     AnyBase,
     Argument,
     Device,
@@ -18,6 +19,7 @@ from regraft.options import (
     PathLike,
     Seed,
     Switch,
+    Texts,
     TrustRemoteCode,
     Workers,
     command,
@@ -31,7 +33,7 @@ def audit(
     donor: Annotated[PathLike, Argument("DONOR", f"{DONOR_FORMS} For added tokens, OUTPUT itself.")],
     output: Annotated[PathLike, Argument("OUTPUT", "The transplant, from any tool.")],
     *,
-    text: Annotated[PathLike, Option("FILE|self", "Plain text or JSON Lines; self has BASE write the text.")] = SELF,
+    text: Annotated[Texts, Option("TEXT", f"Measure bits per byte on this. {TEXT_FORMS}", repeats=True)] = SELF,
     weights_only: Annotated[bool, Switch("Run no model.")] = False,
     max_tokens: MaxTokens = DEFAULT_TRANSPLANT_TOKENS,
     any_base: AnyBase = False,
@@ -48,17 +50,17 @@ def audit(
     from regraft.workspace import Workspace
 
     with Workspace("audit", locals()) as work:
-        from regraft.data.text import read_text
+        from regraft.data.text import pooled, read_texts
         from regraft.vocab.arguments import LEAST_TOKENS, open_donor
 
         require_tokens(max_tokens, LEAST_TOKENS)
-        if weights_only and text != SELF:
+        file = pooled(texts := read_texts(text))
+        if weights_only and file:
             raise RegraftError("--weights-only runs no model, so it takes no --text.")
-        file = read_text(text, LEAST_TOKENS)
         old, new = work.open_models(f"{output} cannot be audited", base=base, output=output)
         giver = open_donor(donor, wants_weights=False)
         work.add_sources(giver.sources)
-        work.add_files("text", file)
+        work.add_texts(texts)
         work.use_torch()
         from regraft.vocab.audit import audit_transplant
 

@@ -1,7 +1,5 @@
 """`regraft compare`."""
 
-import os
-from collections.abc import Sequence
 from typing import Annotated
 
 import regraft
@@ -12,6 +10,7 @@ from regraft.options import (
     DEFAULT_TOKENS,
     MODEL_FORMS,
     SELF,
+    TEXT_FORMS,
     AnyBase,
     Argument,
     Device,
@@ -20,9 +19,11 @@ from regraft.options import (
     Option,
     PathLike,
     Seed,
+    Texts,
     TrustRemoteCode,
     Workers,
     command,
+    require_context,
     require_tokens,
 )
 
@@ -34,15 +35,16 @@ def compare(
     a: Annotated[PathLike, Argument("A", f"The reference. {MODEL_FORMS}")],
     b: Annotated[PathLike, Argument("B", "The model to judge, in any of the same forms.")],
     *more: Annotated[PathLike, Argument("[C]...", "Further models to judge against A.", repeats=True)],
-    text: Annotated[
-        PathLike | Sequence[PathLike],
-        Option("FILE|self", "Plain text or JSON Lines; self has A generate the text. May repeat.", repeats=True),
-    ] = SELF,
+    text: Annotated[Texts, Option("TEXT", f"What to run the models on. {TEXT_FORMS}", repeats=True)] = SELF,
     images: Annotated[PathLike | None, Option("DIR", "Run the models on the images in this folder.")] = None,
     audio: Annotated[PathLike | None, Option("DIR", "Run the models on the recordings in this folder.")] = None,
     max_kl: Annotated[float | None, Option("X", "Exit with 1 if a KL divergence is above this.")] = None,
     min_cosine: Annotated[float | None, Option("X", "Exit with 1 if embeddings' mean cosine is below this.")] = None,
     max_tokens: MaxTokens = DEFAULT_TOKENS,
+    context: Annotated[
+        int | None,
+        Option("N", "The tokens in a passage; by default 512, and in a few enough to pass a sliding window."),
+    ] = None,
     any_base: AnyBase = False,
     device: Device = AUTO,
     workers: Workers = None,
@@ -54,7 +56,7 @@ def compare(
     from regraft.checkpoint.decision import is_decision_model
     from regraft.data.media import read_media
     from regraft.data.questions import read_questions
-    from regraft.data.text import read_text
+    from regraft.data.text import Text, listed_texts, name_of, read_text
     from regraft.workspace import Workspace
 
     if max_kl is not None and not max_kl >= 0:
@@ -62,19 +64,20 @@ def compare(
     if min_cosine is not None and not -1 <= min_cosine <= 1:
         raise RegraftError(f"--min-cosine must be from -1 to 1, not {min_cosine}.")
     require_tokens(max_tokens, _LEAST_TOKENS)
-    texts = [text] if isinstance(text, str | os.PathLike) else list(text) or [SELF]
+    require_context(context)
+    texts = listed_texts(text) or [SELF]
     folders = [read_media(images, "images")] if images else []
     folders += [read_media(audio, "audio")] if audio else []
-    if folders and texts == [SELF]:
+    if folders and list(map(name_of, texts)) == [SELF]:
         texts = []
     with Workspace("compare", locals()) as work:
         arguments = {f"model {number}": model for number, model in enumerate((a, b, *more), 1)}
         models = work.open_models(f"{', '.join(map(str, (b, *more)))} cannot be compared with {a}", **arguments)
         asks = is_decision_model(models[0].base)
-        files = [read_questions(one) if asks and one != SELF else read_text(one, _LEAST_TOKENS) for one in texts]
-        work.add_files("text", *files)
+        files = [read_questions(name_of(one)) if asks and name_of(one) != SELF else read_text(one) for one in texts]
+        work.add_texts(file for file in files if isinstance(file, Text))
         work.use_torch()
         from regraft.checks.compare import CompareOptions, compare_models
 
-        options = CompareOptions(max_tokens, _LEAST_TOKENS, max_kl, min_cosine)
+        options = CompareOptions(max_tokens, _LEAST_TOKENS, max_kl, min_cosine, context)
         return compare_models(work, models, [*files, *folders], options)

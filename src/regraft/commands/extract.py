@@ -1,6 +1,5 @@
 """`regraft extract`."""
 
-import os
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -9,8 +8,10 @@ from regraft.options import (
     AUTO,
     DEFAULT_SEED,
     DEFAULT_TOKENS,
+    TEXT_FORMS,
     AnyBase,
     Base,
+    Context,
     Device,
     DryRun,
     FactorDType,
@@ -19,12 +20,12 @@ from regraft.options import (
     Option,
     Output,
     Overwrite,
-    PathLike,
     Portable,
     Ray,
     Resume,
     Seed,
     Switch,
+    Texts,
     TrustRemoteCode,
     Tuned,
     Workers,
@@ -45,10 +46,9 @@ def extract(
         int | Literal["auto"], Option("N|auto", "auto finds a merged LoRA's rank, and gives any other change 64.")
     ] = "auto",
     exact: Annotated[bool, Switch("Add a patch, with which apply rebuilds TUNED bit for bit.")] = False,
-    text: Annotated[
-        PathLike | None, Option("FILE|self", "Keep the layers' outputs on this text, or on text that TUNED writes.")
-    ] = None,
+    text: Annotated[Texts | None, Option("TEXT", f"Keep TUNED's outputs on this. {TEXT_FORMS}", repeats=True)] = None,
     max_tokens: MaxTokens = DEFAULT_TOKENS,
+    context: Context = None,
     budget: Annotated[int | str | None, Option("SIZE", "Choose the ranks to fit a file of this size.")] = None,
     portable: Portable = False,
     include: Annotated[
@@ -74,14 +74,15 @@ def extract(
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.ExtractResult":
     """Write the LoRA adapter that turns BASE into TUNED."""
-    from regraft.data.text import read_text
-    from regraft.lora.extraction.options import LEAST_TOKENS, ExtractOptions, parse_patterns
+    from regraft.data.text import listed_texts, name_of, read_texts
+    from regraft.lora.extraction.options import ExtractOptions, parse_patterns
     from regraft.workspace import Workspace
 
     options = ExtractOptions(
         rank=parse_rank(rank),
         exact=exact,
-        text=None if text is None else os.fspath(text),
+        text=tuple(map(name_of, listed_texts(text))),
+        context=context,
         max_tokens=max_tokens,
         budget=None if budget is None else parse_size(budget, "--budget"),
         portable=portable,
@@ -92,12 +93,12 @@ def extract(
         seed=seed,
         format=format,
     )
-    file = None if text is None else read_text(text, LEAST_TOKENS)
+    texts = read_texts(text)
     with Workspace("extract", locals()) as work:
         old, new = work.open_models(f"No adapter can be extracted from {tuned}", base=base, tuned=tuned)
-        work.add_files("text", file)
+        work.add_texts(texts)
         work.set_output(output)
         with work.hashing(value for model in (old, new) for value in model.base.tensors.values()):
             work.use_torch()
             from regraft.lora.extraction.planner import extract_adapter
-        return extract_adapter(work, old, new, file, options)
+        return extract_adapter(work, old, new, texts, options)

@@ -12,6 +12,7 @@ from regraft.options import (
     AnyBase,
     Argument,
     BaseText,
+    Context,
     Device,
     FitTexts,
     FitTokens,
@@ -67,6 +68,7 @@ def merge(
     ] = None,
     trials: Annotated[int | None, Option("N", "The most recipes that the search tries.")] = None,
     max_tokens: FitTokens = None,
+    context: Context = None,
     files_from: Annotated[
         PathLike | None,
         Option("MODEL", "Gives the config, tokenizer and other files; by default, what the fine-tunes changed."),
@@ -93,15 +95,16 @@ def merge(
 ) -> "regraft.MergeResult":
     """Merge models: fitted to keep each one's skill, or as their average, or by any mergekit recipe."""
     from regraft.formats.local_paths import is_local
-    from regraft.merging.fit.request import fit_options, requested_fit
     from regraft.merging.merge import publish_merge
     from regraft.merging.merger import open_merger
+    from regraft.merging.recipes.fitting import fit_arguments, requested_fit
     from regraft.merging.recipes.request import MergeOptions, MergeRequest
     from regraft.workspace import Workspace
 
-    asked = fit_options(text, base_text, fit, max_tokens, trials=trials, score=score)
+    asked = fit_arguments(text, base_text, fit, max_tokens, context, trials=trials, score=score)
     if asked and base is not None and method is None:
-        method, asked = "task_arithmetic", asked.model_copy(update={"any_method": not parameters})
+        method = "task_arithmetic"
+        asked = replace(asked, options=asked.options.model_copy(update={"any_method": not parameters}))
     # A fit starts from equal weights, and takes --weights for how much each model's text counts.
     request = MergeRequest.of(models, None if asked else weights, method, base, parameters)
     earlier = request.options
@@ -124,7 +127,7 @@ def merge(
         if (fitting := requested_fit(merger, asked, weights, score)) is None:
             work.set_output(output)
             return publish_merge(work, merger, merger.merge())
-        work.add_files("text", *(text.file for text in fitting.texts))
+        work.add_texts(one.text for one in fitting.texts)
         work.set_output(output)
         from regraft.merging.fit.merge import fit_merge
 

@@ -14,6 +14,7 @@ from regraft.options import (
     DEFAULT_TOKENS,
     AnyBase,
     Argument,
+    Context,
     Device,
     DryRun,
     Memory,
@@ -30,6 +31,7 @@ from regraft.options import (
     command,
     parse_dtype,
     parse_size,
+    require_context,
     require_tokens,
 )
 
@@ -44,6 +46,7 @@ def moe(
         PathLike | None,
         Option("MODEL", "Gives the config, tokenizer and other files; by default they have what the experts changed."),
     ] = None,
+    context: Context = None,
     lenient: Annotated[bool, Switch("Only warn of unknown keys.")] = False,
     dtype: Annotated[
         str | None,
@@ -64,14 +67,16 @@ def moe(
     trust_remote_code: TrustRemoteCode = False,
 ) -> "regraft.MoeResult":
     """Make a mixture of experts from dense models, with routers fitted on each one's text."""
-    from regraft.merging.fit.request import LEAST_TOKENS, FitOptions, read_texts
     from regraft.merging.merger import open_merger
     from regraft.merging.moe.recipe import FITTED, parse_moe_recipe
+    from regraft.merging.recipes.fitting import FitArguments, FitOptions, teacher_texts
     from regraft.merging.recipes.problems import RecipeProblems
     from regraft.merging.recipes.request import MergeOptions, MergeRequest
     from regraft.workspace import Workspace
 
-    require_tokens(max_tokens, LEAST_TOKENS)
+    require_tokens(max_tokens)
+    require_context(context)
+    fitting = FitOptions(max_tokens=max_tokens, context=context)
     with Workspace("moe", locals()) as work:
         request = MergeRequest.of_data(recipe) if isinstance(recipe, Mapping) else MergeRequest.of_yaml(recipe)
         if len(request.documents) > 1:
@@ -91,12 +96,12 @@ def moe(
         texts = []
         if parsed.gate_mode == FITTED:
             paths = [merger.names.text(str(expert.text)) for expert in parsed.routed]
-            texts = read_texts(parsed.model_names(merger.recipe), None, FitOptions(texts=paths))
+            texts = teacher_texts(parsed.model_names(merger.recipe), None, FitArguments(fitting, paths))
         work.add_files("recipe", request.file)
-        work.add_files("text", *(text.file for text in texts))
+        work.add_texts(one.text for one in texts)
         work.set_output(output)
         sources = [source for model in merger.parents.models.values() for source in model.sources]
         with work.hashing(value for source in sources for value in source.stored):
             work.use_torch()
             from regraft.merging.moe.moe import build_mixture
-        return build_mixture(work, parsed, merger, texts, max_tokens)
+        return build_mixture(work, parsed, merger, texts, fitting)

@@ -14,12 +14,14 @@ from regraft.options import (
     DEFAULT_TOKENS,
     MODEL_FORMS,
     SELF,
+    TEXT_FORMS,
     AnyBase,
     Argument,
     BaseAs,
+    Context,
     Device,
     DryRun,
-    MaxTokens,
+    FitTokens,
     Memory,
     Option,
     Output,
@@ -29,11 +31,13 @@ from regraft.options import (
     Resume,
     Seed,
     ShardSize,
+    Texts,
     TrustRemoteCode,
     Workers,
     command,
     parse_choice,
     parse_size,
+    require_context,
     require_tokens,
 )
 
@@ -54,8 +58,7 @@ def quantize(
     *,
     to: Annotated[str | None, Option("TYPE", f"{', '.join(_TYPES[:-2])} for GGUF; fp8 or w4a16 for vLLM.")] = None,
     text: Annotated[
-        PathLike | None,
-        Option("FILE|self", "Fit the rounding to this text, or to text that MODEL writes, and report the KL."),
+        Texts | None, Option("TEXT", f"Fit the rounding to this, and report the KL. {TEXT_FORMS}", repeats=True)
     ] = None,
     budget: Annotated[
         int | str | None, Option("SIZE", "The most that the GGUF may take. Each tensor's type is chosen by its effect.")
@@ -68,7 +71,8 @@ def quantize(
         Option("MODEL", "What MODEL was made from: the source of the --like file, or a quantized base."),
     ] = None,
     base_as: BaseAs = None,
-    max_tokens: MaxTokens = DEFAULT_TOKENS,
+    max_tokens: FitTokens = None,
+    context: Context = None,
     any_base: AnyBase = False,
     shard_size: ShardSize = DEFAULT_SHARD_SIZE,
     dry_run: DryRun = False,
@@ -85,18 +89,17 @@ def quantize(
     from regraft.workspace import Workspace
 
     with Workspace("quantize", locals()) as work:
-        from regraft.data.text import read_text
+        from regraft.data.text import listed_texts, name_of, read_texts
         from regraft.inputs import open_gguf, open_model
-        from regraft.quantizing.results import LEAST_TOKENS
 
         to = _checked_type(to, has_budget=budget is not None, has_template=like is not None)
         base_as = parse_choice(base_as, BASE_FORMS, "--base-as")
         budget = None if budget is None else parse_size(budget, "--budget")
         shard_size = parse_size(shard_size, "--shard-size")
-        text = SELF if budget and text is None else text
-        require_tokens(max_tokens, LEAST_TOKENS)
-        file = None if text is None else read_text(text, LEAST_TOKENS)
-        work.add_files("text", file)
+        listed = listed_texts(text) or [SELF] * bool(budget)
+        require_tokens(DEFAULT_TOKENS if max_tokens is None else max_tokens)
+        require_context(context)
+        work.add_texts(texts := read_texts(listed))
         opened = open_model(model, any_base=any_base, in_fp32=True, work=work)
         if base_as and not opened.adapters:
             raise RegraftError(f"--base-as rounds the base under an adapter, so write {opened.label}+ADAPTER.")
@@ -111,15 +114,20 @@ def quantize(
         work.set_output(output)
         with work.hashing(value for source in opened.sources for value in source.stored):
             from regraft.checkpoint.gguf import GgufModel
-            from regraft.quantizing.quantize import QuantizeRequest, quantize_model
+            from regraft.quantizing.quantize import quantize_model
+            from regraft.quantizing.request import QuantizeRequest
 
-        paths = {"text": text, "like": like, "base": base}
-        options = {"to": to, "budget": budget, "base_as": base_as} | {
+        paths = {"like": like, "base": base}
+        options: dict[str, object] = {"to": to, "budget": budget, "base_as": base_as} | {
             name: os.fspath(path) for name, path in paths.items() if path
         }
-        options |= {} if text is None else {"max_tokens": max_tokens, "seed": seed}
+        options |= (
+            {"text": list(map(name_of, listed)), "max_tokens": max_tokens, "context": context, "seed": seed}
+            if texts
+            else {}
+        )
         header = GgufModel.of(template.base) if template else None
-        request = QuantizeRequest(to, text is not None, file, max_tokens, budget, shard_size, header, original)
+        request = QuantizeRequest(to, texts, max_tokens, context, budget, shard_size, header, original)
         return quantize_model(work, opened, request, options)
 
 

@@ -23,6 +23,7 @@ from regraft.options import (
     Resume,
     Seed,
     Switch,
+    Texts,
     TrustRemoteCode,
     Workers,
     command,
@@ -49,7 +50,12 @@ def sae_scan(
     sae: Sae,
     output: Output,
     *,
-    text: Annotated[PathLike, Option("FILE", "A document on each line: plain text, or JSON Lines.")],
+    text: Annotated[
+        Texts,
+        Option(
+            "TEXT", "A file or a folder, with a document in each row or line. May repeat.", repeats=True, required=True
+        ),
+    ],
     layer: Layer = None,
     module: Module = None,
     center: Center = None,
@@ -73,17 +79,20 @@ def sae_scan(
 
     with Workspace("sae scan", locals()) as work:
         from regraft.data.corpus import shards_of
+        from regraft.data.text import listed_texts, open_text, pooled
         from regraft.formats.banks import Origin
         from regraft.sae.arguments import count_documents, open_sae, require_at_least
 
         require_at_least(1, window=window, top=top, batch_size=batch_size)
-        shards, files = shards_of(text), open_sae(sae)
+        texts, files = list(map(open_text, listed_texts(text))), open_sae(sae)
         files = files.ready_to_encode(layer, module, center, input_scale, Origin())
+        if (corpus := pooled(texts)) is None:
+            raise RegraftError("Give --text the corpus to scan.")
         opened = work.open_model("model", model)
         work.add_sources([files.source])
-        work.add_files("text", shards[0].file)
+        work.add_texts(texts)
         work.set_output(output)
-        documents = count_documents(work.runner, shards)
+        documents = count_documents(work.runner, shards_of(corpus, work.scratch))
         work.use_torch()
         from regraft.sae.scan import Windowing, scan_corpus
 

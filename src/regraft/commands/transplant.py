@@ -1,6 +1,5 @@
 """`regraft transplant`."""
 
-import os
 from typing import Annotated
 
 import regraft
@@ -12,6 +11,7 @@ from regraft.options import (
     MODEL_FORMS,
     OUTPUT,
     SELF,
+    TEXT_FORMS,
     AnyBase,
     Argument,
     Device,
@@ -27,6 +27,7 @@ from regraft.options import (
     Seed,
     ShardSize,
     Switch,
+    Texts,
     TrustRemoteCode,
     Workers,
     command,
@@ -62,7 +63,8 @@ def transplant(
         PathLike | None, Option("FILE", "JSON or YAML that gives tokens a text, whose rows in BASE they take.")
     ] = None,
     text: Annotated[
-        PathLike | None, Option("FILE|self", "Measure bits per byte on this, or on what BASE writes (auto's default).")
+        Texts | None,
+        Option("TEXT", f"Measure bits per byte on this; self is auto's default. {TEXT_FORMS}", repeats=True),
     ] = None,
     max_tokens: MaxTokens = DEFAULT_TRANSPLANT_TOKENS,
     vocab_size: Annotated[int | None, Option("N", "Rows; by default what DONOR's config says.")] = None,
@@ -87,23 +89,23 @@ def transplant(
     from regraft.workspace import Workspace
 
     with Workspace("transplant", locals()) as work:
-        from regraft.data.text import read_text
+        from regraft.data.text import pooled, read_texts
         from regraft.data.token_lists import read_map
         from regraft.vocab.arguments import LEAST_TOKENS, TransplantOptions, open_new_tokens
 
         method, shard_size = method.lower(), parse_size(shard_size, "--shard-size")
-        measured_on = os.fspath(text) if text is not None else SELF if method == "auto" else None
+        file = pooled(texts := read_texts(text))
+        measured_on = file.label if file else SELF if texts or method == "auto" else None
         options = TransplantOptions(
             method, k, vocab_size, force, parse_dtype(dtype), shard_size, max_tokens, measured_on
         )
         require_tokens(max_tokens, LEAST_TOKENS)
         if output is None:
             raise RegraftError("Name the folder to write, with `output`.")
-        file = None if text is None else read_text(text, LEAST_TOKENS)
         mapping = None if map is None else read_map(map)
         model, new_tokens = work.open_model("base", base), open_new_tokens(work, donor, add_tokens, options)
         work.add_files("map", mapping)
-        work.add_files("text", file)
+        work.add_texts(texts)
         work.set_output(output)
         with work.hashing(model.base.tensors.values()):
             work.use_torch()

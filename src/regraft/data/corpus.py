@@ -1,6 +1,9 @@
-"""Text of any size, cut into shards that can be read on their own: one document to a line, plain or JSON."""
+"""Text of any size, cut into shards that can be read on their own: one document to a line, plain or JSON.
 
-import codecs
+Text in any other form is first written out so.
+"""
+
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -9,12 +12,12 @@ from itertools import chain, pairwise, repeat
 from pathlib import Path
 from typing import IO
 
-from regraft.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, BadRow, DataFile, Row, converted, json_lines
-from regraft.data.text import Passage, passage_of
+from regraft.data.conversations import Passage, passage_of
+from regraft.data.tables import ROW_SUFFIXES, BadRow, DataFile, Row, converted, json_lines, starts_as_json
+from regraft.data.text import Text
 from regraft.errors import RegraftError
 from regraft.tensors.value import File
 
-_FORMS = "plain UTF-8 text with a document on each line, or JSON Lines with `text` or `messages`"
 _SMALL_SHARD, _LARGE_SHARD, _SHARDS_WANTED = 1 << 15, 1 << 20, 64
 _LOOKAHEAD = 1 << 16
 _LINE_END = re.compile(rb"\r\n?|\n")
@@ -42,7 +45,7 @@ class Shard:
         return [(self.first_line + number - 1, passage) for number, passage in numbered if passage.scored.strip()]
 
     def _rows(self, lines: Iterable[str]) -> list[tuple[int, Passage]]:
-        rows = json_lines(DataFile(self.file.label, self.file.path), lines, "with `text` or `messages`")
+        rows = json_lines(DataFile(self.file.label, self.file.path), lines)
         return list(converted(rows, lambda row: (row.number, _document(row))))
 
     def line_ends(self) -> int:
@@ -66,27 +69,44 @@ class Shard:
 
 
 def _document(row: Row) -> Passage:
-    if (passage := passage_of(row)).is_prompt:
+    if (passage := passage_of(row)[0]).is_prompt:
         raise BadRow("has no assistant message, and only what is already written can be scanned")
     return passage
 
 
-def shards_of(argument: str | os.PathLike[str]) -> list[Shard]:
-    """They depend on the file alone, so that no result depends on how many workers there are."""
-    label, path = os.fspath(argument), Path(argument).expanduser()
-    if not path.is_file():
-        raise RegraftError(f"{label} is not a file. --text needs {_FORMS}.")
-    if path.suffix.lower() in TABLE_SUFFIXES:
-        raise RegraftError(f"{label} is a table; export the column that holds the text. --text needs {_FORMS}.")
-    if not (file := File.at(path, label)).size:
-        raise RegraftError(f"{label} holds no text.")
+def shards_of(text: Text, scratch: Path) -> list[Shard]:
+    """They depend on the text alone, so that no result depends on how many workers there are."""
+    file, is_prose = _in_lines(text) if _has_lines(text) else (_written_out(text, scratch), False)
+    if not file.size:
+        raise RegraftError(f"{file.label} holds no text.")
     # A power of two divides evenly among the usual numbers of workers.
     count = max(min(1 << (file.size // _SMALL_SHARD).bit_length(), _SHARDS_WANTED), -(-file.size // _LARGE_SHARD))
     with file.open() as handle:
-        starts_as_json = re.match(rb'\s*\{\s*"', handle.read(_LOOKAHEAD).removeprefix(codecs.BOM_UTF8))
-        is_prose = not starts_as_json and path.suffix.lower() not in JSON_SUFFIXES
         cuts = {_cut_after(handle, file.size * index // count, is_prose) for index in range(1, count)}
     return [Shard(file, range(start, stop), is_prose) for start, stop in pairwise(sorted({0, *cuts, file.size}))]
+
+
+def _has_lines(text: Text) -> bool:
+    if text.path is None or not text.path.is_file() or text.path.suffix.lower() in {*ROW_SUFFIXES} - {".jsonl"}:
+        return False
+    with text.path.open("rb") as data:
+        return not (starts_as_json(text.files[0]) and data.read(_LOOKAHEAD).partition(b"{")[0].count(b"["))
+
+
+def _in_lines(text: Text) -> tuple[File, bool]:
+    (file,) = text.files
+    return File.at(file.path, file.label), not starts_as_json(file) and file.path.suffix.lower() != ".jsonl"
+
+
+def _written_out(text: Text, scratch: Path) -> File:
+    """The documents as JSON Lines. The file's name and time follow from them, so that `--resume` knows its shards."""
+    path = scratch / text.digest
+    with path.open("w", encoding="utf-8") as lines:
+        for passage in text.documents():
+            chat = json.loads(passage.variables or "{}") | {"messages": [turn.message for turn in passage.turns]}
+            print(json.dumps(chat if passage.is_chat else {"text": passage.scored}), file=lines)
+    os.utime(path, ns=(0, 0))
+    return File.at(path, text.label)
 
 
 def _cut_after(handle: IO[bytes], offset: int, is_prose: bool) -> int:

@@ -1,4 +1,4 @@
-"""The one reader of people's tables: JSON Lines, CSV as spreadsheets save it, and Parquet."""
+"""The one reader of people's tables: JSON Lines, a JSON array, CSV as spreadsheets save it, Parquet and Arrow."""
 
 import ast
 import csv
@@ -6,7 +6,7 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,14 +16,17 @@ from typing import Any, NamedTuple, TextIO, TypeVar
 
 from regraft import wording
 from regraft.errors import RegraftError, refuse_if
+from regraft.formats.jsonfiles import loads
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+ROW_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *_WORKBOOK_SUFFIXES, ".pq", ".arrow")
 _SEPARATORS = ",;\t|"
-_MOST_TITLE_LINES = 50
+_MOST_TITLE_LINES, _MOST_PROBLEMS = 50, 10_000
 LONGEST_LINE = 64_000_000
-_ANY_OBJECT = "in braces"
+_CHUNK, _ROWS_AT_ONCE = 1 << 16, 256
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _T = TypeVar("_T")
 
 
@@ -75,15 +78,43 @@ class Row(NamedTuple):
         return cells
 
 
-def read_rows(file: DataFile, *anchors: str) -> Iterator[Row]:
-    """The rows that are not empty. A table's header is the first line that names one of the columns `anchors`."""
+def read_rows(file: DataFile, *anchors: str, needs_anchor: bool = True) -> Iterator[Row]:
+    """The rows that are not empty. A table's header is the first line that names one of the columns `anchors`.
+
+    Without `needs_anchor`, a table may have a single column, and one that names none of them starts with its header.
+    """
     suffix = file.path.suffix.lower()
     if suffix in _WORKBOOK_SUFFIXES:
         raise RegraftError(f"{file.label} is a workbook. Save the sheet as CSV UTF-8.")
-    rows = _parquet_rows(file) if suffix in (".parquet", ".pq") else _text_rows(file, anchors)
+    rows = _arrow_rows(file) if suffix in (".parquet", ".pq", ".arrow") else _text_rows(file, anchors, needs_anchor)
     if (first := next(rows, None)) is None:
         raise RegraftError(f"{file.label} holds no rows.")
     return chain([first], rows)
+
+
+def given_rows(rows: Iterable[Any], label: str) -> Iterator[Row]:
+    """Rows from a program: a list of mappings, or a `datasets.Dataset`."""
+    file = DataFile(label, Path(), "Row")
+    for number, content in enumerate(rows, 1):
+        if not isinstance(content, Mapping):
+            raise RegraftError(f"Row {number} of {label} is a {type(content).__name__}. Give a mapping for each row.")
+        cells = {str(name): _without_nulls(cell) for name, cell in content.items()}
+        yield _object_row(file, number, loads(json.dumps(cells, default=_plain)))
+
+
+def dataset_files(folder: Path, label: str) -> list[Path]:
+    """The Arrow files of a folder that `datasets` saved: all of a Dataset's, or those of a DatasetDict's `train`."""
+    if (folder / "dataset_dict.json").is_file():
+        splits = sorted(state.parent.name for state in folder.glob("*/state.json"))
+        if "train" not in splits and len(splits) != 1:
+            raise RegraftError(f"{label} has the splits {wording.listing(splits)}. Name the folder of one of them.")
+        folder /= "train" if "train" in splits else splits[0]
+    return sorted(folder.glob("data-*.arrow")) if (folder / "state.json").is_file() else []
+
+
+def starts_as_json(file: DataFile) -> bool:
+    with file.path.open("rb") as data:
+        return bool(re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', data.read(_CHUNK)))
 
 
 def converted(rows: Iterable[Row], convert: Callable[[Row], _T]) -> Iterator[_T]:
@@ -94,6 +125,8 @@ def converted(rows: Iterable[Row], convert: Callable[[Row], _T]) -> Iterator[_T]
             yield convert(row)
         except BadRow as error:
             problems.append(f"{row.place} {error}.")
+            if len(problems) == _MOST_PROBLEMS:
+                break
     if len(problems) == 1:
         raise RegraftError(problems[0])
     refuse_if(problems, "The data cannot be used")
@@ -117,10 +150,10 @@ def lines_of(text: TextIO, label: str) -> Iterator[str]:
         yield line
 
 
-def json_lines(file: DataFile, lines: Iterable[str], form: str = _ANY_OBJECT) -> Iterator[Row]:
+def json_lines(file: DataFile, lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if not line.isspace():
-            yield _object_row(file, number, _parsed(line, file, number), form)
+            yield _object_row(file, number, _parsed(line, file, number))
 
 
 def folded(name: str) -> str:
@@ -169,52 +202,82 @@ def as_numbers(cell: Any) -> list[float] | None:
 def unpacked(cell: Any) -> Any:
     """The list or object that a cell holds as JSON, or as Python prints it. Anything else stays as it is."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (loads, lambda text: loads(json.dumps(ast.literal_eval(text)))):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(cell.strip())
     return cell
 
 
-def _text_rows(file: DataFile, anchors: tuple[str, ...]) -> Iterator[Row]:
+def _text_rows(file: DataFile, anchors: tuple[str, ...], needs_anchor: bool) -> Iterator[Row]:
     with opened_text(file.path, file.label, "In a spreadsheet, choose CSV UTF-8.") as text:
-        head = list(islice(rest := lines_of(text, file.label), _MOST_TITLE_LINES))
-        start, lines = "".join(head).lstrip(), chain(head, rest)
+        start = text.read(_CHUNK).lstrip()
+        text.seek(0)
         if re.match(r"\[\s*\{", start):
-            items = DataFile(file.label, file.path, "Item")
-            for number, content in enumerate(_parsed("".join(lines), file, 1), 1):
-                yield _object_row(items, number, content)
+            yield from _array_rows(DataFile(file.label, file.path, "Item"), text)
         elif start.startswith("{") or file.path.suffix.lower() in JSON_SUFFIXES:
-            yield from json_lines(file, lines)
+            yield from json_lines(file, lines_of(text, file.label))
         elif start:
-            yield from _table_rows(DataFile(file.label, file.path, is_typed=False), head, lines, anchors)
+            head = list(islice(rest := lines_of(text, file.label), _MOST_TITLE_LINES))
+            file = DataFile(file.label, file.path, is_typed=False)
+            yield from _table_rows(file, chain(head, rest), *_header(file, head, anchors, needs_anchor))
 
 
-def _parsed(text: str, file: DataFile, first_line: int) -> Any:
+def _array_rows(file: DataFile, text: TextIO) -> Iterator[Row]:
+    """One item at a time, so that an array of any size takes little memory."""
+    decoder, held, number = json.JSONDecoder(), text.read(_CHUNK).lstrip()[1:], 1
+    while not (held := _BETWEEN_ITEMS.sub("", held, 1)).startswith("]"):
+        try:
+            end = decoder.raw_decode(held)[1]
+        except (ValueError, RecursionError) as error:
+            if len(held) > LONGEST_LINE or not (more := text.read(max(len(held), _CHUNK))):
+                raise RegraftError(f"Item {number} of {file.label} is not JSON ({_cause(error)}).") from None
+            held += more
+        else:
+            yield _object_row(file, number, loads(held[:end]))
+            held, number = held[end:], number + 1
+    if (held[1:] + text.read(_CHUNK)).strip():
+        raise RegraftError(f"{file.label} goes on after its array. Save one array, or one object on each line.")
+
+
+def _parsed(line: str, file: DataFile, number: int) -> Any:
     try:
-        return json.loads(text.rstrip())
+        return loads(line)
     except (ValueError, RecursionError) as error:
-        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", "it is too deep or too long")
-        raise RegraftError(f"Line {line} of {file.label} is not JSON ({cause}). Put one object on each line.") from None
+        raise RegraftError(
+            f"Line {number} of {file.label} is not JSON ({_cause(error)}). Put one object on each line."
+        ) from None
 
 
-def _object_row(file: DataFile, number: int, content: Any, form: str = _ANY_OBJECT) -> Row:
+def _cause(error: Exception) -> str:
+    return getattr(error, "msg", "it is too deep or too long")
+
+
+def _plain(cell: Any) -> Any:
+    return cell.tolist() if hasattr(cell, "tolist") else str(cell)
+
+
+def _without_nulls(cell: Any) -> Any:
+    """Arrow gives every object in a column all the keys that any of them has."""
+    if isinstance(cell, dict):
+        return {key: _without_nulls(value) for key, value in cell.items() if value is not None}
+    return list(map(_without_nulls, cell)) if isinstance(cell, list) and dict in map(type, cell[:1]) else cell
+
+
+def _object_row(file: DataFile, number: int, content: Any) -> Row:
     row = Row(file, number, lowered(content))
     if not isinstance(content, dict):
-        raise RegraftError(f"{row.place} is not an object. Put one object, {form}, on each line.")
+        raise RegraftError(f"{row.place} is not an object. Put one object, in braces, on each line.")
     return row
 
 
-def _table_rows(file: DataFile, head: list[str], lines: Iterator[str], anchors: tuple[str, ...]) -> Iterator[Row]:
-    csv.field_size_limit(LONGEST_LINE)
-    above, separator, header = _header(file, head, anchors)
-    anchor = next(name for name in anchors if name in header)
+def _table_rows(file: DataFile, lines: Iterator[str], above: int, separator: str, header: list[str]) -> Iterator[Row]:
     width = max(place for place, name in enumerate(header, 1) if name)
     # Strict, because an unclosed quote would otherwise swallow the rows that follow it.
     reader = csv.reader(islice(lines, above + 1, None), delimiter=separator, skipinitialspace=True, strict=True)
     number = above + 2
     try:
         for cells in reader:
-            if "".join(cells).strip() and not _repeats(header, cells, anchor):
+            if "".join(cells).strip() and not _repeats(header, cells):
                 if len(cells) < width or "".join(cells[len(header) :]).strip():
                     raise RegraftError(
                         f"Line {number} of {file.label} is ragged: it has {wording.count(len(cells), 'cell')}, and the "
@@ -226,40 +289,56 @@ def _table_rows(file: DataFile, head: list[str], lines: Iterator[str], anchors: 
         raise RegraftError(f"Line {number} of {file.label} is not CSV ({error}). Check its quotes.") from None
 
 
-def _header(file: DataFile, head: list[str], anchors: tuple[str, ...]) -> tuple[int, str, list[str]]:
+def _header(
+    file: DataFile, head: list[str], anchors: tuple[str, ...], needs_anchor: bool
+) -> tuple[int, str, list[str]]:
     """The number of lines above the header, its separator, and its names."""
-    for above, line in enumerate(head):
-        for separator in _SEPARATORS:
-            header = [
-                column_name(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            ]
-            names = [name for name in header if name]
-            if set(anchors).intersection(names) and len(names) > 1:
-                if twice := [name for name in names if names.count(name) > 1]:
-                    raise RegraftError(f"Line {above + 1} of {file.label} names the column `{twice[0]}` twice.")
-                return above, separator, header
-    first = next(line.strip() for line in head if line.strip())
-    wanted = " or ".join(f"`{name}`" for name in anchors)
-    raise RegraftError(f"{file.label} has no header with {wanted} and other columns. It starts with {first[:80]!r}.")
+    csv.field_size_limit(LONGEST_LINE)
+    readings = [
+        (above, separator, [column_name(cell) for cell in cells])
+        for above, line in enumerate(head)
+        for separator in _SEPARATORS
+        if any(cells := next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+        and line.strip(_SEPARATORS + " \n")
+    ]
+    found = [one for one in readings if set(anchors).intersection(one[2]) and sum(map(bool, one[2])) > needs_anchor]
+    if not (found or needs_anchor):
+        found = sorted((one for one in readings if one[0] == readings[0][0]), key=lambda one: -len(one[2]))
+    if not found:
+        first = next((line.strip() for line in head if line.strip()), "")
+        wanted = " or ".join(f"`{name}`" for name in anchors)
+        raise RegraftError(
+            f"{file.label} has no header with {wanted} and other columns. It starts with {first[:80]!r}."
+        )
+    above, _, header = found[0]
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise RegraftError(f"Line {above + 1} of {file.label} names the column `{twice[0]}` twice.")
+    return found[0]
 
 
-def _repeats(header: list[str], cells: list[str], anchor: str) -> bool:
+def _repeats(header: list[str], cells: list[str]) -> bool:
     """Whether a row is the header again, as where two exports were joined."""
-    place = header.index(anchor)
-    return place < len(cells) and column_name(cells[place]) == anchor and list(map(column_name, cells)) == header
+    return len(cells) == len(header) and all(
+        len(cell) <= 2 * len(name) + 8 and column_name(cell) == name for cell, name in zip(cells, header, strict=True)
+    )
 
 
-def _parquet_rows(file: DataFile) -> Iterator[Row]:
-    from pyarrow import ArrowException, parquet  # type: ignore[import-untyped]
+def _arrow_rows(file: DataFile) -> Iterator[Row]:
+    from pyarrow import ArrowException, OSFile, ipc, parquet  # type: ignore[import-untyped]
 
-    file = DataFile(file.label, file.path, "Row")
+    file, is_parquet = DataFile(file.label, file.path, "Row"), file.path.suffix.lower() != ".arrow"
     try:
-        with parquet.ParquetFile(file.path) as table:
-            contents = (content for batch in table.iter_batches() for content in batch.to_pylist())
+        with OSFile(str(file.path)) as data:
+            if is_parquet:
+                batches = parquet.ParquetFile(data, buffer_size=_CHUNK, pre_buffer=False).iter_batches(_ROWS_AT_ONCE)
+            else:
+                batches = ipc.open_stream(data)
+            contents = (content for batch in batches for content in batch.to_pylist())
             for number, content in enumerate(contents, 1):
-                yield _object_row(file, number, content)
+                yield _object_row(file, number, {name: _without_nulls(cell) for name, cell in content.items()})
     except ArrowException as error:
-        raise RegraftError(f"{file.label} is not a readable Parquet file: {error}") from None
+        kind = "Parquet" if is_parquet else "Arrow"
+        raise RegraftError(f"{file.label} is not a readable {kind} file: {error}") from None
 
 
 @lru_cache(maxsize=64)

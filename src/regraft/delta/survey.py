@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from regraft import wording
-from regraft.adapters.adapted import Form
+from regraft.adapters.adapted import Orientation
 from regraft.delta.difference import Matrix
 from regraft.delta.pairing import Pairing
 from regraft.delta.rank import Measurement, Vote
@@ -43,7 +43,7 @@ class Subject:
 
     name: str
     kind: Kind
-    form: Form
+    form: Orientation
     matrices: tuple[Matrix, ...]
     """One for each expert."""
 
@@ -86,25 +86,25 @@ def subjects_of(pairing: Pairing, seed: int) -> list[Subject]:
 def unloaded_subjects(pairing: Pairing) -> list[Subject]:
     """Tensors on both sides that the class does not load, such as a draft head. They go by their names on disk."""
     return [
-        Subject(key, Kind.OTHER, Form.PLAIN, _matrices(old, new, Form.PLAIN, 0))
+        Subject(key, Kind.OTHER, Orientation.PLAIN, _matrices(old, new, Orientation.PLAIN, 0))
         for key, new in pairing.tuned.unknown.items()
         if (old := pairing.base.unknown.get(key)) and old.spec.shape == new.spec.shape
     ]
 
 
-def classify(architecture: Architecture, name: str, base: Value, tuned: Value) -> tuple[Kind, Form]:
+def classify(architecture: Architecture, name: str, base: Value, tuned: Value) -> tuple[Kind, Orientation]:
     shape, owner = tuned.spec.shape, owner_of(name)
     module, is_weight = architecture.modules[owner], name.endswith(".weight")
     if len(shape) < 2 or not (base.spec.is_float and tuned.spec.is_float and tuned.spec.numel):
-        return Kind.OTHER, Form.PLAIN
+        return Kind.OTHER, Orientation.PLAIN
     if module.layer is Layer.EMBEDDING and is_weight:
-        return Kind.TABLE, Form.TRANSPOSED
+        return Kind.TABLE, Orientation.TRANSPOSED
     if module.layer is not None and (is_weight or name.endswith(".in_proj_weight")):
         is_head = owner == architecture.head or not (is_inner(name) or name.startswith(architecture.trunk))
-        return Kind.TABLE if is_head else Kind.LAYER, Form.TRANSPOSED if module.transposed else Form.PLAIN
+        return Kind.TABLE if is_head else Kind.LAYER, Orientation.TRANSPOSED if module.transposed else Orientation.PLAIN
     if name in architecture.expert_stacks:
-        return Kind.LAYER, Form.EXPERTS_TRANSPOSED if module.transposed else Form.EXPERTS
-    return Kind.TABLE if len(shape) == 2 and is_weight and is_inner(name) else Kind.OTHER, Form.PLAIN
+        return Kind.LAYER, Orientation.EXPERTS_TRANSPOSED if module.transposed else Orientation.EXPERTS
+    return Kind.TABLE if len(shape) == 2 and is_weight and is_inner(name) else Kind.OTHER, Orientation.PLAIN
 
 
 def findings_of(subjects: Sequence[Subject], measured: Mapping[Matrix, Measurement]) -> dict[str, Finding]:
@@ -165,7 +165,7 @@ def _lora(findings: Sequence[Finding]) -> str:
     return f"a merged LoRA of {size} on {wording.listing(names, 8)}"
 
 
-def _matrices(base: Value, tuned: Value, form: Form, seed: int) -> tuple[Matrix, ...]:
+def _matrices(base: Value, tuned: Value, form: Orientation, seed: int) -> tuple[Matrix, ...]:
     shape = tuned.spec.shape
     if not form.is_stack:
         return (Matrix(base, tuned, max(shape[0], 1) if len(shape) > 1 else 1, seed),)

@@ -8,7 +8,7 @@ import numba
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def kernel(signature: str, *, reorder_sums: bool = True) -> Callable[[_Function], _Function]:
+def kernel(signature: str | list[str], *, reorder_sums: bool = True) -> Callable[[_Function], _Function]:
     """Compile on import, to run without the interpreter lock.
 
     Reordering lets sums use vector registers; their order is still fixed by the build.

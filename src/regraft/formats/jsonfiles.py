@@ -1,6 +1,7 @@
 """JSON files, read and written one way."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,18 @@ from regraft.results import Record
 
 Json = dict[str, Any]
 _MOST_BYTES = 1_000_000_000
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _Model = TypeVar("_Model", bound=BaseModel)
+
+
+def loads(text: str) -> Any:
+    """JSON can spell half of a surrogate pair, which is no character. It becomes U+FFFD, as a bad byte would."""
+    content = json.loads(text)
+    if not _SURROGATE.search(text):
+        return content
+    return json.loads(
+        json.dumps(content, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    )
 
 
 def parse_json(data: Path | bytes, label: str) -> Json:
@@ -36,7 +48,8 @@ def parse_any_json(data: Path | bytes, label: str) -> Any:
     if isinstance(data, Path) and (size := data.stat().st_size) > _MOST_BYTES:
         raise RegraftError(f"{label} is {wording.size(size)}; a JSON file may be {wording.size(_MOST_BYTES)} at most.")
     try:
-        return json.loads(data if isinstance(data, bytes) else data.read_bytes())
+        content = data if isinstance(data, bytes) else data.read_bytes()
+        return loads(content.decode(json.detect_encoding(content)))
     except (ValueError, RecursionError) as error:
         raise RegraftError(f"{label} is not valid JSON: {error}. Repair it or download it again.") from None
 

@@ -15,6 +15,7 @@ from regraft.errors import RegraftError
 from regraft.formats import tensor_groups
 from regraft.formats.jsonfiles import dump_json, parse_versioned
 from regraft.formats.local_paths import PublicNames
+from regraft.formats.stored_fits import with_current_fit
 from regraft.formats.tensor_groups import SHORT_DIGEST, Digests
 from regraft.results import Record, Result
 from regraft.version import __version__
@@ -117,6 +118,7 @@ def read_receipt(folder: Path, label: str, remedy: str = "") -> Receipt:
 def parse_receipt(path: Path, label: str) -> Receipt:
     """A receipt of any version, with each tensor listed."""
     receipt = parse_versioned(Receipt, path, label)
+    receipt = receipt.model_copy(update={"result": with_current_fit(receipt.result, receipt.options)})
     if receipt.version == 1:
         return _from_version_1(receipt)
     try:

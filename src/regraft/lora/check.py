@@ -13,12 +13,13 @@ from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING
 
 from regraft import wording
-from regraft.adapters.adapter import Adapter, AdapterFiles, is_adapter, plan_folder, read_adapter
+from regraft.adapters.adapter import Adapter, AdapterFiles, is_adapter, plan_folder
 from regraft.adapters.peft import BASE_NAME, hub_name, naming_base
+from regraft.adapters.reading import read_adapter
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import ADAPTER_CONFIG, open_checkpoint
-from regraft.checkpoint.locations import locate
+from regraft.checkpoint.locating import locate
 from regraft.checkpoint.settings import settings_to_bind
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.engine.digests import block_hashes, table_of

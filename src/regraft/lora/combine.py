@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from regraft import wording
-from regraft.adapters.adapted import Form
+from regraft.adapters.adapted import Orientation
 from regraft.adapters.adapter import Adapter, AdapterFiles, Factors, Term, plan_folder, unwrapped
 from regraft.adapters.binding import config_edits
 from regraft.adapters.diffusion import DiffusionAdapter, naming_clashes, write_diffusion
 from regraft.adapters.peft import PeftAdapter, config_at_scale_one, read_peft, write_peft
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import ADAPTER_CONFIG
-from regraft.checks.skills import FitReport
 from regraft.engine.digests import same_values
 from regraft.engine.job import Job, stored_in
 from regraft.engine.runner import Runner
 from regraft.errors import refuse_if
+from regraft.fitting.results import FitReport
 from regraft.formats.jsonfiles import Json, dump_json
 from regraft.formats.peft_config import NO_TARGETS, TASK_HEADS, PeftConfig, has_suffix
 from regraft.formats.receipt import Entry
@@ -101,7 +101,7 @@ def combine_adapters(
     files = {} if left_out else combined_files(work, adapters, weights, f"{command} cannot go ahead")
     sidecar = _sidecar(adapters, summands, is_complete=not left_out)
     sums, report = _add(work, summands.terms, cut, {}), None
-    if fit and not work.dry_run:
+    if fit:
         start = _in_memory(_saved(adapters, summands, _changes(summands.terms, sums, at_one_rank=False), cut, False))
         # With its binding, a QLoRA is fitted on the rounded base that it will be applied to.
         start = replace(start, sidecar=Sidecar(base=sidecar.base).describing(start.config_file, []))
@@ -200,7 +200,9 @@ def add_terms(
     parts: dict[int, tuple[Value, Value]] = {}
     energy = residual = 0.0
     for expert in range(terms[0].experts):
-        pairs = [Form.PLAIN.unpack(wide(term.factors.a), wide(term.factors.b), term.experts, expert) for term in terms]
+        pairs = [
+            Orientation.PLAIN.unpack(wide(term.factors.a), wide(term.factors.b), term.experts, expert) for term in terms
+        ]
         left = torch.cat([b.double() * term.scale for (b, _), term in zip(pairs, terms, strict=True)], dim=1)
         exact = left, torch.cat([a.double() for _, a in pairs])
         energies = decompose(*exact)[1].square()
@@ -250,7 +252,9 @@ def _changes(
     changes = {}
     for path, module in terms.items():
         shape = max((term.shape for term in module), key=len)  # Some formats flatten a convolution's kernel.
-        changes[path] = LowRank(Form.EXPERTS if module[0].experts > 1 else Form.PLAIN, shape, sums[path].parts)
+        changes[path] = LowRank(
+            Orientation.EXPERTS if module[0].experts > 1 else Orientation.PLAIN, shape, sums[path].parts
+        )
     # PEFT's keys cannot tell one module's parameters apart, so those share a rank.
     groups = {path: "" if at_one_rank else unwrapped(path) for path in changes}
     shared: Counter[str] = Counter()

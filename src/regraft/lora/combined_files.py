@@ -37,7 +37,7 @@ def combined_files(work: Workspace, adapters: Sequence[Adapter], weights: Sequen
     for one in [*reversed(bringing), *chats[:1], widest]:
         files = sidefiles.overlay(files, one.files, one.label)
     if chats and widest is not chats[0]:
-        template = chats[0].chat_templates.get("default", "").encode(errors="replace")
+        template = chats[0].chat_templates.get("default", "").encode()
         files = sidefiles.overlay(files, {"chat_template.jinja": template}, chats[0].label)
     if others := [one.label for one in chats if one.chat_templates != chats[0].chat_templates]:
         work.warnings.append(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from regraft.adapters.adapted import Form
+from regraft.adapters.adapted import Orientation
 from regraft.adapters.adapter import Factors
 from regraft.tensors.derived import Computed
 from regraft.tensors.spec import Spec
@@ -14,7 +14,7 @@ from regraft.tensors.value import Value
 
 @dataclass(frozen=True)
 class LowRank:
-    form: Form
+    form: Orientation
     shape: tuple[int, ...]
     parts: Mapping[int, tuple[Value, Value]]
     """`left @ right` for each expert that changed. Any other weight is expert 0 of one."""
@@ -29,7 +29,7 @@ class LowRank:
         return Factors(*self.packed(), for_embedding)
 
     def packed(self) -> tuple[Value, Value]:
-        """A and B: the inverse of `Form.unpack`."""
+        """A and B: the inverse of `Orientation.unpack`."""
         lefts, rights = zip(*self.parts.values(), strict=True)
         flipped, dtype = self.form.is_transposed, lefts[0].spec.dtype
         a, b = self.form.factor_shapes(self.shape, self.rank)

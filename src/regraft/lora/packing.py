@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from regraft import wording
-from regraft.adapters.adapted import Form, Shifted
+from regraft.adapters.adapted import Orientation, Shifted
 from regraft.adapters.adapter import AdapterFiles, Factors, plan_folder
 from regraft.adapters.binding import bind_to
 from regraft.adapters.diffusion import COMFYUI, DIFFUSERS, KOHYA, write_diffusion
@@ -375,7 +375,7 @@ def make_corrections(runner: Runner, scratch: Path, packing: Packing, rounds_twi
         spec, change = tuned[name].spec, factors.get(name)
         precisions = {block.precision for block in hashes[tuned[name]]}
         rounded = spec.as_dtype(precisions.pop()) if len(precisions) == 1 else spec
-        packed, form = (change.factors(), change.form) if change else (None, Form.PLAIN)
+        packed, form = (change.factors(), change.form) if change else (None, Orientation.PLAIN)
         predictions[name] = Predicted(rounded, base[name], packed, form, rounds_twice)
         if [block.value for block in hashes[base[name]]] != [block.value for block in hashes[tuned[name]]]:
             jobs[name] = Job(_correct, (predictions[name], tuned[name], scratch), 2 * spec.nbytes)

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from regraft.checks.results import Comparison, SideChanges
-from regraft.checks.skills import FitReport
+from regraft.checks.results import SideChanges
+from regraft.fitting.results import FitReport
 from regraft.results import Record, Result
 
 
@@ -55,8 +55,8 @@ class ExtractResult(Result):
     left_out: list[str] = []
     """Changed tensors that the adapter does not hold."""
     patch: PatchSummary | None = None
-    comparison: Comparison | None = None
-    """With `text`: the fine-tune (A) against base + adapter (B), on text that was not fitted."""
+    fit: FitReport | None = None
+    """With `text`: base + adapter against the fine-tune, on text that was not fitted."""
 
 
 class BindResult(Result):

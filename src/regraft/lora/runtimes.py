@@ -28,6 +28,7 @@ from regraft.engine.digests import same_values
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.formats.peft_config import has_suffix
+from regraft.models import roles
 from regraft.models.diffusers_names import lora_targets
 from regraft.models.roles import is_in_tower
 from regraft.tensors.derived import Slice
@@ -47,7 +48,7 @@ _VLLM_INITS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
 _VLLM_SAVED = ("classifier", "score")
 _VLLM_FUSED = ("gpt_oss", "gemma4", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_omni_moe", "interns1_pro")
 """The types of model for which vLLM takes PEFT's factors on stacks of experts. For others it wants each expert's."""
-_EXPERT = re.compile(r"(.+\.experts)\.\d+\.")
+
 _LOKR_CLASSES = ("Flux2Transformer2DModel", "ZImageTransformer2DModel")
 _VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_bdlora", "use_qalora")
 
@@ -125,7 +126,7 @@ def _vllm(adapter: PeftAdapter, placement: Placement, whole: list[str]) -> Itera
 def _vllm_experts(placement: Placement) -> Iterator[Objection]:
     architecture, kind = placement.view.architecture, str(placement.view.checkpoint.config.get("model_type"))
     stacks = [name for name, change in placement.changes.items() if change.form.is_stack]
-    apart = [name for name in (*placement.changes, *placement.on_disk) if _EXPERT.match(name)]
+    apart = [name for name in (*placement.changes, *placement.on_disk) if roles.expert_of(name)]
     takes_stacks = kind.startswith(_VLLM_FUSED) and kind != "qwen3_5_moe_text"
     if misfits := apart if takes_stacks else stacks:
         request = "" if takes_stacks else ", and the request says is_3d_lora_weight"
@@ -134,12 +135,15 @@ def _vllm_experts(placement: Placement) -> Iterator[Objection]:
             f"started with --enable-mixed-moe-lora-format{request}: {wording.listing(misfits, 2)}."
         )
     owners = set(map(owner_of, stacks))
-    layers = {match[1] for name in apart if (match := _EXPERT.match(name))}
+    layers = {expert.experts for expert in map(roles.expert_of, apart) if expert}
     lacking = [name for name in architecture.expert_stacks if owner_of(name) in owners and name not in stacks]
     lacking += [
         key
         for key in placement.view.checkpoint.tensors
-        if (match := _EXPERT.match(key)) and match[1] in layers and key.endswith(".weight") and key not in apart
+        if (expert := roles.expert_of(key))
+        and expert.experts in layers
+        and key.endswith(".weight")
+        and key not in apart
     ]
     if lacking:
         yield Objection(

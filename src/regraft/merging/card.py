@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import yaml
 
 from regraft import wording
-from regraft.checks.skills import FitReport
+from regraft.fitting.results import FitReport
 from regraft.formats.jsonfiles import Json
 from regraft.merging.parents import Parents
 
@@ -17,7 +17,7 @@ def model_card(
     method: str, parents: Parents, typed: Mapping[str, str], recipe: str, config: Json, fit: FitReport | None
 ) -> bytes:
     closing = [
-        *(_fit_section(fit, _shown_names(parents, typed)) if fit else ()),
+        *(_fit_section(fit, _shown_names(parents, typed)) if fit and fit.steps else ()),
         f"{_RECEIPT}, and `regraft merge` repeats the merge from it.\n",
     ]
     return _card(f"A merge by {_code(method)}", ["merge"], parents, typed, recipe, config, closing)

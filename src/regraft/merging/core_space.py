@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from regraft.adapters.adapted import Adapted, Form, working_dtype
+from regraft.adapters.adapted import Adapted, Orientation, working_dtype
 from regraft.merging.merged import Merged, merged
 from regraft.merging.methods.spectral import Spectral
 from regraft.models.architecture import Architecture
@@ -82,13 +82,13 @@ def spectral_merge(plain: Merged, arithmetic: Spectral, architecture: Architectu
     return (MergedLoras if is_low_rank else Merged)(plain.spec, name, arithmetic, models, base)
 
 
-def _form_of(name: str, shape: tuple[int, ...], architecture: Architecture) -> Form | None:
+def _form_of(name: str, shape: tuple[int, ...], architecture: Architecture) -> Orientation | None:
     """An embedding is taken as the head that it may be tied to, with a token for each output."""
     is_transposed = architecture.is_transposed(architecture.renamed(name) or name)
     if len(shape) == 2:
-        return Form.TRANSPOSED if is_transposed else Form.PLAIN
+        return Orientation.TRANSPOSED if is_transposed else Orientation.PLAIN
     if is_expert_stack(name, shape):
-        return Form.EXPERTS_TRANSPOSED if is_transposed else Form.EXPERTS
+        return Orientation.EXPERTS_TRANSPOSED if is_transposed else Orientation.EXPERTS
     return None
 
 

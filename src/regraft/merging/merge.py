@@ -3,10 +3,10 @@
 from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.sidefiles import SideFiles
-from regraft.checks.skills import FitReport
 from regraft.engine.rounding import estimated_loss, loss_warning
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
+from regraft.fitting.results import FitReport
 from regraft.merging.alignment.side_files import carries_temperatures
 from regraft.merging.blend import MergedModel
 from regraft.merging.card import model_card
@@ -93,10 +93,10 @@ def require_unchanged(work: Workspace, merger: Merger) -> None:
                 f"{now.source} has changed since {request.label} was written ({wording.listing(changed, 3)}). "
                 "To merge the models as they are now, run the recipe in the model card."
             )
-    was_read = [entry.files for entry in request.earlier.inputs if entry.role == "text"]
+    was_read = [(entry.files, entry.fingerprint) for entry in request.earlier.inputs if entry.role == "text"]
     is_same_fit = merger.options.fit == request.options.fit
     for text in inputs[1]:
-        if text.role == "text" and is_same_fit and text.files not in was_read:
+        if text.role == "text" and is_same_fit and (text.files, text.fingerprint) not in was_read:
             raise RegraftError(
                 f"{text.source} has changed since {request.label} was written. "
                 "To fit to the text as it is now, give the models and their --text again."

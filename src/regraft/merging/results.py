@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from regraft.checks.skills import FitReport
+from regraft.fitting.results import FitReport
 from regraft.results import Record, Result
 
 Values = dict[str, bool | int | float]

@@ -78,4 +78,4 @@ def with_template(checkpoint: Checkpoint, template: str) -> dict[str, Path | byt
     }
     if "chat_template" in (settings := checkpoint.json(sidefiles.TOKENIZER_CONFIG)):
         files[sidefiles.TOKENIZER_CONFIG] = dump_json(settings | {"chat_template": template})
-    return files | {"chat_template.jinja": template.encode(errors="replace")}
+    return files | {"chat_template.jinja": template.encode()}

@@ -16,11 +16,11 @@ from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.checkpoint.special_tokens import added_tokens, eos_token
 from regraft.errors import RegraftError
+from regraft.formats.byte_level import UNPRINTABLE
 
 ROLES = ("eos", "bos", "unk", "pad", "mask", "sep", "cls")
 BACKEND_FILE = "tokenizer.json"
-# Byte-level BPE writes a printable Latin-1 byte as itself, and the others as the characters from U+0100 on.
-UNPRINTABLE = dict(enumerate((byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()), 256))
+
 
 # Decision models keep their tokenizer in a sub-folder.
 _FOLDERS = ("", "tokenizer/")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import gguf
@@ -11,7 +11,6 @@ from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.dequantize import is_gguf
 from regraft.checkpoint.gguf import GgufModel
-from regraft.data.text import TextFile
 from regraft.encoding.encoders import ENERGY, ERROR
 from regraft.engine.rounding import MOST_LOST, estimated_loss
 from regraft.engine.writer import Tallies
@@ -22,27 +21,11 @@ from regraft.exporting.gguf.mapping import declared_mapping
 from regraft.formats.gguf.file import FLOAT_TYPES
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
-from regraft.quantizing.results import COMPRESSED_TENSORS, HeldOut, QuantizedTensor, QuantizeResult
+from regraft.quantizing.request import USUAL_MIX, QuantizeRequest
+from regraft.quantizing.results import COMPRESSED_TENSORS, QuantizedTensor, QuantizeResult
 from regraft.quantizing.survival import quantized_base, widened
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
-
-_USUAL_MIX = "Q4_K_M"
-
-
-@dataclass(frozen=True)
-class QuantizeRequest:
-    to: str | None
-    """None leaves the types to the template or the budget."""
-    uses_text: bool
-    text: TextFile | None
-    """None stands for text that the model generates."""
-    max_tokens: int
-    budget: int | None
-    shard_size: int
-    template: GgufModel | None
-    base: Model | None
-    """What the model was made from: the template's source, or weights that were quantized already."""
 
 
 def quantize_model(
@@ -56,17 +39,20 @@ def quantize_model(
         types, surviving = widened(work, export, quantized_base(work, model, request.base), types)
     elif request.to in ("F16", "BF16"):
         work.warnings += _lost_update(work, checkpoint, request.to)
-    tallies: Tallies = {}
-    held_out = None
-    if request.uses_text:
-        types, stored, tallies, held_out = _with_text(work, model, export, types, request, surviving)
+    copied, report = _copied(model, export, types), None
+    if request.texts:
+        work.use_torch()
+        from regraft.quantizing.fitted import fit_rounding
+
+        form, report = fit_rounding(work, export, types, copied, request, surviving)
+        types, stored = form.types, form.stored
     else:
-        stored = _nearest(export, types) | _copied(model, export, types)
+        stored = {name: export.encode(name, types[name]) for name in export.routes} | copied
 
     plan = export.plan(types, stored)
     work.require_memory("Quantizing", plan.need)
     written = None if work.dry_run else work.write(plan)
-    tallies |= written.tallies if written else {}
+    tallies = written.tallies if written else {}
     tensors = [
         QuantizedTensor(
             name=name,
@@ -91,7 +77,7 @@ def quantize_model(
             for name, value in export.copied.items()
         ],
         dropped=list(export.dropped),
-        held_out=held_out,
+        fit=report,
         has_chat_template=bool(checkpoint.chat_templates),
         **export.summary,
     )
@@ -108,7 +94,7 @@ def _export_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: Q
         compressed = compressed_export(work, checkpoint, request.to, dtype, request.shard_size)
         return compressed, dict.fromkeys(compressed.routes, request.to)
 
-    template, mix = request.template, request.to or _USUAL_MIX
+    template, mix = request.template, request.to or USUAL_MIX
     file_type: int = gguf.LlamaFileType["ALL_F32" if mix == "F32" else f"MOSTLY_{mix}"].value
     if template is None:
         mapping = declared_mapping(work, checkpoint)
@@ -136,35 +122,6 @@ def _lost_update(work: Workspace, checkpoint: Checkpoint, to: str) -> list[str]:
     if lost is None or lost <= MOST_LOST:
         return []
     return [f"The change is small for {to}: rounding puts it off by about {wording.percent(lost)}. --to F32 keeps it."]
-
-
-def _with_text(
-    work: Workspace,
-    model: Model,
-    export: Export,
-    types: Types,
-    request: QuantizeRequest,
-    surviving: Mapping[str, float],
-) -> tuple[Types, dict[str, Value], Tallies, HeldOut | None]:
-    work.use_torch()
-    from regraft.quantizing import budget, text
-
-    choices = budget.choices_for(export, types, request.to or _USUAL_MIX) if request.budget else {}
-    choices = {name: kinds for name, kinds in choices.items() if name not in surviving}
-    spare = budget.spare_bytes(export, types, choices, request.budget) if request.budget else 0
-    with text.open_model(work, export, request.text, request.max_tokens) as running:
-        if work.dry_run:
-            types = {**types, **{name: kinds[0] for name, kinds in choices.items()}}
-            return types, _nearest(export, types), {}, None
-        unquantized = text.unquantized_on(work, export, running, request.text, request.max_tokens)
-        if choices:
-            types = {**types, **budget.types_by_effect(unquantized, choices, spare)}
-        copied = _copied(model, export, types)
-        return types, *text.fit(unquantized, types, _nearest(export, types) | copied, copied)
-
-
-def _nearest(export: Export, types: Types) -> dict[str, Value]:
-    return {name: export.encode(name, types[name]) for name in export.routes}
 
 
 def _copied(model: Model, export: Export, types: Types) -> dict[str, Value]:

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
+from regraft.fitting.results import FitReport
 from regraft.results import Record, Result
 
-LEAST_TOKENS = 256
 COMPRESSED_TENSORS = ("fp8", "w4a16")
 
 
@@ -20,16 +20,6 @@ class QuantizedTensor(Record):
     """Where dequantized weights were changed: the share of that change that rounding keeps."""
 
 
-class HeldOut(Record):
-    """The mean KL divergence from the unquantized model, on text that nothing was fitted to."""
-
-    kl: float
-    nearest_kl: float
-    """With the same types, and every weight rounded to the nearest code as without text."""
-    tokens: int
-    fitted_tokens: int
-
-
 class QuantizeResult(Result):
     command: Literal["quantize"] = "quantize"
     model: str
@@ -43,7 +33,8 @@ class QuantizeResult(Result):
     unquantized: list[QuantizedTensor] = []
     """Those that compressed-tensors keeps as they were. A GGUF has all of its own in `tensors`."""
     dropped: list[str]
-    held_out: HeldOut | None = None
+    fit: FitReport | None = None
+    """With `text`: the output against the unquantized model, on text that nothing was fitted to."""
     architecture: str | None = None
     """GGUF's name for it."""
     stop_tokens: list[str] = []

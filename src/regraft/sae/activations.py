@@ -16,7 +16,8 @@ from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine import progress
 from regraft.errors import RegraftError
 from regraft.models.running.examples import WAVE_TOKENS, Batch, Example
-from regraft.models.running.model import RunningModel, open_running, streaming_bytes
+from regraft.models.running.memory import open_running, streaming_bytes
+from regraft.models.running.model import RunningModel
 from regraft.models.running.sites import Site
 from regraft.models.running.taps import Tap, find_place
 from regraft.models.vocabulary import Vocabulary
@@ -162,7 +163,13 @@ class HookedModelLoader:
     def _build(self, work: Workspace, beside: int = 0) -> HookedModel:
         runner, checkpoint = work.runner, self._checkpoint
         (model,) = open_running(
-            runner, work.classes, [checkpoint], tokens=WAVE_TOKENS, beside=beside + self._sae_bytes, dtype=self.dtype
+            runner,
+            work.classes,
+            [checkpoint],
+            tokens=WAVE_TOKENS,
+            beside=beside + self._sae_bytes,
+            whole=True,
+            dtype=self.dtype,
         )
         tokenizer = model.encoder.tokenizer
         tap = model.tap(find_place(model.architecture.model, self.layout.site or Site(), self.label))

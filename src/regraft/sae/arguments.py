@@ -10,7 +10,8 @@ from pathlib import Path
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Source
 from regraft.checkpoint.folders import ADAPTER_CONFIG
-from regraft.checkpoint.locations import Wanted, locate, split_stack
+from regraft.checkpoint.locating import locate
+from regraft.checkpoint.locations import Wanted, split_stack
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.data.corpus import Shard
 from regraft.data.tables import BadRow, Row, as_text

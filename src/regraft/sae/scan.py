@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from regraft import wording
+from regraft.data.conversations import Passage
 from regraft.data.corpus import Shard
-from regraft.data.text import Passage
 from regraft.engine import progress
 from regraft.engine.job import Job
 from regraft.engine.writer import Plan
@@ -150,7 +150,7 @@ def scan_shard(
 
 def _windows(hooked: HookedModel, documents: list[tuple[int, Passage]], length: int) -> Iterator[_PendingWindow]:
     for part in slices(len(documents), _DOCUMENTS_AT_ONCE):
-        encoded = hooked.codec.encode([hooked.model.encoder.rendered(passage) for _, passage in documents[part]])
+        encoded = hooked.codec.encode([hooked.model.encoder.format.rendered(passage) for _, passage in documents[part]])
         for (line, _), ids in zip(documents[part], encoded, strict=True):
             yield from (_PendingWindow(tuple(ids[span]), line, span.start) for span in slices(len(ids), length))
 

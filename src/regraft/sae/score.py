@@ -122,7 +122,7 @@ def score_texts(
         features=[
             FeatureScore(
                 feature=features[index],
-                text=texts[index].encode(errors="replace").decode(),
+                text=texts[index],
                 activation=measures.activation[index],
                 corpus_peak=peaks[features[index]],
                 rank=int(measures.rank[index]),
@@ -140,7 +140,7 @@ def _load(
     loader, layout, info = HookedModelLoader.of(work, model, sae), sae.layout, baseline.bank.info
     by_decoder = info is not None and info.direction == "decoder"
     kept = 4 * layout.features * layout.width if by_decoder else 0
-    most_tokens = max(len(text.encode(errors="replace")) + 1 for text in texts)
+    most_tokens = max(len(text.encode()) + 1 for text in texts)
     most_tokens = min(most_tokens, model.config.get("max_position_embeddings") or most_tokens)
     loader = loader.built_here(
         work, job_bytes=_batch_bytes(layout, min(batch_size, len(texts)), most_tokens), kept=kept

@@ -39,9 +39,9 @@ class WindowCodec:
         return blake3(json.dumps(ordinary).encode()).hexdigest()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        # JSON can hold half of a surrogate pair, which no tokenizer takes.
-        whole = [text.encode(errors="replace").decode() for text in texts]
-        encoded = self.vocabulary.tokenizer(whole, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encoded = self.vocabulary.tokenizer(
+            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
         return list(encoded.input_ids)
 
     def texts(self, windows: Array) -> list[str]:

@@ -7,7 +7,7 @@ from rich.console import RenderableType
 
 from regraft import wording
 from regraft.lora.results import BindResult, CheckResult, ConvertResult, RewriteResult
-from regraft.views.skills import skill_facts, skill_tables
+from regraft.views.fits import fit_facts, fit_tables
 from regraft.views.text import facts, labelled, names, next_step, span, text, wrote
 
 
@@ -55,14 +55,14 @@ def show_rewrite(result: RewriteResult) -> Iterator[RenderableType]:
         error = "none beyond rounding"
     yield facts(
         [
-            *(skill_facts(result.fit) if result.fit else ()),
+            *(fit_facts(result.fit) if result.fit else ()),
             ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
             ("weight error", None if result.fit else error),
             ("stored whole", names(result.carried)),
         ]
     )
     if result.fit:
-        yield from skill_tables(result.fit)
+        yield from fit_tables(result.fit)
         yield ""
     if not result.dry_run:
         yield next_step("adapter", "check", "BASE", result.output)

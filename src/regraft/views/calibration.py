@@ -6,7 +6,7 @@ from rich.console import RenderableType
 
 from regraft import wording
 from regraft.calibration.results import CalibrateResult, Figures, Fitted, SoupResult, TemperatureGroup, Trial, as_typed
-from regraft.checks.results import Estimate
+from regraft.results import Estimate
 from regraft.views.text import facts, names, next_step, table, text, wrote
 
 _FIGURES = ("log loss", "Brier score", "calibration error", "accuracy")

@@ -7,16 +7,8 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.checks.results import (
-    DiffResult,
-    Estimate,
-    FieldChange,
-    InspectResult,
-    SideChanges,
-    TensorChange,
-    VerifyResult,
-)
-from regraft.results import Relation
+from regraft.checks.results import DiffResult, FieldChange, InspectResult, SideChanges, TensorChange, VerifyResult
+from regraft.results import Estimate, Relation
 from regraft.views.text import facts, labelled, next_step, span, table, text
 
 _FIELDS_SHOWN = 8

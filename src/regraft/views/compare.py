@@ -6,14 +6,15 @@ from itertools import groupby, pairwise
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.checks.results import CompareResult, Comparison, ComparisonRow, Estimate, LayerDivergence, WorstPassage
+from regraft.checks.results import CompareResult, ComparisonRow, LayerDivergence, WorstPassage
 from regraft.options import SELF
+from regraft.results import Estimate
 from regraft.views.checks import interval
 from regraft.views.text import facts, next_step, table, text
 
 _WORST_SHOWN, _LONGEST_EXCERPT = 3, 70
 _ROUNDING = 1e-5
-_COLUMNS: list[tuple[str, Callable[[Comparison], Estimate | None], str]] = [
+_COLUMNS: list[tuple[str, Callable[[ComparisonRow], Estimate | None], str]] = [
     ("KL", lambda row: row.kl, ".3g"),
     ("top-1", lambda row: row.top1_agreement, ".1%"),
     ("bits/byte", lambda row: row.bits_per_byte_b, ".3f"),
@@ -24,13 +25,14 @@ _COLUMNS: list[tuple[str, Callable[[Comparison], Estimate | None], str]] = [
 
 
 def show_compare(result: CompareResult) -> Iterator[RenderableType]:
+    first = result.rows[0]
     if len(result.rows) > 1:
         yield text(f"{wording.listing(dict.fromkeys(row.model for row in result.rows))} against {result.a}", "bold")
         yield _table(result)
     else:
-        yield text(f"{result.b} against {result.a}, on {_source(result.a, result.text, result)}", "bold")
-        yield facts(comparison_facts(result))
-        if worst := [(figure, one.text) for one in result.worst[:_WORST_SHOWN] if (figure := _figure(one))]:
+        yield text(f"{first.model} against {result.a}, on {_source(result.a, first.text, first)}", "bold")
+        yield facts(_facts(first))
+        if worst := [(figure, one.text) for one in first.worst[:_WORST_SHOWN] if (figure := _figure(one))]:
             yield ""
             yield text("  worst passages", "dim")
             yield facts((figure, _excerpt(passage)) for figure, passage in worst)
@@ -43,10 +45,10 @@ def show_compare(result: CompareResult) -> Iterator[RenderableType]:
     if result.min_cosine is not None:
         side = "at least" if result.ok else "below"
         yield text(f"The cosine is {side} --min-cosine {result.min_cosine:g}{where}.", style)
-    yield next_step("diff", result.a, failed[0].model if failed else result.b)
+    yield next_step("diff", result.a, failed[0].model if failed else first.model)
 
 
-def comparison_facts(comparison: Comparison) -> list[tuple[str, str | None]]:
+def _facts(comparison: ComparisonRow) -> list[tuple[str, str | None]]:
     def shown(estimate: Estimate | None, form: str, unit: str = "") -> str | None:
         return None if estimate is None else interval(estimate, form, unit)
 
@@ -72,7 +74,7 @@ def _table(result: CompareResult) -> RenderableType:
     """Each text heads a group of rows, with A's own figures first."""
     columns = [column for column in _COLUMNS if any(column[1](row) for row in result.rows)]
 
-    def line(name: str, row: Comparison) -> list[str]:
+    def line(name: str, row: ComparisonRow) -> list[str]:
         return [name, *(f"{figure.value:{form}}" if (figure := of(row)) else "" for _, of, form in columns)]
 
     lines = []
@@ -85,12 +87,12 @@ def _table(result: CompareResult) -> RenderableType:
     return table(["", *(heading for heading, _, _ in columns)], lines)
 
 
-def _as_reference(row: ComparisonRow) -> Comparison:
+def _as_reference(row: ComparisonRow) -> ComparisonRow:
     figures = {"bits_per_byte_b": row.bits_per_byte_a, "exact_answers_b": row.exact_answers_a}
     return row.model_copy(update=figures | {"kl": None, "top1_agreement": None})
 
 
-def _source(reference: str, source: str, comparison: Comparison) -> str:
+def _source(reference: str, source: str, comparison: ComparisonRow) -> str:
     amount = wording.count(comparison.passages, comparison.unit)
     return f"{amount} of text that {reference} wrote" if source == SELF else f"{amount} of {source}"
 

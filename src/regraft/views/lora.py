@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from regraft import wording
 from regraft.lora.results import ApplyResult, ExtractResult, PatchSummary
 from regraft.views.checks import side_facts
-from regraft.views.compare import comparison_facts
+from regraft.views.fits import fit_facts, fit_tables
 from regraft.views.text import facts, names, next_step, span, text, weights_files, wrote
 
 
@@ -18,15 +18,22 @@ def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
             f"Dry run: an adapter from {result.base} to {result.tuned} can be written to {result.output}", "bold"
         )
         rows = [("to compare", wording.count(result.compared, "tensor")), ("ranks, size", "not known until compared")]
-        yield facts([*rows, ("stored whole", carried), ("task", result.task_type), *side_facts(result.sides)])
+        yield facts(
+            [
+                *rows,
+                *fit_facts(result.fit),
+                ("stored whole", carried),
+                ("task", result.task_type),
+                *side_facts(result.sides),
+            ]
+        )
         return
     yield text(f"{result.tuned} is {result.verdict}", "bold")
     ranks = sorted(module.rank for module in result.modules)
     yield facts(
         [
             ("wrote", f"{result.output}: {wording.size(result.size or 0)}, {result.parameters:,} parameters"),
-            ("held-out text", wording.count(result.comparison.passages, "passage") if result.comparison else None),
-            *(comparison_facts(result.comparison) if result.comparison else []),
+            *fit_facts(result.fit),
             ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
             ("weight error", _errors(result)),
             ("patch", _patch(result.patch)),
@@ -35,6 +42,7 @@ def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
             ("task", result.task_type),
         ]
     )
+    yield from fit_tables(result.fit)
     yield next_step("apply", result.base, result.output, "-o", "merged")
 
 

@@ -7,7 +7,7 @@ from rich.console import RenderableType
 
 from regraft import wording
 from regraft.merging.results import MergeResult, TensorPlan, TensorSource, Values
-from regraft.views.skills import fit_summary, skill_facts, skill_tables
+from regraft.views.fits import fit_facts, fit_summary, fit_tables
 from regraft.views.text import NextStep, facts, labelled, names, next_step, weights_files, wrote
 
 _PREDICTS_FROM_TEXT = re.compile(r"LM$|LMHead|ConditionalGeneration|(Sequence|Token)Classification")
@@ -22,7 +22,7 @@ def show_merge(result: MergeResult) -> Iterator[RenderableType]:
         yield facts((plan.name, _recipe_of(plan, marks)) for plan in result.tensors)
         return
     if result.fit:
-        yield from skill_tables(result.fit)
+        yield from fit_tables(result.fit)
         yield ""
     elif _PREDICTS_FROM_TEXT.search(result.architecture or "") and len(result.models) > 1:
         tip = "Skills may have been lost. To keep them, give each model a --text FILE of what it is for."
@@ -46,7 +46,8 @@ def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str 
     models = "\n".join(f"{marks.get(model, '')} {label}".lstrip() for model, label in labels.items())
     lost = result.lost_to_rounding
     return [
-        *(skill_facts(result.fit) if result.fit and result.fit.texts else [("models", models)]),
+        ("models", None if result.fit and result.fit.texts else models),
+        *fit_facts(result.fit),
         ("merged", f"{wording.count(len(merged), 'tensor')}, by {result.method}" if merged else None),
         ("fit", fit_summary(result.fit) if result.fit else None),
         ("fitted", wording.count(len(fitted), "tensor") if fitted else None),
@@ -54,7 +55,7 @@ def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str 
         ("copied", names(copied)),
         ("dropped", names(result.dropped)),
         ("side files", f"from {result.files_from}"),
-        ("memory", f"{wording.size(result.memory)} is enough" if result.dry_run else None),
+        ("memory", f"{wording.size(result.memory)} is enough" if result.dry_run and not result.fit else None),
     ]
 
 

@@ -6,7 +6,8 @@ from rich.console import RenderableType
 
 from regraft import wording
 from regraft.merging.moe.results import MoeResult
-from regraft.views.text import facts, next_step, table, weights_files, wrote
+from regraft.views.fits import fit_facts, fit_tables
+from regraft.views.text import facts, next_step, weights_files, wrote
 
 _SHARED_LAYERS = {
     "base": "the base's",
@@ -20,32 +21,18 @@ def show_moe(result: MoeResult) -> Iterator[RenderableType]:
     experts = (f"{expert.model} (shared)" if expert.is_shared else expert.model for expert in result.experts)
     yield facts(
         [
+            *fit_facts(result.fit),
             ("class", result.architecture),
             ("base", result.base),
             ("experts", "\n".join(experts)),
             ("routers", f"{result.gate_mode}, with {wording.count(result.experts_per_token, 'expert')} for each token"),
+            (
+                "first choice",
+                ", ".join(f"{one.model} {one.routed:.0%}" for one in result.experts if one.routed is not None),
+            ),
             ("other layers", None if result.dry_run else _SHARED_LAYERS[result.shared_layers]),
         ]
     )
-    if fits := [(expert.model, expert.fit) for expert in result.experts if expert.fit]:
-        yield ""
-        yield table(
-            ["on held-out text", "examples", "routed to it", "KL", "exact answers", "dense model's"],
-            (
-                [
-                    model,
-                    str(fit.held_out),
-                    _share(fit.routed),
-                    f"{fit.kl:.2g}",
-                    _share(fit.exact),
-                    _share(fit.dense_exact),
-                ]
-                for model, fit in fits
-            ),
-        )
+    yield from fit_tables(result.fit)
     if not result.dry_run:
         yield next_step("compare", result.experts[0].model, result.output)
-
-
-def _share(share: float | None) -> str:
-    return "" if share is None else f"{share:.0%}"

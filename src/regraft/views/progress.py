@@ -1,7 +1,7 @@
 """Progress on stderr: a bar in a terminal, and plain lines anywhere else."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -9,9 +9,9 @@ from rich import progress as bars
 
 from regraft import wording
 from regraft.engine.progress import Advance, Display
-from regraft.views.text import console, labelled, text
+from regraft.views.text import console, labelled, printable, text
 
-_SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_ESTIMATES = 5, 30
 _FEWEST_BYTES_SHOWN = 1_000_000
 
 
@@ -39,6 +39,35 @@ class TerminalDisplay(Display):
                 yield lambda amount: bar.advance(task, amount)
         else:
             yield self._lines(title, total, in_bytes)
+
+    def announce(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.stderr.print(text(message))
+
+    @contextmanager
+    def track_time(self, seconds: float) -> Iterator[Callable[[str, float], None]]:
+        started, printed, latest = time.monotonic(), 0.0, ""
+        columns = (
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TextColumn("{task.fields[left]}"),
+        )
+        with bars.Progress(*columns, console=self.stderr, transient=True, disable=not self.stderr.is_terminal) as bar:
+            task = bar.add_task("", total=seconds, left="")
+
+            def show(title: str, done: float) -> None:
+                nonlocal printed, latest
+                # The estimate counts as a tenth of the work done, so that a slow first moment does not decide the pace.
+                elapsed, prior = time.monotonic() - started, seconds / 10 + 1e-9
+                left = f"about {wording.duration((seconds - done) * (elapsed + prior) / (done + prior))} left"
+                if self.stderr.is_terminal:
+                    bar.update(task, description=printable(title), completed=done, left=left)
+                elif title != latest or elapsed - printed >= _SECONDS_BETWEEN_ESTIMATES:
+                    printed, latest = elapsed, title
+                    self.stderr.print(text(f"{title}: {left}"))
+
+            yield show
 
     def _lines(self, title: str, total: int, in_bytes: bool) -> Advance:
         started = last = time.monotonic()

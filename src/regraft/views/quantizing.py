@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.quantizing.results import HeldOut, QuantizeResult
+from regraft.quantizing.results import QuantizeResult
+from regraft.views.fits import fit_facts, fit_tables
 from regraft.views.text import facts, names, next_step, wrote
 
 
@@ -16,7 +17,7 @@ def show_quantize(result: QuantizeResult) -> Iterator[RenderableType]:
     types = Counter(tensor.type for tensor in (*result.tensors, *result.unquantized))
     counts = ", ".join(f"{count:,} {name}" for name, count in types.most_common())
     rows = [
-        ("held-out KL", _divergence(result.held_out) if result.held_out else None),
+        *fit_facts(result.fit),
         ("tensors", f"{counts}; {result.bits_per_weight:.2f} bits a weight"),
         ("weight error", _errors(result)),
         ("dropped", names(result.dropped)),
@@ -24,6 +25,7 @@ def show_quantize(result: QuantizeResult) -> Iterator[RenderableType]:
         ("chat template", "the model's own" if result.has_chat_template else "none"),
     ]
     yield facts(rows)
+    yield from fit_tables(result.fit)
     if not result.dry_run:
         yield next_step("compare", result.model, result.output)
 
@@ -33,10 +35,3 @@ def _errors(result: QuantizeResult) -> str | None:
         return None if result.dry_run else "none"
     worst = max(result.tensors, key=lambda tensor: tensor.error or 0)
     return f"{wording.percent(result.error)}; worst {wording.percent(worst.error or 0)} ({worst.name})"
-
-
-def _divergence(held_out: HeldOut) -> str:
-    measured = f"{held_out.kl:.3g} on {wording.count(held_out.tokens, 'token')}"
-    if held_out.kl == held_out.nearest_kl:
-        return measured
-    return f"{measured}, fitted to {held_out.fitted_tokens:,} others; {held_out.nearest_kl:.3g} with plain rounding"

@@ -10,7 +10,8 @@ from pathlib import Path
 from regraft.checkpoint import folders, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Location, Source
 from regraft.checkpoint.components import INDEX_SUFFIX
-from regraft.checkpoint.locations import locate, split_stack
+from regraft.checkpoint.locating import locate
+from regraft.checkpoint.locations import split_stack
 from regraft.data.token_lists import Listed, read_tokens
 from regraft.engine.digests import digest_files, table_of
 from regraft.errors import RegraftError

@@ -9,7 +9,7 @@ import numpy as np
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import vocab_size
 from regraft.checkpoint.decision import as_encoder
-from regraft.data.text import TextFile
+from regraft.data.text import Text
 from regraft.engine.memory import return_freed_memory
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
@@ -54,7 +54,7 @@ class AuditFindings:
 
 
 def audit_transplant(
-    work: Workspace, models: tuple[Model, Model, Model], text: TextFile | None, max_tokens: int, *, weights_only: bool
+    work: Workspace, models: tuple[Model, Model, Model], text: Text | None, max_tokens: int, *, weights_only: bool
 ) -> AuditResult:
     """The models are the base, the donor and the output."""
     base, donor, output = (as_encoder(work.load(model)) for model in models)

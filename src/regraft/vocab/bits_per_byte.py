@@ -15,13 +15,14 @@ from torch import Tensor
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import vocab_size
-from regraft.checks.compare import ratio
-from regraft.data.text import Passage, TextFile
+from regraft.data.conversations import Passage
+from regraft.data.text import Text
 from regraft.errors import RegraftError
+from regraft.fitting.kl import NotFiniteError, Scores, ratio
+from regraft.fitting.text import sample_text
 from regraft.models.running.examples import Batch
-from regraft.models.running.generation import sample_text
-from regraft.models.running.kl import NotFiniteError, Scores
-from regraft.models.running.model import RunningModel, logit_bytes, open_running, streaming_bytes
+from regraft.models.running.memory import logit_bytes, open_running, streaming_bytes
+from regraft.models.running.model import RunningModel
 from regraft.models.vocabulary import Vocabulary
 from regraft.options import SELF
 from regraft.tensors.derived import Resident, axis_moved, cast
@@ -58,7 +59,7 @@ class _Losses:
     """How often it came."""
 
 
-def measuring_need(work: Workspace, base: Checkpoint, rows: int, text: TextFile | None, max_tokens: int) -> int:
+def measuring_need(work: Workspace, base: Checkpoint, rows: int, text: Text | None, max_tokens: int) -> int:
     """The memory that measuring the base takes, and then an output with this many token rows."""
     try:
         need = streaming_bytes(work.runner, work.classes, base, tokens=max_tokens, generates=_generates(text))
@@ -67,14 +68,14 @@ def measuring_need(work: Workspace, base: Checkpoint, rows: int, text: TextFile 
     return need + logit_bytes(max(rows - (vocab_size(base.config) or 0), 0))
 
 
-def measure_base(work: Workspace, base: Checkpoint, text: TextFile | None, max_tokens: int) -> BaseLoss | str:
+def measure_base(work: Workspace, base: Checkpoint, text: Text | None, max_tokens: int) -> BaseLoss | str:
     """The text and the base's loss on it, or why there can be none."""
     model = _open(work, base, max_tokens, generates=_generates(text))
     if isinstance(model, str):
         return model
     with model:
         try:
-            sample = sample_text(model, text, least=LEAST_TOKENS, most=max_tokens, seed=work.seed)
+            sample = sample_text(work, model, text, least=LEAST_TOKENS, most=max_tokens)
             # The output has to tokenise generated text afresh, so in fairness the base does too.
             passages = [replace(passage, generated=()) for passage in sample.passages]
             bits = _losses(model, model.batches(passages), len(passages), "Measuring the base").bits
@@ -85,7 +86,7 @@ def measure_base(work: Workspace, base: Checkpoint, text: TextFile | None, max_t
                 raise
             return f"{base.label} cannot be run: {error}"
     nbytes = [model.encoder.scored_bytes(passage) for passage in passages]
-    return BaseLoss(text.label if text else SELF, max_tokens, passages, nbytes, bits, [*sample.notes, *model.warnings])
+    return BaseLoss(text.label if text else SELF, max_tokens, passages, nbytes, bits, sample.notes)
 
 
 def measure_output(
@@ -137,16 +138,14 @@ def not_measured(reason: str) -> Check:
     return Check(name=BITS, status="warn", message=f"bits per byte were not measured: {reason.rstrip('.')}")
 
 
-def _generates(text: TextFile | None) -> bool:
+def _generates(text: Text | None) -> bool:
     return text is None or text.has_prompts
 
 
 def _open(work: Workspace, checkpoint: Checkpoint, tokens: int, *, generates: bool) -> RunningModel | str:
     try:
-        (model,) = open_running(
-            work.runner, work.classes, [checkpoint], tokens=tokens, generates=generates, whole=generates
-        )
-        if model.writes and model.tokenizer is not None:
+        (model,) = open_running(work.runner, work.classes, [checkpoint], tokens=tokens, generates=generates)
+        if model.can_generate and model.tokenizer is not None:
             return model
     except RegraftError as error:
         return " ".join(str(error).split())
@@ -157,7 +156,7 @@ def _open(work: Workspace, checkpoint: Checkpoint, tokens: int, *, generates: bo
 
 
 def _losses(model: RunningModel, batches: list[Batch], passages: int, title: str) -> _Losses:
-    scores, expected, targets = Scores(model.label, passages, with_stops=False), torch.zeros(1), []
+    scores, expected, targets = Scores(model.label, passages), torch.zeros(1), []
     for prediction in model.predict(batches, title):
         scores.add(prediction)
         counts, tokens = ~prediction.batch.is_stop, prediction.batch.targets

@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from regraft.checks.results import Estimate
-from regraft.results import Record, Result
+from regraft.results import Estimate, Record, Result
 
 Status = Literal["pass", "warn", "fail"]
 

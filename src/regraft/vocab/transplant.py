@@ -8,7 +8,7 @@ from regraft import wording
 from regraft.checkpoint import decision, sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import vocab_size, with_dtype
-from regraft.data.text import TextFile
+from regraft.data.text import Text
 from regraft.data.token_lists import Listed
 from regraft.engine.rounding import for_saving
 from regraft.engine.writer import Plan
@@ -95,7 +95,7 @@ def transplant_tokenizer(
     base: Model,
     donor: Model | Listed[list[str]],
     mapping: Listed[dict[str, str]] | None,
-    text: TextFile | None,
+    text: Text | None,
     options: TransplantOptions,
 ) -> TransplantResult:
     original = work.load(base)
@@ -145,7 +145,7 @@ def plan_transplant(
     original: Checkpoint,
     new_tokens: Model | Listed[list[str]],
     mapping: Listed[dict[str, str]] | None,
-    text: TextFile | None,
+    text: Text | None,
     options: TransplantOptions,
 ) -> TransplantPlan:
     base = TokenModel.of(work.runner, work.classes, decision.as_encoder(original))

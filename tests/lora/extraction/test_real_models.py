@@ -97,7 +97,9 @@ def test_vit_on_images(published, tmp_path):
     with torch.no_grad():
         expected = kl(*(model(**inputs).logits.log_softmax(-1) for model in models))
     assert expected > 1e-3
-    assert regraft.compare(folder, other, images=tmp_path / "images").kl.value == pytest.approx(expected, rel=1e-3)
+    assert regraft.compare(folder, other, images=tmp_path / "images").rows[0].kl.value == pytest.approx(
+        expected, rel=1e-3
+    )
 
 
 def test_whisper_on_a_recording(published, tmp_path):

@@ -1,200 +1,208 @@
-"""Fitting factors to text: each layer's in closed form, and then all of them together by distillation."""
+"""`extract --text`: each layer's factors by EoRA, and then all of them together by distillation."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-from torch import Tensor
+import torch
 
 from regraft import wording
 from regraft.adapters.adapted import Adapted
-from regraft.data.text import Passage, TextFile
+from regraft.data.text import Text
 from regraft.delta.pairing import Pairing
-from regraft.lora.extraction.eora import LayerStatistics
-from regraft.lora.extraction.options import LEAST_TOKENS, ExtractOptions
-from regraft.lora.extraction.rounds import Factoring, Unit, form_of
-from regraft.lora.extraction.svd_jobs import SpilledFactors
-from regraft.models.modules import Layer
-from regraft.models.running.distillation import TeacherTarget, distil, mean_loss
-from regraft.models.running.generation import sample_text
-from regraft.models.running.model import RunningModel, open_running
-from regraft.models.running.moments import Moment, input_moments, moment_bytes, output_sensitivities
-from regraft.tensors.derived import spill
-from regraft.tensors.names import owner_of
-from regraft.tensors.reader import Reader
+from regraft.engine import progress
+from regraft.fitting.cost import Cost, Forecast
+from regraft.fitting.distill import Distillation
+from regraft.fitting.eora import root_of
+from regraft.fitting.fisher import fisher_of
+from regraft.fitting.fit import Step, Student, cost_of, fit
+from regraft.fitting.forms import Form, LowRank
+from regraft.fitting.layers import Layer
+from regraft.fitting.results import FitCost, FitReport
+from regraft.fitting.sequential import LayerByLayer
+from regraft.fitting.side_by_side import SideBySide
+from regraft.fitting.teachers import Teacher, running
+from regraft.fitting.text import first_passages
+from regraft.lora.extraction import budget
+from regraft.lora.extraction.options import ExtractOptions
+from regraft.lora.extraction.rounds import Factoring, Fits, Unit, form_of
+from regraft.lora.extraction.svd_jobs import LayerStatistics, SpilledFactors
+from regraft.models.running.examples import BATCH_TOKENS
+from regraft.models.running.memory import Footprint
+from regraft.models.running.model import RunningModel
+from regraft.tensors.derived import axis_moved, spill
 from regraft.tensors.value import Ref, Value
 from regraft.workspace import Workspace
 
-GROUP_BYTES = 512_000_000
-"""About the most second moments that wait on disk for one round of jobs."""
-_HELD_OUT_SHARE = 4  # One passage in this many is kept back, to judge the adapter on.
-_CHECKING_SHARE = 10  # One in this many of the others decides whether distillation helped.
-_SENSITIVITY_SHARE = 4  # The Fisher diagonal needs a backward pass, and far less text than a second moment.
-# A step, relative to a factor's size, if the factors had so far achieved nothing. It shrinks with what is left to gain.
-_STEP = 0.055
-_TRAINED_COPIES = 6  # A factor at the start, now and at its best; its gradient; and Adam's two averages.
+_SWEPT_TOKENS = 2000  # The Fisher diagonal needs a backward pass, and far less text than a Hessian.
+_Gains = dict[Unit, list[float]]
 
 
-@dataclass(eq=False)
-class FineTune:
-    """The fine-tune, running, and its text."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Extracted(LowRank):
+    """The fine-tune as an adapter gives it."""
 
-    model: RunningModel
-    passages: list[Passage]
-    held_out: list[Passage]
-    targets: list[TeacherTarget] = field(default_factory=list)
-    """What it predicted for each of the passages, once `fit_to_text` has run it."""
+    factoring: Factoring
 
-
-def open_fine_tune(
-    work: Workspace, pairing: Pairing, text: TextFile | None, options: ExtractOptions, job_bytes: int
-) -> RunningModel:
-    (model,) = open_running(
-        work.runner,
-        work.classes,
-        [pairing.tuned.checkpoint],
-        tokens=options.max_tokens,
-        inside_blocks=True,
-        generates=text is None or text.has_prompts,
-        beside=lambda models: job_bytes + moment_bytes(models[0], models[0].linear_layers),
-        whole=not work.dry_run,
-        lent=[pairing.base.checkpoint.files],
-    )
-    return model
+    @classmethod
+    def of(cls, factoring: Factoring, lossy: Sequence[Unit], left_out: Sequence[str] = ()) -> "Extracted":
+        pairing = factoring.pairing
+        old, shared = pairing.base.tensors, set(pairing.shared)
+        parts: dict[str, Value] = {
+            name: old[name]
+            for first in left_out
+            if first in shared
+            for name in pairing.names_of(first)
+            if name in shared
+        }
+        for name, change in factoring.changes().items():
+            parts[name] = Adapted(
+                old[name].spec.as_dtype("float32"), name, old[name], change.factors(), change.form, 1, 1, False
+            )
+        bases = {unit.names[0]: old[unit.names[0]] for unit in lossy if len(unit.names) == 1}
+        view = replace(pairing.tuned, tensors={**pairing.tuned.tensors, **parts})
+        return cls(view, bases, factoring.request.dtype, factoring=factoring)
 
 
-def teacher_of(work: Workspace, model: RunningModel, text: TextFile | None, options: ExtractOptions) -> FineTune:
-    sample = sample_text(model, text, least=LEAST_TOKENS, most=options.max_tokens, seed=options.seed, fewest_passages=4)
-    work.notes += sample.notes
-    work.warnings += model.warnings
-    kept = max(len(sample.passages) // _HELD_OUT_SHARE, 2)
-    return FineTune(model, sample.passages[kept:], sample.passages[:kept])
+def teachers_of(
+    work: Workspace, pairing: Pairing, texts: Sequence[Text | None], options: ExtractOptions
+) -> list[Teacher]:
+    model = running(work, pairing.tuned.checkpoint, pairing.base.checkpoint, context=options.context)
+    return [Teacher(work, model, text, options.max_tokens) for text in texts]
 
 
-def sensitivities_of(
-    work: Workspace, factoring: Factoring, units: Collection[Unit], teacher: FineTune
-) -> dict[str, Ref]:
-    """How much each output of each module matters, if gradients can tell."""
-    model = teacher.model
-    if model.kind == "embedding" or not _has_memory(work, model, model.gradient_bytes(), "weighing the layers"):
-        return {}
-    passages = teacher.passages[: max(len(teacher.passages) // _SENSITIVITY_SHARE, 8)]
-    fisher = output_sensitivities(model, model.batches(passages), _visible(factoring.pairing, units), work.seed)
-    return {module: spill(work.scratch, diagonal) for module, diagonal in fisher.items() if diagonal.isfinite().all()}
+def cost_beforehand(
+    work: Workspace, pairing: Pairing, teachers: Sequence[Teacher], options: ExtractOptions, job_bytes: int
+) -> FitCost:
+    """Before any change has been measured, as if every linear layer were to be fitted."""
+    start = LowRank(pairing.tuned, {}, options.dtype)
+    return cost_of(work, start, teachers, _steps(Eora([], {}, options.budget, job_bytes)))
 
 
 def fit_to_text(
-    factoring: Factoring, ranks: Mapping[Unit, int], teacher: FineTune, sensitivities: Mapping[str, Ref]
-) -> dict[Unit, list[float]]:
-    """Fit the units that the text reaches, some blocks at a time, and return what each of their components gains."""
-    units = _visible(factoring.pairing, ranks)
-    if sensitivities:
-        units = {module: unit for module, unit in units.items() if module in sensitivities}
-    gains: dict[Unit, list[float]] = {}
-    for moments in _moments_on_disk(factoring, teacher, units) if units else ():
-        statistics = {
-            units[module]: LayerStatistics(
-                moment, sensitivities.get(module), form_of(factoring.pairing, f"{module}.weight").is_transposed
+    work: Workspace,
+    plain: Factoring,
+    teachers: Sequence[Teacher],
+    ranks: Mapping[Unit, int],
+    nbytes: int | None,
+    left_out: Sequence[str],
+) -> tuple[Factoring, FitReport]:
+    """`ranks` has the units that text could improve, each with its rank; or with a budget, with the most it may get."""
+    eora = Eora(left_out, ranks, nbytes)
+    fitted = fit(work, Extracted.of(plain, list(ranks), left_out), teachers, _steps(eora))
+    factoring, units = fitted.form.factoring, {unit.names[0]: unit for unit in ranks}
+    for name, part in fitted.form.parts.items():
+        assert isinstance(part, Adapted)
+        a, b = part.factors.a, part.factors.b
+        left, right = (axis_moved(a, 0, 1), axis_moved(b, 0, 1)) if part.form.is_transposed else (b, a)
+        factoring.fits[units[name]] = {0: SpilledFactors(left, right, math.nan)}
+    factoring.cut({units[name]: factoring.rank_of(units[name]) for name in fitted.form.parts})
+    if unreached := [unit.names[0] for unit in ranks if eora.reached is not None and unit not in eora.reached]:
+        work.notes.append(f"The text does not show the inputs of {wording.kinds(unreached, 2)}: they got a plain SVD.")
+    changed = len(fitted.form.parts) if factoring is plain else len(eora.reached or ())
+    return factoring, fitted.report.model_copy(update={"changed": changed})
+
+
+def _steps(eora: "Eora") -> list[Step]:
+    return [eora, Distillation(most_epochs=1)]
+
+
+class Eora(LayerByLayer):
+    """The Hessians are the fine-tune's own, since under a budget no rank is known until all layers have been seen."""
+
+    name, title = "eora", "fitting each layer by EoRA"
+    runs_teachers = False
+
+    def __init__(
+        self, left_out: Sequence[str], ranks: Mapping[Unit, int], nbytes: int | None, job_bytes: int = 0
+    ) -> None:
+        self.left_out, self.ranks, self.nbytes, self.job_bytes = left_out, ranks, nbytes, job_bytes
+        self.units = {unit.names[0]: unit for unit in ranks if len(unit.names) == 1}
+        self.reached: set[Unit] | None = None
+
+    def modules(self, form: Form, model: RunningModel, teachers: Sequence[Teacher]) -> list[str]:
+        return [
+            name for name in model.linear_layers if not isinstance(form, Extracted) or f"{name}.weight" in self.units
+        ]
+
+    def cost_of_layer(self, forecast: Forecast, width: int, outputs: int, tokens: int) -> Cost:
+        seconds = forecast.products(tokens * width**2, fast=True) + forecast.products(width**3, fast=False)
+        return Cost(seconds + forecast.writing(16 * width * outputs), 8 * width**2 + self.job_bytes, 4 * width**2)
+
+    def cost(self, forecast: Forecast) -> Cost:
+        cost, model = super().cost(forecast), forecast.model
+        if self.nbytes is None:
+            return cost
+        sweep = model.weights.block_bytes + Footprint(model).backward(BATCH_TOKENS, recomputes=True)
+        return cost._replace(memory=max(cost.memory, sweep)).after(forecast.passes(3.5 * _SWEPT_TOKENS, fast=True))
+
+    def run(self, student: Student) -> Form:
+        form = student.form
+        assert isinstance(form, Extracted)
+        factoring, gains = form.factoring.copy(), _Gains()
+        for name, (fits, values) in student.remembered("fits", partial(self._fits, student, factoring)).items():
+            factoring.fits[self.units[name]], gains[self.units[name]] = fits, values
+        self.reached = set(gains)
+        if self.nbytes is None:
+            factoring.cut({unit: self.ranks[unit] for unit in gains})
+        elif gains:  # Gains with and without text are not in the same units, so what the text missed keeps its rank.
+            costs = budget.costs_of(list(self.ranks), factoring.request.dtype)
+            spent = sum(costs[unit] * factoring.rank_of(unit) for unit in self.ranks if unit not in gains)
+            factoring.cut(budget.allocate(gains, costs, self.nbytes - spent))
+        return Extracted.of(factoring, list(self.ranks), self.left_out) if gains else form
+
+    def _fits(self, student: Student, factoring: Factoring) -> dict[str, tuple[Fits, list[float]]]:
+        work, teachers = student.work, student.fitted_to
+        model, fits = teachers[0].model, dict[str, tuple[Fits, list[float]]]()
+        sensitivities = student.remembered("fisher", partial(_sensitivities, work, teachers)) if self.nbytes else {}
+
+        def fitted(names: Sequence[str], root: Ref) -> dict[str, tuple[Fits, list[float]]]:
+            statistics = {
+                self.units[name]: LayerStatistics(
+                    root, sensitivities.get(name), form_of(factoring.pairing, name).is_transposed
+                )
+                for name in names
+                if not sensitivities or name in sensitivities
+            }
+            gains = factoring.fit_in_order({unit: self.ranks[unit] for unit in statistics}, statistics)
+            root.file.path.unlink()
+            return {unit.names[0]: (factoring.fits[unit], gains[unit]) for unit in statistics}
+
+        def solved(layer: Layer) -> dict[str, tuple[Fits, list[float]]]:
+            hessian = layer.empty_hessian()
+            for rows in (rows for part in (False, True) for rows in layer.rows(validation=part)):
+                hessian.add(rows.inputs)
+            return fitted(layer.names, spill(work.scratch, root_of(hessian)))
+
+        with model.fast():
+            walk = SideBySide(
+                model, teachers, self.modules(student.form, model, teachers), work.scratch, runs_teachers=False
             )
-            for module, moment in moments.items()
-        }
-        gains |= factoring.fit_in_order({unit: ranks[unit] for unit in statistics}, statistics)
-        for moment in set(moments.values()):
-            moment.file.path.unlink()
-    return {unit: gains[unit] for unit in ranks if unit in gains}
+            for (layer,) in walk:
+                fits |= student.remembered(layer.names[0], partial(solved, layer))
+            walk.give_targets()
+        for name, frequencies in _token_frequencies(model, teachers):
+            fits |= fitted([name], spill(work.scratch, root_of(frequencies))) if name in self.units else {}
+        return fits
 
 
-def train_together(work: Workspace, factoring: Factoring, teacher: FineTune, left_out: Collection[str]) -> None:
-    """Each layer's factors were fitted alone. Trained together, they learn to make up for one another's errors.
-
-    The teacher's model becomes the student, so that only one model is ever in memory.
-    """
-    pairing, student, modules = factoring.pairing, teacher.model, factoring.pairing.tuned.architecture.modules
-    units = {
-        module: unit
-        for module, unit in _visible(pairing, factoring.guided).items()
-        if modules[module].standard and modules[module].layer is not Layer.EMBEDDING
-    }
-    restored = [name for first in left_out if first in pairing.tuned.tensors for name in pairing.names_of(first)]
-    kept = max(len(teacher.targets) // _CHECKING_SHARE, 1)
-    checking, training = teacher.targets[:kept], teacher.targets[kept:]
-    if not (units and training and set(restored) <= set(pairing.shared)):
-        return
-    need = student.gradient_bytes(max(target.batch.tokens for target in training))
-    need += _TRAINED_COPIES * 4 * sum(unit.elements_per_rank * factoring.rank_of(unit) for unit in units.values())
-    # A table that was tied in the fine-tune becomes two in the student.
-    need += sum(4 * pairing.tuned.tensors[name].spec.numel for name in pairing.tuned.ties if owner_of(name) in units)
-    if not _has_memory(work, student, need, "training the factors together"):
-        return
-
-    values: dict[str, Value] = {name: pairing.base.tensors[name] for name in restored}
-    start: dict[str, tuple[Tensor, Tensor]] = {}
-    for name, change in factoring.changes().items():
-        base, factors = pairing.base.tensors[name], change.factors()
-        if owner_of(name) in units:
-            reader = Reader(work.runner.device)
-            values[name], start[owner_of(name)] = (
-                base,
-                (reader.whole(factors.a).float(), reader.whole(factors.b).float()),
-            )
-        else:
-            values[name] = Adapted(base.spec.as_dtype("float32"), name, base, factors, change.form, 1, 1, False)
-    student.replace(values)
-    loss = mean_loss(student, start, checking)
-    step = _STEP * math.sqrt(loss / max(mean_loss(student, {}, checking), loss)) if loss > 0 else 0
-    trained = distil(
-        student,
-        start,
-        [[target] for target in training],
-        checking,
-        rate=lambda factor: step * float(factor.square().mean().sqrt()),
-        to_beat=loss,
-        title="Training the factors together",
-    )
-    for module, (a, b) in (trained or {}).items():
-        left, right = (a.T, b.T) if modules[module].layer is Layer.CONV1D else (b, a)
-        spilled = SpilledFactors(spill(work.scratch, left), spill(work.scratch, right), math.nan)
-        factoring.fits[units[module]] = {0: spilled}
+def _sensitivities(work: Workspace, teachers: Sequence[Teacher]) -> dict[str, Ref]:
+    """How much each output of each weight matters."""
+    examples = [
+        one for teacher in teachers for one in first_passages(teacher.split.training, _SWEPT_TOKENS // len(teachers))
+    ]
+    with progress.hidden():
+        fisher = fisher_of(work, teachers[0].model, teachers[0].batches(examples))
+    diagonals = {name: torch.as_tensor(one.outputs) for name, one in fisher.items()}
+    return {name: spill(work.scratch, diagonal) for name, diagonal in diagonals.items() if diagonal.isfinite().all()}
 
 
-def _moments_on_disk(factoring: Factoring, teacher: FineTune, modules: Collection[str]) -> Iterator[dict[str, Ref]]:
-    """One pass of the teacher gives the moments, and the targets for `train_together`."""
-    model, targets = teacher.model, list[TeacherTarget]()
-    waiting: dict[str, Ref] = {}
-    batches = model.batches(teacher.passages)
-    for block in input_moments(model, batches, modules, predicted=lambda one: targets.extend(TeacherTarget.each(one))):
-        files: dict[Moment, Ref] = {}
-        while block:
-            name, moment = block.popitem()
-            shape = model.architecture.shapes[name]
-            inputs = shape[0] if form_of(factoring.pairing, name).is_transposed else shape[1]
-            if moment not in files and moment.total.isfinite().all():
-                files[moment] = spill(factoring.request.scratch, moment.mean)
-            if moment in files and len(moment.total) == inputs:
-                waiting[owner_of(name)] = files[moment]
-        del files, moment
-        if sum(file.spec.nbytes for file in set(waiting.values())) >= GROUP_BYTES:
-            yield waiting
-            waiting = {}
-    yield waiting
-    teacher.targets = sorted(targets, key=lambda target: target.batch.examples[0].passage)
-
-
-def _visible(pairing: Pairing, units: Collection[Unit]) -> dict[str, Unit]:
-    """By module, the units whose inputs are the module's own. Fused experts and convolutions rearrange theirs."""
-    modules = pairing.tuned.architecture.modules
-    return {
-        owner_of(unit.names[0]): unit
-        for unit in units
-        if len(unit.names) == 1
-        and modules[owner_of(unit.names[0])].layer in (Layer.LINEAR, Layer.CONV1D, Layer.EMBEDDING)
-    }
-
-
-def _has_memory(work: Workspace, model: RunningModel, need: int, step: str) -> bool:
-    """A step that needs gradients and does not fit is left out, and the run goes on."""
-    if model.hold(need):
-        return True
-    enough = wording.size(model.enough_to_hold(need))
-    work.notes.append(f"Left out {step}, which needs gradients and so {enough} of memory. The adapter is less close.")
-    return False
+def _token_frequencies(model: RunningModel, teachers: Sequence[Teacher]) -> Iterator[tuple[str, torch.Tensor]]:
+    """An embedding's Hessian is diagonal."""
+    if (name := f"{model.architecture.embedding}.weight") in model.architecture.shapes:
+        total = torch.zeros(model.architecture.shapes[name][0])
+        for teacher in teachers:
+            ids = torch.tensor([token for one in teacher.split.fitting for part in one.ids.values() for token in part])
+            total += ids.bincount(minlength=len(total)) * (teacher.importance / len(ids))
+        yield name, total

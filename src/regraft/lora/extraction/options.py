@@ -6,9 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from regraft.errors import RegraftError, refuse_if
-from regraft.options import require_tokens
-
-LEAST_TOKENS = 256
+from regraft.options import require_context, require_tokens
 
 
 @dataclass(frozen=True)
@@ -16,7 +14,7 @@ class ExtractOptions:
     rank: int | None
     """None is auto."""
     exact: bool
-    text: str | None
+    text: tuple[str, ...]
     max_tokens: int
     budget: int | None
     portable: bool
@@ -26,9 +24,11 @@ class ExtractOptions:
     dtype: str
     seed: int
     format: str | None = None
+    context: int | None = None
 
     def __post_init__(self) -> None:
-        require_tokens(self.max_tokens, LEAST_TOKENS)
+        require_tokens(self.max_tokens)
+        require_context(self.context)
         clashes = {
             "--budget chooses the ranks, so leave out --rank.": self.budget and self.rank,
             "--budget gives each module its own rank, which --portable forbids.": self.budget and self.portable,

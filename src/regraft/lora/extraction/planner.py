@@ -4,33 +4,21 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from regraft import wording
-from regraft.adapters.adapter import read_adapter
-from regraft.adapters.merge import apply_adapter
-from regraft.checkpoint.checkpoint import Location
 from regraft.checkpoint.config import affects_outputs
-from regraft.checkpoint.folders import open_checkpoint
-from regraft.checks.compare import compare_on
-from regraft.checks.results import Comparison
 from regraft.checks.side_changes import Sides, compare_sides
-from regraft.data.text import Passage, TextFile
+from regraft.data.text import Text
 from regraft.delta.pairing import Pairing
 from regraft.delta.rank import measure
 from regraft.delta.survey import Kind, Subject, Verdict, subjects_of, unloaded_subjects, verdict_on
 from regraft.delta.svd import MAX_RANK
 from regraft.engine import progress
 from regraft.errors import RegraftError, refuse_if
+from regraft.fitting.results import FitReport
+from regraft.fitting.teachers import Teacher
 from regraft.inputs import Model
 from regraft.lora.extraction import budget
-from regraft.lora.extraction.eora import MOMENT_COPIES
 from regraft.lora.extraction.intervals import refining_bytes
-from regraft.lora.extraction.on_text import (
-    FineTune,
-    fit_to_text,
-    open_fine_tune,
-    sensitivities_of,
-    teacher_of,
-    train_together,
-)
+from regraft.lora.extraction.on_text import cost_beforehand, fit_to_text, teachers_of
 from regraft.lora.extraction.options import ExtractOptions
 from regraft.lora.extraction.rounds import Factoring, Unit
 from regraft.lora.extraction.selection import TensorSelection, factorable, obstacles
@@ -45,7 +33,7 @@ from regraft.workspace import Workspace
 
 
 def extract_adapter(
-    work: Workspace, base: Model, tuned: Model, text: TextFile | None, options: ExtractOptions
+    work: Workspace, base: Model, tuned: Model, texts: Sequence[Text | None], options: ExtractOptions
 ) -> ExtractResult:
     runner = work.runner
     pairing = Pairing.of(runner, work.classes, work.load(base), work.load(tuned))
@@ -53,9 +41,10 @@ def extract_adapter(
     subjects = subjects_of(pairing, options.seed) + unloaded_subjects(pairing)
     may_factor = factorable(pairing, subjects, options)
     least, most = job_needs(subjects, may_factor, options)
-    running = open_fine_tune(work, pairing, text, options, max(least, most)) if options.text else None
+    teachers = teachers_of(work, pairing, texts, options) if texts else []
+    cost = cost_beforehand(work, pairing, teachers, options, max(least, most)) if teachers else None
     work.require_memory("The extraction", least, at_most=most)
-    sides = compare_sides(work.classes, pairing.base.checkpoint, pairing.tuned.checkpoint)
+    sides = compare_sides(work.classes, pairing.base.checkpoint, pairing.tuned.checkpoint, as_loaded=True)
     work.warnings += [*unchecked_warning(pairing.tuned), *_config_warning(sides)]
     preview = ExtractResult(
         base=base.label,
@@ -68,14 +57,13 @@ def extract_adapter(
         dry_run=work.dry_run,
     )
     if work.dry_run:
-        return work.finish(preview)
+        return work.finish(preview.model_copy(update={"fit": cost and FitReport(cost=cost)}))
 
-    teacher = teacher_of(work, running, text, options) if running else None
     factoring = Factoring(runner, pairing, first_request(options, work.scratch))
     findings = factoring.survey(subjects, may_factor)
     verdict, selection = verdict_on(pairing, findings), TensorSelection.of(pairing, findings, options)
     _refuse_if_unwanted(selection, verdict, sides)
-    selection = _factor(work, factoring, selection, teacher)
+    factoring, selection, report = _factor(work, factoring, selection, teachers)
     rounds_twice = options.exact and _refine(work, factoring)
     packing = pack(pairing, factoring.changes(), selection.whole, portable=options.portable, dialect=options.format)
     corrections = make_corrections(runner, work.scratch, packing, rounds_twice) if options.exact else None
@@ -95,7 +83,7 @@ def extract_adapter(
         "parameters": sum(value.spec.numel for value in packing.tensors.values()),
         "size": plan.nbytes,
         "patch": corrections.summary() if corrections else None,
-        "comparison": _judge(work, pairing, teacher.held_out) if teacher and selection.has_every_shape else None,
+        "fit": report,
     }
     result = preview.model_copy(update=measured | _errors(work, factoring, selection))
     # An alias that is stored has its source's value in the view, so the groups tell what lies behind each name.
@@ -132,7 +120,7 @@ def _job_need(subject: Subject, options: ExtractOptions, rank: int) -> int:
     if options.text and not subject.form.is_stack:
         # A table's rows are tokens, of which only the frequencies are kept.
         inputs = matrix.rows if subject.form.is_transposed and subject.kind is Kind.LAYER else matrix.columns
-        holds = max(holds, MOMENT_COPIES * 4 * inputs**2)
+        holds = max(holds, 4 * inputs**2)
     return matrix.job(measure, rank=rank, holds=holds).need
 
 
@@ -150,54 +138,39 @@ def _refuse_if_unwanted(selection: TensorSelection, verdict: Verdict, sides: Sid
 
 
 def _factor(
-    work: Workspace, factoring: Factoring, selection: TensorSelection, teacher: FineTune | None
-) -> TensorSelection:
+    work: Workspace, factoring: Factoring, selection: TensorSelection, teachers: Sequence[Teacher]
+) -> tuple[Factoring, TensorSelection, FitReport | None]:
     """Give every unit its final factors. A budget may turn embeddings and heads into further units."""
-    if selection.options.budget is None:
-        wanted = _fit_at_rank(factoring, selection.units, selection.options.rank, teacher)
+    if (nbytes := selection.options.budget) is None:
+        lossy = _fit_at_rank(factoring, selection.units, selection.options.rank)
     else:
-        selection, nbytes = budget.bytes_for_factors(selection, selection.options.budget)
-        wanted = _fit_within(work, factoring, selection.units, nbytes, teacher)
-    if teacher:
-        train_together(work, factoring, teacher, selection.left_out)
-        teacher.model.close()
-        if unreached := [unit for unit in wanted if unit not in factoring.guided]:
-            names = wording.listing(dict.fromkeys(wording.without_indexes(unit.names[0]) for unit in unreached), 2)
-            work.notes.append(f"The text does not show the inputs of {names}: they got a plain SVD.")
-    factoring.cut({unit: factoring.rank_of(unit) for unit in factoring.guided})
-    return selection
+        selection, nbytes = budget.bytes_for_factors(selection, nbytes)
+        lossy = _fit_within(factoring, selection.units, nbytes)
+    if not teachers:
+        return factoring, selection, None
+    factoring, report = fit_to_text(work, factoring, teachers, lossy, nbytes, list(selection.left_out))
+    return factoring, selection, report
 
 
-def _fit_at_rank(factoring: Factoring, units: Sequence[Unit], rank: int | None, teacher: FineTune | None) -> list[Unit]:
-    """Returns the units that text could improve: those whose factors cannot hold the whole change."""
+def _fit_at_rank(factoring: Factoring, units: Sequence[Unit], rank: int | None) -> dict[Unit, int]:
+    """Returns the units whose factors cannot hold the whole change, with their ranks."""
     ranks = {unit: min(rank or unit.finding.rank or FULL_FINE_TUNE_RANK, unit.side) for unit in units}
-    lossy = {unit: chosen for unit, chosen in ranks.items() if chosen < (unit.finding.rank or unit.side)}
-    guided = fit_to_text(factoring, lossy, teacher, {}) if teacher else {}
-    factoring.fit_plainly({unit: chosen for unit, chosen in ranks.items() if unit not in guided})
-    return list(lossy)
+    factoring.fit_plainly(ranks)
+    return {unit: chosen for unit, chosen in ranks.items() if chosen < (unit.finding.rank or unit.side)}
 
 
-def _fit_within(
-    work: Workspace, factoring: Factoring, units: Sequence[Unit], nbytes: int, teacher: FineTune | None
-) -> list[Unit]:
-    """Spend `nbytes` on factors. Returns the units that text could improve."""
+def _fit_within(factoring: Factoring, units: Sequence[Unit], nbytes: int) -> dict[Unit, int]:
+    """Spend `nbytes` on factors. Unless those hold every change, this returns the most rank that each unit may get."""
     costs = budget.costs_of(units, factoring.request.dtype)
     limits = {unit: unit.finding.rank or unit.side for unit in units}
     if sum(costs[unit] * limits[unit] for unit in units) <= nbytes:
         factoring.fit_plainly(limits)
-        return []
+        return {}
     even = budget.uniform_rank(costs, limits, nbytes)
     most = {unit: min(limit, budget.HEADROOM * (even + 1)) for unit, limit in limits.items()}
-    sensitivities = sensitivities_of(work, factoring, units, teacher) if teacher else {}
-    gains = fit_to_text(factoring, most, teacher, sensitivities) if teacher else {}
-    if not (gains and sensitivities):
-        gains = gains or factoring.fit_in_order(most, {})
-        gains = {unit: budget.tempered(values, costs[unit]) for unit, values in gains.items()}
-    # Gains with and without text are not in the same units, so what the text missed gets the even share.
-    fixed = {unit: min(even, limits[unit]) for unit in units if unit not in gains}
-    factoring.fit_plainly(fixed)
-    factoring.cut(budget.allocate(gains, costs, nbytes - sum(costs[unit] * rank for unit, rank in fixed.items())))
-    return list(units)
+    gains = {unit: budget.tempered(values, costs[unit]) for unit, values in factoring.fit_in_order(most, {}).items()}
+    factoring.cut(budget.allocate(gains, costs, nbytes))
+    return most
 
 
 def _refine(work: Workspace, factoring: Factoring) -> bool:
@@ -209,13 +182,6 @@ def _refine(work: Workspace, factoring: Factoring) -> bool:
         )
         progress.display.get().warn(work.warnings[-1])
     return factoring.refine()
-
-
-def _judge(work: Workspace, pairing: Pairing, held_out: list[Passage]) -> Comparison:
-    """The adapter as it was saved and as PEFT will use it, on text that it was not fitted to."""
-    saved = read_adapter(open_checkpoint(Location(work.target.label, work.stage.output))).unbound()
-    adapted = apply_adapter(work.runner, work.classes, pairing.base.checkpoint, saved).checkpoint
-    return compare_on(work, pairing.tuned.checkpoint, adapted, held_out)
 
 
 def _errors(work: Workspace, factoring: Factoring, selection: TensorSelection) -> dict[str, object]:

@@ -5,14 +5,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, zip_longest
 
-from regraft.adapters.adapted import Form
+from regraft.adapters.adapted import Orientation
 from regraft.delta.difference import Matrix
 from regraft.delta.pairing import Pairing
 from regraft.delta.rank import Measurement, measure
 from regraft.delta.survey import Finding, Kind, Subject, classify, findings_of
 from regraft.engine.runner import Runner
-from regraft.lora.extraction.eora import LayerStatistics, ordered_job
-from regraft.lora.extraction.svd_jobs import FactorRequest, SpilledFactors, fit_job, refit_job, truncate
+from regraft.lora.extraction.svd_jobs import (
+    FactorRequest,
+    LayerStatistics,
+    SpilledFactors,
+    fit_job,
+    ordered_job,
+    refit_job,
+    truncate,
+)
 from regraft.lora.lowrank import LowRank
 from regraft.lora.results import ModuleFit
 
@@ -20,6 +27,8 @@ from regraft.lora.results import ModuleFit
 _NOISE_MARGIN = 1.5
 _NEGLIGIBLE_ERROR = 1e-5
 _VALUES_REPORTED = 72
+Fits = dict[int, SpilledFactors]
+"""By expert."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +58,13 @@ class Unit:
 class Factoring:
     def __init__(self, runner: Runner, pairing: Pairing, request: FactorRequest) -> None:
         self.runner, self.pairing, self.request = runner, pairing, request
-        self.fits: dict[Unit, dict[int, SpilledFactors]] = {}
-        self.guided: list[Unit] = []
-        """The units that were fitted to text."""
+        self.fits: dict[Unit, Fits] = {}
         self._first: dict[Matrix, SpilledFactors] = {}
+
+    def copy(self) -> "Factoring":
+        other = Factoring(self.runner, self.pairing, self.request)
+        other.fits, other._first = {unit: dict(fits) for unit, fits in self.fits.items()}, self._first
+        return other
 
     def survey(self, subjects: Sequence[Subject], factorable: set[str]) -> dict[str, Finding]:
         """Measure every change. One that may be factored is, at the rank that it would choose for itself."""
@@ -90,7 +102,6 @@ class Factoring:
             for unit, rank in ranks.items()
             for index, matrix in unit.changed.items()
         }
-        self.guided += weights
         gains: dict[Unit, list[float]] = {unit: [] for unit in ranks}
         for (unit, index), (fit, by_component) in self.runner.run_keyed("Fitting", jobs).items():
             self.fits.setdefault(unit, {})[index] = fit
@@ -173,7 +184,7 @@ class Factoring:
         }
 
 
-def form_of(pairing: Pairing, name: str) -> Form:
+def form_of(pairing: Pairing, name: str) -> Orientation:
     """Each name of a tied weight reads it its own way: an embedding by rows, a head by columns."""
     tensor = pairing.tuned.tensors[name]
     return classify(pairing.tuned.architecture, name, tensor, tensor)[1]

@@ -9,12 +9,13 @@ from regraft.delta.difference import Difference, Matrix
 from regraft.delta.rank import Measurement, first_look
 from regraft.delta.svd import FIRST_RANK, Sketch, analyse
 from regraft.engine.job import Job
+from regraft.fitting.eora import ordered_factors
 from regraft.lora.extraction.intervals import refine, refining_bytes
 from regraft.lora.extraction.options import ExtractOptions
 from regraft.tensors.derived import rounded, spill
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec
-from regraft.tensors.value import Ref
+from regraft.tensors.value import Value
 
 FULL_FINE_TUNE_RANK = 64
 """What `--rank auto` gives a change that is not of low rank."""
@@ -38,8 +39,8 @@ def first_request(options: ExtractOptions, scratch: Path) -> FactorRequest:
 class SpilledFactors:
     """`left @ right` approximates the change. Both wait on disk, so memory does not grow with the model."""
 
-    left: Ref
-    right: Ref
+    left: Value
+    right: Value
     residual: float
     """NaN until it has been measured."""
     values: tuple[float, ...] = ()
@@ -72,6 +73,40 @@ def fit(reader: Reader, matrix: Matrix, request: FactorRequest) -> tuple[Measure
     return measurement, SpilledFactors(
         spill(request.scratch, left), spill(request.scratch, right), residual, tuple(sketch.values)
     )
+
+
+@dataclass(frozen=True)
+class LayerStatistics:
+    root: Value
+    """Of the Hessian of the inputs: a matrix, or its diagonal."""
+    sensitivity: Value | None
+    inputs_are_rows: bool
+
+
+def ordered_job(
+    matrix: Matrix, rank: int, statistics: LayerStatistics | None, scratch: Path
+) -> Job[tuple[SpilledFactors, list[float]]]:
+    return matrix.job(
+        fit_in_order, rank, statistics, scratch, rank=rank, holds=statistics.root.spec.nbytes if statistics else 0
+    )
+
+
+def fit_in_order(
+    reader: Reader, matrix: Matrix, rank: int, statistics: LayerStatistics | None, scratch: Path
+) -> tuple[SpilledFactors, list[float]]:
+    """Factors whose first k components are the best of rank k, and what each component gains."""
+    difference = Difference(reader, matrix)
+    if statistics is None:
+        left, right, gains = ordered_factors(difference, rank, None)
+    else:
+        root, sensitivity = (
+            reader.whole(statistics.root),
+            reader.whole(statistics.sensitivity) if statistics.sensitivity else None,
+        )
+        left, right, gains = ordered_factors(
+            difference, rank, root, sensitivity, inputs_are_rows=statistics.inputs_are_rows
+        )
+    return SpilledFactors(spill(scratch, left), spill(scratch, right), difference.residual(left, right)), gains
 
 
 def truncate(reader: Reader, matrix: Matrix, fit: SpilledFactors, request: FactorRequest) -> SpilledFactors:

@@ -1,119 +1,131 @@
-"""The planner behind `merge --text` and `merge --score`."""
+"""`merge --text` and `merge --score`: search the recipes, refit the layers, and distil."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
+from itertools import pairwise
 
 import torch
 
-from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine import progress
 from regraft.errors import RegraftError
+from regraft.fitting.cost import Cost, Forecast
+from regraft.fitting.distill import Distillation
+from regraft.fitting.fit import Step, Student, fit
+from regraft.fitting.forms import Dense, Form
+from regraft.fitting.regression import Regression
+from regraft.fitting.teachers import Alignment, Teacher
 from regraft.formats.jsonfiles import Json
-from regraft.merging.alignment.tokens import with_tokens_of
 from regraft.merging.blend import MergedModel
-from regraft.merging.fit.request import FitOptions, MergeFit, ScoreFunction, step_titles
 from regraft.merging.fit.search import search_recipe
-from regraft.merging.fit.student import Student
-from regraft.merging.fit.teachers import prepare_teachers
+from regraft.merging.fit.teachers import teachers_for
 from regraft.merging.merge import plan_merge, publish_merge, require_unchanged
 from regraft.merging.merger import Merger
+from regraft.merging.recipes.fitting import LEVELS, FitOptions, MergeFit, ScoreFunction
 from regraft.merging.results import MergeResult
 from regraft.models.running.model import RunningModel
+from regraft.models.view import own_view
+from regraft.tensors.names import layer_of
 from regraft.workspace import Workspace
 
-_PROBE_TOKENS = {"recipe": 600, "layers": 200, "full": 200}
+_PROBE_TOKENS = {"recipe": 600, "layers": 150, "full": 150}
 """So much of each text scores a recipe. One that is refitted afterwards need only be roughly right."""
 
 
-def fit_merge(work: Workspace, merger: Merger, fit: MergeFit) -> MergeResult:
-    options, texts, score = fit.options, fit.texts, fit.score
+@dataclass(frozen=True, eq=False)
+class Merge(Dense):
+    """What a recipe gives, and then the weights that have been fitted."""
+
+    model: MergedModel
+    recipe: str
+
+    @classmethod
+    def of(cls, merger: Merger, data: Json | None = None) -> "Merge":
+        work, request = merger.work, merger.request
+        model = merger.merge(merger.parse(data) if data else None)
+        tensors = model.checkpoint.tensors if work.dry_run else merger.measured(model.checkpoint.tensors)
+        view = own_view(work.runner, work.classes, replace(model.checkpoint, label="the merge", tensors=tensors))
+        return cls(view, model, request.text_with(data or request.plain_data))
+
+    @property
+    def merged(self) -> MergedModel:
+        before = self.view.checkpoint.tensors
+        measured = replace(self.model, checkpoint=replace(self.model.checkpoint, tensors=before))
+        return measured.with_fitted({name: one for name, one in self.checkpoint.tensors.items() if one != before[name]})
+
+
+def fit_merge(work: Workspace, merger: Merger, asked: MergeFit) -> MergeResult:
+    options = asked.options
     work.use_torch()
     merger = replace(merger, options=merger.options.model_copy(update={"fit": options}))
-    model, recipe = merger.merge(), merger.request.text_with(merger.request.plain_data)
-    if work.dry_run:
-        work.notes.append("A dry run checks the texts and runs no model, so this is the plan of the plain merge.")
-        return publish_merge(work, merger, model)
-    plan_merge(work, merger, model, {}).require_space(work.stage)
-    require_unchanged(work, merger)
+    start, aligned = Merge.of(merger), merger.aligned
+    work.warnings += start.model.checkpoint.warnings
+    if not work.dry_run:
+        plan_merge(work, merger, start.model, {}).require_space(work.stage)
+        require_unchanged(work, merger)
+    parents = {text.model: aligned.runnable(text.model) for text in asked.texts}
+    teachers = teachers_for(work, start.view.checkpoint, asked.texts, parents, options)
+    for teacher in teachers:
+        teacher.alignment = _alignment(start.model, teacher)
+    steps = [RecipeSearch(merger, options), Regression(), Distillation()][: LEVELS.index(options.level) + 1]
+    rating = partial(_rating, asked.score, options.score) if asked.score else None
+    fitted = fit(work, start, teachers, steps, rating=rating, keeps_skills=True)
+    return publish_merge(work, merger, fitted.form.merged, fitted.form.recipe, fitted.report)
 
-    key = merger.options.model_dump_json(), work.input_files
-    start, aligned = _ready(merger, model), merger.aligned
-    checkpoints = {
-        text.model: with_tokens_of(work, aligned.models[aligned.lead], aligned.models[text.model]) for text in texts
+
+class RecipeSearch(Step):
+    name, title = "recipe", "searching recipes"
+
+    def __init__(self, merger: Merger, options: FitOptions) -> None:
+        self.merger, self.options, self.tokens = merger, options, _PROBE_TOKENS[options.level]
+        count = len([name for name in merger.parents.merged if name != merger.parents.base])
+        self.trials = options.trials or (16 + 8 * count if options.level == "recipe" else 4 + 2 * count)
+
+    def cost(self, forecast: Forecast) -> Cost:
+        tokens = sum(self.tokens + teacher.amount.longest // 2 for teacher in forecast.teachers)
+        seconds = self.trials * forecast.passes(tokens, fast=True, reads=len(self.merger.parents.merged))
+        return forecast.judging(tokens).after(seconds)
+
+    def run(self, student: Student) -> Form:
+        merger = self.merger
+        with progress.steps(self.title, self.trials) as advance:
+
+            def loss(data: Json) -> float:
+                advance(1)
+                try:
+                    return student.trial(merger.request.text_with(data), partial(Merge.of, merger, data), self.tokens)
+                except _ScoreError:
+                    raise
+                except RegraftError:  # The start has been merged and run, so this recipe is at fault: it overflows.
+                    return math.inf
+
+            best, _ = search_recipe(
+                merger.request.plain_data,
+                loss,
+                name_of=merger.names.resolve,
+                trials=self.trials,
+                any_method=self.options.any_method,
+                is_smooth=not student.rating,
+            )
+        return Merge.of(merger, best)
+
+
+def _alignment(model: MergedModel, teacher: Teacher) -> Alignment:
+    """Where a recipe's slices leave layers out, the one before each gap stands in for those in it."""
+    origins = {
+        place.layer: origin.layer
+        for plan in model.plans
+        if (place := layer_of(plan.name)) and plan.sources and (origin := layer_of(plan.sources[0].tensor))
     }
-    teachers = prepare_teachers(
-        work,
-        start,
-        texts,
-        checkpoints,
-        max_tokens=options.max_tokens,
-        probe_tokens=0 if score else _PROBE_TOKENS[options.level],
-        key=key,
-    )
-    titles = step_titles("recipe", options.level)
-    rating = partial(_rating, score, options.score) if score else None
-    with Student(work, start, teachers, key=key, rating=rating) as student:
-        student.begin(refits="layers" in titles, must_distil=options.must_distil)
-        data, trials = _search(work, merger, student, options, key, titles["recipe"])
-        searched, text = merger.merge(merger.parse(data)), merger.request.text_with(data)
-        if student.try_recipe(text, _ready(merger, searched), otherwise=start):
-            model, recipe = searched, text
-        if "layers" in titles:
-            student.refit_layers(titles["layers"], distils_next="full" in titles)
-        if "full" in titles:
-            student.distil(titles["full"])
-        report = student.report().model_copy(update={"trials": trials})
-        model = _with_tensors_of(student.checkpoint, student.model.view.checkpoint, model)
-    return publish_merge(work, merger, model, recipe, report)
+    firsts: Sequence[int] = [*(origins[layer] for layer in sorted(origins)), len(teacher.model.blocks)]
+    runs = [range(first, following) for first, following in pairwise(firsts)]
+    return Alignment(runs if all(runs) and len(runs) < len(teacher.model.blocks) and _has_one_stack(teacher) else ())
 
 
-def _search(
-    work: Workspace, merger: Merger, student: Student, options: FitOptions, key: object, title: str
-) -> tuple[Json, int]:
-    """The recipe that did best, and how many were tried."""
-    count = len([name for name in merger.parents.merged if name != merger.parents.base])
-    trials = options.trials or (16 + 8 * count if options.level == "recipe" else 4 + 2 * count)
-
-    def measure(data: Json) -> float:
-        try:
-            with progress.hidden():
-                return student.probe_loss(_ready(merger, merger.merge(merger.parse(data))))
-        except _ScoreError:
-            raise
-        except RegraftError:  # The start has been merged and run, so it is this recipe that is at fault: it overflows.
-            return math.inf
-
-    with progress.steps(title, trials) as advance:
-
-        def loss(data: Json) -> float:
-            value = work.runner.remembered((key, merger.request.text_with(data)), partial(measure, data))
-            advance(1)
-            return value
-
-        return search_recipe(
-            merger.request.plain_data,
-            loss,
-            name_of=merger.names.resolve,
-            trials=trials,
-            any_method=options.any_method,
-            is_smooth=not student.rating,
-        )
-
-
-def _ready(merger: Merger, model: MergedModel) -> Checkpoint:
-    return replace(model.checkpoint, label="the merge", tensors=merger.measured(model.checkpoint.tensors))
-
-
-def _with_tensors_of(fitted: Checkpoint, start: Checkpoint, model: MergedModel) -> MergedModel:
-    """The merge with the fit's tensors, and with an account that says which those are."""
-    changed = {name for name, value in fitted.tensors.items() if value != start.tensors[name]}
-    account = [
-        entry.model_copy(update={"action": "fitted"}) if entry.tensor in changed else entry for entry in model.account
-    ]
-    checkpoint = replace(model.checkpoint, tensors=fitted.tensors)
-    return replace(model, checkpoint=checkpoint, account=account, named=[*model.named, start.tensors])
+def _has_one_stack(teacher: Teacher) -> bool:
+    return len({block.rpartition(".")[0] for block in teacher.model.blocks}) == 1
 
 
 class _ScoreError(RegraftError):
@@ -122,10 +134,10 @@ class _ScoreError(RegraftError):
 
 def _rating(function: ScoreFunction, name: str | None, model: RunningModel) -> float:
     """What the user's function makes of the live model. One with a parameter `tokenizer` is given that too."""
-    extra = {"tokenizer": model.encoder.tokenizer} if "tokenizer" in signature(function).parameters else {}
+    extra = {"tokenizer": model.tokenizer} if "tokenizer" in signature(function).parameters else {}
     try:
         with torch.no_grad():
-            rating = function(model.whole(), **extra)
+            rating = function(model.module, **extra)
     except Exception as error:  # The user's function can raise whatever it likes.
         raise _ScoreError(f"--score {name} failed: {type(error).__name__}: {error}") from error
     try:

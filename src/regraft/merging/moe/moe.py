@@ -11,14 +11,14 @@ from regraft.engine.writer import Plan
 from regraft.formats.jsonfiles import Json
 from regraft.formats.receipt import Entry
 from regraft.merging.card import mixture_card
-from regraft.merging.fit.request import TeacherText
-from regraft.merging.fit.teachers import prepare_teachers
+from regraft.merging.fit.teachers import teachers_for
 from regraft.merging.merger import Merger
 from regraft.merging.moe.assembly import IN_MLP, Mixture, MoeFamily, assemble, choose_family
 from regraft.merging.moe.fitted import fit_mixture
 from regraft.merging.moe.recipe import FITTED, MoeRecipe
-from regraft.merging.moe.results import ExpertFit, ExpertReport, MoeResult
+from regraft.merging.moe.results import ExpertReport, MoeResult
 from regraft.merging.moe.routers import routers_for
+from regraft.merging.recipes.fitting import FitOptions, TeacherText
 from regraft.models.view import ModelView, own_view
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Value
@@ -26,7 +26,7 @@ from regraft.workspace import Workspace
 
 
 def build_mixture(
-    work: Workspace, recipe: MoeRecipe, merger: Merger, texts: Sequence[TeacherText], max_tokens: int
+    work: Workspace, recipe: MoeRecipe, merger: Merger, texts: Sequence[TeacherText], fitting: FitOptions
 ) -> MoeResult:
     """`merger` has opened the models, and its recipe is `recipe.mean`. `texts` is empty unless the gates are fitted."""
     names, base_name = recipe.model_names(merger.recipe), str(merger.parents.base)
@@ -43,23 +43,21 @@ def build_mixture(
     work.warnings += [*_doubts(recipe, names), *_unlike_in_llama_cpp(family, mixture.checkpoint.config)]
 
     shares: list[float | None] = [None] * len(names)
-    fits: Sequence[ExpertFit | None] = [None] * len(names)
-    is_refitted = False
+    routed: Sequence[float | None] = [None] * len(names)
+    report = None
     if not work.dry_run:
         plan.require_space(work.stage)
         shares = [_share_outside_mlps(work, base, expert) for expert in experts]
-        if texts:
-            key = merger.options.model_dump_json(), max_tokens, work.input_files
-            checkpoints = {name: aligned.runnable(name) for name in names}
-            teachers = prepare_teachers(
-                work, dense.checkpoint, texts, checkpoints, max_tokens=max_tokens, probe_tokens=0, key=key
-            )
-            fitted = fit_mixture(work, mixture, teachers, refits=any(shares), key=key)
-            mixture, fits, is_refitted = fitted.mixture, fitted.fits, fitted.has_refitted_attention
-        else:
-            work.warnings += _idle_routers(recipe, names, shares)
-            mixture = mixture.with_parameters(routers_for(work, recipe, mixture, base))
-        plan = _plan(merger, mixture.checkpoint)
+    if texts:
+        parents = {name: aligned.runnable(name) for name in names}
+        teachers = teachers_for(work, dense.checkpoint, texts, parents, fitting)
+        fitted = fit_mixture(work, mixture, teachers, refits=work.dry_run or any(shares))
+        mixture, report, routed = fitted.mixture, fitted.report, fitted.routed
+    elif not work.dry_run:
+        mixture = mixture.with_parameters(routers_for(work, recipe, mixture, base))
+        work.warnings += _idle_routers(recipe, names, shares)
+    plan = _plan(merger, mixture.checkpoint)
+    is_refitted = bool(report and report.steps and report.final.name in ("layers", "full"))
 
     result = MoeResult(
         output=work.target.label,
@@ -67,8 +65,8 @@ def build_mixture(
         architecture=family.class_name,
         base=base_name,
         experts=[
-            ExpertReport(model=name, is_shared=number == len(recipe.routed), outside_mlps=share, fit=fit)
-            for number, (name, share, fit) in enumerate(zip(names, shares, fits, strict=True))
+            ExpertReport(model=name, is_shared=number == len(recipe.routed), outside_mlps=share, routed=chosen)
+            for number, (name, share, chosen) in enumerate(zip(names, shares, routed, strict=True))
         ],
         experts_per_token=recipe.experts_per_token,
         gate_mode=recipe.gate_mode,
@@ -77,8 +75,9 @@ def build_mixture(
         dtype=mixture.dtype,
         size=plan.nbytes,
         shards=plan.shards,
+        fit=report,
     )
-    options = merger.options.model_dump() | {"max_tokens": max_tokens}
+    options = merger.options.model_dump() | {"max_tokens": fitting.max_tokens, "context": fitting.context}
     named = [model.tensors for model in aligned.models.values()]
     return work.publish(plan, _account(merger, mixture), result, options, named)
 

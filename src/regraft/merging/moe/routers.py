@@ -13,7 +13,7 @@ from regraft.errors import RegraftError
 from regraft.merging.moe.assembly import Mixture
 from regraft.merging.moe.recipe import RANDOM_MODES, MoeRecipe
 from regraft.models.running.examples import Example, batched
-from regraft.models.running.model import open_running
+from regraft.models.running.memory import open_running
 from regraft.models.view import ModelView
 from regraft.tensors.derived import Resident, rounded
 from regraft.tensors.reader import Reader
@@ -77,7 +77,7 @@ def _hidden_states(work: Workspace, base: ModelView, sets: _Prompts, *, is_avera
     """Return the mean state that enters each layer, at each prompt's last token or at all, as [layers, sets, width]."""
     examples = [Example({"input_ids": ids}, passage=number) for number, prompts in enumerate(sets) for ids in prompts]
     tokens = sum(example.tokens for example in examples)
-    (model,) = open_running(work.runner, work.classes, [base.checkpoint], tokens=tokens, whole=False)
+    (model,) = open_running(work.runner, work.classes, [base.checkpoint], tokens=tokens)
     states = torch.zeros(len(model.blocks), len(sets), model.widths[0], dtype=torch.float32)
     with model, progress.steps("Running the prompts", len(model.blocks)) as advance:
         stops = model.walk(batched(examples, pads=model.pads), before=model.blocks)
@@ -87,5 +87,4 @@ def _hidden_states(work: Workspace, base: ModelView, sets: _Prompts, *, is_avera
                     state = hidden[: example.tokens].mean(0) if is_averaged else hidden[example.tokens - 1]
                     of_layer[example.passage] += state / len(sets[example.passage])
             advance(1)
-    work.warnings += model.warnings
     return states

@@ -15,9 +15,9 @@ from regraft.formats.jsonfiles import Json, validated
 from regraft.formats.local_paths import short_name
 from regraft.formats.receipt import RECEIPT, Receipt, parse_receipt, read_receipt
 from regraft.formats.whereabouts import Whereabouts, recall
-from regraft.merging.fit.request import FitOptions
 from regraft.merging.methods.registry import Method, find_method, methods
 from regraft.merging.recipes.document import dump_documents, parse_documents, read_yaml_text
+from regraft.merging.recipes.fitting import FitOptions
 from regraft.options import DEFAULT_SHARD_SIZE, RECIPE_SUFFIXES, PathLike, parse_size, parse_weights
 from regraft.results import Record
 from regraft.tensors.value import File

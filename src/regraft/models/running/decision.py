@@ -20,12 +20,13 @@ from regraft.checkpoint.decision import (
 )
 from regraft.data.questions import TYPES, AskedQuestion
 from regraft.engine import progress
+from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
 from regraft.models.configs import NoClass, or_no_class, quietly
 from regraft.models.running.examples import Example, batched_by_length
-from regraft.models.running.streaming import reading_job
+from regraft.tensors.loading import load
 from regraft.tensors.value import Value
 
 _FORWARD = ("input_ids", "attention_mask", "marker_pos", "marker_mask", "qtype", "position_ids", "option_ids")
@@ -135,7 +136,7 @@ def load_decision(runner: Runner, checkpoint: Checkpoint) -> DecisionModel:
     if None in (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id):
         raise RegraftError(f"The tokenizer of {label} lacks a CLS, SEP or MASK token, which a decision model needs.")
     refuse_if(_misfits(model.state_dict(), tensors), f"{label} is not the model that its config describes")
-    jobs = [reading_job(value, torch.float32) for value in tensors.values()]
+    jobs = [Job(load, (value, torch.float32), 0) for value in tensors.values()]
     model.float().load_state_dict(dict(zip(tensors, runner.run("Loading", jobs, here=True), strict=True)))
     return DecisionModel(laya, config, model.to(runner.device).eval().requires_grad_(False), tokenizer)
 

@@ -13,7 +13,7 @@ from regraft.engine import progress
 from regraft.errors import RegraftError
 from regraft.models.configs import quietly
 from regraft.models.running.examples import Example
-from regraft.models.running.generation import PLAIN_DECODING, until_stop, warn_if_streamed
+from regraft.models.running.generation import PLAIN_DECODING, until_stop
 from regraft.models.running.model import RunningModel
 
 _REQUESTS = {"images": "Describe this image.", "audio": "Describe this recording."}
@@ -58,7 +58,6 @@ def generate_answers(model: RunningModel, examples: Sequence[Example]) -> list[l
         for alike in (list(alike) for _, alike in groupby(sorted(examples, key=shapes), key=shapes))
         for first in range(0, len(alike), _GENERATED_TOGETHER)
     ]
-    warn_if_streamed(model, len(groups) * _LONGEST_ANSWER)
     longest = min(_LONGEST_ANSWER, (model.text_field("max_target_positions") or 2 * _LONGEST_ANSWER) // 2)
     answers = {}
     with progress.steps("Generating text", len(groups)) as advance:

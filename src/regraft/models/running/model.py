@@ -1,11 +1,11 @@
-"""A checkpoint as a model that runs: whole where it fits in memory, and otherwise block by block.
-
-Both ways give the same figures. A typical use:
+"""A checkpoint as a model that runs: whole, or block by block. Both ways give the same figures.
 
     a, b = open_running(work.runner, work.classes, [reference, other], tokens=8000)
-    batches = a.batches(sample_text(a, file, least=32, most=8000, seed=0).passages)
+    batches = a.batches(passages)
     for first, second in zip(a.predict(batches), b.predict(batches)): ...
     for stop in a.walk(batches, before=a.linear_layers): ...
+
+What that takes of the memory is counted in `memory`.
 """
 
 import inspect
@@ -21,41 +21,28 @@ import transformers
 from greenlet import getcurrent
 from torch import Tensor, nn
 
-from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.sidefiles import SideFiles
-from regraft.data.text import Passage
+from regraft.data.conversations import Passage
 from regraft.engine import progress
+from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.models import configs
+from regraft.models import configs, roles
 from regraft.models.classes import Classes, task_type
-from regraft.models.modules import Layer
-from regraft.models.running.examples import (
-    BATCH_TOKENS,
-    LONGEST_WINDOW,
-    WAVE_TOKENS,
-    Batch,
-    Example,
-    ModelKind,
-    TextEncoder,
-    batched,
-    waves,
-)
+from regraft.models.running import products
+from regraft.models.running.encoder import TextEncoder
+from regraft.models.running.examples import BATCH_TOKENS, DEFAULT_CONTEXT, Batch, Example, ModelKind, batched, waves
 from regraft.models.running.pooling import pooled, read_pooling
-from regraft.models.running.streaming import StreamedModule, reading_job
+from regraft.models.running.streaming import StreamedModule, Watch
 from regraft.models.running.taps import Place, Tap
-from regraft.models.running.walk import Prediction, Walk, walk
+from regraft.models.running.walk import Overflow, Prediction, Walk, walk
 from regraft.models.view import ModelView, view_of
+from regraft.tensors.loading import load
 from regraft.tensors.value import Value
 
-PREFILL_TOKENS = 3072
-"""The most tokens in the prompts that are answered together."""
-_CACHE_BYTES = 512_000_000
-_MODELLING_CODE = 100_000_000  # What transformers imports to run a model, and its tokenizer.
-_STATE_COPIES = 3  # A paused pass holds its embeddings, its hidden states, and a block's output.
-_LOGIT_COPIES = 3
+NARROWEST_FOR_BF16 = 256
 _NO_LIMIT = 10**9  # A tokenizer that knows no limit gives a huge one.
 
 
@@ -63,26 +50,40 @@ class RunningModel:
     """`open_running` makes them. Names of modules and parameters are those in memory, as in `ModelView`."""
 
     def __init__(
-        self, runner: Runner, classes: Classes, checkpoint: Checkpoint, lent: Sequence[SideFiles], dtype: str
+        self,
+        runner: Runner,
+        classes: Classes,
+        checkpoint: Checkpoint,
+        lent: Sequence[SideFiles] = (),
+        *,
+        context: int = DEFAULT_CONTEXT,
+        dtype: str = "float32",
     ) -> None:
+        """No weight is read until `start`. `context` is the most tokens that it is given in one sequence."""
         self.runner, self.classes, self.label, self.device = runner, classes, checkpoint.label, runner.device
+        self.context = context
         self.pooling = read_pooling(checkpoint)
         self.architecture = classes.own(checkpoint)
         self.kind: ModelKind = model_kind(classes, checkpoint)
         self.view = self._view_of(checkpoint)
         self.files = [checkpoint.files, *lent]
         """Its own side files, and then those that may lend it a tokenizer or a processor."""
-        self.tokens = BATCH_TOKENS
-        """How many tokens memory was set aside for."""
-        self.working_bytes = 0
-        """What its passes and its caller need beyond what is set aside for it."""
-        self.warnings: list[str] = []
-        self._weights = StreamedModule(runner, self.architecture, self.view.tensors, dtype)
-        self._module, self.config = self._weights.module, self._weights.module.config
+        self.weights = StreamedModule(runner, self.architecture, self.view.tensors, dtype)
+        self.module, self.config = self.weights.module, self.weights.module.config
+        self.closing = ExitStack()
+        self.closing.callback(self.weights.close)
         self._pooling_tensors: dict[str, Tensor] = {}
-        self._kept = self._kept_weights = self._kept_for_whole = 0
-        if self._module.can_generate():
-            self._module.generation_config = _generation_config(self._module, checkpoint)
+        if self.module.can_generate():
+            self.module.generation_config = _generation_config(self.module, checkpoint)
+
+    def start(self) -> Self:
+        """Read the weights that belong to no block."""
+        self.weights.hold(whole=False)
+        self._read_pooling()
+        return self
+
+    def close(self) -> None:
+        self.closing.close()
 
     def __enter__(self) -> Self:
         return self
@@ -93,7 +94,7 @@ class RunningModel:
     # What the model is.
 
     @property
-    def writes(self) -> bool:
+    def can_generate(self) -> bool:
         return self.kind in ("causal", "encoder-decoder")
 
     @property
@@ -103,36 +104,42 @@ class RunningModel:
 
     @property
     def blocks(self) -> list[str]:
-        return self._weights.blocks
+        return self.weights.blocks
 
     @property
     def head(self) -> str | None:
         return self.architecture.head
 
     def block_of(self, name: str) -> str | None:
-        return self._weights.block_of(name)
+        return self.weights.block_of(name)
 
     @cached_property
     def linear_layers(self) -> list[str]:
         """Every `nn.Linear` and `Conv1D` that only multiplies, the head among them."""
-        modules = self.architecture.modules.items()
-        return [name for name, module in modules if module.layer in (Layer.LINEAR, Layer.CONV1D) and module.standard]
+        return [name for name, module in self.architecture.modules.items() if module.is_linear]
 
     @cached_property
-    def fused_experts(self) -> list[str]:
-        """The modules that hold a stack of experts, and take the states and each token's chosen experts."""
-        return [name for name, module in self._module.named_modules() if hasattr(module, "_apply_gate")]
+    def widths(self) -> tuple[int, int]:
+        """The width of the hidden states, and that of the widest activation inside a block."""
+        shapes = [shape[-2:] for name, shape in self.architecture.shapes.items() if self.block_of(name) and shape[1:]]
+        widest = max(map(max, shapes), default=1)
+        return self.text_field("hidden_size") or max(map(min, shapes), default=widest), widest
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of logits in a prediction of a token."""
+        return 0 if self.kind == "embedding" else self.architecture.shapes.get(f"{self.head}.weight", (0,))[0]
 
     @cached_property
     def pads(self) -> bool:
         """Whether examples of unequal length can share a batch without changing one another's results."""
         # What a separate expert is given cannot be traced back to tokens, so padding could not be taken out of it.
-        has_separate_experts = any(re.search(r"\.experts\.(expert_)?\d+$", name) for name in self.architecture.modules)
+        has_separate_experts = any(map(roles.expert_of, self.architecture.modules))
         finds_last_token = self.kind != "classifier" or self.text_field("pad_token_id") is not None
         return self.takes("attention_mask") and finds_last_token and not has_separate_experts
 
     def takes(self, argument: str) -> bool:
-        return argument in inspect.signature(self._module.forward).parameters
+        return argument in inspect.signature(self.module.forward).parameters
 
     def text_field(self, name: str) -> Any:
         """A size or an id from the text model's config, or None."""
@@ -141,7 +148,7 @@ class RunningModel:
 
     @property
     def stop_ids(self) -> list[int]:
-        stops = getattr(getattr(self._module, "generation_config", None), "eos_token_id", None)
+        stops = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
         return [] if stops is None else list(stops) if isinstance(stops, list) else [stops]
 
     # From passages to batches.
@@ -164,15 +171,15 @@ class RunningModel:
     def longest_input(self) -> int | None:
         """The most tokens that it reads, if it or its tokenizer says."""
         limits = [self.tokenizer.model_max_length, self.text_field("max_position_embeddings")]
-        table = getattr(getattr(self._module.base_model, "embeddings", None), "position_embeddings", None)
+        table = getattr(getattr(self.module.base_model, "embeddings", None), "position_embeddings", None)
         if isinstance(table, nn.Embedding) and table.padding_idx is not None:
             limits.append(table.num_embeddings - table.padding_idx - 1)  # RoBERTa counts from after its padding.
         return min((limit for limit in limits if isinstance(limit, int) and 0 < limit < _NO_LIMIT), default=None)
 
     @cached_property
     def encoder(self) -> TextEncoder:
-        limits = [self.longest_input, LONGEST_WINDOW, self.pooling and self.pooling.longest]
-        generation = getattr(self._module, "generation_config", None)
+        limits = [self.longest_input, self.context, self.pooling and self.pooling.longest]
+        generation = getattr(self.module, "generation_config", None)
         stops = [*self.stop_ids, self.tokenizer.eos_token_id]
         starts = (getattr(source, "decoder_start_token_id", None) for source in (generation, self.config))
         return TextEncoder(
@@ -211,8 +218,8 @@ class RunningModel:
     def predict(self, batches: Sequence[Batch], title: str | None = None) -> Iterator[Prediction]:
         """One prediction for each batch, in order. Only one batch's logits exist at a time."""
         with progress.steps(title, len(batches) * max(len(self.blocks), 1)) as advance:
-            for wave in ([batch] for batch in batches) if self.is_whole else waves(batches):
-                yield from Walk(walk(self._weights, self.forward, wave, (), (), advance)).predictions()
+            for wave in ([batch] for batch in batches) if self.weights.is_whole else waves(batches):
+                yield from Walk(walk(self.weights, self.forward, wave, (), (), advance)).predictions()
 
     def walk(
         self,
@@ -221,13 +228,14 @@ class RunningModel:
         before: Collection[str] = (),
         after: Collection[str] = (),
         advance: progress.Advance = lambda _: None,
+        overflow: Overflow | None = None,
     ) -> Walk:
         """Take all the batches through the model together, and stop before and after these modules.
 
         Zip several models' walks to advance them side by side. A weight that is replaced at a stop before its module
         is used at once. `advance` is called `len(batches) * len(blocks)` times, for `progress.steps`.
         """
-        return Walk(walk(self._weights, self.forward, batches, set(before), set(after), advance))
+        return Walk(walk(self.weights, self.forward, batches, set(before), set(after), advance, overflow))
 
     def forward(self, batch: Batch) -> Prediction:
         """One plain forward pass, with gradients if they are enabled. A streamed model is read again for each."""
@@ -237,21 +245,21 @@ class RunningModel:
             rows = self._embeddings(inputs, scored)
             return Prediction(batch, rows.float(), torch.arange(len(rows)), is_embedding=True)
         with ExitStack() as undo:
-            if self._weights.head and scored is not None:
+            if self.weights.head and scored is not None:
                 hook = partial(_only_scored, getcurrent(), scored)
-                undo.enter_context(self._module.get_submodule(self._weights.head).register_forward_pre_hook(hook))
-            output = self._module(**inputs)
+                undo.enter_context(self.module.get_submodule(self.weights.head).register_forward_pre_hook(hook))
+            output = self.module(**inputs)
         return Prediction(batch, *self._logits(batch, output))
 
     def tap(self, place: Place) -> Tap:
         """From now on the model runs only as far as this place, and jobs on several threads can share it."""
-        return Tap(self._weights, place, self._inputs, self.label)
+        return Tap(self.weights, place, self._inputs, self.label)
 
     def generate(self, **arguments: Any) -> Tensor:
         """transformers' own `generate`. `generation.answer` is the way to answer passages."""
         with configs.quietly(), torch.no_grad():
-            output = self._module.generate(**arguments)
-        self._weights.leave()
+            output = self.module.generate(**arguments)
+        self.weights.leave()
         sequences: Tensor = output if isinstance(output, Tensor) else output["sequences"]
         return sequences
 
@@ -261,128 +269,51 @@ class RunningModel:
         with ExitStack() as undo:
             for name, term in terms.items():
                 hook = partial(lambda term, _, arguments, output: term(arguments[0], output), term)
-                undo.enter_context(self._module.get_submodule(name).register_forward_hook(hook))
+                undo.enter_context(self.module.get_submodule(name).register_forward_hook(hook))
             yield
+
+    @contextmanager
+    def watched(self, watch: Watch) -> Iterator[None]:
+        before, self.weights.watch = self.weights.watch, watch
+        try:
+            yield
+        finally:
+            self.weights.watch = before
+
+    @property
+    def fast_dtype(self) -> torch.dtype:
+        is_faster = self.widths[0] >= NARROWEST_FOR_BF16 and products.multiplies_bf16(self.device)
+        return torch.bfloat16 if is_faster else torch.float32
+
+    @contextmanager
+    def fast(self, wanted: bool = True) -> Iterator[None]:
+        """For a while, its matrices are multiplied in bf16 if that is faster. Not for figures that a user reads."""
+        before = self.weights.product_dtype
+        self.weights.product_dtype = self.fast_dtype if wanted else self.weights.dtype
+        try:
+            yield
+        finally:
+            self.weights.product_dtype = before
 
     # Its weights.
 
     def weight(self, name: str) -> Tensor:
-        """A parameter as the model computes with it. The caller must not change it."""
-        return self._weights.weight(name)
+        """A parameter, in its stored type if it is a large matrix. The caller must not change it."""
+        return self.weights.weight(name)
 
     def replace(self, values: Mapping[str, Value]) -> None:
         """Give parameters other values, for good. `tensors.derived.spill` makes a value of a tensor."""
-        self._weights.replace(values)
+        self.weights.replace(values)
 
-    def load(self, checkpoint: Checkpoint) -> None:
+    def load(self, checkpoint: Checkpoint, changes: Mapping[str, Value] | None = None) -> None:
         """Become another checkpoint of the same shapes and config. Only the values that differ are read."""
         self.view = self._view_of(checkpoint)
-        self.replace(self.view.tensors)
+        self.replace({**self.view.tensors, **(changes or {})})
         self._read_pooling()
-
-    def whole(self, beside: int = 0) -> Any:
-        """The transformers model itself, with all its weights. It is refused unless `beside` more bytes fit too."""
-        if not self.hold(beside):
-            need = (0 if self.is_whole else self._further_bytes) + self.working_bytes + beside
-            self.runner.require_memory(f"Holding {self.label} whole", need, here=True)
-        return self._module
-
-    # Its memory.
-
-    @property
-    def is_whole(self) -> bool:
-        return self._weights.is_whole
-
-    def hold(self, beside: int = 0) -> bool:
-        """Read all the weights, if they fit with this many bytes beside them. Returns whether that is so."""
-        further = 0 if self.is_whole else self._further_bytes
-        if not self.runner.has_memory(further + self.working_bytes + beside):
-            return False
-        self.runner.budget.keep(further)
-        self._kept_for_whole += further
-        self._weights.hold(whole=True)
-        return True
-
-    def enough_to_hold(self, beside: int = 0) -> int:
-        """The `--memory` under which `hold` would succeed."""
-        return self.runner.budget.enough_for(
-            (0 if self.is_whole else self._further_bytes) + self.working_bytes + beside
-        )
-
-    def stream(self) -> None:
-        """Let go of all the weights that can be read block by block."""
-        self._weights.hold(whole=False)
-        self.runner.budget.release(self._kept_for_whole)
-        self._kept_for_whole = 0
-
-    def close(self) -> None:
-        """Give back all the memory that was set aside for it."""
-        self._weights.close()
-        self.runner.budget.release(self._kept + self._kept_for_whole)
-        self._kept = self._kept_for_whole = 0
-
-    @cached_property
-    def widths(self) -> tuple[int, int]:
-        """The width of the hidden states, and that of the widest activation inside a block."""
-        shapes = [shape[-2:] for name, shape in self.architecture.shapes.items() if self.block_of(name) and shape[1:]]
-        widest = max(map(max, shapes), default=1)
-        return self.text_field("hidden_size") or max(map(min, shapes), default=widest), widest
-
-    def state_bytes(self, tokens: int, *, inside_blocks: bool = False) -> int:
-        """What a walk holds for this many tokens at a stop."""
-        width, widest = self.widths
-        return 4 * tokens * (_STATE_COPIES * width + (2 * widest + 2 * width if inside_blocks else 0))
-
-    def gradient_bytes(self, tokens: int = BATCH_TOKENS) -> int:
-        """What a backward pass keeps: every matrix's inputs and outputs, and some copies of the logits."""
-        shapes = [shape for name, shape in self.architecture.shapes.items() if self.block_of(name) and shape[1:]]
-        return 4 * tokens * (sum(sum(shape[-2:]) for shape in shapes) + _LOGIT_COPIES * self._vocabulary)
-
-    @cached_property
-    def cache_tokens(self) -> int:
-        """The most tokens whose keys and values generation keeps at one time."""
-        most = max(_CACHE_BYTES, self._weights.block_bytes) // self._cache_bytes_per_token
-        return max(min(most, 2 * self.tokens), LONGEST_WINDOW)
-
-    @property
-    def whole_bytes(self) -> int:
-        return self._weights.whole_bytes
-
-    def _set_aside(self, *, inside_blocks: bool) -> int:
-        """What the model holds at a stop. Between blocks that is none of their weights."""
-        tokens = self.tokens if inside_blocks else min(self.tokens, WAVE_TOKENS)
-        self._kept_weights = self._weights.resident_bytes + (self._weights.block_bytes if inside_blocks else 0)
-        self._kept = self._kept_weights + self.state_bytes(tokens, inside_blocks=inside_blocks)
-        return self._kept
-
-    def _pass_bytes(self, *, generates: bool) -> int:
-        """What it takes beyond that while it computes. The logits only come once the last block has gone."""
-        width, widest = self.widths
-        per_token = 4 * (3 * widest + 6 * width)
-        activations = BATCH_TOKENS * per_token
-        if generates and self.writes:
-            prompts = min(self.cache_tokens // 2, PREFILL_TOKENS)
-            activations = max(activations, self.cache_tokens * self._cache_bytes_per_token + prompts * per_token)
-        block = self._weights.resident_bytes + self._weights.block_bytes - self._kept_weights
-        return max(block + activations, logit_bytes(self._vocabulary))
-
-    @property
-    def _further_bytes(self) -> int:
-        return self._weights.whole_bytes - self._kept_weights
-
-    @property
-    def _vocabulary(self) -> int:
-        return 0 if self.kind == "embedding" else self.architecture.shapes.get(f"{self.head}.weight", (0,))[0]
-
-    @property
-    def _cache_bytes_per_token(self) -> int:
-        heads, size = self.text_field("num_attention_heads") or 1, self.text_field("head_dim")
-        keys = self.text_field("num_key_value_heads") or heads
-        return int(2 * 4 * max(len(self.blocks), 1) * keys * (size or self.widths[0] // heads))
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         inputs: dict[str, Any] = batch.inputs(self.text_field("pad_token_id") or 0, self.device)
-        return inputs | {"use_cache": False} if self.writes else inputs
+        return inputs | {"use_cache": False} if self.can_generate else inputs
 
     def _view_of(self, checkpoint: Checkpoint) -> ModelView:
         view = view_of(self.runner, checkpoint, self.architecture)
@@ -396,12 +327,12 @@ class RunningModel:
 
     def _read_pooling(self) -> None:
         names = self.pooling.tensors if self.pooling else ()
-        jobs = [reading_job(self.view.checkpoint.tensors[name], torch.float32) for name in names]
+        jobs = [Job(load, (self.view.checkpoint.tensors[name], torch.float32), 0) for name in names]
         tensors = self.runner.run(None, jobs, here=True)
         self._pooling_tensors = {name: tensor.to(self.device) for name, tensor in zip(names, tensors, strict=True)}
 
     def _embeddings(self, inputs: dict[str, Tensor], scored: Tensor | None) -> Tensor:
-        module = self._module
+        module = self.module
         if self.pooling and scored is not None:
             trunk = module.get_encoder() if self.config.is_encoder_decoder else module.base_model
             return self.pooling.embed(trunk(**inputs)[0].float(), scored, self._pooling_tensors)
@@ -442,65 +373,6 @@ class RunningModel:
         if logits.shape[:2] == (1, len(owners)):
             return logits[0], owners
         return logits[:, -scored.shape[1] :][scored.to(logits.device)], owners
-
-
-def open_running(
-    runner: Runner,
-    classes: Classes,
-    checkpoints: Sequence[Checkpoint],
-    *,
-    tokens: int,
-    inside_blocks: bool = False,
-    generates: bool = False,
-    beside: int | Callable[[list[RunningModel]], int] = 0,
-    whole: bool = True,
-    lent: Sequence[SideFiles] = (),
-    dtype: str = "float32",
-) -> list[RunningModel]:
-    """Models that run side by side. This refuses if they cannot even stream, and holds them whole if they all fit.
-
-    Args:
-        tokens: How many each model is given at one time.
-        inside_blocks: Whether walks will stop inside blocks, where the activations are wider.
-        generates: Whether one of them will generate.
-        beside: The bytes that the caller needs meanwhile, which may depend on the models.
-        whole: False streams them even if they fit. A single pass is as fast that way, and `hold` can follow.
-        lent: Files with a tokenizer for a model that has none. The models lend to one another too.
-    """
-    files = [*(checkpoint.files for checkpoint in checkpoints), *lent]
-    models = [RunningModel(runner, classes, checkpoint, files, dtype) for checkpoint in checkpoints]
-    for model in models:
-        model.tokens = max(tokens, BATCH_TOKENS)
-    kept = sum(model._set_aside(inside_blocks=inside_blocks) for model in models)
-    need = max(model._pass_bytes(generates=generates) for model in models)
-    need += beside(models) if callable(beside) else beside
-    models[0]._kept += _MODELLING_CODE
-    kept += _MODELLING_CODE
-    labels = " and ".join(model.label for model in models) if len(models) < 3 else wording.count(len(models), "model")
-    runner.require_memory(f"Running {labels}", kept + need, here=True)
-    runner.budget.keep(kept)
-    all_fit = whole and runner.has_memory(need + sum(model._further_bytes for model in models))
-    for model in models:
-        model.working_bytes = need
-        # The model that generates gains by far the most from being whole.
-        is_wanted = all_fit or (whole and generates and model is models[0])
-        if not (is_wanted and model.hold()):
-            model.stream()
-        model._read_pooling()
-    return models
-
-
-def streaming_bytes(
-    runner: Runner, classes: Classes, checkpoint: Checkpoint, *, tokens: int, generates: bool = False
-) -> int:
-    """The least memory in which `open_running` would run this model alone. No weight is read."""
-    model = RunningModel(runner, classes, checkpoint, (), "float32")
-    model.tokens = max(tokens, BATCH_TOKENS)
-    return _MODELLING_CODE + model._set_aside(inside_blocks=False) + model._pass_bytes(generates=generates)
-
-
-def logit_bytes(vocabulary: int) -> int:
-    return 4 * _LOGIT_COPIES * BATCH_TOKENS * vocabulary
 
 
 def _only_scored(caller: object, scored: Tensor, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Tensor] | None:

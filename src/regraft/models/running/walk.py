@@ -5,11 +5,12 @@ the caller asked to look, until every other batch is there too. So it works for 
 once for all the batches.
 """
 
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from regraft.engine import progress
 from regraft.models.configs import quietly
 from regraft.models.running.examples import Batch
+from regraft.models.running.parking import Parking, can_park
 from regraft.models.running.streaming import StreamedModule
 
 _Output = TypeVar("_Output")
@@ -42,20 +44,22 @@ class Call(NamedTuple):
     batch: Batch
     arguments: list[Tensor]
     output: Tensor | None
+    parking: Parking | None
 
-    def inputs(self, argument: int = 0) -> Tensor:
-        """A row for each real token."""
-        return self.batch.unpadded(self.arguments[argument])[0]
+    def inputs(self, argument: int = 0, chosen: Tensor | None = None) -> Tensor:
+        """A row for each real token, or for those of them that have these indexes."""
+        return self._rows(self.arguments[argument], chosen)
 
     def outputs(self) -> Tensor:
         """A row for each real token. Only a stop after the module has them."""
         assert self.output is not None, "the module has not run yet"
-        return self.batch.unpadded(self.output)[0]
+        return self._rows(self.output)
 
-    def passages(self) -> Tensor:
-        """The passage of each row of the inputs."""
-        numbers = torch.tensor([example.passage for example in self.batch.examples])
-        return numbers[self.batch.unpadded(self.arguments[0])[1]]
+    def _rows(self, activations: Tensor, chosen: Tensor | None = None) -> Tensor:
+        rows = self.batch.unpadded(activations, chosen)
+        if self.parking:
+            self.parking.evict()
+        return rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +71,13 @@ class Stop:
     is_after: bool
     calls: list[Call]
     """In the order of the batches. One that never reaches the module, as happens with an expert, is left out."""
-    repeats_inputs: bool
-    """Whether the previous stop had the very same inputs, as `k_proj` has those of `q_proj`."""
+
+
+class Overflow(NamedTuple):
+    """Where the passes of a walk wait that are beyond the tokens for which there is memory."""
+
+    folder: Path
+    tokens: int
 
 
 class Walk:
@@ -94,6 +103,31 @@ class _Pause(NamedTuple):
     call: Call
 
 
+class _Pass(greenlet):
+    """One batch's forward pass. It pauses at these modules, each with whether that is after the call."""
+
+    def __init__(self, run: Callable[[], Any], batch: Batch, places: Collection[tuple[str, bool]]) -> None:
+        super().__init__(run)
+        self.batch, self.places = batch, places
+        self.parking: Parking | None = None
+        self.state: Any = None
+        """Where it is paused, or at the end what it gave."""
+
+    def resume(self) -> None:
+        self.state = None
+        with self.parking or nullcontext():
+            self.state = self.switch()
+        if self.parking and not self.dead:
+            self.parking.park()
+
+
+def _pause(name: str, is_after: bool, _: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+    if isinstance(current := getcurrent(), _Pass) and (name, is_after) in current.places and current.parent is not None:
+        arguments, outputs = tensors_in([*args, *kwargs.values()]), tensors_in(output)
+        call = Call(current.batch, arguments, outputs[0] if outputs else None, current.parking)
+        current.parent.switch(_Pause(name, is_after, call))
+
+
 def walk(
     weights: StreamedModule,
     forward: Callable[[Batch], _Output],
@@ -101,71 +135,59 @@ def walk(
     before: Collection[str],
     after: Collection[str],
     advance: progress.Advance,
+    overflow: Overflow | None = None,
 ) -> Iterator[Stop | _Output | None]:
     """The stops, then None, then what `forward` gives. `advance` is told of each batch that enters a block."""
-    passes = {greenlet(partial(forward, batch)): batch for batch in batches}
-    states: dict[greenlet, Any] = {}
     modules = dict(weights.module.named_modules(remove_duplicate=False))
     order = {name: index for index, name in enumerate(modules)}
     blocks, head = set(weights.blocks), weights.head
+    places = {(name, False) for name in (*before, *blocks, head) if name} | {(name, True) for name in after}
+    # Hooks stay for good. An abandoned walk ends whenever it is collected, which may be in the middle of another's.
+    for name, is_after in places - weights.pauses:
+        if is_after:
+            modules[name].register_forward_hook(partial(_pause, name, True), with_kwargs=True)
+        else:
+            modules[name].register_forward_pre_hook(partial(_pause, name, False), prepend=True, with_kwargs=True)
+    weights.pauses |= places
+    passes = [_Pass(partial(forward, batch), batch, places) for batch in batches]
+    for one, tokens in zip(passes, accumulate(batch.tokens for batch in batches), strict=True):
+        if overflow and tokens > overflow.tokens and can_park(weights.runner.device):
+            one.parking = Parking(overflow.folder)
 
-    def pause(name: str, is_after: bool, _: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
-        current = getcurrent()
-        if current in passes and current.parent is not None:
-            call = Call(passes[current], tensors_in([*args, *kwargs.values()]), next(iter(tensors_in(output)), None))
-            current.parent.switch(_Pause(name, is_after, call))
-
-    def resume(chosen: Sequence[greenlet]) -> None:
+    def resume(chosen: Sequence[_Pass]) -> None:
         with torch.no_grad(), quietly():
             for one in chosen:
-                enters_block = one in states and states[one].name in blocks and not states[one].is_after
-                states.pop(one, None)
-                states[one] = one.switch()
+                enters_block = one.state is not None and one.state.name in blocks and not one.state.is_after
+                one.resume()
                 if enters_block:
                     advance(1)
 
-    def rank(state: _Pause) -> tuple[bool, int, bool]:
+    def rank(one: _Pass) -> tuple[bool, int, bool]:
         """Batches part only where some skip a module, so the one that the model lists first goes first."""
-        inside = len(list(modules[state.name].modules())) - 1 if state.is_after else 0
-        return state.name == head, order[state.name] + inside, state.is_after
+        name, is_after, _ = one.state
+        return name == head, order[name] + (len(list(modules[name].modules())) - 1 if is_after else 0), is_after
 
-    with ExitStack() as undo:
-        for name in {*before, *blocks, *filter(None, [head])}:
-            hook = partial(pause, name, False)
-            undo.enter_context(modules[name].register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
-        for name in after:
-            undo.enter_context(modules[name].register_forward_hook(partial(pause, name, True), with_kwargs=True))
-        undo.callback(weights.leave)
-        for one in passes:
-            undo.callback(one.throw)
-
-        resume(list(passes))
-        previous: list[weakref.ref[Tensor]] = []
+    try:
+        resume(passes)
         while waiting := [one for one in passes if not one.dead]:
-            name, is_after, _ = min((states[one] for one in waiting), key=rank)
-            del _
-            chosen = [one for one in waiting if states[one][:2] == (name, is_after)]
+            name, is_after = min(waiting, key=rank).state[:2]
+            chosen = [one for one in waiting if one.state[:2] == (name, is_after)]
             weights.leave(name)
             if is_after or name in before:
-                stop = _stop_at(name, modules[name], is_after, [states[one].call for one in chosen], previous)
-                yield stop
+                yield (stop := Stop(name, modules[name], is_after, [one.state.call for one in chosen]))
                 stop.calls.clear()
             if name == head and (is_after or head not in after):
                 break
             resume(chosen)
+        weights.leave()
         yield None
         for one in passes:
             while not one.dead:
                 resume([one])
-            yield states.pop(one)
-
-
-def _stop_at(name: str, module: nn.Module, is_after: bool, calls: list[Call], previous: list[Any]) -> Stop:
-    """`previous` refers weakly to the last stop's inputs, and is brought up to date."""
-    inputs = [call.arguments[0] for call in calls if call.arguments]
-    repeats = len(inputs) == len(previous) > 0 and all(old() is new for old, new in zip(previous, inputs, strict=True))
-    previous[:] = map(weakref.ref, inputs)
-    return Stop(name, module, is_after, calls, repeats)
+            yield vars(one).pop("state")
+    finally:
+        for one in passes:
+            one.throw()
 
 
 def tensors_in(result: Any) -> list[Tensor]:

@@ -7,15 +7,15 @@ from itertools import pairwise
 
 from regraft import wording
 from regraft.calibration.results import CalibrateResult, Fitted, SoupResult
-from regraft.checks.results import CompareResult, Comparison, DiffResult, Estimate, TensorChange
-from regraft.checks.skills import FitReport, SkillScore
+from regraft.checks.results import CompareResult, ComparisonRow, DiffResult, TensorChange
+from regraft.fitting.results import FitReport, TextScore
 from regraft.lora.results import ExtractResult, ModuleFit, RewriteResult
 from regraft.merging.results import MergeResult
-from regraft.results import Result
+from regraft.results import Estimate, Result
 from regraft.sae.results import BankResult, FeatureWindows, ScanResult, ShowResult
 from regraft.tensors.names import layers_of
+from regraft.views.fits import step_name, text_names
 from regraft.views.pages.charts import Axis, Highlights, Picture, Series, heatmap, plot
-from regraft.views.skills import STEP_NAMES, skill_names
 from regraft.vocab.results import AuditResult, TransplantResult
 
 _MOST_CURVES, _MOST_STRIPS = 200, 40
@@ -73,9 +73,10 @@ def _compare(result: CompareResult) -> Iterator[Picture]:
             for row in result.rows
         ],
     )
-    if len(result.rows) <= 1:
-        yield from _bits_per_byte({"A": result.bits_per_byte_a, "B": result.bits_per_byte_b}, f"A is {result.a}. ")
-        yield from _worst(result)
+    if len(result.rows) == 1:
+        (row,) = result.rows
+        yield from _bits_per_byte({"A": row.bits_per_byte_a, "B": row.bits_per_byte_b}, f"A is {result.a}. ")
+        yield from _worst(row)
 
 
 @pictures_of.register
@@ -172,9 +173,9 @@ def _features(result: ShowResult) -> Iterator[Picture]:
 
 def _skills(fit: FitReport) -> Iterator[Picture]:
     steps = [step for step in fit.steps if step.kept]
-    x, names = Axis("", names=[STEP_NAMES[step.name] for step in steps]), skill_names(fit)
+    x, names = Axis("", names=[step_name(step) for step in steps]), text_names(fit)
 
-    def curves(measure: Callable[[SkillScore], float | None]) -> Iterator[Series]:
+    def curves(measure: Callable[[TextScore], float | None]) -> Iterator[Series]:
         for name, *scores in zip(names, *(step.scores for step in steps), strict=True):
             values = enumerate(map(measure, scores))
             yield Series(name, [(at, value) for at, value in values if value is not None], "joined")
@@ -242,7 +243,7 @@ def _bits_per_byte(estimates: Mapping[str, Estimate | None], about: str = "") ->
     )
 
 
-def _worst(comparison: Comparison) -> Iterator[Picture]:
+def _worst(comparison: ComparisonRow) -> Iterator[Picture]:
     worst = comparison.worst
     figures = (1 - one.cosine if one.cosine is not None else one.kl or one.extra_bits_per_byte or 0 for one in worst)
     lines = [(f"{size:.3g}", [(one.text, 0.0)]) for size, one in zip(figures, worst, strict=True) if size > 0]

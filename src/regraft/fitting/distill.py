@@ -1,0 +1,168 @@
+"""Distillation: gradient steps on whatever a form lays open, towards what the teachers predicted."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from regraft.engine import progress
+from regraft.fitting.cost import Cost, Forecast
+from regraft.fitting.fit import Step, Student
+from regraft.fitting.forms import RANK, Continuous, Form, Trainable
+from regraft.fitting.kl import cosines
+from regraft.fitting.teachers import Target, Teacher
+from regraft.models.configs import quietly
+from regraft.models.running.examples import Batch, tokens_in
+from regraft.models.running.memory import Footprint, held
+from regraft.models.running.model import RunningModel
+from regraft.tensors.value import Value
+from regraft.workspace import Workspace
+
+_PIECE_TOKENS = 128
+_FEWEST_STEPS, _MOST_EPOCHS, _ENOUGH_TOKENS = 16, 2, 12_000
+_WARM_UP_STEPS = 4
+_USUAL_DIVERGENCE = 0.09
+_MOST_KEPT_ACTIVATIONS = 600_000_000
+_COPIES = 4  # A trained tensor, its gradient, and Adam's two averages.
+
+_Piece = tuple[Sequence[Target], float]
+"""Some examples of one text, and how much their mean loss counts."""
+
+
+class Distillation(Step):
+    name, title = "full", "distilling"
+    needs_targets = True
+
+    def __init__(self, most_epochs: int = _MOST_EPOCHS) -> None:
+        self.most_epochs = most_epochs
+
+    def cost(self, forecast: Forecast) -> Cost:
+        model, footprint = forecast.model, Footprint(forecast.model)
+        tokens, longest = self._budget(forecast.fitting_tokens), max(one.amount.longest for one in forecast.teachers)
+        sides = sum(
+            sum(model.architecture.shapes[f"{name}.weight"]) for name in model.linear_layers if name != model.head
+        )
+        memory = model.weights.block_bytes + footprint.backward(max(longest, _PIECE_TOKENS), recomputes=True)
+        seconds = forecast.passes(3.5 * tokens, fast=True, reads=2)
+        return Cost(seconds, memory + 4 * _COPIES * RANK * sides, forecast.model_bytes, footprint.further_weights)
+
+    def run(self, student: Student) -> Form:
+        return student.form.with_parts(student.remembered("parts", partial(self._trained, student)))
+
+    def _trained(self, student: Student) -> dict[str, Value]:
+        form, model, work = student.form, student.model, student.work
+        assert isinstance(form, Continuous)
+        if not (trainable := form.trainable(model, work.seed, work.scratch)).rates:
+            return {}
+        with progress.hidden():
+            steps = self._steps(student.fitted_to, work.seed, pads=model.pads)
+        model.replace(trainable.frozen)
+        longest = max(len(targets) * targets[0].example.tokens for step in steps for targets, _ in step)
+        # What is left to gain sets the pace, as the noise of large steps would undo a close fit.
+        pace = min(math.sqrt(student.divergence / _USUAL_DIVERGENCE), 3)
+        with with_gradients(work, model, longest), model.fast(student.tolerates_bf16):
+            is_sound = train(model, trainable, steps, pace)
+        return trainable.parts() if is_sound else {}
+
+    def _budget(self, tokens: int) -> int:
+        """Much text is seen once, and little text more often."""
+        return max(tokens, min(self.most_epochs * tokens, _ENOUGH_TOKENS))
+
+    def _steps(self, teachers: Sequence[Teacher], seed: int, *, pads: bool) -> list[tuple[_Piece, ...]]:
+        """Each step has a piece of every text."""
+        texts = [list(_pieces(teacher.targets(), pads=pads)) for teacher in teachers]
+        totals = [tokens_in(teacher.split.fitting) for teacher in teachers]
+        step_tokens = sum(total / len(pieces) for total, pieces in zip(totals, texts, strict=True))
+        count, rng = max(round(self._budget(sum(totals)) / step_tokens), _FEWEST_STEPS), random.Random(seed)
+        endless = (_endless(pieces, teacher.importance, rng) for pieces, teacher in zip(texts, teachers, strict=True))
+        return list(islice(zip(*endless, strict=True), count))
+
+
+@contextmanager
+def with_gradients(work: Workspace, model: RunningModel, tokens: int) -> Iterator[None]:
+    """For backward passes of up to this many tokens. They give the same gradients however much memory there is.
+
+    If the model or its activations do not fit, each block keeps only its input, and runs again on the way back.
+    """
+    least, most = (Footprint(model).backward(tokens, recomputes=recomputes) for recomputes in (True, False))
+    with held(model, least, work.scratch) as is_whole, torch.enable_grad(), quietly():
+        model.weights.recomputes = not (is_whole and most <= _MOST_KEPT_ACTIVATIONS and work.runner.has_memory(most))
+        try:
+            yield
+        finally:
+            model.weights.recomputes = False
+            model.weights.leave()
+
+
+def train(model: RunningModel, trainable: Trainable, steps: Sequence[Sequence[_Piece]], pace: float) -> bool:
+    """Adam, at a rate that falls to zero over the steps. Returns whether all stayed finite."""
+    tensors = [tensor.requires_grad_() for tensor, _ in trainable.rates]
+    optimizer = torch.optim.Adam([{"params": [tensor]} for tensor in tensors], betas=(0.8, 0.99), fused=True)
+    terms = {module: partial(_corrected, *pair) for module, pair in trainable.factors.items()}
+    model.weights.pin(trainable.vectors)
+    try:
+        with model.hooked(terms), progress.steps("Distilling", len(steps)) as advance:
+            for done, pieces in enumerate(steps):
+                for targets, weight in pieces:
+                    predicted = model.forward(Batch(tuple(target.example for target in targets))).rows
+                    if predicted.requires_grad:
+                        (weight * loss(predicted, targets)).backward()
+                # Every step gets an equal say, however badly its passages are predicted.
+                if not nn.utils.clip_grad_norm_(tensors, max_norm=1e-2).isfinite():
+                    return False
+                for group, (_, rate) in zip(optimizer.param_groups, trainable.rates, strict=True):
+                    group["lr"] = pace * rate * min((done + 1) / _WARM_UP_STEPS, 1 - done / len(steps))
+                optimizer.step()
+                optimizer.zero_grad()
+                advance(1)
+    finally:
+        model.weights.pin({})
+        for tensor in tensors:
+            tensor.requires_grad_(False)
+    return True
+
+
+def loss(predicted: Tensor, targets: Sequence[Target]) -> Tensor:
+    """The mean KL divergence over the teacher's likeliest tokens and the rest as one, or the mean of 1 − cosine."""
+    values, kept = zip(*(target.read() for target in targets), strict=True)
+    if kept[0] is None:
+        return (1 - cosines(torch.cat(values).to(predicted.device), predicted)).mean()
+    # The outcomes of question answering are positions, of which the teacher's batches may have had more or fewer.
+    width = max(part.shape[1] for part in values)
+    wanted = torch.cat([functional.pad(part, (0, width - part.shape[1]), value=-100) for part in values]).clamp(
+        min=-100
+    )
+    tokens = torch.cat([functional.pad(part, (0, width - part.shape[1])) for part in kept])
+    wanted, tokens = wanted.to(predicted.device), tokens.to(predicted.device).clamp(max=predicted.shape[1] - 1)
+    given = predicted.log_softmax(-1).gather(1, tokens).clamp(min=-100)
+    losses = (wanted.exp() * (wanted - given)).sum(-1)
+    if width < predicted.shape[1]:
+        wanted_rest, given_rest = ((1 - side.exp().sum(-1)).clamp(min=1e-6) for side in (wanted, given))
+        losses = losses + wanted_rest * (wanted_rest / given_rest).log()
+    return losses.mean()
+
+
+def _pieces(targets: Sequence[Target], *, pads: bool) -> Iterator[Sequence[Target]]:
+    waiting = sorted(targets, key=lambda target: -target.example.tokens)
+    while waiting:
+        count = max(round(_PIECE_TOKENS / waiting[0].example.tokens), 1) if pads else 1
+        yield waiting[:count]
+        del waiting[:count]
+
+
+def _endless(pieces: Sequence[Sequence[Target]], importance: float, rng: random.Random) -> Iterator[_Piece]:
+    """Each piece is weighted so that all of a text's predictions count alike."""
+    usual = sum(target.rows for piece in pieces for target in piece) / len(pieces)
+    while True:
+        for piece in rng.sample(pieces, len(pieces)):
+            yield piece, importance * sum(target.rows for target in piece) / usual
+
+
+def _corrected(a: Tensor, b: Tensor, inputs: Tensor, output: Tensor) -> Tensor:
+    return torch.addmm(output.flatten(0, -2), inputs.flatten(0, -2) @ a.T, b.T).view_as(output)

@@ -1,0 +1,253 @@
+"""`fit`: runs steps towards teachers. It gives the cost beforehand, journals the work, and keeps a step only if it
+does better on the held-out text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Generic, TypeVar, cast
+
+from regraft.engine import progress
+from regraft.engine.memory import return_freed_memory
+from regraft.fitting.cost import Cost, Forecast, Stages
+from regraft.fitting.forms import Form
+from regraft.fitting.kl import SavedPrediction, scores_on
+from regraft.fitting.results import FitCost, FitReport, FitStep, FitText, TextScore
+from regraft.fitting.teachers import Teacher
+from regraft.fitting.verdicts import losses, with_verdicts
+from regraft.models.running.examples import DEFAULT_CONTEXT, tokens_in
+from regraft.models.running.memory import MODELLING_CODE, Footprint
+from regraft.models.running.model import RunningModel
+from regraft.workspace import Workspace
+
+_Form = TypeVar("_Form", bound=Form)
+_T = TypeVar("_T")
+Rating = Callable[[RunningModel], float]
+_NEGLIGIBLE = 1e-7
+_LEAST_FOR_BF16 = 0.003
+"""Rounding to bf16 moves predictions by about a tenth of this KL, so a student that is closer is fitted in fp32."""
+
+
+class Step(ABC):
+    name: str
+    """Its row in the result."""
+    title: str
+    """What it does, as in "refitting the layers"."""
+    needs_targets = False
+    """Whether it reads the teachers' `targets`, which an earlier step may then save on its way."""
+
+    @abstractmethod
+    def cost(self, forecast: Forecast) -> Cost: ...
+
+    @abstractmethod
+    def run(self, student: "Student") -> Form:
+        """A form that may be better than the student's. It may leave the student's model with any weights."""
+
+
+@dataclass(frozen=True)
+class Fitted(Generic[_Form]):
+    form: _Form
+    report: FitReport
+
+
+class Student:
+    """What a step works with: the best form so far, a model that runs it, and the teachers."""
+
+    def __init__(self, work: Workspace, start: Form, teachers: Sequence[Teacher], rating: Rating | None) -> None:
+        self.work, self.form, self.teachers, self.rating = work, start, teachers, rating
+        lent = [teacher.model.files[0] for teacher in teachers]
+        context = max((teacher.model.context for teacher in teachers), default=DEFAULT_CONTEXT)
+        self.model = RunningModel(work.runner, work.classes, start.view.checkpoint, lent, context=context)
+        self.steps: list[FitStep] = []
+        self.trials = 0
+        self.needs_targets = False
+        """Whether a step that is still to come does."""
+        self._key: Hashable = tuple(teacher.key for teacher in teachers)
+
+    @property
+    def fitted_to(self) -> list[Teacher]:
+        return [teacher for teacher in self.teachers if teacher.importance]
+
+    @property
+    def divergence(self) -> float:
+        """The held-out divergence of the best form so far."""
+        return self._best.divergence or 0
+
+    @property
+    def tolerates_bf16(self) -> bool:
+        return self.divergence >= _LEAST_FOR_BF16
+
+    def remembered(self, name: Hashable, compute: Callable[[], _T]) -> _T:
+        """Through the journal, so that `--resume` does not compute it again. `name` tells it apart within a step."""
+        return self.work.remembered((self._key, name), compute)
+
+    def become(self, form: Form) -> None:
+        if form.view.checkpoint is not self.model.view.checkpoint:
+            self.model.load(form.view.checkpoint, form.weights)
+        self.model.replace(form.weights)
+
+    def trial(self, name: Hashable, candidate: Callable[[], Form], tokens: int) -> float:
+        """For a search: a candidate's loss on about this much of each validation text."""
+
+        def loss() -> float:
+            with progress.hidden():
+                self.become(candidate())
+                if self.rating:
+                    return -self.rating(self.model)
+                probes = [teacher.probe(tokens) for teacher in self.fitted_to]
+                with self.model.fast(self.tolerates_bf16):
+                    return _mean(self.fitted_to, [one.mean_divergence for one in scores_on(self.model, probes)])
+
+        self.trials += 1
+        return self.remembered(("trial", name), loss)
+
+    def take(self, step: Step, later: Sequence[Step]) -> None:
+        self._key, self.needs_targets = (self._key, step.name), any(one.needs_targets for one in later)
+        self.become(self.form)
+        proposed = step.run(self)
+        return_freed_memory()
+        self.judge(step.name, proposed)
+
+    def judge(self, name: str, form: Form) -> None:
+        def measure() -> FitStep:
+            self.become(form)
+            self.model.weights.write_out(self.work.scratch, only_head=True)  # Each batch reads it.
+            scores = scores_of(self.model, self.teachers)
+            divergence = _mean(self.teachers, [score.divergence for score in scores]) if scores else None
+            rating = self.rating(self.model) if self.rating else None
+            return FitStep(name=name, scores=scores, divergence=divergence, score=rating)
+
+        is_same = self.steps and form.weights == self.form.weights
+        step = self._best.model_copy(update={"name": name}) if is_same else self.remembered("judged", measure)
+        self.steps.append(step.model_copy(update={"kept": not self.steps or _loss(step) < _loss(self._best)}))
+        if self.steps[-1].kept:
+            self.form = form
+
+    @property
+    def is_done(self) -> bool:
+        return self._best.divergence is not None and self.divergence < _NEGLIGIBLE and not self.rating
+
+    @property
+    def _best(self) -> FitStep:
+        return [step for step in self.steps if step.kept][-1]
+
+
+def fit(
+    work: Workspace,
+    start: _Form,
+    teachers: Sequence[Teacher],
+    steps: Sequence[Step],
+    *,
+    rating: Rating | None = None,
+    keeps_skills: bool = False,
+) -> Fitted[_Form]:
+    """The best that `start` becomes. In a dry run only the cost is worked out.
+
+    Args:
+        rating: A function of the live model whose rise decides on each step, in place of the held-out text.
+        keeps_skills: Each teacher has a skill of its own, and the result says which of them were kept.
+    """
+    student = Student(work, start, teachers, rating)
+    with _started(student, steps, keeps_skills) as stages:
+        if work.dry_run:
+            return Fitted(start, FitReport(cost=stages.total))
+        with progress.in_stages([(title, cost.seconds) for title, cost in stages.each]) as next_stage:
+            for teacher in teachers:
+                with next_stage():
+                    assert teacher.held_out
+            with next_stage():
+                student.judge("plain", start)
+                across = [_scores_of_teacher(student, one) for one in teachers] if keeps_skills else []
+            for number, step in enumerate(steps):
+                with next_stage():
+                    if not student.is_done:
+                        student.take(step, steps[number + 1 :])
+    report = FitReport(
+        measure="cosine" if student.model.kind == "embedding" else "kl",
+        texts=list(map(_text_of, teachers)),
+        steps=student.steps,
+        trials=student.trials,
+        changed=len(student.form.parts),
+    )
+    if keeps_skills:
+        report = with_verdicts(report, teachers, across)
+        work.warnings += losses(report)
+    return Fitted(cast(_Form, student.form), report)
+
+
+def cost_of(work: Workspace, start: Form, teachers: Sequence[Teacher], steps: Sequence[Step]) -> FitCost:
+    """For an operation whose start is itself costly: refuse now what would not fit, and say what it will take."""
+    with _started(Student(work, start, teachers, None), steps, keeps_skills=False) as stages:
+        return stages.total
+
+
+def scores_of(model: RunningModel, teachers: Sequence[Teacher]) -> list[TextScore]:
+    """On each teacher's held-out text, in fp32."""
+    references: list[Sequence[SavedPrediction]] = [teacher.held_out for teacher in teachers]
+    with model.fast(False):
+        return [teacher.summary(one) for teacher, one in zip(teachers, scores_on(model, references), strict=True)]
+
+
+@contextmanager
+def _started(student: Student, steps: Sequence[Step], keeps_skills: bool) -> Iterator[Stages]:
+    """Refuse a fit that the memory is too small for, and otherwise start its models and say what it will take."""
+    runner, forecast = student.work.runner, Forecast(student.form, student.model, student.teachers)
+    models = [student.model, *forecast.models]
+    kept = MODELLING_CODE + sum(model.weights.resident_bytes for model in models)
+    if student.rating:
+        student.model.weights.expand()
+        kept += Footprint(student.model).further_weights
+    need = max(cost.memory for _, cost in _stages(replace(forecast, is_timed=False), steps, keeps_skills))
+    runner.require_memory("The fit", kept + need, here=True)
+    with ExitStack() as undo:
+        runner.budget.keep(kept)
+        undo.callback(runner.budget.release, kept)
+        for model in models:
+            undo.callback(model.start().weights.close)
+        if student.rating and not student.work.dry_run:
+            student.model.weights.hold(whole=True)
+        stages = Stages([step.title for step in steps], _stages(forecast, steps, keeps_skills), runner.budget)
+        progress.display.get().announce(stages.in_words)
+        yield stages
+
+
+def _stages(forecast: Forecast, steps: Sequence[Step], keeps_skills: bool) -> list[tuple[str, Cost]]:
+    judging, teachers = forecast.judging(), forecast.teachers
+    stages = [
+        (f"Running {one.model.label} on {one.text.label if one.text else 'its own text'}", forecast.preparing(one))
+        for one in teachers
+    ]
+    stages.append(("Measuring the start", judging.after((len(teachers) - 1) * judging.seconds * keeps_skills)))
+    for number, step in enumerate(steps, 1):
+        stages.append((f"Step {number} of {len(steps)}: {step.title}", step.cost(forecast).after(judging.seconds)))
+    return stages
+
+
+def _scores_of_teacher(student: Student, teacher: Teacher) -> list[TextScore]:
+    """How each teacher does on the others' texts shows how much there is to lose."""
+    others = [other for other in student.teachers if other is not teacher]
+    scores = iter(student.remembered(("teacher", teacher.key), partial(scores_of, teacher.model, others)))
+    return [teacher.own_score if other is teacher else next(scores) for other in student.teachers]
+
+
+def _text_of(teacher: Teacher) -> FitText:
+    parts = teacher.split.training, teacher.split.validation, teacher.split.held_out
+    return FitText(
+        teacher=teacher.model.label,
+        source=teacher.source,
+        is_base=teacher.is_base,
+        importance=teacher.importance,
+        passages=sum(part[-1].passage + 1 for part in parts),
+        held_out=teacher.held_out_passages,
+        tokens=sum(map(tokens_in, parts)),
+    )
+
+
+def _mean(teachers: Sequence[Teacher], divergences: Sequence[float]) -> float:
+    total = sum(teacher.importance * one for teacher, one in zip(teachers, divergences, strict=True))
+    return total / sum(teacher.importance for teacher in teachers)
+
+
+def _loss(step: FitStep) -> float:
+    return step.divergence or 0 if step.score is None else -step.score
