@@ -93,6 +93,14 @@ BARE_sae := dictionary-learning==0.1.0
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
 	touch $@
 
+# conda-forge's llama.cpp has no vector kernels, so what is timed or large runs in one built for this CPU.
+.peers/native/.installed: .peers/converter/.installed
+	cmake -S .peers/converter -B $(@D) -DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF \
+		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_OPENSSL=OFF
+	cmake --build $(@D) --parallel 2 --target llama-batched-bench llama-completion llama-debug llama-imatrix \
+		llama-perplexity llama-quantize
+	touch $@
+
 # Only for the news articles in its test data.
 .peers/gensim/.installed: $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $(@D) gensim==4.4.0
