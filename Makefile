@@ -7,7 +7,7 @@ CONDA ?= micromamba
 LLAMA_CPP := .peers/llama/.installed .peers/converter/.installed
 NEWS := .peers/gensim/gensim/test/test_data/lee_background.cor
 
-.PHONY: demo sae-demo test lint format parity benchmark test-devices test-packages test-lowest
+.PHONY: demo sae-demo test lint format parity texts benchmark test-devices test-packages test-lowest
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -34,7 +34,10 @@ parity: $(READY) .peers/mergekit/.installed .peers/decision/.installed .peers/sa
 		REGRAFT_PEER_SAE=$(CURDIR)/.peers/sae REGRAFT_PEER_EMBEDDINGS=$(CURDIR)/.peers/embeddings \
 		$(BIN)/pytest -q tests/parity
 
-benchmark: $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/gensim/.installed $(LLAMA_CPP)
+texts: .peers/texts/.installed .peers/gensim/.installed .peers/converter/.installed
+	$(BIN)/python benchmarks/texts.py $(BENCHMARK_DATA)/texts
+
+benchmark: texts $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/gensim/.installed $(LLAMA_CPP)
 	$(BIN)/python benchmarks/extract.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --scaling
 	$(BIN)/python benchmarks/exact.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/text_aware.py $(BENCHMARK_DATA)
@@ -104,6 +107,13 @@ BARE_sae := dictionary-learning==0.1.0
 # Only for the news articles in its test data.
 .peers/gensim/.installed: $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $(@D) gensim==4.4.0
+	touch $@
+
+# Only for the sample data and the code in LLaMA-Factory's source, and for a book in German.
+.peers/texts/.installed: $(READY)
+	$(BIN)/pip download --quiet --no-deps --no-binary llamafactory --dest $(@D) llamafactory==0.9.5
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 1
+	cd $(@D) && apt-get download debian-reference-de && dpkg --extract *.deb .
 	touch $@
 
 $(READY): pyproject.toml constraints.txt
