@@ -20,6 +20,7 @@ GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
+GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 MODELS = {
     "llama": ("LlamaForCausalLM", {"attention_bias": True, "mlp_bias": True}),
     "llama3": ("LlamaForCausalLM", {"rope_parameters": LLAMA3 | SHORTER, "tie_word_embeddings": True}),
@@ -36,6 +37,8 @@ MODELS = {
         | {"original_max_position_embeddings": 1024},
     ),
     "gpt2": ("GPT2LMHeadModel", {"n_ctx": 256}),
+    "granite": ("GraniteForCausalLM", GRANITE),
+    "granite-moe": ("GraniteMoeForCausalLM", GRANITE | tiny.EXPERTS),
 }
 # These have no declared mapping.
 OTHERS = {

@@ -66,7 +66,26 @@ _GEMMA_DEFAULTS |= {"query_pre_attn_scalar": 256, "sliding_window": 4096}
 _GEMMA_FIXED = {"hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": False}
 _GPT2_LAYER = {"attn_norm": "ln_1", "attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj"}
 _GPT2_LAYER |= {"ffn_norm": "ln_2", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"}
+_GRANITE_SCALES = {"attention.scale": "attention_multiplier", "embedding_scale": "embedding_multiplier"}
+_GRANITE_SCALES |= {"residual_scale": "residual_multiplier", "logit_scale": "logits_scaling"}
+_GRANITE_EXPERTS = {"ffn_gate_inp": "block_sparse_moe.router.layer", "ffn_down_exps": "block_sparse_moe.output_linear"}
+_GRANITE_EXPERTS |= dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), "block_sparse_moe.input_linear")
 FAMILIES = {
+    "granite": replace(
+        _LLAMA,
+        architecture="granite",
+        class_name="GraniteForCausalLM",
+        defaults=dict.fromkeys(_GRANITE_SCALES.values(), 1.0),
+        bias_flags={"attention_bias": _ATTENTION, "mlp_bias": _MLP},
+    ),
+    "granitemoe": replace(
+        _LLAMA,
+        architecture="granitemoe",
+        class_name="GraniteMoeForCausalLM",
+        layer=_NORMS | _ATTENTION | _GRANITE_EXPERTS,
+        defaults=dict.fromkeys(_GRANITE_SCALES.values(), 1.0) | {"num_local_experts": 8, "num_experts_per_tok": 2},
+        bias_flags={"attention_bias": _ATTENTION},
+    ),
     "llama": replace(_LLAMA, bias_flags={"attention_bias": _ATTENTION, "mlp_bias": _MLP}),
     "mistral": replace(
         _LLAMA, class_name="MistralForCausalLM", defaults={"num_key_value_heads": 8, "sliding_window": 4096}
@@ -173,6 +192,10 @@ class Hyperparameters(Record):
     attn_logit_softcapping: PositiveFloat | None = None
     final_logit_softcapping: PositiveFloat | None = None
     rope_local_base_freq: PositiveFloat | None = None
+    attention_multiplier: PositiveFloat | None = None
+    embedding_multiplier: PositiveFloat | None = None
+    residual_multiplier: PositiveFloat | None = None
+    logits_scaling: PositiveFloat | None = None
     rope: Rope
 
     @property
@@ -199,6 +222,7 @@ KEYS = {
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
     "rope.freq_base_swa": "rope_local_base_freq",
+    **_GRANITE_SCALES,
 }
 """Each key under the architecture's name, and the field of a config that it stands for."""
 _ROPE_KEYS = {
@@ -353,6 +377,8 @@ def routes_of(
             continue
         if kind == "ffn_gate_inp" and (renamed := module.replace("block_sparse_moe", "mlp")) + ".weight" in stored:
             module = renamed
+        if kind == "ffn_gate_inp" and module.removesuffix(".layer") + ".weight" in stored:
+            module = module.removesuffix(".layer")
         is_transposed = family.is_transposed and kind in family.layer and len(shape) == 2
         function = family.norms if kind.endswith("_norm") else Function.NONE
         sources = {f"{module}.weight": shape[::-1] if is_transposed else shape}
@@ -530,7 +556,10 @@ def _shapes(family: Family, sizes: Hyperparameters) -> dict[str, Shape]:
 def _experts_route(kind: str, module: str, shape: Shape, stored: Container[str]) -> Route:
     experts, rows, columns = shape
     fused = module.partition("*")[0].replace("block_sparse_moe", "mlp") + _FUSED_EXPERTS[kind]
-    if fused not in stored:
+    if "*" not in module:
+        fused = f"{module.rpartition('.')[0]}.experts.{_FUSED_EXPERTS[kind]}"
+        fused = fused if fused in stored else f"{module}.weight"
+    elif fused not in stored:
         return Route({f"{module.replace('*', str(index))}.weight": (rows, columns) for index in range(experts)}, shape)
     if kind == "ffn_down_exps":
         return Route({fused: shape}, shape)
