@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.engine.jit import kernel
+from regraft.jit import kernel
 
 _HIGH_HALF = np.uint32(16)
 _EXPONENT_BITS = np.uint32(0x7F80_0000)

@@ -10,7 +10,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from regraft.engine.jit import kernel
+from regraft.jit import kernel
 from regraft.tensors.arrays import Singles
 
 _LANES = 128

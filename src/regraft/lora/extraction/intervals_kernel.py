@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.engine.jit import kernel
+from regraft.jit import kernel
 
 _Singles = NDArray[np.float32]
 

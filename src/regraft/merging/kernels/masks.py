@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.engine.jit import kernel
 from regraft.engine.job import seed_for
+from regraft.jit import kernel
 
 u32 = np.uint32
 

@@ -8,7 +8,7 @@ each.
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.engine.jit import kernel
+from regraft.jit import kernel
 from regraft.merging.kernels.floats import CHUNK, Integers, Singles, narrow, widen
 from regraft.merging.kernels.masks import uniform
 from regraft.merging.kernels.top_k import COARSE, count_scores

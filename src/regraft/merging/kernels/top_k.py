@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.engine.jit import kernel
+from regraft.jit import kernel
 
 Scores = NDArray[np.float32]
 _Histogram = tuple[NDArray[np.int32], NDArray[np.int32]]

@@ -8,7 +8,7 @@ from numba.core import types
 from numba.extending import intrinsic, overload
 from numpy.typing import NDArray
 
-from regraft.engine.jit import kernel
+from regraft.jit import kernel
 from regraft.tensors.arrays import Singles
 
 _SIGNATURE = "void(f4[:,:,::1], {0}[:,:,:,::1], {0}[:,:,:,::1], i8[::1], i8[::1], f4, f4, i8, f4[::1], f4[:,:,::1])"
