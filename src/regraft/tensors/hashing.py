@@ -63,6 +63,12 @@ def is_finite(data: Bytes, dtype: str) -> bool:
     return int(data.view(f"i{width}").max()) < mask and int(data.view(f"u{width}").max()) < sign | mask
 
 
+def is_lone_infinity(data: Bytes, dtype: str) -> bool:
+    """Whether these bytes are one infinite number, which is how some models store "no limit" for a clipping bound."""
+    magnitude = int.from_bytes(data.tobytes(), "little") & ~(1 << (8 * data.size - 1))
+    return data.size == _WIDTHS.get(dtype) and magnitude == _EXPONENT_MASKS[dtype]
+
+
 def narrowest(data: Bytes, dtype: str) -> tuple[str, Bytes]:
     """The values in the first of bfloat16, float16 and float32 that holds them all exactly."""
     if dtype in _WIDTHS:

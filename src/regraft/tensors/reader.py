@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from blake3 import blake3
 
 from regraft.errors import RegraftError
-from regraft.tensors.hashing import BlockHash, hash_block, is_finite
-from regraft.tensors.value import Bytes, Ref, Stored, Value, as_tensor
+from regraft.tensors.hashing import BlockHash, hash_block, is_finite, is_lone_infinity
+from regraft.tensors.value import Bytes, Ref, Stored, Value
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -119,7 +119,6 @@ class Reader:
 
 
 def refuse_non_finite(value: Stored) -> None:
-    # A lone infinity is how some models store "no limit" for a clipping bound.
-    if value.spec.numel == 1 and not as_tensor(value.read_bytes(range(1)), value).isnan():
+    if value.spec.numel == 1 and is_lone_infinity(value.read_bytes(range(1)), value.spec.dtype):
         return
     raise RegraftError(f"{value.name} in {value.file.label} holds NaN or infinite values, so the file is damaged.")
