@@ -5,35 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 from torch.nn import functional
 
-from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.sentence_modules import POOLING_FLAGS, SentenceModules
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json
-from regraft.results import Record
 from regraft.tensors.names import split_component
 
 _Tensors = Mapping[str, Tensor]
-# The older configs have a flag for each mode. They are concatenated in this order.
-_FLAGS = {
-    "cls": "cls_token",
-    "max": "max_tokens",
-    "mean": "mean_tokens",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean": "weightedmean_tokens",
-    "lasttoken": "lasttoken",
-}
-
-
-class _ListedModule(Record):
-    type: str
-    path: str
-
-
-_MODULES = TypeAdapter(list[_ListedModule])
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,21 +56,18 @@ def pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:
 
 def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     """None for a folder that lists no pooling module."""
-    modules = _listed_modules(checkpoint)
-    kinds = [kind for kind, _ in modules]
-    if "Pooling" not in kinds:
+    listed = SentenceModules.of(checkpoint)
+    if not (modes := listed.pooling_modes):
         return None
+    kinds = [module.kind for module in listed.modules]
     position = kinds.index("Pooling")
     unknown = {*kinds[:position]} - {"Transformer"} | {*kinds[position + 1 :]} - {*_STEPS, "Dropout"}
-    config = checkpoint.json(f"{modules[position][1]}/config.json")
-    named = config.get("pooling_mode") or [mode for mode, flag in _FLAGS.items() if config.get(f"pooling_mode_{flag}")]
-    modes = (named,) if isinstance(named, str) else tuple(named) or ("mean",)
-    if unknown := unknown | {*modes} - {*_FLAGS}:
+    if unknown := unknown | {*modes} - {*POOLING_FLAGS}:
         raise RegraftError(f"{checkpoint.label} cannot be run: regraft does not know its {min(unknown)} module.")
 
     steps = []
     used: list[str] = []
-    for kind, folder in modules[position + 1 :]:
+    for kind, folder, config in listed.modules[position + 1 :]:
         names = {
             inside: name
             for name, (component, inside) in ((name, split_component(name)) for name in checkpoint.tensors)
@@ -98,30 +76,18 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
         if _WEIGHT_OF.get(kind) not in (None, *names):
             raise RegraftError(f"{checkpoint.label} cannot be run: the weights of its module {folder} are missing.")
         if kind in _STEPS:
-            steps.append(partial(_STEPS[kind], checkpoint.json(f"{folder}/config.json"), names))
+            steps.append(partial(_STEPS[kind], config, names))
             used += names.values()
-    general, text = map(checkpoint.json, ("config_sentence_transformers.json", "sentence_bert_config.json"))
     return Pooling(
         modes,
         tuple(steps),
         tuple(used),
-        prompts={name: prompt for name, prompt in (general.get("prompts") or {}).items() if prompt},
-        default_prompt=general.get("default_prompt_name") or "",
-        includes_prompt=config.get("include_prompt", True),
-        lowers_case=bool(text.get("do_lower_case")),
-        longest=text.get("max_seq_length"),
+        prompts=listed.prompts,
+        default_prompt=listed.default_prompt,
+        includes_prompt=listed.pools_prompt,
+        lowers_case=listed.lowers_case,
+        longest=listed.longest,
     )
-
-
-def _listed_modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
-    """Each module's class and folder."""
-    if sidefiles.MODULES not in checkpoint.files:
-        return []
-    try:
-        listed = _MODULES.validate_json(sidefiles.read_bytes(checkpoint.files[sidefiles.MODULES]))
-    except ValidationError:
-        raise RegraftError(f"{sidefiles.MODULES} in {checkpoint.label} is not a list of modules.") from None
-    return [(module.type.rpartition(".")[2], module.path) for module in listed]
 
 
 def _dense(config: Json, names: Mapping[str, str], tensors: _Tensors, embeddings: Tensor) -> Tensor:
