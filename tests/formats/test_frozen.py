@@ -14,7 +14,7 @@ import regraft
 from regraft.tensors.hashing import is_finite, narrowest
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import as_bytes
-from regraft.views.fits import _divergence
+from regraft.views.fits import divergence_in_words
 from support import FROZEN, tiny
 
 V1 = FROZEN / "v1"
@@ -147,6 +147,6 @@ def test_the_page_of_an_earlier_fit_keeps_its_figure(command, place, tmp_path):
     folder = FROZEN / "v2" / "fits" / command
     regraft.report(folder, tmp_path / "page.html")
     assert (
-        f">{_divergence(place(tiny.read_json(folder / 'regraft.json')['result']))}<"
+        f">{divergence_in_words(place(tiny.read_json(folder / 'regraft.json')['result']))}<"
         in (tmp_path / "page.html").read_text()
     )

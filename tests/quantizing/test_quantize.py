@@ -148,14 +148,16 @@ def test_the_receipt_has_the_error_of_the_values_as_saved(tmp_path, out):
 @pytest.mark.parametrize("with_text", [False, True])
 def test_the_bytes_do_not_depend_on_the_workers(model, text, tmp_path, with_text):
     for workers in (1, 3):
-        regraft.quantize(model, tmp_path / str(workers), to="Q4_0", workers=workers, text=text if with_text else None)
+        fitting = {"text": text, "max_tokens": 1000} if with_text else {}
+        regraft.quantize(model, tmp_path / str(workers), to="Q4_0", workers=workers, **fitting)
     assert (tmp_path / "1/model.gguf").read_bytes() == (tmp_path / "3/model.gguf").read_bytes()
 
 
 def test_a_dry_run_gives_the_size(model, out):
     planned = regraft.quantize(model, out, to="Q5_K_M", text="self", dry_run=True)
     assert not out.exists()
-    assert planned.size == regraft.quantize(model, out, to="Q5_K_M").size
+    assert planned.files[0].size == regraft.quantize(model, out, to="Q5_K_M").files[0].size
+    assert regraft.quantize(model, out, to="Q5_K_M", dry_run=True, overwrite=True).size == regraft.verify(out).size
 
 
 @pytest.mark.parametrize(
@@ -192,7 +194,7 @@ class TestText:
             matrix.data *= torch.logspace(-1, 0.3, matrix.shape[-2])[:, None]  # Trained layers' inputs are uneven too.
         folder, divergences = ggufs.save(original, tmp_path / "model"), []
         ids = torch.tensor(vocabs.byte_level()(" " + " ".join(vocabs.OLD_WORDS * 8)).input_ids).view(12, -1)
-        for options in ({}, {"text": text}):
+        for options in ({}, {"text": text, "no_self": True}):
             result = regraft.quantize(folder, tmp_path / "out", to="Q4_0", overwrite=True, **options)
             regraft.merge([tmp_path / "out"], tmp_path / "back", method="passthrough", overwrite=True)
             divergences.append(divergence(original, tiny.load(tmp_path / "back"), ids))
@@ -202,7 +204,7 @@ class TestText:
 
     def test_a_fit_that_does_worse_is_not_kept(self, model, text, tmp_path, out, monkeypatch):
         monkeypatch.setattr(rounding, "gptq_quantize", lambda weights, *more: gptq_quantize(0.7 * weights, *more))
-        result = regraft.quantize(model, out, to="Q5_0", text=text)
+        result = regraft.quantize(model, out, to="Q5_0", text=text, no_self=True)
         assert [step.kept for step in result.fit.steps] == [True, False]
         assert result.tensors == regraft.quantize(model, tmp_path / "plain", to="Q5_0").tensors
         assert (out / "model.gguf").read_bytes() == (tmp_path / "plain/model.gguf").read_bytes()
@@ -219,9 +221,9 @@ class TestBudget:
         original = ggufs.build("llama3")
         original.model.layers[0].mlp.down_proj.weight.data *= 1e-3
         folder = ggufs.save(original, tmp_path / "model")
-        fixed = regraft.quantize(folder, tmp_path / "fixed", to="Q5_0", text=text)
-        result = regraft.quantize(folder, out, budget=fixed.size, text=text)
-        assert 0.97 * fixed.size < result.size <= fixed.size
+        fixed = regraft.quantize(folder, tmp_path / "fixed", to="Q5_0", text=text, no_self=True)
+        result = regraft.quantize(folder, out, budget=fixed.files[0].size, text=text, no_self=True)
+        assert 0.97 * fixed.files[0].size < result.files[0].size <= fixed.files[0].size
         assert result.fit.final.divergence < fixed.fit.final.divergence
         sizes = {tensor.name: tensor.size for tensor in result.tensors}
         assert sizes["blk.0.ffn_down.weight"] < sizes["blk.1.ffn_down.weight"]
@@ -229,7 +231,7 @@ class TestBudget:
     def test_types_that_do_worse_give_way_to_the_plain_mix_of_that_size(self, model, text, tmp_path, out, monkeypatch):
         fixed = regraft.quantize(model, tmp_path / "fixed", to="Q8_0")
         monkeypatch.setattr("regraft.quantizing.allocation.allocate", lambda options, _: dict.fromkeys(options, 0))
-        result = regraft.quantize(model, out, budget=fixed.size + 2000, text=text)
+        result = regraft.quantize(model, out, budget=fixed.files[0].size + 2000, text=text, no_self=True)
         assert [tensor.type for tensor in result.tensors] == [tensor.type for tensor in fixed.tensors]
 
     def test_the_allocation_is_the_best_one(self):
@@ -331,7 +333,7 @@ class TestCompressedTensors:
     def test_transformers_loads_it_and_gives_the_kl_of_the_receipt(self, name, to, tmp_path, out, monkeypatch):
         original, splits = ggufs.build(name), watch_splits(monkeypatch)
         text = tiny.write_rows(tmp_path / "text.jsonl", [" ".join(vocabs.OLD_WORDS[at : at + 30]) for at in range(16)])
-        result = regraft.quantize(ggufs.save(original, tmp_path / "model"), out, to=to, text=text)
+        result = regraft.quantize(ggufs.save(original, tmp_path / "model"), out, to=to, text=text, no_self=True)
         assert stock_kl(original, tiny.load(out), splits[0].held_out) == pytest.approx(
             result.fit.final.divergence, rel=1e-2
         )

@@ -33,6 +33,7 @@ _MODEL_ENTRIES = (
 )
 DIFFUSERS_ADAPTER = "pytorch_lora_weights.safetensors"
 _GGUF_PART = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-(?P<count>[0-9]{5})\.gguf")
+_IMATRIX = re.compile(r"imatrix[^-]*\.gguf$")
 _ADAPTER_ENTRIES = (ADAPTER_WEIGHTS, "adapter_model.bin", DIFFUSERS_ADAPTER, "pytorch_lora_weights.bin")
 
 
@@ -215,10 +216,9 @@ def choose_entry(names: Collection[str], label: str, *, prefer_adapter: bool = F
         candidates = [name for name in names if sidefiles.matches(name, (pattern,)) and components.is_weights(name)]
         if shards := [name for name in candidates if sidefiles.matches(name, ("*-[0-9]*-of-[0-9]*.safetensors",))]:
             raise RegraftError(f"{label} has shards ({wording.listing(shards)}) but no index. Download the index too.")
-        if pattern == "*.gguf":  # A multimodal model's towers are in a file of their own.
-            candidates = sorted(
-                {parts_of_gguf(name)[0] for name in candidates if "mmproj" not in name or len(candidates) == 1}
-            )
+        if pattern == "*.gguf":  # A model's towers and its importance matrix are in files of their own.
+            models = [name for name in candidates if "mmproj" not in name and not _IMATRIX.search(name)]
+            candidates = sorted({parts_of_gguf(name)[0] for name in models or candidates})
         if len(candidates) == 1:
             return candidates[0]
         if candidates:

@@ -108,6 +108,8 @@ def _download_model(
     entry = named or (
         "" if needs_none or is_pipeline else folders.choose_entry(names, label, prefer_adapter=prefer_adapter)
     )
+    if sidefiles.CARD in names:  # It states the licence.
+        folder.get(sidefiles.CARD)
     if entry.endswith(folders.GGUF_SUFFIX):
         for part in folders.parts_of_gguf(entry):
             folder.get(part)

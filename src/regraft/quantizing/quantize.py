@@ -1,152 +1,158 @@
-"""`regraft quantize`: choosing each tensor's type, rounding it, and publishing the output."""
+"""`regraft quantize`: fitting the rungs, writing them and what goes beside them, and publishing the folder."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import gguf
-
 from regraft import wording
-from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.dequantize import is_gguf
-from regraft.checkpoint.gguf import GgufModel
+from regraft.checkpoint import sidefiles
 from regraft.encoding.encoders import ENERGY, ERROR
-from regraft.engine.rounding import MOST_LOST, estimated_loss
-from regraft.engine.writer import Tallies
-from regraft.exporting.export import Export, Types
-from regraft.exporting.gguf import mixes
-from regraft.exporting.gguf.export import GgufExport, gguf_export
-from regraft.exporting.gguf.mapping import declared_mapping
-from regraft.formats.gguf.file import FLOAT_TYPES
+from regraft.engine.writer import Plan, Tallies, Written
+from regraft.exporting.export import TIED, Export
+from regraft.exporting.gguf.export import GgufExport
+from regraft.exporting.gguf.mapping import IDLE, STALE
+from regraft.exporting.ollama.modelfile import JINJA_OLLAMA, MODELFILE, modelfile
+from regraft.fitting.results import FitReport
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
-from regraft.quantizing.request import USUAL_MIX, QuantizeRequest
-from regraft.quantizing.results import COMPRESSED_TENSORS, QuantizedTensor, QuantizeResult
-from regraft.quantizing.survival import quantized_base, widened
-from regraft.tensors.value import Value
+from regraft.quantizing.card import CHART, quantized_card
+from regraft.quantizing.request import QuantizeRequest
+from regraft.quantizing.results import IMATRIX, MIXED, QuantizedFile, QuantizedTensor, QuantizeResult
+from regraft.quantizing.rungs import Rung, rungs_of
 from regraft.workspace import Workspace
+
+Chart = Callable[[QuantizeResult], bytes | None]
 
 
 def quantize_model(
-    work: Workspace, model: Model, request: QuantizeRequest, options: Mapping[str, Any]
+    work: Workspace, model: Model, request: QuantizeRequest, options: Mapping[str, Any], chart: Chart
 ) -> QuantizeResult:
+    """`chart` draws a result for its card."""
     checkpoint = work.load(model)
     work.use_torch_for(checkpoint.tensors.values())
-    export, types = _export_of(work, model, checkpoint, request)
-    surviving: dict[str, float] = {}
-    if any(map(export.encoder_of, types.values())):
-        types, surviving = widened(work, export, quantized_base(work, model, request.base), types)
-    elif request.to in ("F16", "BF16"):
-        work.warnings += _lost_update(work, checkpoint, request.to)
-    copied, report = _copied(model, export, types), None
-    if request.texts:
-        work.use_torch()
-        from regraft.quantizing.fitted import fit_rounding
+    rungs = rungs_of(work, model, checkpoint, request)
+    _warn_of_dropped(work, rungs[0].export)
+    beside = Plan({}, {})
+    reports: Sequence[FitReport | None] = [None] * len(rungs)
+    if request.texts or (request.adds_self and any(rung.needs_text for rung in rungs)):
+        _require_room(work, [*(rung.plan for rung in rungs if not rung.budget), beside])
+        rungs, reports, imatrix = _fitted(work, rungs, request)
+        beside = _joined([beside, imatrix])
+        fitting = {"max_tokens": request.max_tokens, "context": request.context, "seed": work.seed}
+        options = {"text": ["self"], **options, **fitting}
 
-        form, report = fit_rounding(work, export, types, copied, request, surviving)
-        types, stored = form.types, form.stored
-    else:
-        stored = {name: export.encode(name, types[name]) for name in export.routes} | copied
+    _require_room(work, plans := [*(rung.plan for rung in rungs), beside])
+    # Errors are tallied by a tensor's name, which each rung has, so the rungs are written one by one.
+    written = [] if work.dry_run else [work.write(rung.plan) for rung in rungs]
+    tallies: Sequence[Tallies | None] = [one.tallies for one in written] or [None] * len(rungs)
+    result = _result(work, model, rungs, list(map(_file, rungs, reports, tallies)), beside)
 
-    plan = export.plan(types, stored)
-    work.require_memory("Quantizing", plan.need)
-    written = None if work.dry_run else work.write(plan)
-    tallies = written.tallies if written else {}
+    papers: dict[str, bytes] = {}
+    if isinstance(export := rungs[0].export, GgufExport):
+        parts = next((file.parts for file in result.files if len(file.parts) == 1), result.files[0].parts)
+        papers[MODELFILE] = modelfile(export, parts)
+        result = result.model_copy(update={"needs_ollama": JINJA_OLLAMA if parts[1:] else None})
+    if not work.keeps_users_card():
+        papers |= {CHART: drawn} if (drawn := chart(result)) else {}
+        papers[sidefiles.CARD] = quantized_card(result, model.sources, export, request.name, has_chart=bool(drawn))
+    whole = _joined([*plans, Plan({}, papers)])
+    if work.dry_run:
+        return work.publish(whole, _account(rungs), result.model_copy(update={"size": whole.nbytes}), options)
+    written.append(work.write(_joined([beside, Plan({}, papers)])))
+    digests = {name: digest for one in written for name, digest in one.digests.items()}
+    result = result.model_copy(update={"size": sum(digest.size for digest in digests.values())})
+    return work.publish(Written(whole, {}, digests, {}), _account(rungs), result, options)
+
+
+def _warn_of_dropped(work: Workspace, export: Export) -> None:
+    if lost := [name for name, reason in export.dropped.items() if reason not in (IDLE, STALE, TIED)]:
+        work.warnings.append(f"The GGUF holds only the language model. Left out: {wording.kinds(lost, 3)}.")
+
+
+def _fitted(
+    work: Workspace, rungs: Sequence[Rung], request: QuantizeRequest
+) -> tuple[list[Rung], list[FitReport], Plan]:
+    work.use_torch()
+    from regraft.quantizing.fitted import fit_ladder
+    from regraft.quantizing.imatrix import imatrix_plan
+
+    fits, squares = fit_ladder(work, [rung.for_fitting() for rung in rungs], request)
+    fitted = [rung.fitted(one.form.types, one.form.stored) for rung, one in zip(rungs, fits, strict=True)]
+    return fitted, [one.report for one in fits], imatrix_plan(fits[0].form, squares) if squares else Plan({}, {})
+
+
+def _require_room(work: Workspace, plans: Sequence[Plan]) -> None:
+    whole = _joined(plans)
+    work.require_memory("Quantizing", whole.need)
+    if not work.dry_run:
+        whole.require_space(work.stage)
+
+
+def _joined(plans: Sequence[Plan]) -> Plan:
+    return Plan(
+        {name: tensors for plan in plans for name, tensors in plan.weights.items()},
+        {name: content for plan in plans for name, content in plan.files.items()},
+        {name: container for plan in plans for name, container in plan.containers.items()},
+        {name: component for plan in plans for name, component in plan.components.items()},
+    )
+
+
+def _file(rung: Rung, fit: FitReport | None, tallies: Tallies | None) -> QuantizedFile:
+    def error(names: Sequence[str]) -> float | None:
+        if tallies is None:
+            return None
+        missed, energy = (sum(tallies.get((name, measure), 0) for name in names) for measure in (ERROR, ENERGY))
+        return math.sqrt(missed / energy) if energy else 0.0
+
     tensors = [
         QuantizedTensor(
             name=name,
-            type=types[name],
-            elements=math.prod(export.routes[name].shape),
+            type=rung.types[name],
+            elements=math.prod(rung.export.routes[name].shape),
             size=value.spec.nbytes,
-            error=_error(tallies, [name]) if written else None,
-            surviving=surviving.get(name),
+            error=error([name]),
+            surviving=rung.surviving.get(name),
         )
-        for name, value in stored.items()
+        for name, value in rung.stored.items()
     ]
-    result = QuantizeResult(
+    parts, size = list(rung.plan.weights), rung.plan.nbytes
+    return QuantizedFile(
+        label=rung.label, parts=parts, size=size, error=error([*rung.stored]), tensors=tensors, fit=fit
+    )
+
+
+def _result(
+    work: Workspace, model: Model, rungs: Sequence[Rung], files: list[QuantizedFile], beside: Plan
+) -> QuantizeResult:
+    """Without the size of the folder, since the card is made from it."""
+    first, export = rungs[0], rungs[0].export
+    return QuantizeResult(
         model=model.label,
         output=work.target.label,
-        to=request.to if request.to and not request.budget else "mixed",
+        to=first.to if first.to and not first.budget else MIXED,
         dry_run=work.dry_run,
-        size=plan.nbytes,
-        error=_error(tallies, list(stored)) if written else None,
-        tensors=tensors,
+        size=0,
+        error=files[0].error,
+        tensors=files[0].tensors,
         unquantized=[
             QuantizedTensor(name=name, type=value.spec.dtype, elements=value.spec.numel, size=value.spec.nbytes)
             for name, value in export.copied.items()
         ],
         dropped=list(export.dropped),
-        fit=report,
-        has_chat_template=bool(checkpoint.chat_templates),
+        fit=files[0].fit,
+        files=files if isinstance(export, GgufExport) else [],
+        imatrix=IMATRIX if IMATRIX in beside.weights else None,
+        has_chat_template=bool(export.checkpoint.chat_templates),
         **export.summary,
     )
-    return work.publish(written or plan, _account(export, types), result, options)
 
 
-def _export_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: QuantizeRequest) -> tuple[Export, Types]:
-    if request.to and request.to in COMPRESSED_TENSORS:
-        work.use_torch()
-        from regraft.exporting.compressed_tensors import compressed_export
-
-        stated = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-        dtype = stated if stated in ("float16", "bfloat16") else checkpoint.dtype
-        compressed = compressed_export(work, checkpoint, request.to, dtype, request.shard_size)
-        return compressed, dict.fromkeys(compressed.routes, request.to)
-
-    template, mix = request.template, request.to or USUAL_MIX
-    file_type: int = gguf.LlamaFileType["ALL_F32" if mix == "F32" else f"MOSTLY_{mix}"].value
-    if template is None:
-        mapping = declared_mapping(work, checkpoint)
-    else:
-        from regraft.exporting.gguf.like import mapping_like, types_like
-
-        base = work.load(request.base) if request.base else model.base if model.adapters else None
-        mapping = mapping_like(work, checkpoint, base, template)
-    types = mixes.types_in_mix(mix, {name: route.shape for name, route in mapping.routes.items()}, mapping.fields)
-    if template and not (request.to or request.budget):
-        types, file_type = (
-            types_like(work, template, mapping.routes),
-            template.fields.get("general.file_type", file_type),
-        )
-    elif template and {stored.name for stored in template.types.values()} != {"F32"}:
-        # llama.cpp computes with some matrices of some families only in fp32, and the template shows which.
-        types |= {name: "F32" for name, stored in template.types.items() if name in types and stored.name == "F32"}
-    return gguf_export(work, checkpoint, mapping, file_type, template.fields if template else {}), types
-
-
-def _lost_update(work: Workspace, checkpoint: Checkpoint, to: str) -> list[str]:
-    """A warning if the 16 bits that were asked for lose much of an adapter's or a merge's change."""
-    unrounded = {name: one._replace(dtype=FLOAT_TYPES[to]) for name, one in checkpoint.unrounded.items()}
-    lost = estimated_loss(work.runner, replace(checkpoint, unrounded=unrounded))
-    if lost is None or lost <= MOST_LOST:
-        return []
-    return [f"The change is small for {to}: rounding puts it off by about {wording.percent(lost)}. --to F32 keeps it."]
-
-
-def _copied(model: Model, export: Export, types: Types) -> dict[str, Value]:
-    """The unchanged tensors of a GGUF that keep their types. Rounding them again would move them."""
-    if not (isinstance(export, GgufExport) and is_gguf(model.base)):
-        return {}
-    original, tensors = GgufModel.of(model.base), export.checkpoint.tensors
-    return {
-        name: original.stored[name]
-        for name, route in export.routes.items()
-        if original.types.get(name) == (types[name], route.shape)
-        and all(tensors[source] == model.base.tensors.get(source) for source in route.sources)
-    }
-
-
-def _error(tallies: Tallies, names: list[str]) -> float:
-    error, energy = (sum(tallies.get((name, measure), 0) for name in names) for measure in (ERROR, ENERGY))
-    return math.sqrt(error / energy) if energy else 0.0
-
-
-def _account(export: Export, types: Types) -> list[Entry]:
-    reasons: dict[str, list[str]] = {}
+def _account(rungs: Sequence[Rung]) -> list[Entry]:
+    export, reasons = rungs[0].export, dict[str, list[str]]()
     for name, route in export.routes.items():
+        types = ", ".join(dict.fromkeys(rung.types[name] for rung in rungs))
         for source in route.sources:
-            reasons.setdefault(source, []).append(f"{name} as {types[name]}")
+            reasons.setdefault(source, []).append(f"{name} as {types}")
     return [
         Entry(tensor=name, action="dropped", reason=export.dropped[name])
         if name in export.dropped

@@ -10,6 +10,7 @@ from regraft.fitting.results import FitReport, FitStep, FitText, TextScore
 from regraft.options import SELF
 from regraft.views.text import table
 
+DETAILS = ("95% interval", "99th percentile", "top-1")
 _STEP_NAMES = {
     "recipe": "best recipe",
     "layers": "layers refitted",
@@ -72,17 +73,19 @@ def fit_tables(fit: FitReport | None) -> Iterator[RenderableType]:
         yield from _table(fit, "Exact answers", lambda score: _share(score.exact))
     if fit.texts:
         yield from _table(
-            fit, measure_of(fit), lambda score: _divergence(score.divergence), with_means=len(fit.texts) > 1
+            fit, measure_of(fit), lambda score: divergence_in_words(score.divergence), with_means=len(fit.texts) > 1
         )
     if fit.texts and not has_several_teachers(fit):
         yield ""
-        yield table(
-            ["The output, held out", "passages", measure_of(fit), "95% interval", "99th percentile", "top-1"],
-            map(_details, text_names(fit), fit.texts, fit.final.scores),
-        )
+        yield table(["The output, held out", "passages", measure_of(fit), *DETAILS], details_of(fit))
     if fit.final.score is not None:
         yield ""
         yield table(["", "score", ""], ([step_name(s), f"{s.score:.4g}", _fate(fit, s)] for s in fit.steps))
+
+
+def details_of(fit: FitReport) -> list[list[str]]:
+    """The output's figures on each text."""
+    return list(map(_details, text_names(fit), fit.texts, fit.final.scores))
 
 
 def fit_summary(fit: FitReport) -> str:
@@ -97,10 +100,10 @@ def _about(text: FitText) -> str:
 
 
 def _details(name: str, text: FitText, score: TextScore) -> list[str]:
-    interval = " to ".join(map(_divergence, score.interval or ()))
-    p99 = "" if score.p99 is None else _divergence(score.p99)
+    interval = " to ".join(map(divergence_in_words, score.interval or ()))
+    p99 = "" if score.p99 is None else divergence_in_words(score.p99)
     agreement = "" if score.top1_agreement is None else f"{score.top1_agreement:.1%}"
-    return [name, str(text.held_out or ""), _divergence(score.divergence), interval, p99, agreement]
+    return [name, str(text.held_out or ""), divergence_in_words(score.divergence), interval, p99, agreement]
 
 
 def _table(
@@ -114,7 +117,7 @@ def _table(
 
     rows = [[name, *cells(text.scores, ""), ""] for name, text in zip(names, fit.texts, strict=True) if text.scores]
     rows += [
-        [step_name(step), *cells(step.scores, _divergence(step.divergence or 0)), _fate(fit, step)]
+        [step_name(step), *cells(step.scores, divergence_in_words(step.divergence or 0)), _fate(fit, step)]
         for step in fit.steps
     ]
     yield ""
@@ -130,7 +133,7 @@ def _share(share: float | None) -> str:
     return "" if share is None else f"{share:.0%}"
 
 
-def _divergence(value: float) -> str:
+def divergence_in_words(value: float) -> str:
     return (
         f"{value:.3f}"
         if value >= 0.1

@@ -1,28 +1,28 @@
-"""A model as a GGUF file and a Modelfile."""
+"""A model as a GGUF file, or as the parts of a split one."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import PurePath
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gguf
+import numpy as np
 
-from regraft import wording
-from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.encoding.encoders import ENCODERS, Encoder, as_ggml_type
 from regraft.engine.writer import Plan
-from regraft.exporting.export import TIED, Export, Types
+from regraft.exporting.export import Export, Types
 from regraft.exporting.gguf import mixes
-from regraft.exporting.gguf.mapping import IDLE, STALE, GgufMapping
+from regraft.exporting.gguf.mapping import GgufMapping
 from regraft.exporting.gguf.tokenizer import tokenizer_fields
+from regraft.formats import shards
 from regraft.formats.gguf.families import EMBEDDING
 from regraft.formats.gguf.file import ARCHITECTURE, Gguf, Metadata, TensorType, decoded
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
-MODEL_FILE = "model.gguf"
-_SAMPLING = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "repetition_penalty": "repeat_penalty"}
+FILE_TYPE = "general.file_type"
+_ROOM_FOR_ABOUT = 1024
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class GgufExport(Export):
     fields: Metadata
     tables: Mapping[str, Value]
     stop_tokens: list[str]
+    about: Metadata = field(default_factory=dict)
+    """The keys that only describe the file."""
+    stem: str = "model"
+    part_size: int | None = None
+    """The most tensor data in one file."""
 
     def encoder_of(self, type_name: str) -> Encoder | None:
         return ENCODERS.get(type_name)
@@ -44,38 +49,54 @@ class GgufExport(Export):
         return mixes.wider_types(type_name, self.routes[name].width)
 
     def plan(self, types: Types, stored: Mapping[str, Value]) -> Plan:
+        values, files = {**self.tables, **stored}, self.files(types)
+        return Plan({file: {name: values[name] for name in part.types} for file, part in files.items()}, {}, files)
+
+    def files(self, types: Types) -> dict[str, Gguf]:
+        """llama.cpp is given the first part of a split model, reads all the keys there, and finds the rest by name."""
         listed = {name: TensorType("F32", table.spec.shape) for name, table in self.tables.items()}
-        listed |= {name: TensorType(types[name], self.routes[name].shape) for name in stored}
-        files = {"Modelfile": _modelfile(self.checkpoint, self.stop_tokens)}
-        return Plan({MODEL_FILE: {**self.tables, **stored}}, files, {MODEL_FILE: Gguf(self.fields, listed)})
+        listed |= {name: TensorType(types[name], route.shape) for name, route in self.routes.items()}
+        specs, fields = {name: stored.spec for name, stored in listed.items()}, self.fields | self.about
+        parts = list(shards.split(specs, self.part_size).values()) if self.part_size else []
+        if len(parts) < 2:
+            return {f"{self.stem}.gguf": Gguf(fields, listed)}
+        split = {"split.count": np.uint16(len(parts)), "split.tensors.count": np.int32(len(listed))}
+        return {
+            f"{self.stem}-{number + 1:05}-of-{len(parts):05}.gguf": Gguf(
+                ({ARCHITECTURE: fields[ARCHITECTURE]} if number else fields) | {"split.no": np.uint16(number)} | split,
+                {name: listed[name] for name in names},
+            )
+            for number, names in enumerate(parts)
+        }
+
+    def with_room_for_any_name(self) -> "GgufExport":
+        """To count a budget by, so that what a model is called cannot decide a tensor's type."""
+        room = max(_ROOM_FOR_ABOUT, Gguf({ARCHITECTURE: ""} | self.about).header_size)
+        return replace(self, about={"general.description": " " * room})
+
+    @property
+    def elements(self) -> int:
+        return sum(math.prod(route.shape) for route in self.routes.values())
 
     @property
     def summary(self) -> dict[str, Any]:
         return {"architecture": self.fields[ARCHITECTURE], "stop_tokens": self.stop_tokens}
 
 
-def gguf_export(
-    work: Workspace, checkpoint: Checkpoint, mapping: GgufMapping, file_type: int, like: Metadata
-) -> GgufExport:
+def gguf_export(work: Workspace, checkpoint: Checkpoint, mapping: GgufMapping, like: Metadata) -> GgufExport:
     """`like` has the fields of a GGUF whose tokenizer will do, if the model has the same tokens."""
     words, stops = tokenizer_fields(work, checkpoint, mapping.routes[EMBEDDING].shape[0], like)
-    name = PurePath(checkpoint.sources[0].location.hub_id or checkpoint.sources[0].location.path).name
-    general = {"general.type": "model", "general.name": name.removesuffix(".gguf"), "general.file_type": file_type}
-    fields = mapping.fields | general | {"general.quantization_version": gguf.GGML_QUANT_VERSION} | words
+    general = {"general.type": "model", "general.quantization_version": gguf.GGML_QUANT_VERSION}
+    fields = mapping.fields | general | words
     work.notes += mapping.notes
-    if lost := [name for name, reason in mapping.dropped.items() if reason not in (IDLE, STALE, TIED)]:
-        kinds = wording.kinds(lost, 3)
-        work.warnings.append(f"The GGUF holds only the language model. Left out: {kinds}.")
     return GgufExport(checkpoint, mapping.routes, mapping.dropped, fields, mapping.tables, stops)
 
 
-def _modelfile(checkpoint: Checkpoint, stop_tokens: list[str]) -> bytes:
-    """Ollama takes the chat template from the GGUF itself."""
-    generation = checkpoint.json(sidefiles.GENERATION_CONFIG)
-    lines = [f"FROM ./{MODEL_FILE}"]
-    # A Modelfile has no escapes, so a token that could end its line or its quotes stays in the GGUF alone.
-    lines += [f'PARAMETER stop "{token}"' for token in stop_tokens if token.isprintable() and '"' not in token]
-    for key, parameter in _SAMPLING.items() if generation.get("do_sample") else ():
-        if type(generation.get(key)) in (int, float):
-            lines.append(f"PARAMETER {parameter} {generation[key]}")
-    return "".join(f"{line}\n" for line in lines).encode()
+def file_type_of(name: str) -> int:
+    """GGUF's number for a mix, or for the usual mix of one type."""
+    known = gguf.LlamaFileType.__members__
+    return next(known[key].value for key in (f"MOSTLY_{name}", f"MOSTLY_{name}_M", f"ALL_{name}") if key in known)
+
+
+def mix_named_by(file_type: object) -> str | None:
+    return next((kind.name.partition("_")[2] for kind in gguf.LlamaFileType if kind.value == file_type), None)

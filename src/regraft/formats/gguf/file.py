@@ -75,6 +75,10 @@ class Gguf(Container):
     def read(self, file: File) -> GgufFile:
         return read_gguf(file)
 
+    @property
+    def header_size(self) -> int:
+        return len(self._layout.header)
+
     @cached_property
     def _layout(self) -> FileLayout:
         with tempfile.TemporaryDirectory(prefix="regraft-") as folder:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Literal
 
 WIDTH, HEIGHT = 360, 230
@@ -19,6 +20,8 @@ class Series:
     """For the legend. Series of one name share a colour."""
     points: Sequence[Point]
     mark: Literal["line", "faint", "dots", "joined", "rule", "steps", "interval"] = "line"
+    labels: Sequence[str] = ()
+    """One for each point, to write beside it."""
 
 
 @dataclass(frozen=True)
@@ -81,15 +84,13 @@ Picture = Plot | Heatmap | Highlights
 
 def plot(title: str, caption: str, x: Axis, y: Axis, series: Iterable[Series]) -> list[Picture]:
     """Nothing, if there is nothing to draw."""
-    kept = [
-        Series(one.name, [at for at in one.points if x.takes(at[0]) and y.takes(at[1])], one.mark) for one in series
-    ]
+    kept = [_drawable(one, x, y) for one in series]
     if not any(one.points for one in kept if one.mark != "rule"):
         return []
     points = [point for one in kept for point in one.points]
     to_x, x_ticks = _scale(x, [point[0] for point in points], LEFT, RIGHT)
     to_y, y_ticks = _scale(y, [point[1] for point in points], BOTTOM, TOP)
-    placed = [Series(one.name, [(to_x(a), to_y(b)) for a, b in one.points], one.mark) for one in kept if one.points]
+    placed = [replace(one, points=[(to_x(a), to_y(b)) for a, b in one.points]) for one in kept if one.points]
     legend = list(dict.fromkeys(one.name for one in placed if one.mark != "rule"))
     return [Plot(title, caption, (x.title, y.title), (x_ticks, y_ticks), placed, legend)]
 
@@ -117,6 +118,11 @@ def heatmap(title: str, values: Mapping[str, Mapping[int, float]], form: Callabl
     ]
     caption = f"From {form(min(sizes))} (faint) to {form(max(sizes))} (full), on a log scale. An empty cell is zero."
     return [Heatmap(title, caption, strips, round(WIDTH / layers, 2), len(strips) * _STRIP + 14, layers)]
+
+
+def _drawable(series: Series, x: Axis, y: Axis) -> Series:
+    taken = [x.takes(a) and y.takes(b) for a, b in series.points]
+    return replace(series, points=list(compress(series.points, taken)), labels=list(compress(series.labels, taken)))
 
 
 def _scale(

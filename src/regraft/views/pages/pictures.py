@@ -11,10 +11,11 @@ from regraft.checks.results import CompareResult, ComparisonRow, DiffResult, Ten
 from regraft.fitting.results import FitReport, TextScore
 from regraft.lora.results import ExtractResult, ModuleFit, RewriteResult
 from regraft.merging.results import MergeResult
+from regraft.quantizing.results import QuantizeResult
 from regraft.results import Estimate, Result
 from regraft.sae.results import BankResult, FeatureWindows, ScanResult, ShowResult
 from regraft.tensors.names import layers_of
-from regraft.views.fits import step_name, text_names
+from regraft.views.fits import measure_of, step_name, text_names
 from regraft.views.pages.charts import Axis, Highlights, Picture, Series, heatmap, plot
 from regraft.vocab.results import AuditResult, TransplantResult
 
@@ -104,6 +105,26 @@ def _merge(result: MergeResult) -> Iterator[Picture]:
         series = [Series(label, curve, "dots" if is_restacked else "joined") for label, curve in distinct]
         y = Axis(name, is_whole=is_restacked, covers=(0,))
         yield from plot(f"The {name} of each layer", "", Axis("layer", is_whole=True), y, series[:_MOST_CURVES])
+
+
+@pictures_of.register
+def _quantize(result: QuantizeResult) -> Iterator[Picture]:
+    files = sorted(result.files, key=lambda file: file.size)
+    fits = [(file.size, file.fit) for file in files if file.fit and file.fit.steps]
+    if fits:
+        labels, measure = [file.label for file in files], measure_of(fits[0][1])
+        yield from plot(
+            f"{measure} against size",
+            "From the unquantized model, on held-out text. Lower is closer.",
+            Axis("size", wording.size),
+            Axis(measure, lambda value: f"{value:.2g}", is_log=True),
+            [
+                Series("fitted", [(size, fit.final.divergence or 0) for size, fit in fits], "joined", labels),
+                Series("without the fit", [(size, fit.steps[0].divergence or 0) for size, fit in fits], "joined"),
+            ],
+        )
+    errors = {tensor.name: tensor.error for tensor in result.tensors if tensor.error}
+    yield from _by_layer(f"Error by layer and module{f', in {result.files[0].label}' if files[1:] else ''}", errors)
 
 
 @pictures_of.register

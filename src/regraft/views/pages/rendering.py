@@ -1,7 +1,6 @@
 """A page holds what the terminal shows, with pictures after the summary."""
 
 from collections.abc import Iterator, Sequence
-from importlib import resources
 from itertools import pairwise
 
 import jinja2
@@ -25,9 +24,7 @@ def render(result: Result, view: View, command: str, receipt: Receipt | None, fa
     """`faults` are the ways in which a folder no longer is what its receipt describes."""
     headline, *parts = (part for part in view(result) if part and not isinstance(part, NextStep))
     split = next((at + 1 for at, part in enumerate(parts) if isinstance(part, Facts)), 0)
-    environment = jinja2.Environment(autoescape=True, finalize=_as_text)
-    template = environment.from_string((resources.files(__package__) / "page.html.jinja").read_text(encoding="utf-8"))
-    return template.render(
+    return _template("page.html.jinja").render(
         command=command,
         verdict=str(headline),
         is_fault=not getattr(result, "ok", True),
@@ -38,8 +35,19 @@ def render(result: Result, view: View, command: str, receipt: Receipt | None, fa
         notes=result.notes,
         recipe=getattr(result, "recipe", None),
         receipt=receipt and facts(_receipt_facts(receipt)),
-        box=charts,
     )
+
+
+def chart_for_card(result: Result) -> bytes | None:
+    """The first plot of a result's page, as an SVG file."""
+    picture = next((one for one in pictures_of(result) if isinstance(one, charts.Plot)), None)
+    return _template("chart.svg.jinja").render(picture=picture).encode() if picture else None
+
+
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, finalize=_as_text)
+    environment.globals["box"] = charts
+    return environment.get_template(name)
 
 
 def _as_text(value: object) -> object:

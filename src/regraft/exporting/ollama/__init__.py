@@ -1,0 +1,1 @@
+"""The Modelfile, from which `ollama create` makes a model."""
