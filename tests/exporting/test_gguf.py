@@ -82,7 +82,7 @@ def test_the_language_model_is_taken_from_a_multimodal_one(tmp_path, out):
     config = tf.Gemma3Config(text_config=text, vision_config=tiny.VISION, mm_tokens_per_image=4)
     original = tiny.disturb(tf.Gemma3ForConditionalGeneration(config).eval())
     result = regraft.quantize(ggufs.save(original, tmp_path / "model"), out, to="F32")
-    assert "only the language model" in result.warnings[0]
+    assert result.mmproj
     assert all("language_model" not in name for name in result.dropped)
     assert_same_logits(tiny.load(read_back(out, tmp_path / "back")), original)
 

@@ -23,6 +23,7 @@ GEMMA4_TEXT = TEXT | {"num_hidden_layers": 6, "global_head_dim": 32, "hidden_siz
 # They differ by colour and from every family's own, so that a processor's settings that were not read would show.
 COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 MARKERS = ("<|vision_start|>", "<|vision_end|>", "<start_of_image>", "<end_of_image>", "[IMG_BREAK]", "[IMG_END]")
+ROW_BREAK = vocabs.byte_level(last=MARKERS).vocab["[IMG_BREAK]"]
 
 
 class Seeing(NamedTuple):
@@ -127,6 +128,6 @@ def features(name, model):
     rows = torch.cat([torch.cat(list(part)).view(-1, TEXT["hidden_size"]) for part in parts], dim=1)
     if name != "mistral3":
         return rows
-    row_break = model.get_input_embeddings().weight[vocabs.byte_level(last=MARKERS).vocab["[IMG_BREAK]"]]
+    row_break = model.get_input_embeddings().weight[ROW_BREAK]
     lines = rows.split(MODELS[name].image[1] // 8)
     return torch.cat([torch.cat([line, row_break[None]]) for line in lines])[:-1]

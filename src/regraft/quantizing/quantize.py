@@ -8,15 +8,18 @@ from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.encoding.encoders import ENERGY, ERROR
 from regraft.engine.writer import Plan, Tallies, Written
-from regraft.exporting.export import TIED, Export
+from regraft.exporting.export import TIED
+from regraft.exporting.gguf.about import SAMPLING
 from regraft.exporting.gguf.export import GgufExport
 from regraft.exporting.gguf.mapping import IDLE, STALE
+from regraft.exporting.gguf.mmproj import UNUSED, mmproj_of
 from regraft.exporting.ollama.modelfile import JINJA_OLLAMA, MODELFILE, modelfile
 from regraft.fitting.results import FitReport
+from regraft.formats.gguf.file import FLOAT_TYPES
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
 from regraft.quantizing.card import CHART, quantized_card
-from regraft.quantizing.request import QuantizeRequest
+from regraft.quantizing.request import UNNAMED, QuantizeRequest
 from regraft.quantizing.results import IMATRIX, MIXED, QuantizedFile, QuantizedTensor, QuantizeResult
 from regraft.quantizing.rungs import Rung, rungs_of
 from regraft.workspace import Workspace
@@ -31,8 +34,10 @@ def quantize_model(
     checkpoint = work.load(model)
     work.use_torch_for(checkpoint.tensors.values())
     rungs = rungs_of(work, model, checkpoint, request)
-    _warn_of_dropped(work, rungs[0].export)
-    beside = Plan({}, {})
+    beside, taken = _mmproj(work, rungs, request)
+    account = _account(rungs, taken)
+    dropped = {entry.tensor: entry.reason for entry in account if entry.action == "dropped"}
+    _warn_of_dropped(work, dropped)
     reports: Sequence[FitReport | None] = [None] * len(rungs)
     if request.texts or (request.adds_self and any(rung.needs_text for rung in rungs)):
         _require_room(work, [*(rung.plan for rung in rungs if not rung.budget), beside])
@@ -45,7 +50,7 @@ def quantize_model(
     # Errors are tallied by a tensor's name, which each rung has, so the rungs are written one by one.
     written = [] if work.dry_run else [work.write(rung.plan) for rung in rungs]
     tallies: Sequence[Tallies | None] = [one.tallies for one in written] or [None] * len(rungs)
-    result = _result(work, model, rungs, list(map(_file, rungs, reports, tallies)), beside)
+    result = _result(work, model, rungs, list(map(_file, rungs, reports, tallies)), beside, list(dropped))
 
     papers: dict[str, bytes] = {}
     if isinstance(export := rungs[0].export, GgufExport):
@@ -57,16 +62,30 @@ def quantize_model(
         papers[sidefiles.CARD] = quantized_card(result, model.sources, export, request.name, has_chart=bool(drawn))
     whole = _joined([*plans, Plan({}, papers)])
     if work.dry_run:
-        return work.publish(whole, _account(rungs), result.model_copy(update={"size": whole.nbytes}), options)
+        return work.publish(whole, account, result.model_copy(update={"size": whole.nbytes}), options)
     written.append(work.write(_joined([beside, Plan({}, papers)])))
     digests = {name: digest for one in written for name, digest in one.digests.items()}
     result = result.model_copy(update={"size": sum(digest.size for digest in digests.values())})
-    return work.publish(Written(whole, {}, digests, {}), _account(rungs), result, options)
+    return work.publish(Written(whole, {}, digests, {}), account, result, options)
 
 
-def _warn_of_dropped(work: Workspace, export: Export) -> None:
-    if lost := [name for name, reason in export.dropped.items() if reason not in (IDLE, STALE, TIED)]:
-        work.warnings.append(f"The GGUF holds only the language model. Left out: {wording.kinds(lost, 3)}.")
+def _mmproj(work: Workspace, rungs: Sequence[Rung], request: QuantizeRequest) -> tuple[Plan, Mapping[str, list[str]]]:
+    """The file for the vision tower, which all rungs share, and where the model's tensors are in it."""
+    if not isinstance(export := rungs[0].export, GgufExport):
+        return Plan({}, {}), {}
+    base = work.load(request.base) if request.base else None
+    if (mmproj := mmproj_of(work, export.checkpoint, base)) is None:
+        return Plan({}, {}), {}
+    type_name = next((name for name in FLOAT_TYPES if all(rung.to == name for rung in rungs)), "F16")
+    about = {key: value for key, value in export.about.items() if not key.startswith((SAMPLING, "general.size_label"))}
+    return mmproj.plan(f"mmproj-{request.name or UNNAMED}-{type_name}.gguf", type_name, about), mmproj.taken
+
+
+def _warn_of_dropped(work: Workspace, dropped: Mapping[str, str | None]) -> None:
+    for reason in dict.fromkeys(dropped.values()):
+        if reason not in (IDLE, STALE, TIED, UNUSED):
+            lost = wording.kinds((name for name in dropped if dropped[name] == reason), 3)
+            work.warnings.append(f"Left out {lost}. {reason}")
 
 
 def _fitted(
@@ -122,7 +141,7 @@ def _file(rung: Rung, fit: FitReport | None, tallies: Tallies | None) -> Quantiz
 
 
 def _result(
-    work: Workspace, model: Model, rungs: Sequence[Rung], files: list[QuantizedFile], beside: Plan
+    work: Workspace, model: Model, rungs: Sequence[Rung], files: list[QuantizedFile], beside: Plan, dropped: list[str]
 ) -> QuantizeResult:
     """Without the size of the folder, since the card is made from it."""
     first, export = rungs[0], rungs[0].export
@@ -138,26 +157,29 @@ def _result(
             QuantizedTensor(name=name, type=value.spec.dtype, elements=value.spec.numel, size=value.spec.nbytes)
             for name, value in export.copied.items()
         ],
-        dropped=list(export.dropped),
+        dropped=dropped,
         fit=files[0].fit,
         files=files if isinstance(export, GgufExport) else [],
+        mmproj=next((name for name in beside.weights if name != IMATRIX), None),
         imatrix=IMATRIX if IMATRIX in beside.weights else None,
         has_chat_template=bool(export.checkpoint.chat_templates),
         **export.summary,
     )
 
 
-def _account(rungs: Sequence[Rung]) -> list[Entry]:
-    export, reasons = rungs[0].export, dict[str, list[str]]()
+def _account(rungs: Sequence[Rung], in_mmproj: Mapping[str, list[str]]) -> list[Entry]:
+    export = rungs[0].export
+    dropped = {**export.dropped, **dict.fromkeys(in_mmproj, UNUSED)}
+    reasons = {source: [f"the mmproj's {name}" for name in names] for source, names in in_mmproj.items() if names}
     for name, route in export.routes.items():
         types = ", ".join(dict.fromkeys(rung.types[name] for rung in rungs))
         for source in route.sources:
             reasons.setdefault(source, []).append(f"{name} as {types}")
     return [
-        Entry(tensor=name, action="dropped", reason=export.dropped[name])
-        if name in export.dropped
-        else Entry(tensor=name, action="converted", reason=f"It is in {' and '.join(reasons[name])}.")
+        Entry(tensor=name, action="converted", reason=f"It is in {' and '.join(reasons[name])}.")
         if name in reasons
+        else Entry(tensor=name, action="dropped", reason=dropped[name])
+        if name in dropped
         else Entry(tensor=name, action="copied")
         for name in export.checkpoint.tensors
     ]

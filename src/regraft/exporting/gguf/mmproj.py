@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import gguf
-
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.encoding.encoders import as_ggml_type
+from regraft.engine.writer import Plan
 from regraft.errors import RegraftError, refuse_if
+from regraft.exporting.gguf.export import FILE_TYPE, file_type_of
 from regraft.formats.gguf.file import Gguf, Metadata, TensorType
 from regraft.formats.gguf.routes import Route
 from regraft.formats.gguf.towers import PATCHES, ROW_BREAK, TOWERS, Pixels, Tower, plain_name
@@ -20,6 +20,7 @@ from regraft.tensors.arrays import reshaped
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
+UNUSED = "It is a part of the vision tower that the model never runs."
 # llama.cpp convolves, adds or transposes these, which not every backend does in 16 bits.
 _ALWAYS_F32 = ("v.patch_embd.", "v.position_embd.", "mm.input_projection.")
 _LEND = "Name the model that it was made from with --base, which lends what is missing."
@@ -33,14 +34,14 @@ class Mmproj:
     taken: Mapping[str, list[str]]
     """Each tensor of the model's tower, and its names in the file. One that the model never runs has none."""
 
-    def file(self, type_name: str, general: Metadata) -> tuple[dict[str, Value], Gguf]:
-        """Its tensors and its container, with the matrices in one of the float types."""
+    def plan(self, file: str, type_name: str, about: Metadata) -> Plan:
+        """With the matrices in one of the float types."""
         tensors, types = {}, {}
         for name, value in self.weights.items():
             stored = "F32" if len(value.spec.shape) < 2 or name.startswith(_ALWAYS_F32) else type_name
             tensors[name], types[name] = as_ggml_type(value, stored, name), TensorType(stored, value.spec.shape)
-        file_type = gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"].value
-        return tensors, Gguf(general | self.fields | {"general.file_type": file_type}, types)
+        fields = self.fields | about | {FILE_TYPE: file_type_of(type_name)}
+        return Plan({file: tensors}, {}, {file: Gguf(fields, types)})
 
 
 def mmproj_of(work: Workspace, model: Checkpoint, base: Checkpoint | None) -> Mmproj | None:
