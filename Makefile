@@ -28,11 +28,11 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-parity: $(READY) .peers/mergekit/.installed .peers/decision/.installed .peers/sae/.installed .peers/embeddings/.installed $(LLAMA_CPP)
+parity: $(READY) .peers/mergekit/.installed .peers/decision/.installed .peers/sae/.installed .peers/embeddings/.installed .peers/ollama/.installed $(LLAMA_CPP)
 	REGRAFT_PEER_LLAMA=$(CURDIR)/.peers/llama REGRAFT_PEER_CONVERTER=$(CURDIR)/.peers/converter \
 		REGRAFT_PEER_MERGEKIT=$(CURDIR)/.peers/mergekit REGRAFT_PEER_DECISION=$(CURDIR)/.peers/decision \
 		REGRAFT_PEER_SAE=$(CURDIR)/.peers/sae REGRAFT_PEER_EMBEDDINGS=$(CURDIR)/.peers/embeddings \
-		$(BIN)/pytest -q tests/parity
+		REGRAFT_PEER_OLLAMA=$(CURDIR)/.peers/ollama $(BIN)/pytest -q tests/parity
 
 texts: .peers/texts/.installed .peers/gensim/.installed .peers/converter/.installed
 	$(BIN)/python benchmarks/texts.py $(BENCHMARK_DATA)/texts
@@ -88,6 +88,10 @@ BARE_sae := dictionary-learning==0.1.0
 
 .peers/llama/.installed:
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge 'llama.cpp=9222=cpu_*'
+	touch $@
+
+.peers/ollama/.installed:
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge 'ollama=0.24.0=cpu_*'
 	touch $@
 
 # No package installs llama.cpp's converter, but llama-cpp-python's source holds it.

@@ -217,7 +217,7 @@ class TestTokenizers:
         assert [fields[f"tokenizer.ggml.{role}_token_id"] for role in ("eos", "eot")] == [tokenizer.eos_token_id, turn]
         assert (fields["tokenizer.chat_template"], fields["tokenizer.ggml.add_bos_token"]) == (vocabs.TEMPLATE, True)
         assert fields["tokenizer.ggml.tokens"][-1] == "[PAD511]"
-        assert (out / "Modelfile").read_text().splitlines() == [
+        assert [line for line in (out / "Modelfile").read_text().splitlines() if line.startswith(("FROM", "PAR"))] == [
             "FROM ./model.gguf",
             'PARAMETER stop "<|end|>"',
             'PARAMETER stop "<|turn|>"',

@@ -118,7 +118,7 @@ def test_a_split_file_is_read_as_the_whole(model, tmp_path, out):
     joined = {name: tensor for *_, tensors in read for name, tensor in tensors.items()}
     torch.testing.assert_close(joined, ggufs.read(tmp_path / "whole")[2], atol=0, rtol=0)
     assert regraft.diff(out, tmp_path / "whole").relation == "same"
-    assert "Ollama](https://ollama.com) 0.30 or later" in (out / "README.md").read_text()
+    assert "A split GGUF needs Ollama 0.30" in (out / "README.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["llama3", "mixtral", "gpt2"])

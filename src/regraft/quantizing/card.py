@@ -22,14 +22,20 @@ _RELATIONS = {"finetune": "a fine-tune of ", "merge": "made from "}
 
 
 def quantized_card(
-    result: QuantizeResult, sources: Sequence[Source], export: Export, name: str | None, *, has_chart: bool
+    result: QuantizeResult,
+    sources: Sequence[Source],
+    export: Export,
+    name: str | None,
+    ollama_limits: Sequence[str],
+    *,
+    has_chart: bool,
 ) -> bytes:
     lineage, title = lineage_of(sources, "quantized"), name or _title(sources, export)
     fit = result.fit if result.fit and result.fit.steps else None
     if isinstance(export, GgufExport):
         lineage = replace(lineage, task=_task(result, export))
         form, tags, library = "GGUF", ["gguf", *["imatrix"] * bool(result.imatrix)], "gguf"
-        sections = [*_files(result, fit, has_chart), *_running(result, lineage, name)]
+        sections = [*_files(result, fit, has_chart), *_running(result, lineage, name), *ollama_limits]
     else:
         form, tags, library = result.to, ["compressed-tensors", result.to], "transformers"
         sections = list(_serving(result, fit))
@@ -105,7 +111,7 @@ def _running(result: QuantizeResult, lineage: Lineage, name: str | None) -> Iter
     yield cards.code_block("\n".join(lines), "sh")
     if lineage.task != "text-ranking":
         model = (name or "my-model").lower()
-        yield f"With [Ollama](https://ollama.com){f' {result.needs_ollama} or later' if result.needs_ollama else ''}:"
+        yield "With [Ollama](https://ollama.com):"
         text = ' "Some text"' if lineage.task == "feature-extraction" else ""
         yield cards.code_block(f"ollama create {model} -f {MODELFILE}\nollama run {model}{text}", "sh")
 

@@ -13,7 +13,7 @@ from regraft.exporting.gguf.about import SAMPLING
 from regraft.exporting.gguf.export import GgufExport
 from regraft.exporting.gguf.mapping import IDLE, STALE
 from regraft.exporting.gguf.mmproj import UNUSED, mmproj_of
-from regraft.exporting.ollama.modelfile import JINJA_OLLAMA, MODELFILE, modelfile
+from regraft.exporting.ollama.modelfile import MODELFILE, modelfile
 from regraft.fitting.results import FitReport
 from regraft.formats.gguf.file import FLOAT_TYPES
 from regraft.formats.receipt import Entry
@@ -52,14 +52,16 @@ def quantize_model(
     tallies: Sequence[Tallies | None] = [one.tallies for one in written] or [None] * len(rungs)
     result = _result(work, model, rungs, list(map(_file, rungs, reports, tallies)), beside, list(dropped))
 
-    papers: dict[str, bytes] = {}
+    papers, limits = dict[str, bytes](), list[str]()
     if isinstance(export := rungs[0].export, GgufExport):
         parts = next((file.parts for file in result.files if len(file.parts) == 1), result.files[0].parts)
-        papers[MODELFILE] = modelfile(export, parts)
-        result = result.model_copy(update={"needs_ollama": JINJA_OLLAMA if parts[1:] else None})
+        papers[MODELFILE], limits = modelfile(export, parts, result.mmproj)
+        work.notes += limits
     if not work.keeps_users_card():
         papers |= {CHART: drawn} if (drawn := chart(result)) else {}
-        papers[sidefiles.CARD] = quantized_card(result, model.sources, export, request.name, has_chart=bool(drawn))
+        papers[sidefiles.CARD] = quantized_card(
+            result, model.sources, export, request.name, limits, has_chart=bool(drawn)
+        )
     whole = _joined([*plans, Plan({}, papers)])
     if work.dry_run:
         return work.publish(whole, account, result.model_copy(update={"size": whole.nbytes}), options)

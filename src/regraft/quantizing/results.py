@@ -74,8 +74,6 @@ class QuantizeResult(Result):
     """GGUF's name for it."""
     stop_tokens: list[str] = []
     has_chat_template: bool = False
-    needs_ollama: str | None = None
-    """The first version that runs the Modelfile as the model is meant to run, where older ones do not."""
 
     @property
     def bits_per_weight(self) -> float:
