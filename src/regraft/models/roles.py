@@ -110,7 +110,9 @@ def _other_sizes(section: Json) -> Iterator[int]:
 
 
 _BEFORE_LAYERS = re.compile(r"emb(?!ed_out)|wte|wpe|shared|patch|conv|pre_|cls_token|feature_|project_in")
-PROJECTOR = re.compile(r"(^|\.)(multi_modal_projector|mm_projector|connector|merger|deepstack_merger_list)\.")
+PROJECTOR = re.compile(
+    r"(^|\.)(multi_modal_projector|mm_projector|connector|merger|deepstack_merger_list|embed_(vision|audio))\."
+)
 VISION = re.compile(r"(^|\.)(vision_\w+|visual)\.")
 AUDIO = re.compile(r"(^|\.)audio_\w+\.")
 DRAFT = re.compile(r"(^|\.)(mtp|nextn|draft|medusa)(_\w+)?\.")

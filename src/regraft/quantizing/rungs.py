@@ -16,7 +16,8 @@ from regraft.exporting.export import Export, Types
 from regraft.exporting.gguf import mixes
 from regraft.exporting.gguf.about import about_fields
 from regraft.exporting.gguf.export import FILE_TYPE, GgufExport, file_type_of, gguf_export, mix_named_by
-from regraft.exporting.gguf.mapping import declared_mapping
+from regraft.exporting.gguf.mapping import declared_mapping, with_draft_of
+from regraft.exporting.gguf.mxfp4 import MXFP4, unchanged_mxfp4
 from regraft.formats.gguf.file import FLOAT_TYPES
 from regraft.inputs import Model
 from regraft.options import DEFAULT_SHARD_SIZE, parse_size
@@ -99,18 +100,25 @@ def _compressed(work: Workspace, checkpoint: Checkpoint, to: str, shard_size: in
 
 
 def _ggufs(work: Workspace, model: Model, checkpoint: Checkpoint, request: QuantizeRequest) -> Iterator[Rung]:
+    base = work.load(request.base) if request.base else model.base if model.adapters else None
+    checkpoint = with_draft_of(work, checkpoint, base) if base else checkpoint
     if template := request.template:
         from regraft.exporting.gguf.like import mapping_like
 
-        base = work.load(request.base) if request.base else model.base if model.adapters else None
         mapping = mapping_like(work, checkpoint, base, template)
     else:
         mapping = declared_mapping(work, checkpoint)
     shared = gguf_export(work, checkpoint, mapping, template.fields if template else {})
     shared = replace(shared, about=about_fields(shared, request.name, model.sources))
+    shared = replace(shared, mxfp4=unchanged_mxfp4(checkpoint, model.base, shared.routes))
     is_lone = len(request.rungs) == 1 and not request.name
     for wanted in request.rungs:
         label, types, file_type = _starting_types(work, shared, wanted, template)
+        # A type with as many bits would take more room, and could only be less exact.
+        types = {
+            **types,
+            **{name: MXFP4 for name in shared.mxfp4 if mixes.bits_of(types[name]) >= mixes.bits_of(MXFP4)},
+        }
         export = replace(
             shared,
             fields=shared.fields | {FILE_TYPE: file_type},
@@ -128,7 +136,7 @@ def _starting_types(
         from regraft.exporting.gguf.like import types_like
 
         file_type = template.fields.get(FILE_TYPE, file_type_of(USUAL_MIX))
-        return mix_named_by(file_type) or MIXED, types_like(work, template, export.routes), file_type
+        return mix_named_by(file_type) or MIXED, types_like(work, template, export.routes, export.mxfp4), file_type
     mix = wanted.to or USUAL_MIX
     types = mixes.types_in_mix(mix, {name: route.shape for name, route in export.routes.items()}, export.fields)
     if template and {stored.name for stored in template.types.values()} != {"F32"}:
@@ -166,7 +174,7 @@ def _copied(model: Model, export: Export, types: Types) -> dict[str, Value]:
     """The unchanged tensors of a GGUF that keep their types. Rounding them again would move them."""
     if not (isinstance(export, GgufExport) and is_gguf(model.base)):
         return {}
-    original, tensors = GgufModel.of(model.base), export.checkpoint.tensors
+    original, tensors = GgufModel.of(model.base).in_layout(export.routes), export.checkpoint.tensors
     return {
         name: original.stored[name]
         for name, route in export.routes.items()

@@ -14,6 +14,7 @@ from regraft.engine.writer import Plan
 from regraft.exporting.export import Export, Types
 from regraft.exporting.gguf import mixes
 from regraft.exporting.gguf.mapping import GgufMapping
+from regraft.exporting.gguf.mxfp4 import MXFP4
 from regraft.exporting.gguf.tokenizer import tokenizer_fields
 from regraft.formats import shards
 from regraft.formats.gguf.families import EMBEDDING
@@ -35,12 +36,14 @@ class GgufExport(Export):
     stem: str = "model"
     part_size: int | None = None
     """The most tensor data in one file."""
+    mxfp4: Mapping[str, Value] = field(default_factory=dict)
+    """The bytes of the tensors that the model has in MXFP4 already."""
 
     def encoder_of(self, type_name: str) -> Encoder | None:
         return ENCODERS.get(type_name)
 
     def encode(self, name: str, type_name: str) -> Value:
-        return as_ggml_type(self.weights[name], type_name, name)
+        return self.mxfp4[name] if type_name == MXFP4 else as_ggml_type(self.weights[name], type_name, name)
 
     def decode(self, name: str, type_name: str, stored: Value) -> Value:
         return decoded(stored, TensorType(type_name, self.routes[name].shape), name)

@@ -5,7 +5,7 @@ only if it reproduces the whole tensor.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +32,10 @@ from regraft.exporting.gguf.mapping import (
     text_config,
     with_true_context,
 )
+from regraft.exporting.gguf.mxfp4 import MXFP4
 from regraft.formats.gguf import families
 from regraft.formats.gguf.families import EMBEDDING, HEAD, ROPE_TABLES
-from regraft.formats.gguf.file import ARCHITECTURE, FLOAT_TYPES
+from regraft.formats.gguf.file import ARCHITECTURE, FLOAT_TYPES, Metadata
 from regraft.formats.gguf.routes import Function, Route, indexes_of, order
 from regraft.models import roles
 from regraft.tensors.arrays import Singles, read_singles, transposed
@@ -59,6 +60,7 @@ def mapping_like(work: Workspace, model: Checkpoint, base: Checkpoint | None, te
     if is_declared:
         mapping = declared_mapping(work, model)
         routes = {name: route for name, route in mapping.routes.items() if name != HEAD or name in template.types}
+        template = template.in_layout(routes)
     else:
         routes = _learned_routes(work, reference, template, drift)
         mapping = _mapping_by(work, model, template, routes)
@@ -74,6 +76,9 @@ def mapping_like(work: Workspace, model: Checkpoint, base: Checkpoint | None, te
     # A tied head that the template stores again is the embedding, and is checked as that.
     spare = {name: value for name, value in tensors.items() if name not in routes and name.endswith(".bias")}
     needless = {*reasons_to_drop(work, spare, len(tensors)), *({HEAD} - routes.keys() if is_declared else ())}
+    if is_declared:  # Either may be without the draft head, which changes nothing that the model computes.
+        depth = min(_depth_in(mapping.fields), _depth_in(template.fields))
+        needless |= {name for name in {**tensors, **routes} if reason_to_drop(name, depth)}
     expected = [name for name in {**tensors, **routes} if name not in needless]
     if wrong := [name for name in expected if not excess.get(name, math.inf) <= drift]:
         remedy = (
@@ -88,12 +93,19 @@ def mapping_like(work: Workspace, model: Checkpoint, base: Checkpoint | None, te
     return mapping
 
 
-def types_like(work: Workspace, template: GgufModel, routes: Mapping[str, Route]) -> dict[str, str]:
+def types_like(
+    work: Workspace, template: GgufModel, routes: Mapping[str, Route], mxfp4: Container[str]
+) -> dict[str, str]:
     """The template's own types, or where regraft cannot write one, the narrowest that has as many bits."""
-    types, replaced = {}, {}
+    types, replaced, template = {}, {}, template.in_layout(routes)
     for name, route in routes.items():
-        types[name] = kind = template.types.get(name, template.types[EMBEDDING]).name
-        if kind not in ENCODERS and kind not in FLOAT_TYPES:
+        usual = (
+            "F32"
+            if mixes.stays_single(name, route.shape)
+            else mixes.fitting(template.types[EMBEDDING].name, route.width)
+        )
+        types[name] = kind = template.types[name].name if name in template.types else usual
+        if kind not in ENCODERS and kind not in FLOAT_TYPES and not (kind == MXFP4 and name in mxfp4):
             fitting = [other for other in (*reversed(ENCODERS), "F16") if mixes.fitting(other, route.width) == other]
             wide_enough = [other for other in fitting if mixes.bits_of(other) >= mixes.bits_of(kind)]
             types[name] = replaced[kind] = min(wide_enough, key=mixes.bits_of, default="F32")
@@ -101,6 +113,12 @@ def types_like(work: Workspace, template: GgufModel, routes: Mapping[str, Route]
         pairs = ", ".join(f"{new} for {old}" for old, new in replaced.items())
         work.notes.append(f"regraft does not write all the types of {template.label}, so it used {pairs}.")
     return types
+
+
+def _depth_in(fields: Metadata) -> int:
+    """The blocks before the draft head."""
+    header = families.header_of(fields)
+    return int(header.get("block_count", 1 << 30) - header.get("nextn_predict_layers", 0))
 
 
 def _tolerance(type_name: str) -> float:

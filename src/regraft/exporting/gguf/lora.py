@@ -12,12 +12,13 @@ from regraft.adapters.placement import Placement
 from regraft.engine.writer import Plan
 from regraft.errors import refuse_if
 from regraft.exporting.gguf.mapping import declared_mapping, family_of
-from regraft.formats.gguf.families import EMBEDDING, FAMILIES, HEAD
+from regraft.formats.gguf.families import EMBEDDING, HEAD, MODEL_TYPES, Family
 from regraft.formats.gguf.file import ARCHITECTURE, FLOAT_TYPES, Gguf, TensorType
 from regraft.formats.gguf.routes import Route
 from regraft.models.view import holding_ties
 from regraft.tensors.arrays import reshaped, transposed
 from regraft.tensors.derived import Computed, axis_moved, cast
+from regraft.tensors.names import layer_of
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
@@ -33,7 +34,7 @@ def plan_gguf_lora(
     """`factors` are those of the placement's changes, with their scales folded in."""
     view, base = placement.view, placement.view.checkpoint
     if (family := family_of(base)) is None:
-        refuse_if([f"regraft knows llama.cpp's names for {', '.join(FAMILIES)}, and {base.label} is none."], summary)
+        refuse_if([f"regraft knows llama.cpp's names for {', '.join(MODEL_TYPES)}, and {base.label} is none."], summary)
     assert family is not None
     # The same GGUF tensor may be reached by the names in memory, or by those of its separate experts on disk.
     in_memory = declared_mapping(work, replace(base, tensors=view.tensors)).routes
@@ -42,8 +43,7 @@ def plan_gguf_lora(
         name: route
         for listed, changes in ((in_memory, placement.changes), (on_disk, placement.on_disk))
         for name, route in listed.items()
-        # llama.cpp adds nothing to positions, and would give a tied head the embedding's factors, which do not fit.
-        if name != "position_embd.weight" and (name != EMBEDDING or HEAD in listed)
+        if not _is_ignored(name, listed, family)
         if not changes.keys().isdisjoint(route.sources)
     }
     if problems := list(_unusable(work, adapter, placement, routes)):
@@ -53,9 +53,9 @@ def plan_gguf_lora(
     for name, route in routes.items():
         a, b = _factors_of(route, placement, factors)
         rank = b.spec.shape[-1]
-        b = Route({name: b.spec.shape}, (*route.shape[:-1], rank), rows=route.rows, factor=route.factor).convert(
-            {name: b}
-        )
+        outputs = route.shape[:-1] or (1,)
+        b = Route({name: b.spec.shape}, (*outputs, rank), rows=route.rows, factor=route.factor).convert({name: b})
+        a = Route({name: a.spec.shape}, a.spec.shape, columns=route.columns).convert({name: a})
         if name == EMBEDDING:  # llama.cpp looks tokens up in A's rows, and takes B as a linear layer.
             a, b = b, transposed(a)
         tensors |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
@@ -81,6 +81,15 @@ def plan_gguf_lora(
     return Plan({ADAPTER_FILE: tensors}, files, {ADAPTER_FILE: Gguf(fields, types)})
 
 
+def _is_ignored(name: str, routes: Mapping[str, Route], family: type[Family]) -> bool:
+    """Whether llama.cpp would not add a LoRA to this tensor as PEFT does."""
+    if name == HEAD and routes[HEAD] is routes[EMBEDDING]:
+        return True  # It is the embedding, stored again.
+    if name == EMBEDDING and HEAD not in routes:
+        return True  # A tied head would get the embedding's factors, which do not fit.
+    return (place.rest if (place := layer_of(name)) else name).removesuffix(".weight") in family.unadaptable
+
+
 def _unusable(work: Workspace, adapter: Adapter, placement: Placement, routes: Mapping[str, Route]) -> Iterator[str]:
     """All that llama.cpp would refuse or ignore. A stored copy of a base's tensor changes nothing, and is left out."""
     tensors = {**placement.view.tensors, **{f"new {name}": value for name, value in placement.replacements.items()}}
@@ -96,7 +105,7 @@ def _unusable(work: Workspace, adapter: Adapter, placement: Placement, routes: M
         "trained token rows": list(placement.token_rows),
         "DoRA": [name for name, change in changes.items() if change.factors.magnitude],
         "LoRA bias": [name for name, change in changes.items() if change.factors.bias],
-        "LoRA on a tied embedding, on positions, or outside the language model": [
+        "LoRA on a tied embedding, outside the language model, or on these layers of this family": [
             name for name in changes if name not in reached
         ],
     }

@@ -14,6 +14,7 @@ from regraft.checkpoint.dequantize import is_gguf
 from regraft.checkpoint.gguf import GgufModel
 from regraft.checkpoint.token_ids import stored_ids
 from regraft.errors import DamagedFileError, RegraftError
+from regraft.exporting.gguf.mapping import family_of
 from regraft.formats.gguf import vocabulary
 from regraft.formats.gguf.file import Metadata
 from regraft.formats.gguf.vocabulary import PREFIX
@@ -79,7 +80,8 @@ def tokenizer_fields(work: Workspace, checkpoint: Checkpoint, rows: int, like: M
 def _as_in_source(source: Metadata) -> tuple[Metadata, list[str]]:
     """A GGUF's tokenizer that regraft does not rebuild needs no rebuilding to go into another GGUF."""
     tokens = source.get(f"{PREFIX}tokens", ())
-    ids = dict.fromkeys(source.get(f"{PREFIX}{role}_token_id") for role in vocabulary.STOPS)
+    stated = (source.get(f"{PREFIX}{role}_token_id") for role in vocabulary.STOPS)
+    ids = dict.fromkeys([*stated, *vocabulary.stops_by_text(source)])
     fields = {key: value for key, value in source.items() if key.startswith("tokenizer.")}
     return fields, [tokens[index] for index in ids if index is not None and 0 <= index < len(tokens)]
 
@@ -87,8 +89,9 @@ def _as_in_source(source: Metadata) -> tuple[Metadata, list[str]]:
 def _vocabulary_fields(
     checkpoint: Checkpoint, tokenizer: Json, ids: Mapping[str, int], rows: int, like: Metadata
 ) -> Metadata:
+    scores, family = _sentencepiece_scores(checkpoint), family_of(checkpoint)
     try:
-        return vocabulary.fields_of(tokenizer, rows, _sentencepiece_scores(checkpoint), checkpoint.label)
+        return vocabulary.fields_of(tokenizer, rows, scores, checkpoint.label, family.architecture if family else None)
     except RegraftError:
         tokens = like.get(f"{PREFIX}tokens", ())
         # The converter writes the spaces of an added token plainly.

@@ -1,9 +1,10 @@
 """How a GGUF tensor is made from a checkpoint's tensors, and how those are made from it again."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from regraft.tensors.arrays import Singles, Spliced, read_singles, reshaped, transposed
 from regraft.tensors.reader import Reader
-from regraft.tensors.rows import gather_rows
+from regraft.tensors.rows import Rows, gather_rows
 from regraft.tensors.value import Raw, Tiled, Value
 
 Shape = tuple[int, ...]
@@ -40,7 +41,18 @@ class Function(Enum):
 
 def order(indexes: ArrayLike) -> bytes:
     """Indexes as a route holds them. Unlike an array, bytes can be hashed."""
-    return np.asarray(indexes, np.int64).tobytes()
+    return _shared(np.asarray(indexes, np.int64).tobytes())
+
+
+@lru_cache(maxsize=32)
+def _shared(indexes: bytes) -> bytes:
+    """Every layer has the same orders, and one for a stack of experts takes megabytes."""
+    return indexes
+
+
+def _gathered(tables: Sequence[Value], rows: ArrayLike, owners: ArrayLike = 0) -> Value:
+    table = gather_rows(tables, rows, owners)
+    return replace(table, picks=_shared(table.picks)) if isinstance(table, Rows) else table
 
 
 def indexes_of(held: bytes) -> NDArray[np.int64]:
@@ -64,10 +76,22 @@ class Route:
     columns: bytes | None = None
     function: Function = Function.NONE
     factor: float = 1.0
+    row_length: int | None = None
+    """That of the rows that it takes, if they are shorter than its own."""
+    ends_transposed: bool = False
+    """Whether the last two axes are swapped once the rows have been taken."""
 
     @property
     def width(self) -> int:
         return self.shape[-1] if len(self.shape) > 1 else 1
+
+    @property
+    def _taken_shape(self) -> Shape:
+        return _swapped(self.shape) if self.ends_transposed else self.shape
+
+    @property
+    def _taken_width(self) -> int:
+        return self.row_length or (self.shape[-2] if self.ends_transposed else self.width)
 
     def fits(self, tensors: Mapping[str, Value]) -> bool:
         """Whether these have all its sources, in their shapes."""
@@ -78,14 +102,16 @@ class Route:
         parts = [transposed(tensors[name]) if self.is_transposed else tensors[name] for name in self.sources]
         if len({part.spec.dtype for part in parts}) > 1:
             parts = [_Elementwise(part.spec.as_dtype("float32"), part) for part in parts]
+        width = self._taken_width
         if len(parts) == 1:
-            table = reshaped(parts[0], (parts[0].spec.numel // self.width, self.width))
+            table = reshaped(parts[0], (parts[0].spec.numel // width, width))
         else:
-            spec = parts[0].spec.as_shape(sum(part.spec.numel for part in parts) // self.width, self.width)
+            spec = parts[0].spec.as_shape(sum(part.spec.numel for part in parts) // width, width)
             table = Spliced(spec, tuple((part, range(part.spec.numel)) for part in parts))
         if self.rows is not None:
-            table = gather_rows([table], indexes_of(self.rows))
-        return reshaped(self._elementwise(table, is_inverse=False), self.shape)
+            table = _gathered([table], indexes_of(self.rows))
+        taken = reshaped(self._elementwise(table, is_inverse=False), self._taken_shape)
+        return transposed(taken) if self.ends_transposed else taken
 
     def _elementwise(self, table: Value, *, is_inverse: bool) -> Value:
         if self.columns is None and self.function is Function.NONE and self.factor == 1:
@@ -98,12 +124,13 @@ def restore(routes: Mapping[str, Route], tensors: Mapping[str, Value]) -> dict[s
     pieces: dict[str, list[tuple[Value, NDArray[Any], NDArray[Any]]]] = {}
     tables, layouts = {}, {}
     for name, route in routes.items():
-        flat = reshaped(tensors[name], (math.prod(route.shape) // route.width, route.width))
+        value, width = transposed(tensors[name]) if route.ends_transposed else tensors[name], route._taken_width
+        flat = reshaped(value, (math.prod(route.shape) // width, width))
         table, first = route._elementwise(flat, is_inverse=True), 0
         for source, shape in route.sources.items():
-            count, layouts[source] = math.prod(shape) // route.width, (shape, route.is_transposed)
+            count, layouts[source] = math.prod(shape) // width, (shape, route.is_transposed)
             if route.rows is None:
-                tables[source] = reshaped(table, (count, route.width), first * route.width)
+                tables[source] = reshaped(table, (count, width), first * width)
             else:
                 taken = indexes_of(route.rows) - first
                 places = np.flatnonzero((taken >= 0) & (taken < count))
@@ -114,13 +141,17 @@ def restore(routes: Mapping[str, Route], tensors: Mapping[str, Value]) -> dict[s
         rows = np.concatenate([places for _, places, _ in parts])
         _, firsts = np.unique(np.concatenate([taken for _, _, taken in parts]), return_index=True)
         widened = [_Elementwise(table.spec.as_dtype("float32"), table) for table, _, _ in parts]
-        tables[source] = gather_rows(widened if len(parts) > 1 else [parts[0][0]], rows[firsts], owners[firsts])
+        tables[source] = _gathered(widened if len(parts) > 1 else [parts[0][0]], rows[firsts], owners[firsts])
     return {
-        source: transposed(reshaped(tables[source], (*shape[:-2], shape[-1], shape[-2])))
+        source: transposed(reshaped(tables[source], _swapped(shape)))
         if is_transposed
         else reshaped(tables[source], shape)
         for source, (shape, is_transposed) in layouts.items()
     }
+
+
+def _swapped(shape: Shape) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2])
 
 
 @dataclass(frozen=True)

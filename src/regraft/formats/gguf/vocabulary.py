@@ -3,7 +3,8 @@
 import json
 import random
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -21,10 +22,20 @@ ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 """transformers' name for each special token, and GGUF's."""
 STOPS = ("eos", "eot", "eom")
 """llama.cpp stops at the tokens of these roles."""
-KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+KNOWN_STOPS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<eos>", "<turn|>", "<|tool_response>", "</s>"),
+    *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"),
+)
 """It stops at these too, whatever their roles."""
 
+GEMMA4 = "gemma4"
+"""The architecture, and its kind of tokenizer: SentencePiece's spaces and bytes, with a list of merges."""
+
 _SPACE = "▁"
+# llama.cpp's parser of Gemma 4's replies must see these, and it is not shown control tokens.
+_GEMMA4_MARKERS = {f"<|{name}>" for name in ("channel", "tool_call", "tool_response", '"|')}
+_GEMMA4_MARKERS |= {f"<{name}|>" for name in ("channel", "tool_call", "tool_response")}
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 # llama.cpp's converter hides these from the output even where the tokenizer does not call them special.
@@ -54,16 +65,21 @@ class Splitting(NamedTuple):
     takes_whole_words: bool = False
     """Whether a word that is a token skips the merges."""
     aliases: tuple[str, ...] = ()
+    adds_bos: bool = False
+    """Where a file does not say."""
 
 
 _SPLITTINGS = {
-    "gpt-2": Splitting((_GPT2,), aliases=("phi-2", "mpt", "olmo", "jais", "exaone4")),
+    "gpt-2": Splitting((_GPT2,), aliases=("phi-2", "mpt", "olmo", "jais", "exaone4", "granite-docling")),
     "smollm": Splitting((r"\p{N}", _GPT2), aliases=("starcoder", "refact", "command-r", "exaone", "minerva-7b")),
-    "llama-bpe": Splitting((_words(r"\p{N}{1,3}"),), True, ("llama3", "llama-v3", "falcon3")),
-    "dbrx": Splitting((_words(r"\p{N}{1,3}"),), aliases=("smaug-bpe",)),
+    "llama-bpe": Splitting(
+        (_words(r"\p{N}{1,3}"),), True, ("llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2"), True
+    ),
+    "glm4": Splitting((_words(r"\p{N}{1,3}"),), True, ("glm5",)),
+    "dbrx": Splitting((_words(r"\p{N}{1,3}"),), aliases=("smaug-bpe", "chatglm-bpe")),
     "qwen2": Splitting((_words(r"\p{N}"),), aliases=("deepseek-r1-qwen", "stablelm2", "megrez")),
     "qwen35": Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),)),
-    "tekken": Splitting((_cased_words(r"\p{N}", ""),), True, ("pixtral",)),
+    "tekken": Splitting((_cased_words(r"\p{N}", ""),), True, ("pixtral",), True),
     "gpt-4o": Splitting((_cased_words(r"\p{N}{1,3}", f"{_SUFFIXES}?"),), aliases=("llama4",)),
     "deepseek-v3": Splitting(
         (
@@ -85,7 +101,9 @@ def tokens_of(tokenizer: Json) -> dict[int, str]:
     return tokens | {token["id"]: token["content"] for token in tokenizer.get("added_tokens") or ()}
 
 
-def fields_of(tokenizer: Json, rows: int, scores: Mapping[str, float], label: str) -> Metadata:
+def fields_of(
+    tokenizer: Json, rows: int, scores: Mapping[str, float], label: str, architecture: str | None
+) -> Metadata:
     """The tokens and the rules. `scores` are those of a SentencePiece file beside it, if there is one."""
     model, tokens = tokenizer["model"], tokens_of(tokenizer)
     if model.get("type", "BPE") != "BPE" or model.get("end_of_word_suffix") or model.get("continuing_subword_prefix"):
@@ -98,24 +116,30 @@ def fields_of(tokenizer: Json, rows: int, scores: Mapping[str, float], label: st
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     splitter = _without_vocabulary(tokenizer.get("normalizer"), tokenizer.get("pre_tokenizer"))
     fields: Metadata
-    if model.get("byte_fallback"):
+    if model.get("byte_fallback") and architecture == GEMMA4 and not _adds_space(splitter, label):
+        fields = {"model": GEMMA4, "merges": [" ".join(pair) for pair in pairs], "add_space_prefix": False}
+    elif model.get("byte_fallback"):
         fields = {"model": "llama", "pre": "default", "add_space_prefix": _adds_space(splitter, label)}
         fields["scores"] = _scores(texts, pairs, scores, tokens.keys() - model["vocab"].values())
         fields["scores"][types == TokenType.UNUSED] = _UNUSED_SCORE
         if scheme := _prepend_scheme(tokenizer):
             fields["metaspace.prepend_scheme"] = scheme
-        types[[index for index, text in enumerate(texts) if _BYTE.fullmatch(text)]] = TokenType.BYTE
     else:
         fields = {"model": "gpt2", "pre": _splitting_of(splitter, bool(model.get("ignore_merges")), label)}
         fields |= {"merges": [" ".join(pair) for pair in pairs], "add_space_prefix": False}
+    if model.get("byte_fallback"):
+        types[[index for index, text in enumerate(texts) if _BYTE.fullmatch(text)]] = TokenType.BYTE
     if splitter.normalizer and "é" in splitter.normalizer.normalize_str("e\u0301"):
         fields["normalizer.nfc"] = True
-    for index, token in added.items():
-        if index < rows and (token.get("special") or _LOOKS_SPECIAL.fullmatch(texts[index])):
+    for index in (index for index in added if index < rows):
+        is_marker = fields["model"] == GEMMA4 and texts[index] in _GEMMA4_MARKERS
+        if not is_marker and (added[index].get("special") or _LOOKS_SPECIAL.fullmatch(texts[index])):
             types[index] = TokenType.CONTROL
-        elif index < rows:
+        else:
             types[index] = TokenType.USER_DEFINED
-            texts[index] = texts[index].replace(_SPACE, " ") if model.get("byte_fallback") else texts[index]
+            texts[index] = texts[index].replace(_SPACE, " ") if fields["model"] == "llama" else texts[index]
+    if repeated := [text for text, count in Counter(texts).items() if count > 1]:
+        raise _refusal(label, f"it has {repeated[0]!r} twice, and llama.cpp loads no such vocabulary")
     fields |= {"tokens": texts, "token_type": types}
     return {PREFIX + key: value for key, value in fields.items()}
 
@@ -153,11 +177,22 @@ def fault_in(fields: Metadata, rows: int) -> str | None:
     tokens = set(stated.get("tokens", ()))
     if _NOT_UTF8.search("".join(tokens)):
         return "some tokens are not UTF-8"
-    for merge in stated.get("merges", ()) if stated.get("model") == "gpt2" else ():
+    for merge in stated.get("merges", ()) if stated.get("model") in ("gpt2", GEMMA4) else ():
         left, _, right = merge.partition(" ")
         if not tokens.issuperset((left, right, left + right)):
             return f"it merges {merge!r}, and has no such tokens"
     return None
+
+
+def stops_by_text(fields: Metadata) -> list[int]:
+    """The tokens at which llama.cpp stops though no key names them."""
+    types = fields.get(f"{PREFIX}token_type")
+    found = {token: index for index, token in enumerate(fields.get(f"{PREFIX}tokens", ())) if token in KNOWN_STOPS}
+    if found.keys() & {"<|return|>", "<|flush|>"} and found.keys() & {"<|call|>", "<|calls|>"}:
+        found.pop("<|end|>", None)  # In gpt-oss's format it ends only one message of a reply.
+    if "</s>" in found and (types is None or types[found["</s>"]] != TokenType.CONTROL):
+        del found["</s>"]  # In Gemma's and Qwen's vocabularies it is HTML.
+    return list(found.values())
 
 
 def tokenizer_of(fields: Metadata) -> tuple[Json, Json] | None:
@@ -176,20 +211,26 @@ def tokenizer_of(fields: Metadata) -> tuple[Json, Json] | None:
     }
     is_sentencepiece = stated.get("model") == "llama" and len(stated.get("scores", ())) == len(tokens)
     if is_sentencepiece:
-        tokenizer = _sentencepiece(vocabulary, stated, special.get("unk_token"))
+        merges = _merges_by_score(vocabulary, stated)
+        tokenizer = _sentencepiece(vocabulary, merges, stated.get("add_space_prefix", True), special.get("unk_token"))
+    elif stated.get("model") == GEMMA4 and "merges" in stated:
+        tokenizer = _sentencepiece(vocabulary, stated["merges"], False, special.get("unk_token"))
     elif stated.get("model") == "gpt2" and rule and "merges" in stated:
         model = {"vocab": vocabulary, "merges": stated["merges"], "ignore_merges": rule.takes_whole_words}
         tokenizer = {"model": {"type": "BPE"} | model, "pre_tokenizer": _pre_tokenizer(rule), "decoder": _BYTE_LEVEL}
         tokenizer["normalizer"] = {"type": "NFC"} if stated.get("normalizer.nfc") else None
     else:
         return None
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    # llama.cpp takes its stops as special whatever their types, and knows by a model's name that it is a Phi-3.
+    stops, is_phi3 = set(stops_by_text(fields)), re.search("phi-?3", str(fields.get("general.name")).lower())
     tokenizer["added_tokens"] = [
-        {"id": index, "content": tokens[index], "special": bool(types[index] != TokenType.USER_DEFINED), **flags}
+        {"id": index, "content": tokens[index], "special": bool(types[index] != TokenType.USER_DEFINED)}
+        | dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+        | {"rstrip": bool(is_phi3) and tokens[index] not in ("<unk>", "<s>", "<|endoftext|>")}
         for index in used
-        if types[index] in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+        if types[index] in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN) or index in stops
     ]
-    adds_bos = stated.get("add_bos_token", is_sentencepiece or bool(rule and rule.takes_whole_words))
+    adds_bos = stated.get("add_bos_token", is_sentencepiece or bool(rule and rule.adds_bos))
     before, after = special.get("bos_token") if adds_bos else None, special.get("eos_token")
     tokenizer["post_processor"] = _framing(before, after if stated.get("add_eos_token") else None, vocabulary)
     return {"version": "1.0"} | tokenizer, {"tokenizer_class": "PreTrainedTokenizerFast", **special}
@@ -263,22 +304,19 @@ def _scores(texts: Sequence[str], pairs: Sequence[Sequence[str]], stated: Mappin
     return scores
 
 
-def _sentencepiece(vocabulary: Mapping[str, int], stated: Metadata, unknown: str | None) -> Json:
-    tokens, scores = stated["tokens"], stated["scores"]
-    normal = [
-        int(index) for index in np.argsort(-scores, kind="stable") if stated["token_type"][index] == TokenType.NORMAL
-    ]
+def _merges_by_score(vocabulary: Mapping[str, int], stated: Metadata) -> list[tuple[str, str]]:
+    ranked = np.argsort(-stated["scores"], kind="stable")
+    normal = (stated["tokens"][index] for index in ranked if stated["token_type"][index] == TokenType.NORMAL)
+    halves = ((token[:cut], token[cut:]) for token in normal for cut in range(1, len(token)))
+    return [pair for pair in halves if pair[0] in vocabulary and pair[1] in vocabulary]
 
-    def merges() -> Iterator[tuple[str, str]]:
-        for token in (tokens[index] for index in normal):
-            halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
-            yield from (pair for pair in halves if pair[0] in vocabulary and pair[1] in vocabulary)
 
-    model = {"type": "BPE", "vocab": vocabulary, "merges": list(merges()), "byte_fallback": True, "unk_token": unknown}
+def _sentencepiece(vocabulary: Mapping[str, int], merges: Sequence[Any], adds_space: bool, unknown: str | None) -> Json:
+    model = {"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True, "unk_token": unknown}
     escaping = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     decoding: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
     decoding += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if stated.get("add_space_prefix", True):
+    if adds_space:
         escaping.insert(0, {"type": "Prepend", "prepend": _SPACE})
         decoding.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
