@@ -1,6 +1,6 @@
-"""Run as a program: an image's embeddings from llama.cpp's libmtmd, whose own programs print only a few of them.
+"""Run as a program: what llama.cpp's libmtmd makes of an image, of which its own programs print only a little.
 
-Arguments: the folder of the libraries, the model, its mmproj, the image as .npy, and the .npy to write.
+Arguments: the folder of the libraries, the model, its mmproj, the image as .npy, and the .npz to write.
 """
 
 import ctypes as c
@@ -9,7 +9,9 @@ import sys
 import numpy as np
 
 
-class ModelParams(c.Structure):
+class Defaults(c.Structure):
+    """Room for parameters that are only passed on."""
+
     _fields_ = [("opaque", c.c_uint64 * 32)]
 
 
@@ -30,7 +32,8 @@ class Handle(c.c_void_p):
     """ctypes would turn a plain pointer into an integer, and pass that on in 32 bits."""
 
 
-def embeddings(folder, model_file, mmproj_file, image):
+def seen(folder, model_file, mmproj_file, image):
+    """The image's embeddings, the tokens before and after it, and the last logits."""
     library = c.CDLL(f"{folder}/libmtmd.so")
 
     def call(name, *arguments, gives=c.c_int):
@@ -41,21 +44,38 @@ def embeddings(folder, model_file, mmproj_file, image):
         return result
 
     call("llama_backend_init")
-    defaults = call("llama_model_default_params", gives=ModelParams)
+    defaults = call("llama_model_default_params", gives=Defaults)
     model = call("llama_model_load_from_file", model_file.encode(), defaults, gives=Handle)
     params = call("mtmd_context_params_default", gives=ContextParams)
     params.use_gpu, params.warmup, params.n_threads, params.flash_attn_type = False, False, 1, 0
     context = call("mtmd_init_from_file", mmproj_file.encode(), model, params, gives=Handle)
     bitmap = call("mtmd_bitmap_init", image.shape[1], image.shape[0], image.tobytes(), gives=Handle)
-    chunks, text = call("mtmd_input_chunks_init", gives=Handle), Text(params.media_marker, False, True)
+    chunks, text = (
+        call("mtmd_input_chunks_init", gives=Handle),
+        Text(b"bal " + params.media_marker + b" den kir", False, True),
+    )
     assert call("mtmd_tokenize", context, chunks, c.byref(text), c.byref(bitmap), c.c_size_t(1)) == 0
-    count = call("mtmd_input_chunks_size", chunks)
-    listed = [call("mtmd_input_chunks_get", chunks, c.c_size_t(index), gives=Handle) for index in range(count)]
-    (chunk,) = [one for one in listed if call("mtmd_input_chunk_get_type", one)]
-    assert call("mtmd_encode_chunk", context, chunk) == 0
-    shape = call("mtmd_input_chunk_get_n_tokens", chunk), call("llama_model_n_embd_inp", model)
-    return np.ctypeslib.as_array(call("mtmd_get_output_embd", context, gives=c.POINTER(c.c_float)), shape)
+    before, picture, after = (call("mtmd_input_chunks_get", chunks, c.c_size_t(at), gives=Handle) for at in range(3))
+
+    def floats(name, *arguments, shape):
+        return np.ctypeslib.as_array(call(name, *arguments, gives=c.POINTER(c.c_float)), shape).copy()
+
+    def tokens(chunk):
+        count = c.c_size_t()
+        return call("mtmd_input_chunk_get_tokens_text", chunk, c.byref(count), gives=c.POINTER(c.c_int))[: count.value]
+
+    state = call("llama_init_from_model", model, call("llama_context_default_params", gives=Defaults), gives=Handle)
+    call("llama_set_n_threads", state, 1, 1)
+    assert call("mtmd_helper_eval_chunks", context, state, chunks, 0, 0, 512, True, c.byref(c.c_int())) == 0
+    shape = call("mtmd_input_chunk_get_n_tokens", picture), call("llama_model_n_embd_inp", model)
+    vocabulary = call("llama_vocab_n_tokens", call("llama_model_get_vocab", model, gives=Handle))
+    return {
+        "embeddings": floats("mtmd_get_output_embd", context, shape=shape),
+        "logits": floats("llama_get_logits_ith", state, -1, shape=(vocabulary,)),
+        "before": tokens(before),
+        "after": tokens(after),
+    }
 
 
 if __name__ == "__main__":
-    np.save(sys.argv[5], embeddings(*sys.argv[1:4], np.load(sys.argv[4])))
+    np.savez(sys.argv[5], **seen(*sys.argv[1:4], np.load(sys.argv[4])))

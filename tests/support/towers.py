@@ -15,7 +15,8 @@ QWEN = {"hidden_size": 32, "intermediate_size": 48, "depth": 4, "num_heads": 2, 
 QWEN3 = QWEN | {"patch_size": 4, "num_position_embeddings": 64}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 QWEN_TEXT = TEXT | {"rope_parameters": MROPE}
-QWEN3_TEXT = TEXT | {"rope_parameters": MROPE | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}}
+QWEN3_TEXT = TEXT | {"num_hidden_layers": 3}
+QWEN3_TEXT |= {"rope_parameters": MROPE | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}}
 QWEN35_TEXT = QWEN3_TEXT | {"num_hidden_layers": 4, "head_dim": 64, "linear_num_key_heads": 2}
 QWEN35_TEXT |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 GEMMA4 = TOWER | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "position_embedding_size": 64}
@@ -23,6 +24,7 @@ GEMMA4_TEXT = TEXT | {"num_hidden_layers": 6, "global_head_dim": 32, "hidden_siz
 # They differ by colour and from every family's own, so that a processor's settings that were not read would show.
 COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 MARKERS = ("<|vision_start|>", "<|vision_end|>", "<start_of_image>", "<end_of_image>", "[IMG_BREAK]", "[IMG_END]")
+IMAGE = 511
 ROW_BREAK = vocabs.byte_level(last=MARKERS).vocab["[IMG_BREAK]"]
 
 
@@ -92,6 +94,7 @@ MODELS = {
 def build(name, seed=0, **vision):
     model_class, settings = getattr(tf, MODELS[name].class_name), copy.deepcopy(MODELS[name].settings)
     settings["vision_config"] |= vision
+    settings["image_token_index" if name in ("gemma3", "mistral3") else "image_token_id"] = IMAGE
     torch.manual_seed(seed)
     model = tiny.disturb(model_class(model_class.config_class(**settings)).eval(), size=0.05, seed=seed + 1)
     for key, buffer in model.named_buffers():
@@ -117,13 +120,26 @@ def image(name):
     return np.random.default_rng(0).integers(0, 256, (*MODELS[name].image, 3), np.uint8)
 
 
+def _pixels(name):
+    inputs = processor(name)(images=[image(name)], return_tensors="pt")
+    return {key: value for key, value in inputs.items() if not key.startswith("num_")}
+
+
+@torch.no_grad()
+def logits(name, model, before, count, after):
+    """The last, for a text with the image in it, which is `count` tokens long."""
+    line = MODELS[name].image[1] // 8 + 1
+    inside = [ROW_BREAK if name == "mistral3" and at % line == line - 1 else IMAGE for at in range(count)]
+    ids = torch.tensor([[*before, *inside, *after]])
+    kinds = {} if name == "mistral3" else {"token_type_ids" if name == "gemma3" else "mm_token_type_ids": ids == IMAGE}
+    kinds = {key: is_image.long() for key, is_image in kinds.items()}
+    return model(input_ids=ids, **kinds, **_pixels(name)).logits[0, -1]
+
+
 @torch.no_grad()
 def features(name, model):
     """What the language model is given for the image, a row for each token, laid out as llama.cpp has it."""
-    inputs = dict(processor(name)(images=[image(name)], return_tensors="pt"))
-    for key in ("num_crops", "num_soft_tokens_per_image"):
-        inputs.pop(key, None)
-    output = model.model.get_image_features(**inputs, return_dict=True)
+    output = model.model.get_image_features(**_pixels(name), return_dict=True)
     parts = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
     rows = torch.cat([torch.cat(list(part)).view(-1, TEXT["hidden_size"]) for part in parts], dim=1)
     if name != "mistral3":

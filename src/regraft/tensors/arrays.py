@@ -41,6 +41,16 @@ def rounded_bytes(values: Singles, dtype: str) -> Bytes:
 
 
 @dataclass(frozen=True)
+class Widened(Raw):
+    """A value in fp32, as it is. That includes a lone infinity, which rounding would refuse."""
+
+    narrow: Value
+
+    def read_raw(self, reader: Reader, span: range) -> Bytes:
+        return read_singles(reader, self.narrow, span).view(np.uint8)
+
+
+@dataclass(frozen=True)
 class Transposed(Tiled, Raw):
     """A matrix, or each matrix of a stack, transposed."""
 

@@ -16,7 +16,7 @@ from regraft.formats.gguf.towers import PATCHES, ROW_BREAK, TOWERS, Pixels, Towe
 from regraft.formats.jsonfiles import validated
 from regraft.models import roles
 from regraft.models.vocabulary import Vocabulary
-from regraft.tensors.arrays import reshaped
+from regraft.tensors.arrays import Widened, reshaped
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
@@ -38,8 +38,9 @@ class Mmproj:
         """With the matrices in one of the float types."""
         tensors, types = {}, {}
         for name, value in self.weights.items():
-            stored = "F32" if len(value.spec.shape) < 2 or name.startswith(_ALWAYS_F32) else type_name
-            tensors[name], types[name] = as_ggml_type(value, stored, name), TensorType(stored, value.spec.shape)
+            is_narrow = len(value.spec.shape) > 1 and not name.startswith(_ALWAYS_F32)
+            types[name] = stored = TensorType(type_name if is_narrow else "F32", value.spec.shape)
+            tensors[name] = as_ggml_type(value, type_name, name) if is_narrow else Widened(stored.spec, value)
         fields = self.fields | about | {FILE_TYPE: file_type_of(type_name)}
         return Plan({file: tensors}, {}, {file: Gguf(fields, types)})
 
@@ -57,7 +58,7 @@ def mmproj_of(work: Workspace, model: Checkpoint, base: Checkpoint | None) -> Mm
         return None
     table = model.tensors[embedding]
     rows, width = table.spec.shape
-    row_break = Vocabulary(model, work.classes.tokenizer).id_of(tower.row_break)
+    row_break = Vocabulary(model, lambda files: work.classes.tokenizer(files)).id_of(tower.row_break)
     causes = list(tower.inexpressible(described.config))
     if tower.row_break and row_break not in range(rows):
         causes.append(f"its tokenizer has no {tower.row_break}")

@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import AliasChoices, Field
 
 from regraft.formats.gguf.families import PositiveFloat, Size
+from regraft.formats.gguf.families.modules import interleaved, whole
 from regraft.formats.gguf.file import ARCHITECTURE, Metadata
 from regraft.formats.gguf.routes import Function, Route, Shape, order
 from regraft.formats.jsonfiles import Json, validated
@@ -244,7 +245,7 @@ class Qwen35(_Qwen):
         layer |= {"ln2": "norm2", "ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"}
         return {
             **self._patches(),
-            "v.patch_embd.bias": _same("visual.patch_embed.proj.bias", (width,)),
+            "v.patch_embd.bias": whole("visual.patch_embed.proj.bias", width),
             **_module("v.position_embd", "visual.pos_embed", (self.num_position_embeddings, width)),
             **self._layers("visual.blocks", layer, bias=True),
             **_module("v.post_ln", "visual.merger.norm", (width,), bias=True),
@@ -298,15 +299,15 @@ class Gemma3(Tower):
         width, embeddings = self.hidden_size, "vision_tower.embeddings"
         layer = {"ln1": "layer_norm1"} | _inside("self_attn", _ATTENTION | {"attn_out": "out_proj"})
         layer |= {"ln2": "layer_norm2", "ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}
-        norm = {"multi_modal_projector.mm_soft_emb_norm.weight": (width,)}
+        norm = "multi_modal_projector.mm_soft_emb_norm.weight"
         projection = "multi_modal_projector.mm_input_projection_weight"
         return {
             **_module("v.patch_embd", f"{embeddings}.patch_embedding", self.kernel, bias=True),
             **_module("v.position_embd", f"{embeddings}.position_embedding", (self._side**2, width)),
             **self._layers("vision_tower.encoder.layers", layer, bias=True),
             **_module("v.post_ln", "vision_tower.post_layernorm", (width,), bias=True),
-            "mm.soft_emb_norm.weight": Route(norm, (width,), function=Function.PLUS_ONE),
-            "mm.input_projection.weight": _same(projection, (width, text_width)),
+            "mm.soft_emb_norm.weight": whole(norm, width, function=Function.PLUS_ONE),
+            "mm.input_projection.weight": whole(projection, width, text_width),
         }
 
     def own_keys(self) -> Metadata:
@@ -346,8 +347,8 @@ class Gemma4(Tower):
         colours_first = np.arange(3 * self.patch_size**2).reshape(-1, 3).T.ravel()
         flat, positions = (width, len(colours_first)), (2, self.position_embedding_size, width)
         routes = {
-            PATCHES: Route({f"{embedder}.input_proj.weight": flat}, flat, columns=order(colours_first)),
-            "v.position_embd.weight": _same(f"{embedder}.position_embedding_table", positions),
+            PATCHES: whole(f"{embedder}.input_proj.weight", *flat, columns=order(colours_first)),
+            "v.position_embd.weight": whole(f"{embedder}.position_embedding_table", *positions),
             **self._layers(stack, norms),
             **_module("mm.input_projection", "embed_vision.embedding_projection", (text_width, width)),
         }
@@ -357,7 +358,7 @@ class Gemma4(Tower):
             routes |= _module(name, f"{module}.linear", route.shape)
             routes |= {f"{name}.{bound}": Route({f"{module}.{bound}": ()}, (1,)) for bound in bounds}
         for name in ("std_bias", "std_scale") if self.standardize else ():
-            routes[f"v.{name}"] = _same(f"vision_tower.{name}", (width,))
+            routes[f"v.{name}"] = whole(f"vision_tower.{name}", width)
         return routes
 
     def own_keys(self) -> Metadata:
@@ -401,7 +402,7 @@ class Mistral3(Tower):
             **_module("mm.1", f"{projector}.linear_1", (text_width, width), bias),
             **_module("mm.2", f"{projector}.linear_2", (text_width, text_width), bias),
         }
-        rows = order(np.arange(width).reshape(self.num_attention_heads, 2, -1).swapaxes(1, 2).ravel())
+        rows = interleaved(self.num_attention_heads, width // self.num_attention_heads)
         rotated = (name for name in routes if name.endswith(("attn_q.weight", "attn_k.weight")))
         return routes | {name: Route(routes[name].sources, (width, width), rows=rows) for name in rotated}
 
@@ -443,10 +444,6 @@ def _inside(parent: str, modules: Mapping[str, str]) -> dict[str, str]:
     return {kind: f"{parent}.{module}" for kind, module in modules.items()}
 
 
-def _same(source: str, shape: Shape) -> Route:
-    return Route({source: shape}, shape)
-
-
 def _module(name: str, module: str, shape: Shape, bias: bool = False) -> Routes:
     shapes = {"weight": shape, "bias": shape[:1]} if bias else {"weight": shape}
-    return {f"{name}.{kind}": _same(f"{module}.{kind}", shapes[kind]) for kind in shapes}
+    return {f"{name}.{kind}": whole(f"{module}.{kind}", *shapes[kind]) for kind in shapes}
