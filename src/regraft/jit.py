@@ -8,8 +8,8 @@ import numba
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def kernel(signature: str | list[str], *, reorder_sums: bool = True) -> Callable[[_Function], _Function]:
-    """Compile on import, to run without the interpreter lock.
+def kernel(signature: Any = None, *, reorder_sums: bool = True) -> Callable[[_Function], _Function]:
+    """Compile to run without the interpreter lock: on import if there is a signature, and otherwise on the first call.
 
     Reordering lets sums use vector registers; their order is still fixed by the build.
     """

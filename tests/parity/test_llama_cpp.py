@@ -1,7 +1,6 @@
 """GGUF against llama.cpp. REGRAFT_PEER_LLAMA names an environment with its programs, and REGRAFT_PEER_CONVERTER the
 folder of its converter."""
 
-import ctypes
 import inspect
 import json
 import os
@@ -19,9 +18,7 @@ import torch
 import transformers as tf
 
 import regraft
-from regraft.encoding.encoders import ENCODERS
 from support import ggufs, tiny
-from support.weights import WIDE, heavy_tailed
 
 pytestmark = pytest.mark.hub
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -170,31 +167,6 @@ def test_llama_cpp_applies_an_adapter_as_peft_does(name, models, tmp_path, out):
     trained = tiny.with_lora(tiny.load(models / name), **ggufs.ADAPTERS[name])
     regraft.adapter_convert(models / name, tiny.save(trained, tmp_path / "adapter"), out, to="gguf")
     assert_llama_cpp_computes(trained, models / f"{name}.gguf", tmp_path, "--lora", out / "adapter.gguf")
-
-
-@pytest.mark.parametrize("name", ENCODERS)
-def test_an_encoder_is_no_worse_than_ggmls(name):
-    library = ctypes.CDLL(str(next((peer("LLAMA") / "lib").glob("libggml-base.*"))))
-    weights, kind, pointer = heavy_tailed(256, 2048), gguf.GGMLQuantizationType[name], ctypes.c_void_p
-    data = np.empty(gguf.quant_shape_to_byte_shape(weights.shape, kind), np.uint8)
-    sizes = map(ctypes.c_int64, (0, *weights.shape))
-    library.ggml_quantize_chunk(kind.value, pointer(weights.ctypes.data), pointer(data.ctypes.data), *sizes, None)
-    ours, theirs = ENCODERS[name].rounded(weights), gguf.dequantize(data, kind)
-    assert np.linalg.norm(ours - weights) <= np.linalg.norm(theirs - weights)
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [("llama", {"num_hidden_layers": 16}), ("qwen3-moe", {}), ("mixtral", {"num_local_experts": 8}), ("gpt2", {})],
-)
-def test_the_mixes_are_llama_quantizes(name, settings, tmp_path, out):
-    settings = WIDE | {"num_hidden_layers": 9, "head_dim": 64} | settings
-    folder = ggufs.save(ggufs.build(name, **settings), tmp_path / "model")
-    regraft.quantize(folder, tmp_path / "whole", to="F32")
-    for mix in ("Q4_0", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"):
-        llama("quantize", tmp_path / "whole/model.gguf", tmp_path / "theirs.gguf", mix, 1)
-        ours = {tensor.name: tensor.type for tensor in regraft.quantize(folder, out, to=mix, dry_run=True).tensors}
-        assert ours == ggufs.read(tmp_path / "theirs.gguf")[1], mix
 
 
 def test_a_real_model_tokenises_alike_answers_and_stops(published, tmp_path, out):

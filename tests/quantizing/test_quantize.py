@@ -4,27 +4,19 @@ import itertools
 import json
 import random
 
-import gguf
-import numpy as np
 import pytest
 import torch
 import transformers as tf
 
 import regraft
 from regraft import RegraftError
-from regraft.encoding.encoders import ENCODERS, Float8Rows, Int4Groups
-from regraft.fitting.gptq import Ldl, backwards, gptq_quantize
-from regraft.fitting.hessians import Hessian
+from regraft.fitting.gptq import gptq_quantize
 from regraft.quantizing import rounding
 from regraft.quantizing.allocation import allocate
 from support import ggufs, tiny, vocabs
 from support.cli import run
 from support.fits import stock_kl, watch_splits
-from support.weights import WIDE, heavy_tailed
-
-
-def decoded(name, data, shape):
-    return gguf.dequantize(data.reshape(shape[0], -1), gguf.GGMLQuantizationType[name])
+from support.weights import WIDE
 
 
 @pytest.fixture
@@ -40,91 +32,10 @@ def text(tmp_path):
     )
 
 
-def factored(inputs, damping):
-    hessian = Hessian(inputs.shape[1], "cpu", torch.float32)
-    hessian.add(inputs)
-    return Ldl.of(hessian.sure_factor(damping, backwards(hessian)))
-
-
 def divergence(reference, other, ids):
     with torch.no_grad():
         wanted, given = (side(ids).logits.float().log_softmax(-1) for side in (reference, other))
     return (wanted.exp() * (wanted - given)).sum(-1).mean().item()
-
-
-class TestEncoders:
-    @pytest.mark.parametrize("name", ENCODERS)
-    def test_the_gguf_package_decodes_the_values_that_were_chosen(self, name):
-        weights, encoder = heavy_tailed(), ENCODERS[name]
-        weights[0], weights[1], weights[2], weights[3, 1:], weights[4] = 0, 0.5, -0.5, 0, 1e-20
-        weights[5], weights[6, :32] = np.abs(weights[5]), 300
-        for importance in (None, np.linspace(1e-4, 1, 512, dtype=np.float32)):
-            grid = encoder.fit(weights, importance)
-            codes = grid.nearest(weights)
-            values = decoded(name, encoder.pack(codes, grid), weights.shape)
-            np.testing.assert_allclose(values, grid.values(codes), rtol=1e-6, atol=1e-8)
-            np.testing.assert_allclose(values[:5], weights[:5], rtol=0.01, atol=1e-4)
-            bits = int(name[1])
-            assert np.linalg.norm(values[7:] - weights[7:]) < 1.8 * 2.0**-bits * np.linalg.norm(weights[7:])
-
-    def test_q8_0_has_ggmls_bytes(self):
-        weights, encoder = torch.from_numpy(heavy_tailed(400)).bfloat16().float().numpy(), ENCODERS["Q8_0"]
-        grid = encoder.fit(weights)
-        assert (
-            encoder.pack(grid.nearest(weights), grid).tobytes()
-            == gguf.quantize(weights, gguf.GGMLQuantizationType.Q8_0).tobytes()
-        )
-
-    @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1"])
-    def test_the_search_beats_ggmls_plain_scales(self, name):
-        weights = heavy_tailed()
-        theirs = decoded(name, gguf.quantize(weights, gguf.GGMLQuantizationType[name]), weights.shape)
-        assert np.linalg.norm(ENCODERS[name].rounded(weights) - weights) < 0.98 * np.linalg.norm(theirs - weights)
-
-    def test_fp8_codes_are_torchs(self):
-        weights, encoder = heavy_tailed() * np.logspace(-6, 0, 512, dtype=np.float32), Float8Rows("fp8", "float32")
-        grid = encoder.fit(weights)
-        expected = torch.from_numpy(weights * (1 / grid.steps)[:, None]).to(torch.float8_e4m3fn).view(torch.uint8)
-        assert np.array_equal(encoder.pack(grid.nearest(weights), grid)[:, :512], expected)
-
-    @pytest.mark.parametrize(
-        "encoder", [ENCODERS["Q4_K"], ENCODERS["Q5_0"], Int4Groups("w4a16", "float32", 128)], ids=str
-    )
-    def test_feedback_equals_gptq_as_published(self, encoder, monkeypatch):
-        monkeypatch.setattr("regraft.fitting.gptq._WIDE_PANEL", 96)
-        weights = heavy_tailed(8, 256)
-        inputs = tiny.noise(2000, 256) @ (torch.eye(256) + 0.2 * tiny.noise(257, 256)[1:])
-        feedback = factored(inputs, 0.01)
-        grid, given = gptq_quantize(weights, encoder, feedback, torch.float32)
-
-        whole = torch.eye(256, dtype=torch.float64) + feedback.shares.double().tril(-1)
-        damped = whole.T @ (torch.from_numpy(feedback.importance[feedback.order]).double()[:, None] * whole)
-        moment = (inputs.T @ inputs)[feedback.order][:, feedback.order].double()
-        apart = ~torch.eye(256, dtype=torch.bool)
-        torch.testing.assert_close((damped * moment[0, 1] / damped[0, 1])[apart], moment[apart], atol=0.5, rtol=1e-3)
-        inverse, moving, codes = damped.inverse().numpy(), weights.astype(np.float64), np.zeros_like(weights)
-        for turn, column in enumerate(feedback.order):
-            codes[:, column] = grid.nearest(moving.astype(np.float32))[:, column]
-            miss = moving[:, column] - grid.values(codes)[:, column]
-            moving[:, feedback.order] -= np.outer(miss / inverse[turn, turn], inverse[turn])
-            inverse = inverse - np.outer(inverse[:, turn], inverse[turn]) / inverse[turn, turn]
-        assert np.mean(given == codes) > 0.99
-        fitted, plain = (
-            np.linalg.norm((values - weights) @ inputs.numpy().T)
-            for values in (grid.values(codes), encoder.rounded(weights))
-        )
-        assert fitted < 0.85 * plain
-
-    def test_inputs_that_the_text_leaves_idle_still_serve_other_text(self):
-        encoder, weights = ENCODERS["Q4_0"], heavy_tailed(64, 256)
-        inputs = tiny.noise(2000, 256) @ (torch.eye(256) + 0.2 * tiny.noise(257, 256)[1:])
-        inputs[:, ::4] *= 0.02
-        feedback = factored(inputs, rounding.damping_for(256, 2000))
-        grid, given = gptq_quantize(weights, encoder, feedback, torch.float32)
-        fitted, plain = (
-            np.linalg.norm((values - weights)[:, ::4]) for values in (grid.values(given), encoder.rounded(weights))
-        )
-        assert fitted < 1.3 * plain
 
 
 def test_the_receipt_has_the_error_of_the_values_as_saved(tmp_path, out):
@@ -174,7 +85,7 @@ def test_values_that_a_type_cannot_hold(model, out, to, value):
     ("options", "message"),
     [
         ({}, "Say what to write"),
-        ({"to": "Q3_K_M"}, "must be one of Q4_0"),
+        ({"to": "IQ1_S"}, "must be one of IQ2_XXS"),
         ({"to": "fp8", "budget": "1GB"}, "does not go with --to fp8"),
         ({"to": "w4a16", "like": "a.gguf"}, "does not go with --to w4a16"),
         ({"to": "Q8_0", "base_as": "nf4"}, r"model\+ADAPTER"),

@@ -47,9 +47,14 @@ if TYPE_CHECKING:
     from regraft.inputs import Model
 
 _NO_MODEL = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
-_MIXES = ("Q4_0", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0")
+_MIXES = (
+    *("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "Q2_K_S", "Q2_K"),
+    *("IQ3_XXS", "IQ3_XS", "IQ3_S", "IQ3_M", "Q3_K_S", "Q3_K_M", "Q3_K_L"),
+    *("IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"),
+)
 _TYPES = (*_MIXES, "F16", "BF16", "F32", "fp8", "w4a16")
 _SPELLINGS = {name.upper(): name for name in _TYPES} | {
+    "Q3_K": "Q3_K_M",
     "Q4_K": "Q4_K_M",
     "Q5_K": "Q5_K_M",
     "FP16": "F16",

@@ -9,7 +9,9 @@ import numpy as np
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import with_dtype
-from regraft.encoding.encoders import Encoder, Float8Rows, Int4Groups, ScaledRows, encoded
+from regraft.encoding.encoder import Encoder
+from regraft.encoding.encoders import encoded
+from regraft.encoding.scaled_rows import Float8Rows, Int4Groups, ScaledRows
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.exporting.export import Export, Types
@@ -51,7 +53,7 @@ class CompressedExport(Export):
         codes, scales = self._parts(stored, spec.shape)
         if isinstance(self.encoder, Int4Groups):
             unpacked = Unpacked(spec.as_dtype("uint8"), codes, 4)
-            return reshaped(GroupScaled(spec, name, unpacked, scales, 8, self.encoder.group_size), shape)
+            return reshaped(GroupScaled(spec, name, unpacked, scales, 8, self.encoder.size), shape)
         return reshaped(BlockScaled(spec, name, codes, codes.spec.dtype, scales, (1, width)), shape)
 
     def plan(self, types: Types, stored: Mapping[str, Value]) -> Plan:
@@ -95,7 +97,7 @@ class CompressedExport(Export):
         layout, weights = "float-quantized", _FLOAT8 | {"strategy": "channel"}
         if isinstance(self.encoder, Int4Groups):
             layout = "pack-quantized"
-            weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": self.encoder.group_size}
+            weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": self.encoder.size}
         shared = {"weights": weights | {"symmetric": True, "dynamic": False}, "format": layout}
         groups = [{"targets": ["Linear"], **shared, "input_activations": None}]
         if kinds := "|".join(self.float8_experts):

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.encoding.encoders import Encoder
+from regraft.encoding.encoder import Encoder
 from regraft.engine.writer import Plan
 from regraft.formats.gguf.routes import Route, restore
 from regraft.tensors.value import Value

@@ -1,9 +1,10 @@
-"""GPTQ (Frantar et al., arXiv:2210.17323) on any encoder's grid: matrices in, codes out.
+"""GPTQ (Frantar et al., arXiv:2210.17323) with any encoder: matrices in, bytes out.
 
 A matrix's columns are rounded in turn, and those still to come move to cancel each error on the layer's usual inputs.
 Only codes and scales change, so whatever reads the type reads the result.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,13 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from regraft.encoding import kernels
-from regraft.encoding.encoders import Encoder, Grid
+from regraft.encoding.encoder import Coded, Encoder
+from regraft.encoding.lanes import LANES
+from regraft.encoding.tiles import PANEL, ROOM, Panel
 from regraft.fitting.hessians import Cholesky, Hessian
 from regraft.models.running.products import linear
 from regraft.tensors.arrays import Singles
 
-_PANEL, _WIDE_PANEL = 32, 256
+USUAL_GROUP = 32
+"""An order that keeps this many columns together serves every type of GGUF."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Ldl:
 
     order: NDArray[np.int64]
     shares: Tensor
-    """F: how much of each earlier column's error is added to a column before it is rounded."""
+    """I + F. F is how much of each earlier column's error is added to a column before it is rounded."""
     importance: Singles
     """D, in the matrix's own order: what a column's rounding costs once the later ones have made up for it."""
 
@@ -43,37 +46,45 @@ class Ldl:
         """For a matrix that has these of the layer's columns, in this order."""
         return Ldl(np.argsort(columns)[self.order], self.shares, self.importance[columns])
 
+    def in_groups(self, size: int) -> "Ldl":
+        """In an order that takes each group's columns one after another. If this is not one, it is factored anew."""
+        groups = self.order.reshape(-1, size)
+        if np.array_equal(groups, groups[:, :1] // size * size + np.arange(size)):
+            return self
+        root = (self.shares.tril().double() * torch.from_numpy(self.importance[self.order]).sqrt()[:, None])[
+            :, self.order.argsort()
+        ]
+        order = _backwards(root.square().sum(0), size)
+        return Ldl.of(Cholesky(torch.linalg.cholesky(root[:, order].T @ root[:, order]).float(), order))
 
-def backwards(hessian: Hessian) -> Tensor:
-    """The reverse of the order of rounding, which takes the columns by falling size."""
-    return hessian.total.diagonal().argsort(descending=True, stable=True).flip(0)
+
+def backwards(hessian: Hessian, group_size: int = USUAL_GROUP) -> Tensor:
+    """The reverse of the order of rounding, which takes whole groups of columns by the falling size of their inputs.
+
+    Taking single columns so would gain about 1%, and would lose the 9% that comes of searching each group's scale
+    after the feedback has reached it.
+    """
+    return _backwards(hessian.total.diagonal(), math.gcd(len(hessian.total), max(group_size, USUAL_GROUP)))
 
 
-def gptq_quantize(weights: Singles, encoder: Encoder, ldl: Ldl, dtype: torch.dtype) -> tuple[Grid, Singles]:
-    """The grid and the codes of some rows. The errors are carried on by products in `dtype`."""
-    grid = encoder.fit(weights, ldl.importance)
-    steps, offsets = (np.ascontiguousarray(part.reshape(len(weights), -1).T) for part in (grid.steps, grid.offsets))
-    group_of = ldl.order // (weights.shape[1] // len(steps))
-    errors = np.ascontiguousarray(weights.T[ldl.order])
-    columns, codes = torch.from_numpy(errors), np.empty_like(errors)
-    carried = columns.new_empty(columns.shape, dtype=dtype)
-    for first in range(0, len(errors), _WIDE_PANEL):
-        wide = slice(first, first + _WIDE_PANEL)
-        aims = columns[wide] + linear(ldl.shares[wide, :first], carried[:first].T, dtype) if first else columns[wide]
-        for start in range(first, min(wide.stop, len(errors)), _PANEL):
-            panel = slice(start, start + _PANEL)
-            targets = torch.addmm(aims[start - first :][:_PANEL], ldl.shares[panel, first:start], columns[first:start])
-            kernels.round_in_turn(
-                errors[panel],
-                targets.numpy(),
-                ldl.shares[panel, panel].contiguous().numpy(),
-                group_of[panel],
-                steps,
-                offsets,
-                grid.low,
-                grid.high,
-                grid.is_float8,
-                codes[panel],
-            )
-        carried[wide] = columns[wide]
-    return grid, np.ascontiguousarray(codes[np.argsort(ldl.order)].T)
+def gptq_quantize(weights: Singles, encoder: Encoder, ldl: Ldl, dtype: torch.dtype) -> Coded:
+    """The errors are carried from panel to panel by products in `dtype`."""
+    width = weights.shape[1]
+    ldl = ldl.in_groups(size := encoder.group_size(width))
+    tiles = encoder.start(weights, ldl.importance)
+    carried, shares = torch.empty(width, len(tiles.weights) * LANES, dtype=dtype), torch.zeros(ROOM, ROOM)
+    for first in range(0, width, PANEL):
+        panel, count = slice(first, first + PANEL), min(PANEL, width - first)
+        errors = (
+            linear(ldl.shares[panel, :first], carried[:first].T, dtype) if first else torch.zeros(carried[panel].shape)
+        )
+        shares[:count, :count] = ldl.shares[panel, panel].tril(-1)
+        groups = ldl.order[panel][::size] // size
+        encoder.round(tiles, Panel(groups, shares.numpy(), errors.numpy().reshape(count, -1, LANES)))
+        carried[panel] = errors
+    return encoder.finish(tiles, len(weights))
+
+
+def _backwards(energies: Tensor, size: int) -> Tensor:
+    groups = energies.view(-1, size).sum(1).argsort(descending=True, stable=True)
+    return (groups[:, None] * size + torch.arange(size, device=groups.device)).flatten().flip(0)

@@ -10,7 +10,8 @@ from functools import partial
 import numpy as np
 
 from regraft import wording
-from regraft.encoding.encoders import ENCODERS, Encoder, sample_rows
+from regraft.encoding.encoder import Encoder
+from regraft.encoding.encoders import ENCODERS, sample_rows
 from regraft.engine.job import Job
 from regraft.errors import RegraftError
 from regraft.exporting.export import Export, Types

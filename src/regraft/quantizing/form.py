@@ -62,6 +62,12 @@ class Quantized(Form):
         return output not in self.copied and self.export.encoder_of(self.types[output]) is not None
 
     @cached_property
+    def group_size(self) -> int:
+        """The most weights that share a step in any tensor."""
+        encoders = ((self.export.encoder_of(self.types[name]), route) for name, route in self.export.routes.items())
+        return max((encoder.group_size(route.width) for encoder, route in encoders if encoder), default=1)
+
+    @cached_property
     def _group_by_key(self) -> dict[str, Group]:
         return {key: group for group in self.view.groups for key in group.stored}
 

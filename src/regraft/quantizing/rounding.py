@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.encoding.encoders import ENERGY, ERROR, Encoder, packed
+from regraft.encoding.encoder import Encoder
+from regraft.encoding.encoders import ENERGY, ERROR, tallied
 from regraft.engine.job import Job
 from regraft.fitting.cost import Cost, Forecast
 from regraft.fitting.fit import Student
@@ -149,7 +150,7 @@ def _aimed(form: Quantized, layer: Layer, scratch: Path) -> tuple[_SpilledLdl, d
 
     hessian = layer.empty_hessian()
     cross = cross_products(layer, layer.rows(), missed if movable else lambda rows: rows.scales, hessian)
-    factor = hessian.sure_factor(damping_for(layer.width, hessian.rows), backwards(hessian))
+    factor = hessian.sure_factor(damping_for(layer.width, hessian.rows), backwards(hessian, form.group_size))
     del hessian
     shift = None if cross is None or not movable else factor.solve(cross)
     del cross
@@ -214,7 +215,7 @@ def _round_rows(
         for one in (aim, original)
     )
     ldl = ldl if columns is None else ldl.for_columns(indexes_of(columns))
-    grid, codes = gptq_quantize(aimed, encoder, ldl, getattr(torch, dtype.removeprefix("torch.")))
-    path.write_bytes((data := packed(reader, name, encoder, before, grid, codes)).data)
+    coded = gptq_quantize(aimed, encoder, ldl, getattr(torch, dtype.removeprefix("torch.")))
+    path.write_bytes((data := tallied(reader, name, encoder, before, coded)).data)
     stored = Ref(Spec("uint8", data.shape), File.at(path, "the staging folder"), name, 0)
     return stored, reader.tallies[name, ERROR], reader.tallies[name, ENERGY]

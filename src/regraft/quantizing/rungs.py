@@ -113,7 +113,7 @@ def _ggufs(work: Workspace, model: Model, checkpoint: Checkpoint, request: Quant
     shared = replace(shared, mxfp4=unchanged_mxfp4(checkpoint, model.base, shared.routes))
     is_lone = len(request.rungs) == 1 and not request.name
     for wanted in request.rungs:
-        label, types, file_type = _starting_types(work, shared, wanted, template)
+        label, types, file_type = _starting_types(work, shared, wanted, template, bool(request.texts))
         # A type with as many bits would take more room, and could only be less exact.
         types = {
             **types,
@@ -129,7 +129,7 @@ def _ggufs(work: Workspace, model: Model, checkpoint: Checkpoint, request: Quant
 
 
 def _starting_types(
-    work: Workspace, export: GgufExport, wanted: RungRequest, template: GgufModel | None
+    work: Workspace, export: GgufExport, wanted: RungRequest, template: GgufModel | None, has_text: bool
 ) -> tuple[str, Types, int]:
     """A rung's label, its types, and the number by which GGUF calls them."""
     if template and not (wanted.to or wanted.budget):
@@ -138,7 +138,8 @@ def _starting_types(
         file_type = template.fields.get(FILE_TYPE, file_type_of(USUAL_MIX))
         return mix_named_by(file_type) or MIXED, types_like(work, template, export.routes, export.mxfp4), file_type
     mix = wanted.to or USUAL_MIX
-    types = mixes.types_in_mix(mix, {name: route.shape for name, route in export.routes.items()}, export.fields)
+    shapes = {name: route.shape for name, route in export.routes.items()}
+    types = mixes.types_in_mix(mix, shapes, export.fields, has_text=has_text)
     if template and {stored.name for stored in template.types.values()} != {"F32"}:
         # llama.cpp computes with some matrices of some families only in fp32, and the template shows which.
         types |= {name: "F32" for name, stored in template.types.items() if name in types and stored.name == "F32"}

@@ -14,7 +14,8 @@ from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import open_checkpoint
 from regraft.checkpoint.locations import cached
-from regraft.encoding.encoders import ENCODERS, Encoder, sample_rows
+from regraft.encoding.encoder import Encoder
+from regraft.encoding.encoders import ENCODERS, sample_rows
 from regraft.engine.digests import digest_files
 from regraft.engine.job import Job
 from regraft.errors import RegraftError
@@ -127,11 +128,9 @@ def _is_near_grid(rows: Singles, encoder: Encoder) -> bool:
     """
 
     def error(weights: Singles) -> tuple[float, int, Singles]:
-        grid = encoder.fit(weights)
-        codes = grid.nearest(weights)
-        steps = grid.spacing(codes)
+        steps = encoder.spacing(weights)
         counted = (np.abs(weights) > steps) & (steps > 0)
-        misses = (weights - grid.values(codes))[counted] / steps[counted]
+        misses = (weights - encoder.rounded(weights))[counted] / steps[counted]
         return float(np.square(misses).sum()) / max(misses.size, 1), misses.size, steps
 
     with np.errstate(all="ignore"):  # Values that the type cannot hold are refused when they are written.

@@ -9,7 +9,8 @@ import gguf
 import numpy as np
 
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.encoding.encoders import ENCODERS, Encoder, as_ggml_type
+from regraft.encoding.encoder import Encoder
+from regraft.encoding.encoders import ENCODERS, as_ggml_type
 from regraft.engine.writer import Plan
 from regraft.exporting.export import Export, Types
 from regraft.exporting.gguf import mixes

@@ -17,6 +17,7 @@ from gguf import GGMLQuantizationType, GGUFValueType
 from regraft import wording
 from regraft.errors import DamagedFileError, RegraftError
 from regraft.formats.container import Container, FileLayout, WeightsFile, refuse_other_contents, require_size
+from regraft.formats.gguf.blocks import BLOCK_TYPES
 from regraft.formats.quantized import Decoded
 from regraft.tensors.arrays import Singles
 from regraft.tensors.reader import Reader
@@ -104,7 +105,7 @@ class Gguf(Container):
 
 @dataclass(frozen=True)
 class GgmlDecoded(Decoded):
-    """Rows of ggml's blocks, as the `gguf` package decodes them."""
+    """Rows of ggml's blocks, decoded to the same bits as by the `gguf` package, which is left the rarer types."""
 
     blocks: Value
     type_name: str
@@ -112,6 +113,8 @@ class GgmlDecoded(Decoded):
     def decode(self, reader: Reader, span: range) -> Singles:
         width, row_bytes = self.tile, self.blocks.spec.shape[-1]
         data = self.blocks.read_raw(reader, range(span.start // width * row_bytes, span.stop // width * row_bytes))
+        if self.type_name in BLOCK_TYPES:
+            return BLOCK_TYPES[self.type_name].decode(data)
         try:
             return gguf.dequantize(data.reshape(-1, row_bytes), GGMLQuantizationType[self.type_name])
         except NotImplementedError:
