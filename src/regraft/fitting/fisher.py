@@ -1,8 +1,9 @@
 """How much each weight's outputs matter to the predictions, from one sweep of gradients."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,28 +16,41 @@ from regraft.models.running.model import RunningModel
 from regraft.workspace import Workspace
 
 
-@dataclass(eq=False)
-class Fisher:
+class Fisher(NamedTuple):
     """Sums over the tokens, for each prediction. With g the gradient at a matrix's outputs, and x its inputs:"""
 
-    outputs: Tensor | float = 0.0
+    outputs: Tensor
     """Σ g², for each output. An error e there costs about Σ outputs·e² / 2 of KL divergence."""
-    weights: float = 0.0
-    """Σ |g|²·|x|². Independent errors of variance v in all its weights cost about weights·v / 2."""
+    rows: Tensor
+    columns: Tensor
+    """Of the matrix as it is stored, whose product stands for Σ g²·x² in each weight. An error e there costs about
+    that times e² / 2. The matrices of a stack all have their mean."""
 
 
 def fisher_of(work: Workspace, model: RunningModel, batches: Sequence[Batch]) -> dict[str, Fisher]:
     """By the names of the matrices that the text reaches. Labels are drawn from the model's own predictions."""
-    sums: dict[str, Fisher] = {}
+    sums, shapes = dict[str, list[Tensor]](), model.architecture.shapes
+    embeddings = set[str]()
 
     def watch(name: str, inputs: Tensor, output: Tensor) -> None:
-        energies = inputs.detach().float().square().sum(-1).flatten() if inputs.is_floating_point() else 1.0
-        output.requires_grad_().register_hook(partial(add, name, energies))
+        output.requires_grad_().register_hook(partial(add, name, inputs.detach()))
 
-    def add(name: str, energies: Tensor | float, gradient: Tensor) -> None:  # No gradient reaches padding.
-        squares, one = gradient.float().square().flatten(0, -2), sums.setdefault(name, Fisher())
-        one.outputs = one.outputs + squares.sum(0)
-        one.weights += float((squares.sum(1) * energies).sum())
+    def add(name: str, inputs: Tensor, gradient: Tensor) -> None:  # No gradient reaches padding.
+        squares = gradient.float().square().flatten(0, -2)
+        if inputs.is_floating_point():
+            energies = inputs.float().square().flatten(0, -2)
+            parts = squares.sum(0), energies.sum(1) @ squares, squares.sum(1) @ energies
+        else:
+            by_token = torch.bincount(inputs.flatten().cpu(), squares.sum(1).cpu(), minlength=shapes[name][0])
+            parts = squares.sum(0), squares.sum(0), by_token.float().to(squares.device)
+            embeddings.add(name)
+        sums[name] = list(map(torch.add, sums[name], parts) if name in sums else parts)
+
+    def mean(name: str, outputs: Tensor, by_output: Tensor, by_input: Tensor) -> Fisher:
+        shares = (by_input / by_input.sum()).nan_to_num() / math.prod(shapes[name][:-2])
+        sides = by_output / predictions, shares
+        is_transposed = name in embeddings or model.architecture.is_transposed(name)
+        return Fisher(outputs / predictions, *(sides[::-1] if is_transposed else sides))
 
     generator, predictions = torch.Generator().manual_seed(work.seed), 0
     gradients = with_gradients(work, model, max(batch.tokens for batch in batches))
@@ -53,4 +67,4 @@ def fisher_of(work: Workspace, model: RunningModel, batches: Sequence[Batch]) ->
             predictions += len(rows)
             del prediction, rows
             advance(1)
-    return {name: Fisher(one.outputs / predictions, one.weights / predictions) for name, one in sums.items()}
+    return {name: mean(name, *parts) for name, parts in sums.items()}

@@ -194,7 +194,7 @@ def _sensitivities(work: Workspace, teachers: Sequence[Teacher]) -> dict[str, Re
     ]
     with progress.hidden():
         fisher = fisher_of(work, teachers[0].model, teachers[0].batches(examples))
-    diagonals = {name: torch.as_tensor(one.outputs) for name, one in fisher.items()}
+    diagonals = {name: one.outputs for name, one in fisher.items()}
     return {name: spill(work.scratch, diagonal) for name, diagonal in diagonals.items() if diagonal.isfinite().all()}
 
 

@@ -1,0 +1,102 @@
+"""What each type would cost each tensor, in KL divergence.
+
+One sweep of gradients says what an error costs in each weight, and a sample of rows what errors each type makes.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from regraft.encoding.encoder import Encoder
+from regraft.encoding.encoders import ENCODERS
+from regraft.engine.job import Job
+from regraft.fitting.fisher import Fisher, fisher_of
+from regraft.fitting.teachers import Teacher
+from regraft.fitting.text import first_passages
+from regraft.formats.gguf.routes import Function
+from regraft.quantizing.form import Quantized
+from regraft.tensors.arrays import Constant, Singles, read_singles
+from regraft.tensors.reader import Reader
+from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
+from regraft.tensors.value import Raw, Tiled, Value
+from regraft.workspace import Workspace
+
+SWEPT_TOKENS = 4096
+_SAMPLED_ROWS = 64
+
+Costs = dict[str, dict[str, float]]
+"""By tensor and type. A tensor that the text does not reach is left out."""
+
+
+@dataclass(frozen=True)
+class _OuterProducts(Tiled, Raw):
+    """leftᵀ·right, for each matrix of a stack."""
+
+    left: Value
+    right: Value
+
+    @property
+    def tile(self) -> int:
+        return self.spec.shape[-1]
+
+    def compute(self, reader: Reader, span: range) -> Singles:
+        left, right = (_whole(reader, factor) for factor in (self.left, self.right))
+        rows = np.arange(span.start // self.tile, span.stop // self.tile) % left.shape[1]
+        products: Singles = np.einsum("ki,kj->ij", left[:, rows], right)
+        return products.view(np.uint8)
+
+
+def costs_of(
+    work: Workspace, form: Quantized, teachers: Sequence[Teacher], choices: Mapping[str, Sequence[str]]
+) -> Costs:
+    share = SWEPT_TOKENS // len(teachers)
+    examples = [one for teacher in teachers for one in first_passages(teacher.split.training, share)]
+    curvatures = _curvatures(form, fisher_of(work, teachers[0].model, teachers[0].batches(examples)))
+    jobs = {
+        name: Job(_costs, (form.export.weights[name], curvatures[name], tuple(map(ENCODERS.get, kinds))), 1)
+        for name, kinds in choices.items()
+        if name in curvatures
+    }
+    costs = work.runner.run_keyed("Trying the types", jobs)
+    return {name: dict(zip(choices[name], listed, strict=True)) for name, listed in costs.items() if listed}
+
+
+def _curvatures(form: Quantized, fishers: Mapping[str, Fisher]) -> dict[str, Value]:
+    """The diagonal of the Fisher information, for the output's tensors. It is rearranged as their weights are."""
+    view, parameters = form.view, dict[str, Value]()
+    for name, value in view.tensors.items():
+        if seen := [fishers[tied] for tied in view.tied_to(name) if tied in fishers]:
+            sides = zip(*((one.rows, one.columns) for one in seen), strict=True)
+            left, right = (Constant.of(torch.stack(side).cpu().numpy()) for side in sides)
+            parameters[name] = _OuterProducts(Spec("float32", value.spec.shape), left, right)
+    groups = (group for group in view.groups if parameters.keys() >= group.loaded.keys())
+    stored = {key: value for group in groups for key, value in group.store(parameters).items()}
+    return {
+        name: replace(route, function=Function.NONE, factor=route.factor**-2).convert(stored)
+        for name, route in form.export.routes.items()
+        if route.fits(stored)
+    }
+
+
+def _costs(reader: Reader, weights: Value, curvature: Value, encoders: tuple[Encoder, ...]) -> list[float]:
+    """Rows are drawn in proportion to their share of the curvature, since in a head a few hold most of it."""
+    width, by_row = weights.spec.shape[-1], []
+    by_column, step = np.zeros(width), max(BLOCK_ELEMENTS // width, 1) * width
+    for first in range(0, weights.spec.numel, step):
+        block = read_singles(reader, curvature, range(first, min(first + step, weights.spec.numel))).reshape(-1, width)
+        by_row.append(block.sum(1))
+        by_column += block.sum(0)
+    running = np.cumsum(np.concatenate(by_row), dtype=np.float64)
+    if not 0 < running[-1] < np.inf:
+        return []
+    drawn = np.searchsorted(running, (np.arange(_SAMPLED_ROWS) + 0.5) * running[-1] / _SAMPLED_ROWS).tolist()
+    rows = np.stack([read_singles(reader, weights, range(row * width, (row + 1) * width)) for row in drawn])
+    importance = (by_column / by_column.max()).astype(np.float32)
+    errors = (np.square(encoder.encode(rows, importance).values - rows).mean(0) for encoder in encoders)
+    return [float(error @ by_column) / 2 for error in errors]
+
+
+def _whole(reader: Reader, value: Value) -> Singles:
+    return read_singles(reader, value, range(value.spec.numel)).reshape(value.spec.shape)
