@@ -92,6 +92,7 @@ WRITERS = [
     "adapter combine ~/lora ~/other-lora",
     "adapter resize ~/lora --rank 2",
     "adapter convert ~/base ~/lora --to gguf",
+    f"prune ~/base --layers 1 --text ~/patients.jsonl {FEW_TOKENS}",
     "quantize ~/base --to fp8",
     f"quantize ~/base --to Q4_0 --text ~/patients.jsonl {FEW_TOKENS}",
     f"transplant ~/base ~/donor --method mean --force --text ~/patients.jsonl {FEW_TOKENS}",

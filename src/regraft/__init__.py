@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from regraft.commands.inspect import inspect
     from regraft.commands.merge import merge
     from regraft.commands.moe import moe
+    from regraft.commands.prune import prune
     from regraft.commands.quantize import quantize
     from regraft.commands.report import report
     from regraft.commands.sae import sae_bank, sae_scan, sae_score, sae_show
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from regraft.merging.methods.registry import merge_method
     from regraft.merging.moe.results import MoeResult
     from regraft.merging.results import MergeResult
+    from regraft.pruning.results import PruneResult
     from regraft.quantizing.results import QuantizeResult
     from regraft.sae.dataset import Bank
     from regraft.sae.results import BankResult, ScanResult, ScoreResult, ShowResult
@@ -62,6 +64,7 @@ __all__ = [
     "InspectResult",
     "MergeResult",
     "MoeResult",
+    "PruneResult",
     "QuantizeResult",
     "RegraftError",
     "ReportResult",
@@ -90,6 +93,7 @@ __all__ = [
     "merge",
     "merge_method",
     "moe",
+    "prune",
     "quantize",
     "report",
     "sae_bank",
@@ -115,6 +119,7 @@ _HOMES = {
     "commands.inspect": ["inspect"],
     "commands.merge": ["merge"],
     "commands.moe": ["moe"],
+    "commands.prune": ["prune"],
     "commands.quantize": ["quantize"],
     "commands.report": ["report"],
     "commands.sae": ["sae_bank", "sae_scan", "sae_score", "sae_show"],
@@ -130,6 +135,7 @@ _HOMES = {
     "merging.methods.registry": ["merge_method"],
     "merging.moe.results": ["MoeResult"],
     "merging.results": ["MergeResult"],
+    "pruning.results": ["PruneResult"],
     "quantizing.results": ["QuantizeResult"],
     "sae.dataset": ["Bank"],
     "sae.results": ["BankResult", "ScanResult", "ScoreResult", "ShowResult"],

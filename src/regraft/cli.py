@@ -28,7 +28,7 @@ _JOBS = {
         *("extract", "apply"),
         *("adapter bind", "adapter check", "adapter combine", "adapter resize", "adapter convert"),
     ),
-    "Ship a model": ("quantize", "calibrate"),
+    "Ship a model": ("prune", "quantize", "calibrate"),
     "Check a model": ("compare", "diff", "inspect", "verify", "report"),
     "Change a tokenizer": ("transplant", "audit"),
     "Make datasets from SAE features": ("sae scan", "sae bank", "sae score", "sae show"),

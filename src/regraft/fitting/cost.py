@@ -89,10 +89,10 @@ class Forecast:
     def model_bytes(self) -> int:
         return self.model.weights.whole_bytes
 
-    def judging(self, tokens: int | None = None) -> Cost:
+    def judging(self, tokens: int | None = None, *, fast: bool = False) -> Cost:
         """Scoring one model."""
         tokens, footprint = self.held_out_tokens if tokens is None else tokens, Footprint(self.model)
-        seconds = self.passes(tokens, fast=False) + tokens * self.model.vocabulary * _SECONDS_PER_LOGIT
+        seconds = self.passes(tokens, fast=fast) + tokens * self.model.vocabulary * _SECONDS_PER_LOGIT
         return Cost(seconds, footprint.states(tokens) + footprint.one_pass)
 
     def preparing(self, teacher: Teacher) -> Cost:

@@ -29,16 +29,21 @@ _LEAST_FOR_BF16 = 0.003
 """Rounding to bf16 moves predictions by about a tenth of this KL, so a student that is closer is fitted in fp32."""
 
 
-class Step(ABC):
-    name: str
-    """Its row in the result."""
+class Stage(ABC):
+    """Work whose cost is given beforehand."""
+
     title: str
     """What it does, as in "refitting the layers"."""
-    needs_targets = False
-    """Whether it reads the teachers' `targets`, which an earlier step may then save on its way."""
 
     @abstractmethod
     def cost(self, forecast: Forecast) -> Cost: ...
+
+
+class Step(Stage):
+    name: str
+    """Its row in the result."""
+    needs_targets = False
+    """Whether it reads the teachers' `targets`, which an earlier step may then save on its way."""
 
     @abstractmethod
     def run(self, student: "Student") -> Form:
@@ -141,15 +146,19 @@ def fit(
     *,
     rating: Rating | None = None,
     keeps_skills: bool = False,
+    is_announced: bool = False,
 ) -> Fitted[_Form]:
     """The best that `start` becomes. In a dry run only the cost is worked out.
 
     Args:
         rating: A function of the live model whose rise decides on each step, in place of the held-out text.
         keeps_skills: Each teacher has a skill of its own, and the result says which of them were kept.
+        is_announced: `cost_of` has told the user already.
     """
     student = Student(work, start, teachers, rating)
     with _started(student, steps, keeps_skills) as stages:
+        if not is_announced:
+            progress.display.get().announce(stages.in_words)
         if work.dry_run:
             return Fitted(start, FitReport(cost=stages.total))
         with progress.in_stages([(title, cost.seconds) for title, cost in stages.each]) as next_stage:
@@ -176,9 +185,10 @@ def fit(
     return Fitted(cast(_Form, student.form), report)
 
 
-def cost_of(work: Workspace, start: Form, teachers: Sequence[Teacher], steps: Sequence[Step]) -> FitCost:
+def cost_of(work: Workspace, start: Form, teachers: Sequence[Teacher], steps: Sequence[Stage]) -> FitCost:
     """For an operation whose start is itself costly: refuse now what would not fit, and say what it will take."""
     with _started(Student(work, start, teachers, None), steps, keeps_skills=False) as stages:
+        progress.display.get().announce(stages.in_words)
         return stages.total
 
 
@@ -190,7 +200,7 @@ def scores_of(model: RunningModel, teachers: Sequence[Teacher]) -> list[TextScor
 
 
 @contextmanager
-def _started(student: Student, steps: Sequence[Step], keeps_skills: bool) -> Iterator[Stages]:
+def _started(student: Student, steps: Sequence[Stage], keeps_skills: bool) -> Iterator[Stages]:
     """Refuse a fit that the memory is too small for, and otherwise start its models and say what it will take."""
     runner, forecast = student.work.runner, Forecast(student.form, student.model, student.teachers)
     models = [student.model, *forecast.models]
@@ -207,12 +217,10 @@ def _started(student: Student, steps: Sequence[Step], keeps_skills: bool) -> Ite
             undo.callback(model.start().weights.close)
         if student.rating and not student.work.dry_run:
             student.model.weights.hold(whole=True)
-        stages = Stages([step.title for step in steps], _stages(forecast, steps, keeps_skills), runner.budget)
-        progress.display.get().announce(stages.in_words)
-        yield stages
+        yield Stages([step.title for step in steps], _stages(forecast, steps, keeps_skills), runner.budget)
 
 
-def _stages(forecast: Forecast, steps: Sequence[Step], keeps_skills: bool) -> list[tuple[str, Cost]]:
+def _stages(forecast: Forecast, steps: Sequence[Stage], keeps_skills: bool) -> list[tuple[str, Cost]]:
     judging, teachers = forecast.judging(), forecast.teachers
     stages = [
         (f"Running {one.model.label} on {one.text.label if one.text else 'its own text'}", forecast.preparing(one))
@@ -238,7 +246,7 @@ def _text_of(teacher: Teacher) -> FitText:
         source=teacher.source,
         is_base=teacher.is_base,
         importance=teacher.importance,
-        passages=sum(part[-1].passage + 1 for part in parts),
+        passages=sum(part[-1].passage + 1 for part in parts if part),
         held_out=teacher.held_out_passages,
         tokens=sum(map(tokens_in, parts)),
     )

@@ -1,6 +1,6 @@
 """A teacher: a model on its text. It runs once, and what it predicts waits on disk."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from regraft.models.running.walk import Prediction
 from regraft.options import FEWEST_PASSAGES, LEAST_TOKENS, SELF
 from regraft.tensors.derived import spill
 from regraft.tensors.loading import read_back
+from regraft.tensors.names import owner_of
 from regraft.tensors.value import Ref
 from regraft.workspace import Workspace
 
@@ -63,6 +64,17 @@ class Alignment:
     """For each of the student's blocks, the teacher's: it was made from the first, and stands in for them all."""
     experts: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """By the student's stack, the teacher's number for each of its experts."""
+
+    @classmethod
+    def without(cls, blocks: Sequence[str], gone: Collection[str]) -> "Alignment":
+        """For a student that lacks some of these blocks. The one before each gap stands in for those in it."""
+        runs: list[range] = []
+        for number, block in enumerate(blocks):
+            if block not in gone:
+                runs.append(range(number, number + 1))
+            elif runs and runs[-1].stop == number and owner_of(blocks[runs[-1].start]) == owner_of(block):
+                runs[-1] = range(runs[-1].start, number + 1)
+        return cls(runs if gone else ())
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from regraft.engine.runner import Runner
 from regraft.models.architecture import Architecture
 from regraft.models.classes import Classes
 from regraft.models.conversions import Group
-from regraft.tensors.names import names_tied_to
+from regraft.tensors.names import InLayer, layer_of, names_tied_to
 from regraft.tensors.value import Value
 
 
@@ -31,6 +31,12 @@ class ModelView:
     @cached_property
     def group_of(self) -> dict[str, Group]:
         return {name: group for group in self.groups for name in group.loaded}
+
+    @cached_property
+    def layers_on_disk(self) -> dict[str, InLayer]:
+        """For each numbered layer's module, the layer that it is stored as."""
+        pairs = ((layer_of(name), layer_of(next(iter(group.stored)))) for name, group in self.group_of.items())
+        return {loaded.module: stored._replace(rest="") for loaded, stored in pairs if loaded and stored}
 
     @property
     def missing(self) -> list[str]:

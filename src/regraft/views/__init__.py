@@ -27,6 +27,7 @@ VIEWS = {
     "soup": "calibration.show_soup",
     "transplant": "vocab.show_transplant",
     "audit": "vocab.show_audit",
+    "prune": "pruning.show_prune",
     "quantize": "quantizing.show_quantize",
     "sae scan": "sae.show_scan",
     "sae bank": "sae.show_bank",

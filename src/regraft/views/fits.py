@@ -19,6 +19,8 @@ _STEP_NAMES = {
     "types": "types chosen",
     "gptq": "GPTQ",
     "eora": "EoRA",
+    "gates": "gates scaled",
+    "vocabulary": "tokens cut",
 }
 
 

@@ -1,24 +1,27 @@
 """A model's token-indexed tensors, each seen as a matrix with a row for each token, and statistics of their rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import PurePosixPath
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import text_section, vocab_size, with_field, with_vocab_size
 from regraft.engine.job import Job, runs_of
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.formats.jsonfiles import Json
+from regraft.formats.jsonfiles import Json, dump_json
 from regraft.models.classes import Classes
 from regraft.models.roles import token_tables
 from regraft.models.view import ModelView, view_of
 from regraft.models.vocabulary import Vocabulary
 from regraft.tensors.derived import axis_moved, part_of
+from regraft.tensors.names import split_component
 from regraft.tensors.reader import Reader
 from regraft.tensors.rows import gather_rows
 from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
@@ -139,6 +142,23 @@ def resized(config: Json, rows: int) -> Json:
     for field in fields if vocab_size(config) or not config else ["vocab_size"]:
         changed = with_field(changed, field, rows)
     return changed
+
+
+def with_components_resized(model: Checkpoint, base: TokenModel, rows: int) -> Checkpoint:
+    """A component's config has its own names for the size of a table, such as `out_features`."""
+
+    def changed(section: Json, old: int) -> Json:
+        return {
+            field: changed(value, old) if isinstance(value, dict) else rows if value == old else value
+            for field, value in section.items()
+        }
+
+    files = dict(model.files)
+    for name, table in base.tables.items():
+        config = str(PurePosixPath(split_component(name)[0] or "").parent / sidefiles.CONFIG)
+        if config != sidefiles.CONFIG and config in files:
+            files[config] = dump_json(changed(model.json(config), table.rows))
+    return replace(model, files=files)
 
 
 def read_rows(reader: Reader, matrix: Value, rows: range | Ids) -> Tensor:

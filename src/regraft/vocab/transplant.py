@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import PurePosixPath
 
 from regraft import wording
-from regraft.checkpoint import decision, sidefiles
+from regraft.checkpoint import decision
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import vocab_size, with_dtype
 from regraft.data.text import Text
@@ -13,14 +12,12 @@ from regraft.data.token_lists import Listed
 from regraft.engine.rounding import for_saving
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError, refuse_if
-from regraft.formats.jsonfiles import Json, dump_json
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
 from regraft.models.identity import identify
 from regraft.models.view import unchecked_warning
 from regraft.models.vocabulary import Vocabulary
 from regraft.tensors.derived import cast
-from regraft.tensors.names import split_component
 from regraft.tensors.spec import DTypeRule, main_dtype
 from regraft.tensors.value import Value
 from regraft.vocab.arguments import TransplantOptions, donor_tables
@@ -33,7 +30,7 @@ from regraft.vocab.positions import POSITIONS, position_offsets, shift_positions
 from regraft.vocab.results import TransplantResult
 from regraft.vocab.stored_ids import IdRule, stop_ids
 from regraft.vocab.structure_checks import TOKENIZER
-from regraft.vocab.tables import TokenModel, resized
+from regraft.vocab.tables import TokenModel, resized, with_components_resized
 from regraft.vocab.tokenizer_files import StoredTokenizer, store_tokenizer, with_added
 from regraft.workspace import Workspace
 
@@ -164,7 +161,7 @@ def plan_transplant(
     if not options.force:
         refuse_if(_missing_tokens(base, ids), f"{original.label} would not run")
 
-    model = _with_components_resized(ids.applied(generates=base.generates), base, size)
+    model = with_components_resized(ids.applied(generates=base.generates), base, size)
     config = resized(model.config, size)
     model = model.with_config(with_dtype(config, options.dtype) if options.dtype else config)
     model, positions = shift_positions(work.classes, base.view, model)
@@ -186,23 +183,6 @@ def _number_of_rows(donor: Vocabulary, asked: int | None) -> int:
         raise RegraftError(f"--vocab-size {asked} is too small: the tokenizer needs {donor.size} rows.")
     stored = (value.spec.shape[0] for value in donor_tables(donor.model).values())
     return asked or max(donor.size, vocab_size(donor.model.config) or next(stored, 0))
-
-
-def _with_components_resized(model: Checkpoint, base: TokenModel, rows: int) -> Checkpoint:
-    """A component's config has its own names for the size of a table, such as `out_features`."""
-
-    def changed(section: Json, old: int) -> Json:
-        return {
-            field: changed(value, old) if isinstance(value, dict) else rows if value == old else value
-            for field, value in section.items()
-        }
-
-    files = dict(model.files)
-    for name, table in base.tables.items():
-        config = str(PurePosixPath(split_component(name)[0] or "").parent / sidefiles.CONFIG)
-        if config != sidefiles.CONFIG and config in files:
-            files[config] = dump_json(changed(model.json(config), table.rows))
-    return replace(model, files=files)
 
 
 def _missing_tokens(base: TokenModel, ids: IdRule) -> Iterator[str]:

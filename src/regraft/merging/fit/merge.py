@@ -1,11 +1,9 @@
 """`merge --text` and `merge --score`: search the recipes, refit the layers, and distil."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
-from itertools import pairwise
 
 import torch
 
@@ -113,19 +111,17 @@ class RecipeSearch(Step):
 
 
 def _alignment(model: MergedModel, teacher: Teacher) -> Alignment:
-    """Where a recipe's slices leave layers out, the one before each gap stands in for those in it."""
-    origins = {
-        place.layer: origin.layer
-        for plan in model.plans
-        if (place := layer_of(plan.name)) and plan.sources and (origin := layer_of(plan.sources[0].tensor))
-    }
-    firsts: Sequence[int] = [*(origins[layer] for layer in sorted(origins)), len(teacher.model.blocks)]
-    runs = [range(first, following) for first, following in pairwise(firsts)]
-    return Alignment(runs if all(runs) and len(runs) < len(teacher.model.blocks) and _has_one_stack(teacher) else ())
-
-
-def _has_one_stack(teacher: Teacher) -> bool:
-    return len({block.rpartition(".")[0] for block in teacher.model.blocks}) == 1
+    """Where slices only leave layers out, they are repaired as `prune` repairs its own cuts."""
+    origins: dict[str, dict[int, int]] = {}
+    for plan in model.plans:
+        if (place := layer_of(plan.name)) and plan.sources and (origin := layer_of(plan.sources[0].tensor)):
+            origins.setdefault(origin.stack, {})[place.layer] = origin.layer
+    taken = {stack: [origin for _, origin in sorted(layers.items())] for stack, layers in origins.items()}
+    if any(layers != sorted(set(layers)) for layers in taken.values()):
+        return Alignment()
+    places = teacher.model.view.layers_on_disk.items()
+    gone = [block for block, place in places if place.layer not in taken.get(place.stack, [place.layer])]
+    return Alignment.without(teacher.model.blocks, gone)
 
 
 class _ScoreError(RegraftError):

@@ -149,6 +149,15 @@ class Reordering:
         return places
 
 
+def periods_of(section: Json, depth: int) -> Iterator[int]:
+    """Give each period with which the layers' kinds alternate: those that are stated, and those that lists show."""
+    for field, value in (section | _rules_as_lists(section, depth)).items():
+        if _PERIOD.fullmatch(field) and type(value) is int and 1 < value <= depth:
+            yield value
+        elif isinstance(value, list) and len(value) == depth and not _NOT_BY_LAYER.search(field):
+            yield next((period for period in range(1, depth // 2 + 1) if _repeats(value, value[:period])), 1)
+
+
 def _rules_as_lists(section: Json, depth: int) -> Json:
     """Spell out a rule by which layers alternate, where the class can take a list instead."""
     lists: Json = {}

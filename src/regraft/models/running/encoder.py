@@ -117,7 +117,8 @@ class TextEncoder:
             ids = self.tokenizer(text_target=target, add_special_tokens=False).input_ids
             if ids and passage.has_answer:
                 ids += self.stop_ids[:1]
-        for first in range(0, len(ids), size := min(self.window, BATCH_TOKENS)):
+        # A batch may pad the decoder's side by one, and that too needs a position.
+        for first in range(0, len(ids), size := min(self.window - 1, BATCH_TOKENS)):
             part = ids[first : first + size]
             yield Example(
                 {ENCODER: self._truncated(source), DECODER: [self.decoder_start, *part[:-1]]},

@@ -11,6 +11,7 @@ from regraft.checks.results import CompareResult, ComparisonRow, DiffResult, Ten
 from regraft.fitting.results import FitReport, TextScore
 from regraft.lora.results import ExtractResult, ModuleFit, RewriteResult
 from regraft.merging.results import MergeResult
+from regraft.pruning.results import PruneResult
 from regraft.quantizing.results import QuantizeResult
 from regraft.results import Estimate, Result
 from regraft.sae.results import BankResult, FeatureWindows, ScanResult, ShowResult
@@ -55,6 +56,23 @@ def _rewrite(result: RewriteResult) -> Iterator[Picture]:
         yield from _skills(result.fit)
         return
     yield from _by_layer("Error by layer and module", {f"{module.name}.": module.error for module in result.modules})
+
+
+@pictures_of.register
+def _prune(result: PruneResult) -> Iterator[Picture]:
+    if not result.fit.steps:
+        return
+    models = {
+        f"pruned, {wording.size(result.size)}": result.fit.final.scores,
+        f"whole as {result.quantized.type}, {wording.size(result.quantized.size)}": result.quantized.scores,
+    }
+    yield from plot(
+        "What it cost",
+        f"The distance from {result.model} on each held-out text. Lower is closer.",
+        Axis("", names=text_names(result.fit)),
+        Axis(measure_of(result.fit), lambda value: f"{value:.2g}", covers=(0,)),
+        [Series(name, list(enumerate(one.divergence for one in scores)), "dots") for name, scores in models.items()],
+    )
 
 
 @pictures_of.register

@@ -1,0 +1,1 @@
+"""`regraft prune`: fewer experts, layers or tokens, chosen by measuring."""
