@@ -7,6 +7,8 @@ from typing import Any, Self
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine.writer import Plan
+from regraft.errors import RegraftError
+from regraft.exporting.gguf.mapping import declared_mapping
 from regraft.fitting.distill import Distillation
 from regraft.fitting.fit import Step, cost_of, fit
 from regraft.fitting.regression import Regression
@@ -71,6 +73,8 @@ def prune_model(work: Workspace, model: Model, request: PruneRequest, options: M
     start = Pruned.of(work, outline)
     if searches.last:
         outline = outline.after(searches.last.outline(outline.checkpoint))
+    if not _gguf_refusal(work, whole.checkpoint) and (refusal := _gguf_refusal(work, outline.checkpoint)):
+        work.warnings.append(f"llama.cpp will not run the output, so keep another number if it has to. {refusal}")
 
     trials = Trials(work, [Teacher(work, teacher, text, request.max_tokens, is_broad=True) for text in request.texts])
     teachers = [*trials.teachers, GeneralTeacher.of(work, teacher)]
@@ -133,6 +137,15 @@ def _align(teachers: Sequence[Teacher], searches: _Searches, start: Pruned) -> N
     stacks = {name: kept[layer] for name in start.view.architecture.modules if (layer := layer_around(name)) in kept}
     for teacher in teachers:
         teacher.alignment = replace(Alignment.without(teacher.model.blocks, gone), experts=stacks)
+
+
+def _gguf_refusal(work: Workspace, checkpoint: Checkpoint) -> str | None:
+    """llama.cpp tells some models apart by their number of layers."""
+    try:
+        declared_mapping(work, checkpoint)
+    except RegraftError as error:
+        return " ".join(error.problems) or error.summary
+    return None
 
 
 def _weights_bytes(checkpoint: Checkpoint) -> int:
