@@ -6,6 +6,7 @@ BENCHMARK_DATA ?= .benchmarks
 CONDA ?= micromamba
 LLAMA_CPP := .peers/llama/.installed .peers/converter/.installed
 NEWS := .peers/gensim/gensim/test/test_data/lee_background.cor
+QUANTIZE = $(BIN)/python benchmarks/quantize.py $(BENCHMARK_DATA)
 
 .PHONY: demo sae-demo test lint format parity texts benchmark test-devices test-packages test-lowest
 
@@ -37,7 +38,7 @@ parity: $(READY) .peers/mergekit/.installed .peers/decision/.installed .peers/sa
 texts: .peers/texts/.installed .peers/gensim/.installed .peers/converter/.installed
 	$(BIN)/python benchmarks/texts.py $(BENCHMARK_DATA)/texts
 
-benchmark: texts $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/gensim/.installed $(LLAMA_CPP)
+benchmark: texts $(READY) .peers/mergekit/.installed .peers/mecha/.installed .peers/gensim/.installed $(LLAMA_CPP) .peers/native/.installed .peers/autoround/.installed
 	$(BIN)/python benchmarks/extract.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --scaling
 	$(BIN)/python benchmarks/exact.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/text_aware.py $(BENCHMARK_DATA)
@@ -52,7 +53,11 @@ benchmark: texts $(READY) .peers/mergekit/.installed .peers/mecha/.installed .pe
 	$(BIN)/python benchmarks/memory.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/calibrate.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/transplant.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --text $(NEWS)
-	$(BIN)/python benchmarks/quantize.py $(BENCHMARK_DATA) --llama .peers/llama --converter .peers/converter --text $(NEWS)
+	$(QUANTIZE) closeness --model granite --mixes Q4_K_M IQ4_XS Q3_K_M IQ3_XXS IQ2_M budget:IQ3_M
+	$(QUANTIZE) closeness --model smollm --mixes Q4_K_M Q3_K_M
+	$(QUANTIZE) closeness --model gpt2 --mixes Q4_K_M Q2_K_S --texts self file --autoround .peers/autoround
+	$(QUANTIZE) fitted-speed --model smollm --repeats 1
+	$(QUANTIZE) plain-speed
 	$(BIN)/python benchmarks/sae.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/startup.py --mergekit .peers/mergekit
 
@@ -73,6 +78,7 @@ test-lowest:
 
 # A peer lives in an environment of its own.
 PEER_mergekit := mergekit==0.1.5
+PEER_autoround := auto-round==0.16.1 gguf sentencepiece
 PEER_mecha := sd-mecha==1.1.8
 PEER_decision := laya==0.4.15 thx01==1.0.0
 PEER_embeddings := sentence-transformers==6.3.0

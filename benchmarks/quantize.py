@@ -1,100 +1,130 @@
-"""`regraft quantize` against llama.cpp's converter and `llama-quantize`: how close to the model, and how fast.
+"""`regraft quantize` against llama.cpp with an imatrix, and against AutoRound: how close to the model, and how fast.
 
-`llama-perplexity` is the judge of every file. It gives the mean KL divergence from the unquantized model.
+`llama-perplexity` is the judge of every file. It gives the KL divergence from the unquantized model on each kind of
+text. The peers' files and all the judgements are kept, so a second run repeats only regraft's side.
 """
 
 import argparse
-import inspect
-import re
 import shlex
 import shutil
-import subprocess
-import sys
-import textwrap
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness import REGRAFT, Command, print_machine, print_table, race, run_once, warm
 from hub import downloaded
+from llama_cpp import CONTEXT, Closeness, Judge, LlamaCpp, digest, made
+from texts import KINDS, write_texts
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CALIBRATION_CHARACTERS = 38_000
-"""About 8,000 tokens of news."""
-CONTEXT, CHUNKS = 512, 8
-"""`llama-perplexity` scores the second half of each chunk."""
+MODELS = {
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "smollm": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "gpt2": "openai-community/gpt2",
+}
+BUDGET = "budget:"
 
 
 @dataclass(frozen=True)
-class LlamaCpp:
-    programs: Path
-    converter: Path
-    threads: int
+class Contest:
+    folder: Path
+    model: Path
+    llama_cpp: LlamaCpp
+    calibration: Path
 
-    def convert(self, model: Path, file: Path, dtype: str) -> Command:
-        return [sys.executable, self.converter / "convert_hf_to_gguf.py", model, "--outtype", dtype, "--outfile", file]
+    @property
+    def whole(self) -> Path:
+        return made(self.folder / "whole.gguf", lambda file: self.llama_cpp.convert(self.model, file))
 
-    def quantize(self, whole: Path, file: Path, mix: str, *options: str | Path) -> Command:
-        return [self.programs / "llama-quantize", *options, whole, file, mix, str(self.threads)]
+    def with_imatrix(self, mix: str) -> Path:
+        folder = self.folder / digest(self.calibration)
+        imatrix = made(folder / "imatrix.gguf", lambda file: self.llama_cpp.imatrix(self.whole, self.calibration, file))
+        return made(
+            folder / f"{mix}.gguf", lambda file: self.llama_cpp.quantize(self.whole, file, mix, "--imatrix", imatrix)
+        )
 
-    def read(self, program: str, file: Path, text: Path, *options: str | Path) -> str:
-        command = [self.programs / program, "-m", file, "-f", text, "-c", str(CONTEXT), "-t", str(self.threads)]
-        done = subprocess.run([*command, *options], check=True, capture_output=True, text=True)
-        return done.stdout + done.stderr
+    def without_imatrix(self, mix: str) -> Path:
+        return made(self.folder / f"{mix}.gguf", lambda file: self.llama_cpp.quantize(self.whole, file, mix))
 
-    def save_logits(self, file: Path, text: Path) -> None:
-        self.read("llama-perplexity", file, text, "--chunks", str(CHUNKS), "--kl-divergence-base", f"{text}.logits")
+    def by_autoround(self, environment: Path, mix: str, iterations: int) -> Path:
+        """On the imatrix's text. Its guide recommends 0 iterations for most types, and 200 are its default."""
+        folder = self.folder / digest(self.calibration) / f"autoround-{mix}-{iterations}"
+        if not folder.exists():
+            script, partial = Path(__file__).with_name("with_autoround.py"), folder.with_name("partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            options = [mix, str(iterations), str(CONTEXT)]
+            run_once([environment / "bin/python", script, self.model, self.calibration, partial, *options])
+            partial.rename(folder)
+        return next(folder.rglob("*.gguf"))
 
-    def divergence(self, file: Path, text: Path) -> float:
-        log = self.read("llama-perplexity", file, text, "--kl-divergence-base", f"{text}.logits", "--kl-divergence")
-        return float(re.search(r"Mean\s+KLD:\s+(\S+)", log)[1])
-
-
-def closeness(folder: Path, peer: LlamaCpp, news: Path, mixes: list[str]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    model, whole, imatrix = downloaded(MODEL), folder / "F32.gguf", folder / "imatrix.gguf"
-    articles = news.read_text().splitlines(keepends=True)
-    calibration, domains = folder / "calibration.txt", [folder / "news.txt", folder / "code.txt"]
-    calibration.write_text("".join(articles)[:CALIBRATION_CHARACTERS])
-    domains[0].write_text("".join(articles[len(articles) // 2 :]))
-    domains[1].write_text(inspect.getsource(textwrap) + inspect.getsource(shlex))
-    run_once(peer.convert(model, whole, "f32"))
-    peer.read("llama-imatrix", whole, calibration, "--no-ppl", "-o", imatrix)
-    for domain in domains:
-        peer.save_logits(whole, domain)
-
-    print("\n| Type | Made by | Size | KL on news | KL on code |\n|---|---|---|---|---|")
-    file = folder / "out/model.gguf"
-    for mix in mixes:
-        ours = [REGRAFT, "quantize", model, "--to", mix, "-o", file.parent]
-        commands = {
-            "llama-quantize --imatrix": peer.quantize(whole, file, mix, "--imatrix", imatrix),
-            "regraft --text FILE": [*ours, "--text", calibration],
-            "regraft --text self": [*ours, "--text", "self"],
-            "llama-quantize": peer.quantize(whole, file, mix),
-            "regraft": ours,
-        }
-        first: list[float] = []
-        for name, command in commands.items():
-            shutil.rmtree(file.parent, ignore_errors=True)
-            file.parent.mkdir()
-            run_once(command)
-            divergences = [peer.divergence(file, domain) for domain in domains]
-            first = first or divergences
-            cells = (f"{kl:.4f} ({kl / theirs:.2f})" for kl, theirs in zip(divergences, first, strict=True))
-            print(f"| {mix} | `{name}` | {file.stat().st_size:,} | {' | '.join(cells)} |", flush=True)
+    def by_regraft(self, rung: str, text: str, output: Path) -> Command:
+        """`budget:MIX` stands for the size of llama.cpp's file of that mix."""
+        size = ["--to", rung]
+        if rung.startswith(BUDGET):
+            size = ["--budget", f"{self.with_imatrix(rung.removeprefix(BUDGET)).stat().st_size}B"]
+        texts = {"self": ["--text", "self"], "file": ["--text", self.calibration, "--no-self"], "none": ["--no-self"]}
+        return [REGRAFT, "quantize", self.model, *size, *texts[text], "-o", output, "--overwrite"]
 
 
-def speed(folder: Path, peer: LlamaCpp, repeats: int) -> None:
+def closeness(contest: Contest, texts: list[Path], arguments: argparse.Namespace) -> None:
+    judge = Judge(contest.llama_cpp, contest.whole, arguments.chunks)
+    columns = ["Type", "Made by", "Size", *(text.stem for text in texts), "Ratio", "99th percentile", "Same top token"]
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+    def row(rung: str, maker: str, file: Path, peers: list[Closeness] | None = None) -> list[Closeness]:
+        """Ratios are to the peer's KL, and the last is their geometric mean."""
+        scores = [judge.closeness(file, text) for text in texts]
+        ratios = [one.divergence / peer.divergence for one, peer in zip(scores, peers or scores, strict=True)]
+        cells = [f"{one.divergence:.4f} ({ratio:.2f})" for one, ratio in zip(scores, ratios, strict=True)]
+        _, tail, same = map(statistics.fmean, zip(*scores, strict=True))
+        cells += [f"{statistics.geometric_mean(ratios):.2f}", f"{tail:.3f}", f"{same:.1f}%"]
+        print(f"| {rung} | {maker} | {file.stat().st_size:,} | {' | '.join(cells)} |", flush=True)
+        return scores
+
+    for rung in arguments.mixes:
+        mix = rung.removeprefix(BUDGET)
+        peers = row(mix, "`llama-quantize --imatrix`", contest.with_imatrix(mix))
+        if "none" in arguments.texts:
+            row(mix, "`llama-quantize`", contest.without_imatrix(mix), peers)
+        for iterations in (0, 200) if arguments.autoround and mix.startswith("Q") else ():  # It has no IQ types.
+            file = contest.by_autoround(arguments.autoround.resolve(), mix, iterations)
+            row(mix, f"AutoRound, {iterations} iterations", file, peers)
+        for text in arguments.texts:
+            output = contest.folder / "regraft" / f"{rung.replace(':', '-')}-{text}"
+            if not (arguments.keep and output.exists()):
+                run_once(contest.by_regraft(rung, text, output))
+            row(rung, f"regraft, text: {text}", output / "model.gguf", peers)
+
+
+def fitted_speed(contest: Contest, mix: str, repeats: int) -> None:
+    """Both sides read the same text."""
+    outputs, peer = contest.folder / "timed", contest.llama_cpp
+    whole, imatrix = outputs / "whole.gguf", outputs / "imatrix.gguf"
+    steps = (
+        peer.convert(contest.model, whole),
+        peer.imatrix(whole, contest.calibration, imatrix),
+        peer.quantize(whole, outputs / f"{mix}.gguf", mix, "--imatrix", imatrix),
+    )
+    commands = {"llama.cpp": in_turn(*steps), f"regraft, {mix}": contest.by_regraft(mix, "file", outputs / "regraft")}
+    print_table(race(commands, outputs, repeats, lambda: warm(contest.model)), "llama.cpp")
+    shutil.rmtree(outputs)
+
+
+def in_turn(*commands: Command) -> Command:
+    return ["sh", "-c", " && ".join(shlex.join(map(str, command)) for command in commands)]
+
+
+def plain_speed(folder: Path, peer: LlamaCpp, repeats: int) -> None:
     from generated import LAYERS, llama, with_tokenizer
 
     model, outputs = with_tokenizer(llama(folder, LAYERS, None)), folder / "quantized"
     whole, theirs, ours = outputs / "BF16.gguf", outputs / "Q4_K_M.gguf", outputs / "regraft"
-    steps = (peer.convert(model, whole, "bf16"), peer.quantize(whole, theirs, "Q4_K_M"))
+    steps = (peer.convert(model, whole), peer.quantize(whole, theirs, "Q4_K_M"))
     commands = {
         "regraft": [REGRAFT, "quantize", model, "--to", "Q4_K_M", "-o", ours],
-        "the converter, then llama-quantize": ["sh", "-c", " && ".join(shlex.join(map(str, step)) for step in steps)],
+        "the converter, then llama-quantize": in_turn(*steps),
     }
-    run_once([*commands["regraft"], "--dry-run"])  # The first run after installing compiles the kernels.
+    outputs.mkdir(parents=True, exist_ok=True)
+    run_once([*commands["regraft"], "--overwrite"])  # The first run after installing compiles the kernels.
     print_table(race(commands, outputs, repeats, lambda: warm(model)), "regraft")
     print("\n| Relative error of the weights | regraft | llama-quantize |\n|---|---|---|")
     for kind, errors in weight_errors(whole, ours / "model.gguf", theirs).items():
@@ -119,16 +149,32 @@ def weight_errors(whole: Path, *files: Path) -> dict[str, list[float]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where to keep the models")
-    parser.add_argument("--llama", type=Path, required=True, help="an environment that has llama.cpp's programs")
-    parser.add_argument("--converter", type=Path, required=True, help="the folder of convert_hf_to_gguf.py")
-    parser.add_argument("--text", type=Path, help="news, an article on each line; without it, only speed is measured")
-    parser.add_argument("--mixes", nargs="+", default=["Q4_K_M", "Q4_0"])
+    parser.add_argument("measure", choices=["closeness", "fitted-speed", "plain-speed"])
+    parser.add_argument("--model", choices=MODELS, default="granite")
+    parser.add_argument("--mixes", nargs="+", default=["Q4_K_M"], help=f"{BUDGET}MIX is --budget at that mix's size")
+    parser.add_argument("--texts", nargs="+", choices=["self", "file", "none"], default=["self"], help="of regraft")
+    parser.add_argument("--part", choices=["judged", "tuning"], default="judged", help="choose settings on `tuning`")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument(
+        "--chunks", type=int, default=16, help=f"of each kind; each has {CONTEXT // 2 - 1} scored tokens"
+    )
+    parser.add_argument("--keep", action="store_true", help="judge the files that regraft wrote in an earlier run")
+    parser.add_argument("--peers", type=Path, default=Path(".peers"), help="where the Makefile put them")
+    parser.add_argument("--autoround", type=Path, help="an environment that has it")
     parser.add_argument("--repeats", type=int, default=3, help="of the timed runs")
     parser.add_argument("--threads", type=int, default=2, help="of llama.cpp")
     arguments = parser.parse_args()
-    llama_cpp = LlamaCpp(arguments.llama.resolve() / "bin", arguments.converter.resolve(), arguments.threads)
+    root, packages = arguments.folder.resolve(), arguments.peers.resolve()
+    native = LlamaCpp(packages / "native/bin", packages / "converter", arguments.threads)
     print_machine()
-    if arguments.text:
-        closeness(arguments.folder.resolve() / "closeness", llama_cpp, arguments.text, arguments.mixes)
-    if arguments.repeats:
-        speed(arguments.folder.resolve(), llama_cpp, arguments.repeats)
+    if arguments.measure == "plain-speed":
+        plain_speed(root, native, arguments.repeats)
+        raise SystemExit
+    write_texts(root / "texts", packages)
+    contest = Contest(
+        root / arguments.model, downloaded(MODELS[arguments.model]), native, root / "texts/calibration.txt"
+    )
+    if arguments.measure == "closeness":
+        closeness(contest, [root / "texts" / arguments.part / f"{kind}.txt" for kind in arguments.kinds], arguments)
+    for timed_mix in arguments.mixes if arguments.measure == "fitted-speed" else ():
+        fitted_speed(contest, timed_mix, arguments.repeats)

@@ -39,8 +39,8 @@ _KINDS = {"attn_v": "v", "attn_qkv": "v", "attn_kv_b": "v", "attn_k": "k", "attn
 
 
 def stays_single(name: str, shape: tuple[int, ...]) -> bool:
-    """Whether a tensor is F32 in every mix."""
-    return len(shape) < 2 or not name.endswith(".weight") or name.endswith(_NEVER_ROUNDED)
+    """Whether a tensor is F32 in every mix. A reranker's head is small, and its few outputs are the scores."""
+    return len(shape) < 2 or not name.endswith(".weight") or name.endswith(_NEVER_ROUNDED) or name.startswith("cls.")
 
 
 def types_in_mix(mix: str, shapes: Shapes, fields: Metadata, *, has_text: bool = False) -> dict[str, str]:
