@@ -115,3 +115,12 @@ def test_a_scale_that_overflows_shows_in_the_values(encoder, importance):
     weights = heavy_tailed(2)
     weights[1, 5] = -1e12
     assert np.isfinite(encoder.encode(weights, importance).values).all(axis=1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("name", [name for name in ENCODERS if not name.startswith("IQ2")])
+def test_a_lone_outlier_is_not_cut_off(name):
+    """In IQ2 it must be, as the smallest level is a fifth of the largest."""
+    weights = heavy_tailed(8)
+    weights[:, 70] = 3
+    for importance in (None, np.ones(512, np.float32)):
+        np.testing.assert_allclose(ENCODERS[name].encode(weights, importance).values[:, 70], 3, rtol=0.2)

@@ -52,6 +52,8 @@ class Codebook(NamedTuple):
     has_even_signs: bool
     typical: float
     """The root mean square of the weights that a step of one suits best."""
+    peak: float
+    """The largest weight that it suits."""
 
 
 @helper
@@ -79,7 +81,19 @@ def _nearest_entry(book: Codebook, magnitudes: Lanes, costs: Lanes, at: int, fir
         least = where(loses, least, head + second)
         best_first, best_second = where(loses, best_first, head), where(loses, best_second, second)
         cursor, count = end, count + 1
-    return take(book.indexes, minimum(256 * tag_of(best_first) + tag_of(best_second), len(book.indexes) - 1))
+    return take(book.indexes, 256 * tag_of(best_first) + tag_of(best_second))
+
+
+@helper
+def _likely_step(book: Codebook, targets: Lanes, importance: Singles, first: int) -> Lanes:
+    """That which suits the group's spread, unless it would cut off an outlier that matters."""
+    squares, peak, mean = full(0), full(0), TINY
+    for place in range(book.size):
+        mean += importance[first + place] / book.size
+    for place in range(book.size):
+        square, share = targets[place] * targets[place], importance[first + place] / mean
+        squares, peak = squares + share * square, maximum(peak, min(share, 1) * square)
+    return maximum(sqrt(squares / book.size) / book.typical, sqrt(peak) / book.peak)
 
 
 @helper
@@ -108,11 +122,8 @@ def round_groups(tiles: Tiles, panel: Panel, book: Codebook, reach: int, stride:
         for turn in range(len(panel.groups)):
             group, start = panel.groups[turn], turn * size
             aim(tiles, panel, tile, turn, size, errors, targets, costs)
-            unit, squares, total = load(tiles.units, tile, group * size // 256), full(0), full(TINY)
-            for place in range(size):
-                importance = tiles.importance[group * size + place]
-                squares, total = squares + importance * targets[place] * targets[place], total + importance
-            best_scale = rint((sqrt(squares / total) * inverse(unit * book.typical) - 1) * 0.5)
+            unit = load(tiles.units, tile, group * size // 256)
+            best_scale = rint((_likely_step(book, targets, tiles.importance, group * size) * inverse(unit) - 1) * 0.5)
             suggested = minimum(maximum(best_scale, reach), 15 - reach)
 
             best_loss = middle = full(0)
@@ -132,10 +143,8 @@ def round_groups(tiles: Tiles, panel: Panel, book: Codebook, reach: int, stride:
                         entry = _nearest_entry(book, magnitudes, costs, at, first + at, step)
                         for place in range(first + at, first + at + vector):
                             sign, magnitude = signs[place - first], take(book.entries, entry * vector + place % vector)
-                            tried_codes[place], tried_values[place] = (
-                                2 * entry + (1 - sign) * 0.5,
-                                sign * step * magnitude,
-                            )
+                            tried_codes[place] = 2 * entry + (1 - sign) * 0.5
+                            tried_values[place] = sign * step * magnitude
                             misses[place] = targets[place] - tried_values[place]
                             push = carried(panel.shares, start + place, start, misses) if has_feedback else full(0)
                             loss += costs[place] * (misses[place] + push) * (misses[place] + push)

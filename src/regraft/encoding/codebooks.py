@@ -14,15 +14,18 @@ from regraft.tensors.arrays import Singles
 from regraft.tensors.value import Bytes
 
 _MOST_UNITS = 31
-_HEADROOM = 1.2
+_HEADROOM = 1.15
+"""So that the search can go above the likely step in a block's largest group too."""
 
 
 @dataclass(frozen=True)
 class FromCodebook(GgmlEncoder):
     typical: float
+    peak: float
+    """As in `Codebook`."""
     reach: int
     stride: int
-    """Of the search for a scale, where the columns' importance is known. Uneven importance spreads the best ones."""
+    """Of the search for a scale. Uneven importance spreads the best ones, so without any it goes a stride less far."""
 
     @cached_property
     def book(self) -> Codebook:
@@ -46,14 +49,17 @@ class FromCodebook(GgmlEncoder):
             indexes=by_halves,
             has_even_signs=self.type.has_even_signs,
             typical=self.typical,
+            peak=self.peak,
         )
 
     def units(self, weights: Singles, importance: Singles | None) -> Singles:
-        largest, least_multiple = self.measured(weights, importance)[2].max(2), self.type.multiples[0]
-        return as_half(largest * (_HEADROOM / self.typical / _MOST_UNITS / least_multiple)) * least_multiple
+        least, most, spread = self.measured(weights, importance)
+        steps = np.maximum(spread / self.typical, np.maximum(most, -least) / self.peak)
+        least_multiple = self.type.multiples[0]
+        return as_half(steps.max(2) * (_HEADROOM / _MOST_UNITS / least_multiple)) * least_multiple
 
     def round(self, tiles: Tiles, panel: Panel) -> None:
-        round_groups(tiles, panel, self.book, 0 if tiles.emphasis else self.reach, self.stride)
+        round_groups(tiles, panel, self.book, self.reach - self.stride if tiles.emphasis else self.reach, self.stride)
 
     def pack(self, tiles: Tiles) -> Bytes:
         scales = multiples(np.split(tiles.steps, 2, axis=1)[0], tiles.units) // 2

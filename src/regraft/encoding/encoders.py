@@ -34,11 +34,11 @@ ENCODERS: dict[str, Encoder] = {
         Scalar("IQ4_XS", Search(0.85, 1.15, 8), Search(0.8, 1.25, 16, headroom=1.12)),
         Scalar("Q3_K", Search(0.75, 1.2, 10), Search(0.7, 1.4, 24, headroom=1.03)),
         Scalar("Q2_K", Search(0.6, 1.1, 7, 5), Search(0.55, 1.2, 10, 7), has_offset=True),
-        FromCodebook("IQ3_S", 5.6, reach=4, stride=2),
-        FromCodebook("IQ3_XXS", 24.0, reach=4, stride=2),
-        FromCodebook("IQ2_S", 22.0, reach=3, stride=3),
-        FromCodebook("IQ2_XS", 22.0, reach=3, stride=3),
-        FromCodebook("IQ2_XXS", 21.0, reach=3, stride=3),
+        FromCodebook("IQ3_S", typical=5.6, peak=17.0, reach=4, stride=2),
+        FromCodebook("IQ3_XXS", typical=24.0, peak=70.0, reach=4, stride=2),
+        FromCodebook("IQ2_S", typical=22.0, peak=58.0, reach=3, stride=3),
+        FromCodebook("IQ2_XS", typical=22.0, peak=58.0, reach=3, stride=3),
+        FromCodebook("IQ2_XXS", typical=21.0, peak=58.0, reach=3, stride=3),
     )
 }
 """ggml's block types that regraft writes."""
