@@ -262,7 +262,7 @@ class TestTokenizers:
     def test_those_that_llama_cpp_cannot_follow_are_refused(self, model, out):
         spaced = vocabs.byte_level()
         spaced.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
-        for tokenizer, message in ((spaced, "none of the rules"), (vocabs.wordpiece(), "neither byte-level nor")):
+        for tokenizer, message in ((spaced, "none of the rules"), (vocabs.wordpiece(), "before and after every text")):
             with pytest.raises(RegraftError, match=message):
                 regraft.quantize(tiny.save(tokenizer, model), out, to="F16")
         (model / "tokenizer.json").write_text("{}")

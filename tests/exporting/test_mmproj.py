@@ -135,7 +135,6 @@ def test_pixels_are_normalized_as_the_processor_says(gemma, out):
     ("name", "settings", "cause"),
     [
         ("gemma3", {"hidden_act": "relu"}, "no relu activation"),
-        ("gemma3", {"intermediate_size": 32}, "swap the up and down"),
         ("qwen2.5-vl", {"window_size": 56}, "window_size is 56"),
         ("qwen2.5-vl", {"fullatt_block_indexes": [1, 2]}, "one period"),
         ("gemma4", {"num_key_value_heads": 1}, "not as wide"),

@@ -16,10 +16,13 @@ def distance(ours, wanted):
     return float((torch.from_numpy(ours) - wanted).norm() / wanted.norm())
 
 
-@pytest.mark.parametrize("to", ["F32", "F16"])
-@pytest.mark.parametrize("name", towers.MODELS)
-def test_llama_cpp_sees_what_transformers_does(name, to, tmp_path, out):
-    libraries, model = peer("LLAMA") / "lib", towers.build(name)
+@pytest.mark.parametrize(
+    ("name", "to", "vision"),
+    [(name, to, {}) for name in towers.MODELS for to in ("F32", "F16")]
+    + [(name, "F32", {"intermediate_size": 32}) for name in ("gemma3", "qwen2.5-vl", "qwen3.5")],
+)
+def test_llama_cpp_sees_what_transformers_does(name, to, vision, tmp_path, out):
+    libraries, model = peer("LLAMA") / "lib", towers.build(name, **vision)
     result = regraft.quantize(towers.save(name, model, tmp_path / "model"), out, to=to)
     np.save(tmp_path / "image.npy", towers.image(name))
     files = out / "model.gguf", out / result.mmproj, tmp_path / "image.npy", tmp_path / "seen.npz"

@@ -11,6 +11,7 @@ import numpy as np
 from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.sentence_modules import pooling_files
 from regraft.errors import DamagedFileError, RegraftError, refuse_if
 from regraft.formats.gguf import families, vocabulary
 from regraft.formats.gguf.families import ROPE_TABLES, Family
@@ -132,6 +133,7 @@ def as_model(checkpoint: Checkpoint) -> Checkpoint:
     restored = restore({name: routes[name] for name in tensors}, tensors)
     config["dtype"] = main_dtype(value.spec for value in restored.values())
     files = _side_files(model, config)
+    files |= pooling_files(families.header_of(model.fields).get("pooling_type"), family.hidden_size)
     warnings = list(checkpoint.warnings)
     if sidefiles.TOKENIZER_CONFIG not in files:
         warnings.append(

@@ -1,14 +1,16 @@
 """What a sentence-transformers folder says is done around its model: prompts, pooling, and the modules after that."""
 
+import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gguf import PoolingType
 from pydantic import TypeAdapter, ValidationError
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.errors import RegraftError
-from regraft.formats.jsonfiles import Json
+from regraft.formats.jsonfiles import Json, dump_json
 from regraft.results import Record
 
 POOLING_FLAGS = {
@@ -20,6 +22,8 @@ POOLING_FLAGS = {
     "lasttoken": "lasttoken",
 }
 """Each mode, and the flag that older configs have for it. Several are concatenated in this order."""
+GGUF_POOLING = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
+"""The modes that llama.cpp has."""
 
 
 class _Listed(Record):
@@ -83,6 +87,20 @@ class SentenceModules:
         return self.general.get("default_prompt_name") or ""
 
     @property
+    def uses_template(self) -> bool:
+        """Whether it says that each text goes through the chat template."""
+        return "message" in (self.transformer.get("modality_config") or ())
+
+    @property
+    def has_typed_content(self) -> bool:
+        """Whether that template is given a message's content as a list of parts."""
+        return self.uses_template and self.transformer["modality_config"]["message"].get("format") == "structured"
+
+    @property
+    def template_options(self) -> Json:
+        return (self.transformer.get("processing_kwargs") or {}).get("chat_template") or {}
+
+    @property
     def lowers_case(self) -> bool:
         return bool(self.transformer.get("do_lower_case"))
 
@@ -90,3 +108,18 @@ class SentenceModules:
     def longest(self) -> int | None:
         """The tokens after which a text is cut off."""
         return self.transformer.get("max_seq_length")
+
+
+def pooling_files(pooling_type: object, width: int) -> dict[str, bytes]:
+    """The files that make a model an embedder with one of llama.cpp's poolings. Any other has none."""
+    if (mode := next((mode for mode, kind in GGUF_POOLING.items() if kind == pooling_type), None)) is None:
+        return {}
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (path, kind) in enumerate({"": "Transformer", "1_Pooling": "Pooling"}.items())
+    ]
+    flags = {f"pooling_mode_{POOLING_FLAGS[other]}": other == mode for other in GGUF_POOLING}
+    return {
+        sidefiles.MODULES: json.dumps(modules, indent=2).encode(),
+        "1_Pooling/config.json": dump_json({"word_embedding_dimension": width} | flags),
+    }

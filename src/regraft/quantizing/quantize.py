@@ -11,8 +11,8 @@ from regraft.engine.writer import Plan, Tallies, Written
 from regraft.exporting.export import TIED
 from regraft.exporting.gguf.about import SAMPLING
 from regraft.exporting.gguf.export import GgufExport
-from regraft.exporting.gguf.mapping import IDLE, STALE
-from regraft.exporting.gguf.mmproj import UNUSED, mmproj_of
+from regraft.exporting.gguf.mapping import IDLE, STALE, UNUSED
+from regraft.exporting.gguf.mmproj import mmproj_of
 from regraft.exporting.ollama.modelfile import MODELFILE, modelfile
 from regraft.fitting.results import FitReport
 from regraft.formats.gguf.file import FLOAT_TYPES

@@ -18,6 +18,7 @@ from regraft.exporting.gguf.about import about_fields
 from regraft.exporting.gguf.export import FILE_TYPE, GgufExport, file_type_of, gguf_export, mix_named_by
 from regraft.exporting.gguf.mapping import declared_mapping, with_draft_of
 from regraft.exporting.gguf.mxfp4 import MXFP4, unchanged_mxfp4
+from regraft.exporting.gguf.pooling import pooled_mapping
 from regraft.formats.gguf.file import FLOAT_TYPES
 from regraft.inputs import Model
 from regraft.options import DEFAULT_SHARD_SIZE, parse_size
@@ -105,9 +106,9 @@ def _ggufs(work: Workspace, model: Model, checkpoint: Checkpoint, request: Quant
     if template := request.template:
         from regraft.exporting.gguf.like import mapping_like
 
-        mapping = mapping_like(work, checkpoint, base, template)
+        mapping = pooled_mapping(work, checkpoint, lambda trunk: mapping_like(work, trunk, base, template))
     else:
-        mapping = declared_mapping(work, checkpoint)
+        mapping = pooled_mapping(work, checkpoint, lambda trunk: declared_mapping(work, trunk))
     shared = gguf_export(work, checkpoint, mapping, template.fields if template else {})
     shared = replace(shared, about=about_fields(shared, request.name, model.sources))
     shared = replace(shared, mxfp4=unchanged_mxfp4(checkpoint, model.base, shared.routes))

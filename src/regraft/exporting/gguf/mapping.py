@@ -28,6 +28,7 @@ _NEUTRAL = {re.compile(r"bias$"): 0.0, re.compile(r"_scale$"): 1.0}
 _TIED_COMPOSITES = ("gemma3", "gemma4", "mistral3")
 STALE = "It is a buffer that loading recomputes."
 IDLE = "Its values change nothing."
+UNUSED = "Nothing that the GGUF computes depends on it."
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ def declared_mapping(work: Workspace, checkpoint: Checkpoint) -> GgufMapping:
     dropped = reasons_to_drop(
         work, {name: tensors[name] for name in tensors if name not in known}, family.num_hidden_layers
     )
+    dropped |= {name: UNUSED for name in tensors if name not in known and family.spare and family.spare.search(name)}
     if unplaced := [name for name in tensors if name not in known and name not in dropped]:
         problems.append(f"A {family.class_name} in llama.cpp has no place for {wording.listing(unplaced, 3)}.")
     refuse_if(problems, summary)

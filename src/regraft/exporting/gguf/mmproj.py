@@ -20,7 +20,6 @@ from regraft.tensors.arrays import Widened, reshaped
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
-UNUSED = "It is a part of the vision tower that the model never runs."
 # llama.cpp convolves, adds or transposes these, which not every backend does in 16 bits.
 _ALWAYS_F32 = ("v.patch_embd.", "v.position_embd.", "mm.input_projection.")
 _LEND = "Name the model that it was made from with --base, which lends what is missing."

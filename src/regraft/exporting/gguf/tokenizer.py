@@ -12,6 +12,7 @@ from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.dequantize import is_gguf
 from regraft.checkpoint.gguf import GgufModel
+from regraft.checkpoint.sentence_modules import SentenceModules
 from regraft.checkpoint.token_ids import stored_ids
 from regraft.errors import DamagedFileError, RegraftError
 from regraft.exporting.gguf.mapping import family_of
@@ -31,7 +32,8 @@ def tokenizer_fields(work: Workspace, checkpoint: Checkpoint, rows: int, like: M
         ids = {token: index for index, token in vocabulary.tokens_of(tokenizer).items() if index < rows}
         before, after = vocabulary.framing_tokens(tokenizer)
         fields = _vocabulary_fields(checkpoint, tokenizer, ids, rows, like)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        between, _ = vocabulary.pair_framing(tokenizer)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise DamagedFileError(f"tokenizer.json in {label} is not a whole tokenizer ({error!r}).") from None
     if beyond := [token["content"] for token in tokenizer.get("added_tokens") or () if token["id"] >= rows]:
         work.warnings.append(f"Left out {wording.listing(beyond)}: {label} has no embedding row for such a token.")
@@ -57,6 +59,9 @@ def tokenizer_fields(work: Workspace, checkpoint: Checkpoint, rows: int, like: M
         stops[1:] = sorted(stops[1:], key=lambda index: tokens[index] in vocabulary.KNOWN_STOPS)
     fields |= {f"{PREFIX}{role}_token_id": index for role, index in zip(vocabulary.STOPS, stops, strict=False)}
     fields |= {f"{PREFIX}add_bos_token": bool(before), f"{PREFIX}add_eos_token": bool(after)}
+    if after and after[0] in ids:  # Between a query and a document llama.cpp puts the end token, and then this.
+        fields |= {f"{PREFIX}seperator_token_id": ids[after[0]], f"{PREFIX}add_sep_token": between > 1}
+    fields |= _case_fields(work, checkpoint, fields)
     # Left to itself, llama.cpp drops the spaces before punctuation for some splitting rules.
     if isinstance(cleans := checkpoint.json(sidefiles.TOKENIZER_CONFIG).get("clean_up_tokenization_spaces"), bool):
         fields[f"{PREFIX}clean_spaces"] = cleans
@@ -75,6 +80,19 @@ def tokenizer_fields(work: Workspace, checkpoint: Checkpoint, rows: int, like: M
         fields |= {f"{vocabulary.TEMPLATE}.{name}": template for name, template in templates.items()}
         fields["tokenizer.chat_templates"] = list(templates)
     return fields, texts
+
+
+def _case_fields(work: Workspace, checkpoint: Checkpoint, fields: Metadata) -> Metadata:
+    """sentence-transformers may put texts into lower case before a tokenizer that does not."""
+    lowercase, lowers = f"{PREFIX}normalizer.lowercase", SentenceModules.of(checkpoint).lowers_case
+    if lowers and lowercase not in fields:
+        raise RegraftError(f"{checkpoint.label} has do_lower_case, which llama.cpp follows only for WordPiece.")
+    if not ((lowers or fields.get(lowercase, True)) and fields.get(f"{PREFIX}normalizer.strip_accents", True)):
+        work.warnings.append(
+            f"The tokenizer of {checkpoint.label} keeps capitals or accents. Use a llama.cpp that is newer than b9222, "
+            "which removes them whatever the file says."
+        )
+    return {lowercase: True} if lowers else {}
 
 
 def _as_in_source(source: Metadata) -> tuple[Metadata, list[str]]:
@@ -113,7 +131,11 @@ def _tokenizer_json(work: Workspace, checkpoint: Checkpoint) -> Json:
     has_file = "tokenizer.json" in checkpoint.files
     # The classes for SentencePiece put `add_prefix_space` before what the file says.
     is_sentencepiece = isinstance(stored.get("model"), dict) and stored["model"].get("byte_fallback")
-    if has_file and not (is_sentencepiece and _states_prefix_space(checkpoint)):
+    if (
+        has_file
+        and not (is_sentencepiece and _states_prefix_space(checkpoint))
+        and not _states_other_case(checkpoint, stored)
+    ):
         return stored
     has_files = sidefiles.select(checkpoint.files, sidefiles.VOCABULARY)
     backend = getattr(work.classes.tokenizer(checkpoint.files), "backend_tokenizer", None) if has_files else None
@@ -129,6 +151,18 @@ def _tokenizer_json(work: Workspace, checkpoint: Checkpoint) -> Json:
 
 def _states_prefix_space(checkpoint: Checkpoint) -> bool:
     return isinstance(checkpoint.json(sidefiles.TOKENIZER_CONFIG).get("add_prefix_space"), bool)
+
+
+def _states_other_case(checkpoint: Checkpoint, tokenizer: Json) -> bool:
+    """BERT's class puts its config's settings before those of the file's normalizer."""
+    config, normalizer = checkpoint.json(sidefiles.TOKENIZER_CONFIG), tokenizer.get("normalizer")
+    names = {
+        "do_lower_case": "lowercase",
+        "strip_accents": "strip_accents",
+        "tokenize_chinese_chars": "handle_chinese_chars",
+    }
+    stated = {own: config[key] for key, own in names.items() if key in config}
+    return isinstance(normalizer, dict) and any(normalizer.get(key, value) != value for key, value in stated.items())
 
 
 def _sentencepiece_scores(checkpoint: Checkpoint) -> dict[str, float]:

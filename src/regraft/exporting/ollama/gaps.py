@@ -26,8 +26,8 @@ from regraft.exporting.ollama.own_template import (
     Item,
     Mode,
     OwnTemplate,
-    as_json,
 )
+from regraft.formats.chat_templates import as_json
 
 LISTING = "zqlistingqz"
 DATES = {

@@ -1,16 +1,11 @@
 """A GGUF's chat template, run as transformers runs it, on sample conversations. It imports no transformers."""
 
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cache
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from regraft.formats.chat_templates import compiled
 from regraft.formats.gguf.file import Metadata
 from regraft.formats.gguf.vocabulary import PREFIX, ROLES, TEMPLATE
 from regraft.formats.jsonfiles import Json
@@ -33,7 +28,6 @@ TOOLS = [
     for number in range(2)
 ]
 ARGUMENTS = {"x": "é", "y": [1, 2]}
-_TRAINING_TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 
 class Item(NamedTuple):
@@ -73,7 +67,7 @@ class OwnTemplate:
         tokens = {name: self.fields[f"{PREFIX}tokens"][index] for name, index in ids.items() if index is not None}
         source = self.fields.get(f"{TEMPLATE}.tool_use", self.source) if mode.has_tools else self.source
         try:
-            prompt = _compiled(source).render(
+            prompt = compiled(source).render(
                 messages=messages,
                 tools=TOOLS if mode.has_tools else None,
                 documents=None,
@@ -87,10 +81,6 @@ class OwnTemplate:
         if items[-1].kind == PREFILL:
             prompt = "".join(prompt.rpartition(items[-1].text)[:2])
         return prompt.removeprefix(tokens.get("bos_token", "") if self.fields.get(f"{PREFIX}add_bos_token") else "")
-
-
-def as_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _messages(items: Sequence[Item]) -> list[Json]:
@@ -107,15 +97,3 @@ def _messages(items: Sequence[Item]) -> list[Json]:
         else:
             messages[-1]["reasoning_content" if kind == THOUGHT else "content"] = text
     return messages
-
-
-@cache
-def _compiled(source: str) -> jinja2.Template:
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"], environment.globals["raise_exception"] = as_json, refuse
-    return environment.from_string(_TRAINING_TAGS.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source))

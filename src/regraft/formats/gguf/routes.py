@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from regraft.tensors.arrays import Singles, Spliced, read_singles, reshaped, transposed
 from regraft.tensors.reader import Reader
-from regraft.tensors.rows import Rows, gather_rows
+from regraft.tensors.rows import ZERO, Rows, gather_rows
 from regraft.tensors.value import Raw, Tiled, Value
 
 Shape = tuple[int, ...]
@@ -72,7 +72,7 @@ class Route:
     is_transposed: bool = False
     """Whether each source's last two axes are swapped first."""
     rows: bytes | None = None
-    """The rows that it takes; by default all, in order."""
+    """The rows that it takes; by default all, in order. `ZERO` stands for a row of zeros."""
     columns: bytes | None = None
     function: Function = Function.NONE
     factor: float = 1.0
@@ -109,7 +109,7 @@ class Route:
             spec = parts[0].spec.as_shape(sum(part.spec.numel for part in parts) // width, width)
             table = Spliced(spec, tuple((part, range(part.spec.numel)) for part in parts))
         if self.rows is not None:
-            table = _gathered([table], indexes_of(self.rows))
+            table = _gathered([table], rows := indexes_of(self.rows), np.where(rows == ZERO, ZERO, 0))
         taken = reshaped(self._elementwise(table, is_inverse=False), self._taken_shape)
         return transposed(taken) if self.ends_transposed else taken
 
@@ -120,7 +120,7 @@ class Route:
 
 
 def restore(routes: Mapping[str, Route], tensors: Mapping[str, Value]) -> dict[str, Value]:
-    """The sources of GGUF tensors, from their numbers. The routes must take every row of each source."""
+    """The sources of GGUF tensors, from their numbers. One of which the routes take only some rows is left out."""
     pieces: dict[str, list[tuple[Value, NDArray[Any], NDArray[Any]]]] = {}
     tables, layouts = {}, {}
     for name, route in routes.items():
@@ -137,6 +137,8 @@ def restore(routes: Mapping[str, Route], tensors: Mapping[str, Value]) -> dict[s
                 pieces.setdefault(source, []).append((table, places, taken[places]))
             first += count
     for source, parts in pieces.items():
+        if source in tables:  # Another route takes all of it, as the embedding does of a reranker's two rows.
+            continue
         owners = np.concatenate([np.full(len(places), index) for index, (_, places, _) in enumerate(parts)])
         rows = np.concatenate([places for _, places, _ in parts])
         _, firsts = np.unique(np.concatenate([taken for _, _, taken in parts]), return_index=True)
@@ -147,6 +149,7 @@ def restore(routes: Mapping[str, Route], tensors: Mapping[str, Value]) -> dict[s
         if is_transposed
         else reshaped(tables[source], shape)
         for source, (shape, is_transposed) in layouts.items()
+        if tables[source].spec.numel == math.prod(shape)
     }
 
 

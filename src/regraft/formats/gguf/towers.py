@@ -31,6 +31,9 @@ _ACTIVATIONS |= {name: {"clip.use_gelu": True} for name in ("gelu", "gelu_new", 
 _ACTIVATIONS |= {name: {"clip.use_silu": True} for name in ("silu", "swish")}
 _GATED_MLP = {f"ffn_{x}": f"{x}_proj" for x in ("gate", "up", "down")}
 _ATTENTION = {f"attn_{x}": f"{x}_proj" for x in "qkv"} | {"attn_out": "o_proj"}
+# Early files of these types have two names the wrong way round, which llama.cpp also assumes where both are square.
+_ONCE_MISNAMED = ("qwen2vl_merger", "qwen2.5vl_merger", "gemma3")
+_SWAPPED = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
 
 
 class Pixels(Record):
@@ -117,8 +120,6 @@ class Tower(Record, ABC):
             yield f"llama.cpp has no {self.hidden_act} activation"
         if self.hidden_size % (2 * self.num_attention_heads):
             yield "its heads do not have one even size"
-        if self.hidden_size == self.intermediate_size and self.projector_type in _ONCE_MISNAMED:
-            yield "its MLP is as wide as its layers, so llama.cpp would swap the up and down projections"
 
     @property
     def kernel(self) -> Shape:
@@ -130,6 +131,8 @@ class Tower(Record, ABC):
         shapes: dict[str, Shape] = dict.fromkeys(_ATTENTION, (width, width)) | {"attn_qkv": (3 * width, width)}
         shapes |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
         shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (width // self.num_attention_heads,))
+        if width == inner and self.projector_type in _ONCE_MISNAMED:
+            modules = {_SWAPPED.get(kind, kind): module for kind, module in modules.items()}
         routes: Routes = {}
         for layer in range(self.num_hidden_layers):
             for kind, module in modules.items():
@@ -137,10 +140,6 @@ class Tower(Record, ABC):
                     f"v.blk.{layer}.{kind}", f"{stack}.{layer}.{module}", shapes.get(kind, (width,)), bias
                 )
         return routes
-
-
-# llama.cpp tells by their shapes whether a file of these types has the two names the wrong way round.
-_ONCE_MISNAMED = ("qwen2vl_merger", "qwen2.5vl_merger", "gemma3")
 
 
 class _Qwen(Tower):

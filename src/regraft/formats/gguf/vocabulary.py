@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import TokenType
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from regraft.errors import RegraftError
+from regraft.formats.gguf import encoder_vocabulary
 from regraft.formats.gguf.file import Metadata
 from regraft.formats.jsonfiles import Json
 
@@ -105,14 +107,43 @@ def fields_of(
     tokenizer: Json, rows: int, scores: Mapping[str, float], label: str, architecture: str | None
 ) -> Metadata:
     """The tokens and the rules. `scores` are those of a SentencePiece file beside it, if there is one."""
-    model, tokens = tokenizer["model"], tokens_of(tokenizer)
-    if model.get("type", "BPE") != "BPE" or model.get("end_of_word_suffix") or model.get("continuing_subword_prefix"):
-        raise _refusal(label, "it is neither byte-level nor SentencePiece BPE")
+    tokens = tokens_of(tokenizer)
     added = {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
     if any(index >= rows and index not in added for index in tokens):
         raise RegraftError(f"{label} has {len(tokens):,} tokens but {rows:,} embedding rows. Run `regraft audit`.")
     texts = [tokens.get(index, f"[PAD{index}]") for index in range(rows)]
     types = np.array([TokenType.NORMAL if index in tokens else TokenType.UNUSED for index in range(rows)], np.int32)
+    is_bpe = encoder_vocabulary.kind_of(tokenizer) is None
+    fields = _bpe_fields(tokenizer, texts, types, scores, label, architecture) if is_bpe else {"model": None}
+    for index in (index for index in added if index < rows):
+        is_marker = fields["model"] == GEMMA4 and texts[index] in _GEMMA4_MARKERS
+        if not is_marker and (added[index].get("special") or _LOOKS_SPECIAL.fullmatch(texts[index])):
+            types[index] = TokenType.CONTROL
+        else:
+            types[index] = TokenType.USER_DEFINED
+            texts[index] = texts[index].replace(_SPACE, " ") if fields["model"] == "llama" else texts[index]
+    if not is_bpe:
+        if cause := next(encoder_vocabulary.inexpressible(tokenizer, framing_tokens(tokenizer)), None):
+            raise _refusal(label, cause)
+        fields = encoder_vocabulary.fields_of(tokenizer, texts, types)
+    if repeated := [text for text, count in Counter(texts).items() if count > 1]:
+        raise _refusal(label, f"it has {repeated[0]!r} twice, and llama.cpp loads no such vocabulary")
+    fields |= {"tokens": texts, "token_type": types}
+    return {PREFIX + key: value for key, value in fields.items()}
+
+
+def _bpe_fields(
+    tokenizer: Json,
+    texts: list[str],
+    types: NDArray[np.int32],
+    scores: Mapping[str, float],
+    label: str,
+    architecture: str | None,
+) -> Metadata:
+    """It marks the bytes in `types`."""
+    model = tokenizer["model"]
+    if model.get("type", "BPE") != "BPE" or model.get("end_of_word_suffix") or model.get("continuing_subword_prefix"):
+        raise _refusal(label, "it is not byte-level BPE, SentencePiece or WordPiece")
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     splitter = _without_vocabulary(tokenizer.get("normalizer"), tokenizer.get("pre_tokenizer"))
     fields: Metadata
@@ -120,7 +151,7 @@ def fields_of(
         fields = {"model": GEMMA4, "merges": [" ".join(pair) for pair in pairs], "add_space_prefix": False}
     elif model.get("byte_fallback"):
         fields = {"model": "llama", "pre": "default", "add_space_prefix": _adds_space(splitter, label)}
-        fields["scores"] = _scores(texts, pairs, scores, tokens.keys() - model["vocab"].values())
+        fields["scores"] = _scores(texts, pairs, scores, tokens_of(tokenizer).keys() - model["vocab"].values())
         fields["scores"][types == TokenType.UNUSED] = _UNUSED_SCORE
         if scheme := _prepend_scheme(tokenizer):
             fields["metaspace.prepend_scheme"] = scheme
@@ -131,17 +162,7 @@ def fields_of(
         types[[index for index, text in enumerate(texts) if _BYTE.fullmatch(text)]] = TokenType.BYTE
     if splitter.normalizer and "é" in splitter.normalizer.normalize_str("e\u0301"):
         fields["normalizer.nfc"] = True
-    for index in (index for index in added if index < rows):
-        is_marker = fields["model"] == GEMMA4 and texts[index] in _GEMMA4_MARKERS
-        if not is_marker and (added[index].get("special") or _LOOKS_SPECIAL.fullmatch(texts[index])):
-            types[index] = TokenType.CONTROL
-        else:
-            types[index] = TokenType.USER_DEFINED
-            texts[index] = texts[index].replace(_SPACE, " ") if fields["model"] == "llama" else texts[index]
-    if repeated := [text for text, count in Counter(texts).items() if count > 1]:
-        raise _refusal(label, f"it has {repeated[0]!r} twice, and llama.cpp loads no such vocabulary")
-    fields |= {"tokens": texts, "token_type": types}
-    return {PREFIX + key: value for key, value in fields.items()}
+    return fields
 
 
 def framing_tokens(tokenizer: Json) -> tuple[list[str], list[str]]:
@@ -154,6 +175,18 @@ def framing_tokens(tokenizer: Json) -> tuple[list[str], list[str]]:
         if "cls" in step:
             return step["cls"][:1], step["sep"][:1]
     return [], []
+
+
+def pair_framing(tokenizer: Json) -> tuple[int, bool]:
+    """How many tokens it puts between two texts, and whether it gives the second text a token type of its own."""
+    processor = tokenizer.get("post_processor") or {}
+    for step in processor.get("processors", [processor]):
+        if step.get("type") == "TemplateProcessing":
+            places = [place for place, piece in enumerate(step["pair"]) if "Sequence" in piece]
+            return places[-1] - places[0] - 1, bool(step["pair"][places[-1]]["Sequence"]["type_id"])
+        if "cls" in step:
+            return (1, True) if step["type"] == "BertProcessing" else (2, False)
+    return 0, False
 
 
 def fault_in(fields: Metadata, rows: int) -> str | None:
@@ -201,9 +234,13 @@ def tokenizer_of(fields: Metadata) -> tuple[Json, Json] | None:
     tokens, types = stated.get("tokens", []), stated.get("token_type", ())
     if not len(tokens) or len(types) != len(tokens):
         return None
+    tokens = encoder_vocabulary.tokens_as_written(stated)
     used = [index for index in range(len(tokens)) if types[index] != TokenType.UNUSED]
     vocabulary = {token: index for index, token in enumerate(tokens[: used[-1] + 1])}
     rule = next((rule for name, rule in _SPLITTINGS.items() if stated.get("pre") in (name, *rule.aliases)), None)
+    if stated.get("model") == encoder_vocabulary.WORDPIECE:  # llama.cpp frames every text, whatever the keys say.
+        ends = {"bos_token_id": stated.get("bos_token_id", 101), "eos_token_id": stated.get("seperator_token_id", 102)}
+        stated |= ends | {"add_bos_token": True, "add_eos_token": True}
     special = {
         f"{role}_token": tokens[index]
         for role, name in ROLES.items()
@@ -219,6 +256,8 @@ def tokenizer_of(fields: Metadata) -> tuple[Json, Json] | None:
         model = {"vocab": vocabulary, "merges": stated["merges"], "ignore_merges": rule.takes_whole_words}
         tokenizer = {"model": {"type": "BPE"} | model, "pre_tokenizer": _pre_tokenizer(rule), "decoder": _BYTE_LEVEL}
         tokenizer["normalizer"] = {"type": "NFC"} if stated.get("normalizer.nfc") else None
+    elif steps := encoder_vocabulary.steps_of(stated, tokens[: used[-1] + 1], special.get("unk_token")):
+        tokenizer = steps
     else:
         return None
     # llama.cpp takes its stops as special whatever their types, and knows by a model's name that it is a Phi-3.
@@ -232,7 +271,7 @@ def tokenizer_of(fields: Metadata) -> tuple[Json, Json] | None:
     ]
     adds_bos = stated.get("add_bos_token", is_sentencepiece or bool(rule and rule.adds_bos))
     before, after = special.get("bos_token") if adds_bos else None, special.get("eos_token")
-    tokenizer["post_processor"] = _framing(before, after if stated.get("add_eos_token") else None, vocabulary)
+    tokenizer["post_processor"] = _framing(before, after if stated.get("add_eos_token") else None, vocabulary, stated)
     return {"version": "1.0"} | tokenizer, {"tokenizer_class": "PreTrainedTokenizerFast", **special}
 
 
@@ -326,15 +365,16 @@ def _sentencepiece(vocabulary: Mapping[str, int], merges: Sequence[Any], adds_sp
     }
 
 
-def _framing(before: str | None, after: str | None, vocabulary: Mapping[str, int]) -> Json:
-    def framed(sequence: str) -> list[Json]:
-        pieces = [("SpecialToken", before), ("Sequence", sequence), ("SpecialToken", after)]
+def _framing(before: str | None, after: str | None, vocabulary: Mapping[str, int], stated: Metadata) -> Json:
+    def framed(first: str | None, sequence: str) -> list[Json]:
+        pieces = [("SpecialToken", first), ("Sequence", sequence), ("SpecialToken", after)]
         return [{kind: {"id": name, "type_id": 0}} for kind, name in pieces if name]
 
+    second = before if not after else after if stated.get("add_sep_token") else None
     listed = {token: {"id": token, "ids": [vocabulary[token]], "tokens": [token]} for token in (before, after) if token}
     return {
         "type": "TemplateProcessing",
-        "single": framed("A"),
-        "pair": framed("A") + framed("B"),
+        "single": framed(before, "A"),
+        "pair": framed(before, "A") + framed(second, "B"),
         "special_tokens": listed,
     }

@@ -3,6 +3,7 @@
 import numpy as np
 
 from regraft.formats.gguf.families import (
+    bert,
     deepseek,
     gemma,
     gpt2,
@@ -51,6 +52,7 @@ FAMILIES: tuple[type[Family], ...] = (
     *(lfm2.Lfm2, lfm2.Lfm2Moe),
     *(olmo.Olmo2, olmo.Olmo3),
     *(gpt_oss.GptOss, phi3.Phi3, gpt2.Gpt2),
+    *(bert.Bert, bert.Roberta, bert.DistilBert, bert.NomicBert, bert.ModernBert),
 )
 """Where several could take a config or a header, the first does."""
 MODEL_TYPES = sorted({name for family in FAMILIES for name in family.model_types if not name.endswith("_text")})

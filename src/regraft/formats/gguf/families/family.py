@@ -1,6 +1,7 @@
 """What declares a family: a class whose fields are a model's settings, and whose methods give its header and routes."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -93,6 +94,8 @@ class Family(Record):
     """Whether llama.cpp always ties it."""
     unadaptable: ClassVar[list[str]] = []
     """The modules on which llama.cpp ignores a LoRA."""
+    spare: ClassVar[re.Pattern[str] | None] = None
+    """It finds the names of tensors that only pretraining used."""
 
     stated: Json
     """The whole config, with its defaults."""
