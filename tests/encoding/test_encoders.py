@@ -22,7 +22,8 @@ def decoded(name, data):
 @pytest.mark.parametrize("name", BLOCK_TYPES)
 def test_any_bytes_decode_as_in_the_gguf_package(name):
     data = np.random.default_rng(0).integers(0, 256, (300, BLOCK_TYPES[name].nbytes), np.uint8)
-    np.testing.assert_array_equal(BLOCK_TYPES[name].decode(data), decoded(name, data))
+    ours, theirs = (np.nan_to_num(one, nan=1) for one in (BLOCK_TYPES[name].decode(data), decoded(name, data)))
+    assert ours.tobytes() == theirs.tobytes()
 
 
 @pytest.mark.parametrize("importance", [None, UNEVEN], ids=["plain", "weighted"])

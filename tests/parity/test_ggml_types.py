@@ -10,7 +10,7 @@ import pytest
 
 import regraft
 from regraft.encoding.encoders import ENCODERS
-from regraft.exporting.gguf.mixes import MAIN_TYPES, bits_of
+from regraft.exporting.gguf.mixes import MAIN_TYPES, bits_of, types_in_mix
 from support import ggufs
 from support.llama_cpp import peer
 from support.weights import WIDE, heavy_tailed
@@ -66,6 +66,8 @@ def types_in_llama_cpp(file, mix, *options):
         ("qwen3-moe", {}),
         ("mixtral", {"num_local_experts": 8}),
         ("gpt2", {}),
+        ("granite-shared", {}),
+        ("qwen3.5-moe", {"num_hidden_layers": 18, "layer_types": ["linear_attention", "full_attention"] * 9}),
     ],
 )
 def test_the_mixes_are_llama_quantizes(name, settings, tmp_path, out):
@@ -73,10 +75,11 @@ def test_the_mixes_are_llama_quantizes(name, settings, tmp_path, out):
     folder, whole = ggufs.save(ggufs.build(name, **settings), tmp_path / "model"), tmp_path / "whole/model.gguf"
     regraft.quantize(folder, whole.parent, to="F32")
     write_imatrix(tmp_path / "imatrix.gguf")
-    is_fitted = [(mix, bits_of(main) < 4) for mix, main in MAIN_TYPES.items()] + [("IQ4_XS", True), ("IQ4_NL", True)]
-    for mix, has_text in is_fitted:
-        planned = regraft.quantize(folder, out, to=mix, text="self" if has_text else None, dry_run=True)
+    fields, _, tensors = ggufs.read(whole)
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    cases = [(mix, bits_of(main) < 4) for mix, main in MAIN_TYPES.items()] + [("IQ4_XS", True), ("IQ4_NL", True)]
+    for mix, has_text in cases:
         theirs = types_in_llama_cpp(whole, mix, *(["--imatrix", tmp_path / "imatrix.gguf"] if has_text else []))
-        assert {tensor.name: tensor.type for tensor in planned.tensors} == {
-            name: kind for name, kind in theirs.items() if name != "rope_freqs.weight"
-        }, mix
+        assert types_in_mix(mix, shapes, fields, has_text=has_text) == theirs, mix
+    planned = regraft.quantize(folder, out, to="IQ4_NL", text="self", dry_run=True).tensors
+    assert {tensor.name: tensor.type for tensor in planned}.items() <= theirs.items()

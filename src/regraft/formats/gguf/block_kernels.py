@@ -44,6 +44,9 @@ def decode(
     """An entry of a codebook is `vector` weights, and `levels` has each of its magnitudes with either sign."""
     nbytes, size = blocks.shape[1], weights.shape[1]
     turned, fields = np.zeros((nbytes, _LANES), np.uint8), np.empty((CODES + size, _LANES), np.uint16)
+    adds_unit = False  # Q4_1 and Q5_1 have one group, and no minimum but their second unit.
+    for piece in range(len(places)):
+        adds_unit |= size == group_size and places[piece, 0] == MINIMUM_UNIT
     for first in range(0, len(blocks), _LANES):
         count = min(_LANES, len(blocks) - first)
         for lane in range(count):
@@ -69,10 +72,7 @@ def decode(
             unit, minimum_unit = halves[fields[UNIT, lane]], halves[fields[MINIMUM_UNIT, lane]]
             for group in range(size // group_size):
                 step = unit * multiples[fields[SCALES + group, lane]]
-                # A block of one group has no minimum of its own, and adds its unit.
-                offset = (
-                    -minimum_unit if size == group_size else minimum_unit * np.float32(fields[MINIMUMS + group, lane])
-                )
+                offset = -minimum_unit if adds_unit else minimum_unit * np.float32(fields[MINIMUMS + group, lane])
                 for eighth in range(group * group_size, (group + 1) * group_size, 8):
                     for further in range(8):
                         at = np.uintp(eighth + further)
