@@ -74,6 +74,14 @@ def test_one_mmproj_serves_a_ladder(gemma, out):
             )
 
 
+def test_the_mmproj_in_a_folder_of_ggufs_comes_along(gemma, tmp_path, out):
+    regraft.quantize(gemma, tmp_path / "first", to="F16")
+    result = regraft.quantize(tmp_path / "first", out, to="Q8_0", name="seer")
+    assert (out / result.mmproj).read_bytes() == (tmp_path / "first" / MMPROJ).read_bytes()
+    assert result.mmproj == "mmproj-seer-F16.gguf"
+    assert regraft.verify(out).ok
+
+
 def test_the_names_that_each_version_of_transformers_saves_give_one_file(gemma, tmp_path, out):
     regraft.quantize(gemma, out, to="Q8_0")
     for number, prefix in enumerate(("vision_tower.vision_model.", "model.vision_tower.")):

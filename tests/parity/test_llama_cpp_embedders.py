@@ -80,6 +80,8 @@ def saved(tmp_path_factory):
             "inputs": embedders.LINES,
             "pooling": pooling,
         }
+    both_ways = embedders.save("qwen3", root / "plain/both-ways", is_causal=False)
+    jobs[both_ways.name] = {"model": both_ways, "inputs": embedders.LINES, "pooling": "mean"}
     for name, (family, head, settings) in RERANKERS.items():
         tokenizer = embedders.judge() if family == "qwen3" else None
         folder = embedders.save(family, root / "plain" / f"ranking-{name}", head, tokenizer, **settings)
@@ -89,7 +91,7 @@ def saved(tmp_path_factory):
     return root, in_sentence_transformers({name: job | {"save": root / name} for name, job in jobs.items()})
 
 
-@pytest.mark.parametrize("name", POOLINGS)
+@pytest.mark.parametrize("name", [*POOLINGS, "both-ways"])
 def test_an_embedder_gives_the_same_vectors(name, saved, out):
     root, wanted = saved
     assert not regraft.quantize(root / name, out, to="F32").warnings

@@ -10,12 +10,13 @@ from regraft.encoding.encoders import ENERGY, ERROR
 from regraft.engine.writer import Plan, Tallies, Written
 from regraft.exporting.export import TIED
 from regraft.exporting.gguf.about import SAMPLING
-from regraft.exporting.gguf.export import GgufExport
+from regraft.exporting.gguf.export import FILE_TYPE, GgufExport, mix_named_by
 from regraft.exporting.gguf.mapping import IDLE, STALE, UNUSED
-from regraft.exporting.gguf.mmproj import mmproj_of
+from regraft.exporting.gguf.mmproj import mmproj_beside, mmproj_of
 from regraft.exporting.ollama.modelfile import MODELFILE, modelfile
 from regraft.fitting.results import FitReport
-from regraft.formats.gguf.file import FLOAT_TYPES
+from regraft.formats.gguf.families import EMBEDDING
+from regraft.formats.gguf.file import FLOAT_TYPES, Gguf
 from regraft.formats.receipt import Entry
 from regraft.inputs import Model
 from regraft.quantizing.card import CHART, quantized_card
@@ -75,12 +76,16 @@ def _mmproj(work: Workspace, rungs: Sequence[Rung], request: QuantizeRequest) ->
     """The file for the vision tower, which all rungs share, and where the model's tensors are in it."""
     if not isinstance(export := rungs[0].export, GgufExport):
         return Plan({}, {}), {}
-    base = work.load(request.base) if request.base else None
+    stem, base = f"mmproj-{request.name or UNNAMED}", work.load(request.base) if request.base else None
+    if kept := mmproj_beside(export.checkpoint, export.routes[EMBEDDING].width):
+        file = f"{stem}-{mix_named_by(kept.fields.get(FILE_TYPE)) or 'F16'}.gguf"
+        work.notes.append(f"Copied the vision tower, {kept.file.label}.")
+        return Plan({file: kept.tensors}, {}, {file: Gguf(kept.fields, kept.types)}), {}
     if (mmproj := mmproj_of(work, export.checkpoint, base)) is None:
         return Plan({}, {}), {}
     type_name = next((name for name in FLOAT_TYPES if all(rung.to == name for rung in rungs)), "F16")
     about = {key: value for key, value in export.about.items() if not key.startswith((SAMPLING, "general.size_label"))}
-    return mmproj.plan(f"mmproj-{request.name or UNNAMED}-{type_name}.gguf", type_name, about), mmproj.taken
+    return mmproj.plan(f"{stem}-{type_name}.gguf", type_name, about), mmproj.taken
 
 
 def _warn_of_dropped(work: Workspace, dropped: Mapping[str, str | None]) -> None:

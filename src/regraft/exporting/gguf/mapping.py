@@ -179,7 +179,7 @@ def reason_to_drop(name: str, depth: int) -> str | None:
     if is_in_component(name) or name.startswith("v_head."):
         return "GGUF has no place for a component or a value head."
     if roles.is_in_tower(name):
-        return "llama.cpp keeps the towers for images and audio in a file of their own."
+        return "regraft writes no mmproj for this tower."
     if roles.DRAFT.search(name) or ((place := layer_of(name)) and place.layer >= depth):
         return "It is in a draft head, beyond the model's layers."
     return None

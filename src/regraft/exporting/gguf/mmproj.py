@@ -6,18 +6,19 @@ from dataclasses import dataclass
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.checkpoint.lineage import header_of
 from regraft.encoding.encoders import as_ggml_type
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError, refuse_if
 from regraft.exporting.gguf.export import FILE_TYPE, file_type_of
-from regraft.formats.gguf.file import Gguf, Metadata, TensorType
+from regraft.formats.gguf.file import Gguf, GgufFile, Metadata, TensorType, read_gguf
 from regraft.formats.gguf.routes import Route
 from regraft.formats.gguf.towers import PATCHES, ROW_BREAK, TOWERS, Pixels, Tower, plain_name
 from regraft.formats.jsonfiles import validated
 from regraft.models import roles
 from regraft.models.vocabulary import Vocabulary
 from regraft.tensors.arrays import Widened, reshaped
-from regraft.tensors.value import Value
+from regraft.tensors.value import File, Value
 from regraft.workspace import Workspace
 
 # llama.cpp convolves, adds or transposes these, which not every backend does in 16 bits.
@@ -81,6 +82,15 @@ def mmproj_of(work: Workspace, model: Checkpoint, base: Checkpoint | None) -> Mm
         part = wording.kinds(lent, 3) if taken else "the vision tower"
         work.notes.append(f"Took {part} from {base.label}, since {model.label} was saved without it.")
     return Mmproj(tower.fields(width) | _pixels(work, tower, sources).fields, weights, taken)
+
+
+def mmproj_beside(model: Checkpoint, width: int) -> GgufFile | None:
+    """The most exact of the mmproj files in a GGUF's folder that suit a language model of this width."""
+    folder = model.sources[0].location.path
+    paths = sorted(folder.glob("*mmproj*.gguf")) if header_of(model.sources[0]) and folder.is_dir() else []
+    files = (read_gguf(File.at(path, f"{path.name} in {model.label}")) for path in paths)
+    fitting = (file for file in files if file.fields.get("clip.vision.projection_dim") == width)
+    return max(fitting, key=lambda file: file.file.size, default=None)
 
 
 def _describes_tower(checkpoint: Checkpoint) -> bool:
