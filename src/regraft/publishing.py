@@ -8,9 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from regraft import wording
-from regraft.checkpoint import allowlist, components, sidefiles
+from regraft.checkpoint import allowlist, cards, components, sidefiles
 from regraft.checkpoint.checkpoint import Source
 from regraft.checkpoint.folders import ADAPTER_CONFIG, GGUF_SUFFIX
+from regraft.checkpoint.lineage import for_adapter, lineage_of, name_of, names_of
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.checkpoint.staging import Target
 from regraft.engine.writer import Plan
@@ -28,6 +29,7 @@ _SAYS_WHERE_IT_WAS = re.compile(r"(^|\.)_|name_or_path$|_dir$|_file$|auto_map")
 _USERS_TEXT = re.compile(r"ss_(tag_frequency|datasets|(reg_)?dataset_dirs|sample_prompts)|prompt|workflow")
 _ROUTINE = (sidefiles.CARD, sidefiles.REPORT, RECEIPT, ".git*", ".cache", ".DS_Store", "__pycache__")
 _MOST_NAMED = 20
+_KEEP_THE_MODEL = ("apply", "calibrate", "soup", "transplant")
 
 
 def public_plan(plan: Plan, sources: Sequence[Source], names: PublicNames, warnings: list[str]) -> Plan:
@@ -35,6 +37,24 @@ def public_plan(plan: Plan, sources: Sequence[Source], names: PublicNames, warni
     files = {name: _public_file(name, content, names, warnings) for name, content in plan.files.items()}
     containers = {file: _public_header(file, container, names) for file, container in plan.containers.items()}
     return replace(plan, files=_with_licences(files, sources), containers=containers)
+
+
+def with_card(plan: Plan, command: str, sources: Sequence[Source]) -> Plan:
+    """An adapter gets a card. So does a model whose command wrote none, if its inputs have a lineage to pass on."""
+    is_adapter = command == "extract" or command.startswith("adapter ")
+    if is_adapter and (own := plan.files.get(sidefiles.CARD)):
+        card = cards.with_licences(sidefiles.read_bytes(own), lineage_of(sources, "adapter").licences)
+    elif is_adapter:
+        card = _adapter_card(plan, command, sources)
+    elif command in _KEEP_THE_MODEL and plan.weights and sidefiles.CARD not in plan.files:
+        lineage, names = lineage_of(sources, "finetune"), names_of(sources)
+        if not (lineage.licences or lineage.base_models):
+            return plan
+        library = "transformers" if sidefiles.CONFIG in plan.files else None
+        card = cards.card(" + ".join(names) or "A model", lineage, [], library, [_made_by(command)])
+    else:
+        return plan
+    return replace(plan, files={**plan.files, sidefiles.CARD: card})
 
 
 def left_behind(sources: Iterable[Source]) -> Iterator[str]:
@@ -52,6 +72,23 @@ def kept_in(target: Target) -> Iterator[str]:
         yield f"Kept in {target.label}, since regraft did not write them: {wording.listing(kept, _MOST_NAMED)}."
     if read := [name for name in kept if allowlist.is_loaded(name) or components.is_weights(name)]:
         yield f"A loader may take {wording.listing(read)} for a part of the new model. Remove what is out of date."
+
+
+def _adapter_card(plan: Plan, command: str, sources: Sequence[Source]) -> bytes:
+    stated = sidefiles.read_json(plan.files, ADAPTER_CONFIG, "the output").get(_PEFT_BASE)
+    has_base = command in ("extract", "adapter bind", "adapter convert")  # It is their first input.
+    lineage = for_adapter(sources, stated or (has_base and sources[0].location.hub_id))
+    base = next((hub_id.rpartition("/")[2] for hub_id in lineage.base_models), has_base and name_of(sources[0]))
+    kind = f"adapter for {base}" if base else "adapter"
+    names = " + ".join(name for name in names_of(sources[has_base:]) if name != base)
+    library = "peft" if ADAPTER_CONFIG in plan.files else None
+    fits = [f"It goes on {cards.hub_link(hub_id)}." for hub_id in lineage.base_models]
+    title = f"{names}: an {kind}" if names else f"An {kind}"
+    return cards.card(title, lineage, ["lora"], library, [*fits, _made_by(command)])
+
+
+def _made_by(command: str) -> str:
+    return f"It was made by `regraft {command}`. {cards.RECEIPT_LINE}."
 
 
 def _others(folder: Path, inside: str, taken: set[str]) -> Iterator[str]:

@@ -318,7 +318,8 @@ class Workspace:
         return [source for one in self._inputs if one.is_accounted or not only_accounted for source in one.sources]
 
     def _public(self, plan: Plan) -> Plan:
-        public = publishing.public_plan(plan, self._sources(), PublicNames(self._paths), self.warnings)
+        carded = plan if self.keeps_users_card() else publishing.with_card(plan, self.command, self._sources())
+        public = publishing.public_plan(carded, self._sources(), PublicNames(self._paths), self.warnings)
         self._sizes = plan.nbytes, public.nbytes
         return public
 

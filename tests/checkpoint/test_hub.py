@@ -13,9 +13,9 @@ def test_one_set_of_weights_is_downloaded(hub, tuned, out):
     needed = {path.name for path in tiny.save(tiny.build(), hub.remote, max_shard_size="30KB").iterdir()}
     (hub.remote / "onnx").mkdir()
     for name in ("pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "onnx/config.json", "README.md"):
-        (hub.remote / name).touch()
+        (hub.remote / name).write_text("{}")
     regraft.extract("org/name@v2", tuned, out)
-    assert hub.downloaded == needed
+    assert hub.downloaded == needed | {"README.md"}  # It states the licence.
     config = tiny.read_json(out / "adapter_config.json")
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/name", COMMIT)
 

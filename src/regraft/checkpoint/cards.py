@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import yaml
 
-from regraft.checkpoint.lineage import HUB, Licence, Lineage
+from regraft.checkpoint.lineage import HUB, Licence, Lineage, in_short
 from regraft.formats.jsonfiles import Json
 
 RECEIPT_LINE = "`regraft.json` is its receipt: `regraft verify` checks the files against it"
@@ -13,12 +13,7 @@ RECEIPT_LINE = "`regraft.json` is its receipt: `regraft verify` checks the files
 
 def card(title: str, lineage: Lineage, tags: Sequence[str], library: str | None, sections: Iterable[str]) -> bytes:
     """Each of `sections` is a block of Markdown."""
-    special = next((licence for licence in lineage.licences if licence.name or licence.link), Licence(""))
-    ids = list(dict.fromkeys(licence.id for licence in lineage.licences))
-    metadata: Json = {
-        "license": ids[0] if len(ids) == 1 else ids,
-        "license_name": special.name,
-        "license_link": special.link,
+    metadata = _licence_fields(lineage.licences) | {
         "base_model": list(lineage.base_models),
         "base_model_relation": lineage.relation,
         "language": list(lineage.languages),
@@ -26,9 +21,20 @@ def card(title: str, lineage: Lineage, tags: Sequence[str], library: str | None,
         "library_name": library,
         "tags": [*tags, "regraft"],
     }
-    front = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
-    blocks = [f"---\n{front}---", f"# {title}", *sections, *_licence_section(lineage.licences)]
+    blocks = [f"---\n{_as_yaml(metadata)}---", f"# {title}", *sections, *_licence_section(lineage.licences)]
     return ("\n\n".join(blocks) + "\n").encode(errors="replace")
+
+
+def with_licences(written: bytes, licences: Sequence[Licence]) -> bytes:
+    """Someone's own card, with these licences if its metadata names none."""
+    metadata = re.match(rb"(?:\xef\xbb\xbf)?(---\r?\n)(\w.*?\n)---", written, re.DOTALL)
+    if not (metadata and licences) or re.search(rb"(?m)^license", metadata[2]):
+        return written
+    return metadata[1] + _as_yaml(_licence_fields(licences)).encode() + written[metadata.end(1) :]
+
+
+def joined(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def hub_link(hub_id: str) -> str:
@@ -47,6 +53,15 @@ def code_block(content: str, language: str) -> str:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows))
+
+
+def _licence_fields(licences: Sequence[Licence]) -> Json:
+    ids, name, link = in_short(licences)
+    return {"license": ids[0] if len(ids) == 1 else ids, "license_name": name, "license_link": link}
+
+
+def _as_yaml(metadata: Json) -> str:
+    return yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
 
 
 def _licence_section(licences: Sequence[Licence]) -> list[str]:

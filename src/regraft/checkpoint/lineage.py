@@ -93,6 +93,12 @@ def for_adapter(sources: Iterable[Source], base: object) -> Lineage:
     return replace(lineage_of(sources, "adapter"), base_models=base_models, relation="adapter" if base_models else None)
 
 
+def in_short(licences: Sequence[Licence]) -> tuple[list[str], str | None, str | None]:
+    """Metadata has room for every id, and for one name and link."""
+    special = next((licence for licence in licences if licence.name or licence.link), Licence(""))
+    return list(_distinct(licence.id for licence in licences)), special.name, special.link
+
+
 def is_hub_id(name: str) -> bool:
     """A trainer writes a relative path where it would write the id."""
     return bool(_HUB_ID.fullmatch(name)) and not exists(name)
@@ -104,6 +110,10 @@ def name_of(source: Source) -> str | None:
     parts = [re.sub(r"\.(gguf|safetensors|bin|ya?ml)$", "", part) for part in reversed(path.parts)]
     telling = (part for part in parts if set(re.findall(r"[^\W\d_]+", part.lower())) - _SAYS_NOTHING)
     return next(filter(_WORD.fullmatch, telling), None)
+
+
+def names_of(sources: Iterable[Source]) -> tuple[str, ...]:
+    return _distinct(filter(None, map(name_of, sources)))
 
 
 def header_of(source: Source) -> Json:
@@ -137,6 +147,7 @@ def _in_header(source: Source) -> Json:
         "license_name": fields.get("general.license.name"),
         "license_link": fields.get("general.license.link"),
         "base_model": [str(url).removeprefix(HUB) for url in urls],
+        "base_model_relation": fields.get("general.name") == fields.get("general.base_model.0.name") and "quantized",
         "language": fields.get("general.languages"),
     }
 

@@ -12,10 +12,11 @@ from filelock import FileLock, Timeout
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Source
-from regraft.checkpoint.sidefiles import read_bytes
+from regraft.checkpoint.sidefiles import CARD, read_bytes
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import parse_json
 from regraft.formats.receipt import RECEIPT
+from regraft.tensors.hashing import file_digest
 
 
 @dataclass(frozen=True)
@@ -99,12 +100,14 @@ class Target:
             )
 
     def _listed(self) -> set[str]:
-        """The files that regraft wrote there."""
+        """The files that regraft wrote there. A model card that has been edited since is the user's."""
         if not (self.path / RECEIPT).is_file():
             return set()
         with suppress(RegraftError):
             if isinstance(files := _files_listed(self.path), dict):
-                return {*files, RECEIPT}
+                card, stated = self.path / CARD, files.get(CARD)
+                is_edited = isinstance(stated, dict) and card.is_file() and file_digest(card) != stated.get("digest")
+                return {*files, RECEIPT} - ({CARD} if is_edited else set())
         raise RegraftError(
             f"The {RECEIPT} in {self.label} is damaged, so regraft cannot tell its own files there from yours. "
             "Choose another folder, or remove this one yourself."

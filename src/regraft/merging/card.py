@@ -1,16 +1,15 @@
 """The model card of a merge. It names each model as the user wrote it, and publishing shortens any local path."""
 
-import re
 from collections.abc import Iterator, Mapping
 
-import yaml
-
 from regraft import wording
+from regraft.checkpoint import cards
+from regraft.checkpoint.lineage import lineage_of, name_of
 from regraft.fitting.results import FitReport
 from regraft.formats.jsonfiles import Json
 from regraft.merging.parents import Parents
 
-_RECEIPT = "`regraft.json` is its receipt: `regraft verify` checks the files against it"
+_MOST_IN_TITLE = 3
 
 
 def model_card(
@@ -18,17 +17,33 @@ def model_card(
 ) -> bytes:
     closing = [
         *(_fit_section(fit, _shown_names(parents, typed)) if fit and fit.steps else ()),
-        f"{_RECEIPT}, and `regraft merge` repeats the merge from it.\n",
+        f"{cards.RECEIPT_LINE}, and `regraft merge` repeats the merge from it.",
     ]
-    return _card(f"A merge by {_code(method)}", ["merge"], parents, typed, recipe, config, closing)
+    opening = f"regraft merged these by {cards.code(method)}:"
+    return _card(_title("merge", parents), opening, ["merge"], parents, typed, recipe, config, closing)
 
 
 def mixture_card(parents: Parents, typed: Mapping[str, str], recipe: str, config: Json) -> bytes:
-    return _card("A mixture of experts", ["merge", "moe"], parents, typed, recipe, config, [f"{_RECEIPT}.\n"])
+    title, opening = _title("mixture", parents), "regraft made this mixture of experts from:"
+    return _card(title, opening, ["merge", "moe"], parents, typed, recipe, config, [f"{cards.RECEIPT_LINE}."])
+
+
+def _title(kind: str, parents: Parents) -> str:
+    """As in "Qwen3-8B: a merge of sql and chat". An adapter names the model that it makes."""
+
+    def called(name: str) -> str | None:
+        return name_of(parents.models[name].sources[-1])
+
+    others = [name for name in parents.merged if name != parents.base] or list(parents.merged)
+    names = list(dict.fromkeys(filter(None, map(called, others))))
+    parts = cards.joined(names) if len(names) == len(others) <= _MOST_IN_TITLE else wording.count(len(others), "model")
+    base = next((called(name) for name in parents.merged if name not in others), None)
+    return f"{base}: a {kind} of {parts}" if base else f"A {kind} of {parts}"
 
 
 def _card(
     title: str,
+    opening: str,
     tags: list[str],
     parents: Parents,
     typed: Mapping[str, str],
@@ -36,46 +51,25 @@ def _card(
     config: Json,
     closing: list[str],
 ) -> bytes:
-    hub_ids = [source.location.hub_id for name in parents.merged for source in parents.models[name].sources]
-    about: Json = {"tags": [*tags, "regraft"]}
-    if any(hub_ids):
-        about["base_model"] = list(dict.fromkeys(filter(None, hub_ids)))
-    if "model_type" in config:
-        about["library_name"] = "transformers"
-    shown, fence = _shown_names(parents, typed), _fence(recipe, 3)
-    lines = [
-        f"---\n{yaml.safe_dump(about)}---\n",
-        f"# {title}\n",
-        "regraft made this model from:\n",
-        *(f"- {label} (the base)" if name == parents.base else f"- {label}" for name, label in shown.items()),
-        f"\n## Recipe\n\n{fence}yaml\n{recipe.rstrip()}\n{fence}\n",
-        *closing,
-    ]
-    return "\n".join(lines).encode(errors="replace")
+    lineage = lineage_of((source for name in parents.merged for source in parents.models[name].sources), "merge")
+    shown = _shown_names(parents, typed).items()
+    listed = "\n".join(f"- {label} (the base)" if name == parents.base else f"- {label}" for name, label in shown)
+    sections = [opening, listed, "## Recipe", cards.code_block(recipe, "yaml"), *closing]
+    return cards.card(title, lineage, tags, "transformers" if "model_type" in config else None, sections)
 
 
 def _fit_section(fit: FitReport, shown: Mapping[str, str]) -> Iterator[str]:
-    yield "## Fit\n"
+    yield "## Fit"
     if fit.changed:
-        yield f"The recipe is only the start: {fit.changed:,} weights were then fitted to each model on its own text.\n"
+        yield f"The recipe is only the start: {fit.changed:,} weights were then fitted to each model on its own text."
     else:
-        yield f"A search of {wording.count(fit.trials, 'recipe')} chose this one.\n"
-    measure = "1 − cosine" if fit.measure == "cosine" else "KL divergence"
+        yield f"A search of {wording.count(fit.trials, 'recipe')} chose this one."
+    measure, lines = "1 − cosine" if fit.measure == "cosine" else "KL divergence", []
     for text, plain, final in zip(fit.texts, fit.steps[0].scores, fit.final.scores, strict=True):
         figures = f"{final.divergence:.3g}, and {plain.divergence:.3g} before the fit"
-        yield f"- The {measure} from {shown[text.teacher]} on its held-out text is {figures}."
-    yield ""
+        lines.append(f"- The {measure} from {shown[text.teacher]} on its held-out text is {figures}.")
+    yield from ["\n".join(lines)] if lines else ()
 
 
 def _shown_names(parents: Parents, typed: Mapping[str, str]) -> dict[str, str]:
-    return {name: _code(typed[name]) for name in parents.merged}
-
-
-def _fence(content: str, least: int) -> str:
-    """Return more backticks than the content has in a row, so that it stays text."""
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])
-
-
-def _code(content: str) -> str:
-    fence, line = _fence(content, 1), " ".join(content.splitlines())
-    return f"{fence} {line} {fence}" if "`" in content else f"`{line}`"
+    return {name: cards.code(typed[name]) for name in parents.merged}

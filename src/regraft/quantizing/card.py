@@ -6,7 +6,7 @@ from dataclasses import replace
 from regraft import wording
 from regraft.checkpoint import cards
 from regraft.checkpoint.checkpoint import Source
-from regraft.checkpoint.lineage import Lineage, lineage_of, name_of
+from regraft.checkpoint.lineage import Lineage, lineage_of, name_of, names_of
 from regraft.exporting.export import Export
 from regraft.exporting.gguf.about import NAME
 from regraft.exporting.gguf.export import GgufExport
@@ -45,7 +45,7 @@ def quantized_card(
 
 def _title(sources: Sequence[Source], export: Export) -> str:
     """A recipe's own name, or else the base's and its adapters'."""
-    names = list(dict.fromkeys(filter(None, map(name_of, sources))))
+    names = names_of(sources)
     if names:
         return names[0] if name_of(sources[0]) and not sources[0].weights else " + ".join(names)
     stated = export.about[NAME] if isinstance(export, GgufExport) else export.checkpoint.config.get("model_type")

@@ -8,7 +8,7 @@ import numpy as np
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint, Source
-from regraft.checkpoint.lineage import HUB, header_of, lineage_of
+from regraft.checkpoint.lineage import HUB, header_of, in_short, lineage_of
 from regraft.exporting.gguf.export import GgufExport
 from regraft.formats.gguf.file import ARCHITECTURE, Metadata
 from regraft.formats.gguf.vocabulary import PREFIX
@@ -26,13 +26,13 @@ def about_fields(export: GgufExport, name: str | None, sources: Sequence[Source]
     checkpoint, lineage, size = export.checkpoint, lineage_of(sources, "quantized"), _size_label(export.elements)
     own = (sources[0].location.hub_id or header_of(sources[0]).get(NAME)) if len(sources) == 1 else None
     name = name or (own.rpartition("/")[2] if isinstance(own, str) else f"{export.fields[ARCHITECTURE].title()} {size}")
-    special = next((licence for licence in lineage.licences if licence.name or licence.link), None)
+    licences, licence_name, licence_link = in_short(lineage.licences)
     fields: Metadata = {
         NAME: _harmless(name, checkpoint, export.fields),
         "general.size_label": size,
-        "general.license": " AND ".join(dict.fromkeys(licence.id for licence in lineage.licences)),
-        "general.license.name": special and special.name,
-        "general.license.link": special and special.link,
+        "general.license": " AND ".join(licences),
+        "general.license.name": licence_name,
+        "general.license.link": licence_link,
         "general.languages": list(lineage.languages),
         "general.base_model.count": len(lineage.base_models),
     }
