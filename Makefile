@@ -58,6 +58,7 @@ benchmark: texts $(READY) .peers/mergekit/.installed .peers/mecha/.installed .pe
 	$(QUANTIZE) closeness --model gpt2 --mixes Q4_K_M Q2_K_S --texts self file --autoround .peers/autoround
 	$(QUANTIZE) fitted-speed --model smollm --repeats 1
 	$(QUANTIZE) plain-speed
+	$(BIN)/python benchmarks/ladder.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/sae.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/startup.py --mergekit .peers/mergekit
 

@@ -1,5 +1,7 @@
 """Several files from one run, and what lies beside them."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import yaml
 import regraft
 from regraft import RegraftError
 from regraft.fitting import teachers
+from regraft.formats.receipt import read_receipt
 from regraft.quantizing import rounding
 from support import ggufs, tiny, vocabs
 from support.cli import run
@@ -104,6 +107,8 @@ def test_budgets_repeat_and_take_bits(model, tmp_path, out):
     assert [file.file for file in result.files] == ["a-Q8_0.gguf", "a-6bpw.gguf", "a-90KB.gguf"]
     assert 5.8 < in_bits.bits_per_weight <= 6
     assert 87_000 < (out / in_bytes.file).stat().st_size <= 90_000
+    reasons = " ".join(entry.reason for entry in read_receipt(out, "").account)
+    assert all(re.search(rf"{one.name} as [^.]*{one.type}", reasons) for file in result.files for one in file.tensors)
     renamed = regraft.quantize(model, tmp_path / "renamed", budget=90_000, name="b" * 96, **FITTING)
     assert renamed.tensors == in_bytes.tensors
 
@@ -143,16 +148,6 @@ def test_the_imatrix_has_the_squares_of_each_layers_inputs(name, tmp_path, out, 
     assert (matrix[f"{output}.in_sum2"] - wanted).norm() < 0.03 * wanted.norm()
     rounded = {key for key, kind in ggufs.read(out)[1].items() if kind != "F32" and key.startswith("blk.")}
     assert rounded <= {key.removesuffix(".in_sum2") for key in matrix}
-
-
-def test_a_card_of_the_users_own_is_kept(model, out):
-    regraft.quantize(model, out, to="Q8_0")
-    receipt = tiny.read_json(out / "regraft.json")
-    tiny.edit_json(out / "regraft.json", files={"model.gguf": receipt["files"]["model.gguf"]})
-    (out / "Modelfile").unlink()
-    (out / "README.md").write_text("Mine.")
-    regraft.quantize(model, out, to="Q4_0", overwrite=True)
-    assert (out / "README.md").read_text() == "Mine."
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from regraft import wording
 from regraft.checkpoint import sidefiles
 from regraft.encoding.encoders import ENERGY, ERROR
 from regraft.engine.writer import Plan, Tallies, Written
-from regraft.exporting.export import TIED
+from regraft.exporting.export import TIED, Export
 from regraft.exporting.gguf.about import SAMPLING
 from regraft.exporting.gguf.export import FILE_TYPE, GgufExport, mix_named_by
 from regraft.exporting.gguf.mapping import IDLE, STALE, UNUSED
@@ -36,8 +36,7 @@ def quantize_model(
     work.use_torch_for(checkpoint.tensors.values())
     rungs = rungs_of(work, model, checkpoint, request)
     beside, taken = _mmproj(work, rungs, request)
-    account = _account(rungs, taken)
-    dropped = {entry.tensor: entry.reason for entry in account if entry.action == "dropped"}
+    dropped = {entry.tensor: entry.reason for entry in _account(rungs, taken) if entry.action == "dropped"}
     _warn_of_dropped(work, dropped)
     reports: Sequence[FitReport | None] = [None] * len(rungs)
     if request.texts or (request.adds_self and any(rung.needs_text for rung in rungs)):
@@ -53,23 +52,29 @@ def quantize_model(
     tallies: Sequence[Tallies | None] = [one.tallies for one in written] or [None] * len(rungs)
     result = _result(work, model, rungs, list(map(_file, rungs, reports, tallies)), beside, list(dropped))
 
-    papers, limits = dict[str, bytes](), list[str]()
-    if isinstance(export := rungs[0].export, GgufExport):
-        parts = next((file.parts for file in result.files if len(file.parts) == 1), result.files[0].parts)
-        papers[MODELFILE], limits = modelfile(export, parts, result.mmproj)
-        work.notes += limits
-    if not work.keeps_users_card():
-        papers |= {CHART: drawn} if (drawn := chart(result)) else {}
-        papers[sidefiles.CARD] = quantized_card(
-            result, model.sources, export, request.name, limits, has_chart=bool(drawn)
-        )
-    whole = _joined([*plans, Plan({}, papers)])
+    papers, account = _papers(work, model, rungs[0].export, result, request.name, chart), _account(rungs, taken)
+    whole = _joined([*plans, papers])
     if work.dry_run:
         return work.publish(whole, account, result.model_copy(update={"size": whole.nbytes}), options)
-    written.append(work.write(_joined([beside, Plan({}, papers)])))
+    written.append(work.write(_joined([beside, papers])))
     digests = {name: digest for one in written for name, digest in one.digests.items()}
     result = result.model_copy(update={"size": sum(digest.size for digest in digests.values())})
     return work.publish(Written(whole, {}, digests, {}), account, result, options)
+
+
+def _papers(
+    work: Workspace, model: Model, export: Export, result: QuantizeResult, name: str | None, chart: Chart
+) -> Plan:
+    """The Modelfile, which takes the first GGUF that is not split, and the card with its chart."""
+    files, limits = dict[str, bytes](), list[str]()
+    if isinstance(export, GgufExport):
+        parts = min((file.parts for file in result.files), key=lambda parts: len(parts) > 1)
+        files[MODELFILE], limits = modelfile(export, parts, result.mmproj)
+        work.notes += limits
+    if not work.keeps_users_card():
+        files |= {CHART: drawn} if (drawn := chart(result)) else {}
+        files[sidefiles.CARD] = quantized_card(result, model.sources, export, name, limits, has_chart=bool(drawn))
+    return Plan({}, files)
 
 
 def _mmproj(work: Workspace, rungs: Sequence[Rung], request: QuantizeRequest) -> tuple[Plan, Mapping[str, list[str]]]:

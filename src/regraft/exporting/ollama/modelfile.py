@@ -13,6 +13,7 @@ from regraft.formats.gguf.file import ARCHITECTURE
 MODELFILE = "Modelfile"
 _NEWER = "Ollama 0.30 or later"
 _WITH_BUILT_IN_PROMPT = ("gemma4", "nemotron_h", "nemotron_h_moe")
+_CRASHING = ("qwen3vl", "qwen3vlmoe")
 _WITHOUT_MMPROJ = ("gemma4", "qwen35", "qwen35moe")
 """Given an mmproj file, an older Ollama turns to its copy of llama.cpp, which does not know these."""
 _PARAMETERS = {
@@ -32,11 +33,13 @@ class Modelfile(NamedTuple):
 
 def modelfile(export: GgufExport, parts: Sequence[str], mmproj: str | None) -> Modelfile:
     lines, limits = [f"FROM ./{part}" for part in parts], [f"A split GGUF needs {_NEWER}."] * (len(parts) > 1)
-    if mmproj and export.fields[ARCHITECTURE] in _WITHOUT_MMPROJ:
+    if (architecture := export.fields[ARCHITECTURE]) in _CRASHING:
+        limits.append(f"A {architecture} model needs {_NEWER}.")
+    if mmproj and architecture in _WITHOUT_MMPROJ:
         limits.append(f"For images, use {_NEWER}, and add this line to the Modelfile: FROM ./{mmproj}")
     elif mmproj:
         lines.append(f"FROM ./{mmproj}")
-    if f"{export.fields[ARCHITECTURE]}.pooling_type" not in export.fields:
+    if f"{architecture}.pooling_type" not in export.fields:
         template, limit = _template(export)
         limits += [limit] if limit else []
         lines += [f'TEMPLATE """{template}"""'] if template else []
