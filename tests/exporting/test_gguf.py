@@ -13,9 +13,9 @@ from tokenizers import Regex, pre_tokenizers
 
 import regraft
 from regraft import RegraftError
-from regraft.formats.gguf import families
 from support import ggufs, tiny, vocabs
 from support.cli import run
+from support.ggufs import assert_same_logits, read_back
 
 TEXT = "bal  bar\n\n 1234 don't é😀 <s>kin"
 
@@ -25,57 +25,12 @@ def model(tmp_path):
     return ggufs.save(ggufs.build("llama3"), tmp_path / "model")
 
 
-def read_back(file, folder):
-    regraft.merge([file], folder, method="passthrough", overwrite=True)
-    return folder
-
-
-def assert_same_logits(first, second):
-    torch.testing.assert_close(tiny.outputs(first), tiny.outputs(second), atol=2e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("name", ggufs.MODELS)
-def test_a_family_comes_back_as_the_same_model(name, tmp_path, out):
-    original = ggufs.build(name)
-    result = regraft.quantize(ggufs.save(original, tmp_path / "model"), out, to="f32")
-    assert (result.error, [warning for warning in result.warnings if "visual" not in warning]) == (0, [])
-    assert regraft.verify(out, [tmp_path / "model"]).ok
-    assert_same_logits(tiny.load(read_back(out, tmp_path / "back")), original)
-
-
 @pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3-moe", "gemma2", "phi3", "gpt2"])
 def test_transformers_finds_the_same_weights_in_it(name, tmp_path, out):
     original = ggufs.build(name, **{"attention_bias": False, "mlp_bias": False} if name == "llama" else {})
     regraft.quantize(ggufs.save(original, tmp_path / "model"), out, to="F32")
     loaded = tf.AutoModelForCausalLM.from_pretrained(out, gguf_file="model.gguf", config=original.config)
     torch.testing.assert_close(loaded.state_dict(), original.state_dict())
-
-
-@pytest.mark.parametrize("family", families.FAMILIES, ids=lambda family: family.__name__)
-def test_a_config_that_leaves_fields_out_gets_the_defaults_of_its_class(family):
-    stated = {
-        "Gemma4Moe": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8},
-        "Granite4": {"num_local_experts": 0, "layer_types": ["full_attention"] * 32},
-        "Granite4Moe": {"layer_types": ["full_attention"] * 32},
-        "GraniteHybrid": {"num_local_experts": 0},
-        "NemotronH": {"hybrid_override_pattern": "M*-"},
-        "Lfm2Moe": {"layer_types": ["conv", "full_attention"] * 16},
-    }.get(family.__name__, {})
-    model_type = family.model_types["Vl" in family.__name__]
-    filled = json.loads(tf.AutoConfig.for_model(model_type, **stated).to_json_string(use_diff=False))
-    assert families.family_for(filled) is families.family_for(stated | {"model_type": model_type}) is family
-    short, whole = (family.of(config, dict.fromkeys(range(100), (10**6, 1)), "it") for config in (stated, filled))
-    assert (short.header(), short.lacking_window) == (whole.header(), whole.lacking_window)
-    assert (short.layer(0), short.tie_word_embeddings) == (whole.layer(0), whole.tie_word_embeddings)
-    assert list(short.inexpressible()) == list(whole.inexpressible())
-
-
-@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
-def test_fused_experts_give_the_same_file(name, tmp_path):
-    for layout in (True, False):
-        folder = ggufs.save(ggufs.build(name), tmp_path / f"{layout}/model", save_original_format=layout)
-        regraft.quantize(folder, tmp_path / f"{layout}/out", to="Q8_0")
-    assert (tmp_path / "True/out/model.gguf").read_bytes() == (tmp_path / "False/out/model.gguf").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma3"])

@@ -3,12 +3,10 @@ folder of its converter."""
 
 import inspect
 import json
-import os
 import shutil
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -19,13 +17,12 @@ import transformers as tf
 
 import regraft
 from support import ggufs, tiny
+from support.llama_cpp import AWKWARD, PROMPT, distance_in_llama_cpp, ids_in_llama_cpp, llama, peer
 
 pytestmark = pytest.mark.hub
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCEPIECE = {"mistral": tf.LlamaTokenizer, "mixtral": tf.LlamaTokenizer, "phi3": tf.LlamaTokenizer}
 SENTENCEPIECE |= {"gemma2": tf.GemmaTokenizer, "gemma3": tf.GemmaTokenizer}
-PROMPT = "Wrap the text so that it fits in lines of no more than the given width, and return a list of the lines."
-AWKWARD = "Hello  world,\n\n\tit's 12345.6 o'clock!   naïve café 😀 中文 don'T\r\n  x = f(y)  "
 # These label a file, and change nothing that it computes.
 LABELS = ("general.", "tokenizer.ggml.padding_token_id", "tokenizer.ggml.add_sep_token")
 # The converter knows a splitting rule by a hash of token ids, so it cannot know Qwen2's on a borrowed vocabulary.
@@ -49,38 +46,13 @@ for model in sys.argv[1:]:
 """
 
 
-def peer(name):
-    if not (folder := os.environ.get(f"REGRAFT_PEER_{name}")):
-        pytest.skip(f"REGRAFT_PEER_{name} is not set")
-    return Path(folder)
-
-
-def llama(program, *arguments):
-    command = [peer("LLAMA") / "bin" / f"llama-{program}", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
-
-
 def convert(*folders):
     """Each model to FOLDER.gguf. One process spares the converter's imports."""
     subprocess.run([sys.executable, "-c", CONVERT, *folders], cwd=peer("CONVERTER"), check=True)
 
 
-def ids_in_llama_cpp(file, text, folder):
-    (folder / "prompt").write_bytes(text.encode())
-    return json.loads(llama("tokenize", "-m", file, "-f", folder / "prompt", "--ids", "--no-escape", "--log-disable"))
-
-
 def assert_llama_cpp_computes(model, file, folder, *options):
-    saving = ["--save-logits", "--logits-output-dir", folder / "logits", "--tensor-filter", "none"]
-    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 256, "-t", 1]
-    llama("debug", "-m", file, "-p", PROMPT, *saving, *exact, *options)
-    ids = np.fromfile(next((folder / "logits").glob("*-tokens.bin")), np.int32)
-    logits = np.fromfile(folder / f"logits/llamacpp-{file.stem}.bin", np.float32)
-    with torch.no_grad():
-        wanted = model(torch.tensor(ids).long()[None]).logits[0, -1]
-    assert (torch.from_numpy(logits) - wanted).norm() < 5e-3 * wanted.norm()  # llama.cpp's GELU is a table in fp16.
+    assert distance_in_llama_cpp(model, file, folder, *options) < 1e-3
 
 
 @pytest.fixture(scope="module")

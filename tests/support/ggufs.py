@@ -7,6 +7,7 @@ import gguf
 import torch
 import transformers as tf
 
+import regraft
 from support import tiny, vocabs
 
 # Large weights make attention sharp, so that a wrong RoPE, window or scale shows in the logits.
@@ -127,7 +128,7 @@ OTHERS = {
 _TOWER = {
     "depth": 1,
     "hidden_size": 32,
-    "intermediate_size": 32,
+    "intermediate_size": 48,
     "num_heads": 2,
     "out_hidden_size": 64,
     "patch_size": 4,
@@ -158,6 +159,15 @@ def build(name, vocab_size=512, seed=0, **settings):
 
 def save(model, folder, tokenizer=None, **options):
     return tiny.save(tokenizer or vocabs.byte_level(), tiny.save(model, folder, **options))
+
+
+def read_back(file, folder):
+    regraft.merge([file], folder, method="passthrough", overwrite=True)
+    return folder
+
+
+def assert_same_logits(first, second):
+    torch.testing.assert_close(tiny.outputs(first), tiny.outputs(second), atol=2e-4, rtol=1e-4)
 
 
 def read(path):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 PROMPT = "Wrap the text so that it fits in lines of no more than the given width, and return a list of the lines."
+AWKWARD = "Hello  world,\n\n\tit's 12345.6 o'clock!   naïve café 😀 中文 don'T\r\n  x = f(y)  "
 
 
 def peer(name):

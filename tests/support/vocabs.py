@@ -49,6 +49,15 @@ def sentencepiece(words=NEW_WORDS):
     return tf.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
 
 
+def gemma4():
+    """SentencePiece's bytes and spaces, with no space before a text."""
+    tokenizer = sentencepiece()
+    backend = tokenizer.backend_tokenizer
+    backend.normalizer, backend.pre_tokenizer = normalizers.Replace(" ", "▁"), None
+    tokenizer.add_tokens(["<|channel>", "<turn|>"], special_tokens=True)
+    return tokenizer
+
+
 def wordpiece(words=NEW_WORDS):
     roles = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep")}
     tokens = [*roles.values(), ",", "##s", "##ing", *words]
