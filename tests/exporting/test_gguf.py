@@ -411,6 +411,19 @@ class TestLike:
         assert written.items() >= fields.items()
         torch.testing.assert_close(tensors, convert(tuned))
 
+    def test_dead_rows_and_near_twins_go_where_their_neighbours_show(self, tmp_path, out):
+        """Granite has dead and faint rows. Rounding makes them alike, and a fine-tune may part them."""
+        base = ggufs.build("gpt-neox")
+        fused = base.gpt_neox.layers[0].attention.query_key_value.weight.data
+        fused[[0, 20, 21, 22, 100, 191]] *= 1e-30
+        fused[60:72] *= 0.02
+        fused[[40, 130]] = fused[75] + 1e-4 * tiny.noise(2, 64)
+        template = ggufs.write(tmp_path / "base.gguf", {"general.architecture": "gptneox"}, self.neox(base), "Q4_0")
+        ggufs.save(base, tmp_path / "base")
+        tuned = ggufs.save(tiny.disturb(base, size=0.01), tmp_path / "tuned")
+        regraft.quantize(tuned, out, to="F32", like=template, base=tmp_path / "base")
+        torch.testing.assert_close(ggufs.read(out)[2], self.neox(base))
+
     def test_its_types_are_taken_and_an_adapters_base_is_known(self, template, tmp_path, out):
         base = ggufs.save(ggufs.build("gpt-neox"), tmp_path / "base")
         adapter = tiny.save(tiny.with_lora(ggufs.build("gpt-neox"), target_modules=["dense"]), tmp_path / "adapter")

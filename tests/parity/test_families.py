@@ -41,6 +41,15 @@ VARIANTS = [
 ]
 
 
+@pytest.fixture
+def gelu_in_fp16(monkeypatch):
+    """llama.cpp's GELU is a table in fp16. That alone takes some Gemmas to the limit, and could hide a small fault."""
+    exact = tf.activations.GELUTanh.forward
+    monkeypatch.setattr(
+        tf.activations.GELUTanh, "forward", lambda self, x: exact(self, x.half().float()).half().float()
+    )
+
+
 def assert_computes(model, folder, tmp_path, within=WITHIN):
     regraft.quantize(folder, tmp_path / "out", to="F32")
     assert distance_in_llama_cpp(model, tmp_path / "out/model.gguf", tmp_path) < within
@@ -53,7 +62,7 @@ def test_llama_cpp_computes_what_transformers_does(name, settings, tmp_path):
 
 
 @pytest.mark.parametrize("name", towers.MODELS)
-def test_so_it_does_from_a_multimodal_class(name, tmp_path):
+def test_so_it_does_from_a_multimodal_class(name, gelu_in_fp16, tmp_path):
     model = towers.build(name)
     assert_computes(model, towers.save(name, model, tmp_path / "model"), tmp_path)
 
@@ -70,7 +79,7 @@ def test_mxfp4_experts_run(tmp_path):
 
 
 @pytest.mark.parametrize("name", ggufs.MODELS)
-def test_a_quantized_file_runs_with_llama_quantizes_floats(name, tmp_path):
+def test_a_file_in_16_bits_runs_too(name, tmp_path):
     """llama.cpp aborts on a convolution that is not F32."""
     folder = ggufs.save(model := ggufs.build(name), tmp_path / "model")
     regraft.quantize(folder, tmp_path / "out", to="F16")
@@ -78,7 +87,7 @@ def test_a_quantized_file_runs_with_llama_quantizes_floats(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ggufs.MODELS)
-def test_a_lora_on_every_layer_that_llama_cpp_adapts(name, tmp_path, out):
+def test_a_lora_on_every_layer_that_llama_cpp_adapts(name, gelu_in_fp16, tmp_path, out):
     model = ggufs.build(name)
     modules = [key for key, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
     ignored = ("visual", "lm_head", "per_layer_model_projection", "q_a_proj", "q_b_proj", "kv_a_proj", "kv_b_proj")

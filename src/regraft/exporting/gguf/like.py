@@ -47,7 +47,7 @@ from regraft.workspace import Workspace
 
 _DRIFT = 0.3
 """How far a fine-tune may be from the template, beyond the type's error, when its base is not at hand."""
-_SKETCH, _SEARCHED_ROWS = 96, 256
+_SKETCH, _SEARCHED_ROWS, _USUAL_STEPS = 96, 256, 8
 _NAMED = tuple[tuple[str, Value], ...]
 
 
@@ -353,7 +353,28 @@ def _nearest_rows(wanted: Singles, offered: Singles, tolerance: float) -> NDArra
         run = int(np.argmin(np.append(misses <= worst, False)))
         picks[done : done + run] = nearest[-1] + 1 + np.arange(run)
         done += run
+    for direction in (1, -1):
+        _follow_pattern(wanted[::direction], offered, picks[::direction])
     return picks if len(np.unique(picks)) == len(picks) else None
+
+
+def _follow_pattern(wanted: Singles, offered: Singles, picks: NDArray[Any]) -> None:
+    """Correct the picks that rounding left to chance: dead rows all become zeros, and faint or twin rows look alike.
+
+    Converters move rows in regular steps. So a pick that breaks the pattern gives way to one that keeps it, if that is
+    about as near.
+    """
+    steps, counts = np.unique(np.diff(picks), return_counts=True)
+    usual = [int(steps[index]) for index in np.argsort(-counts)[:_USUAL_STEPS] if counts[index] > 1 and steps[index]]
+    misses = np.square(offered[picks] - wanted).sum(axis=1)
+    allowed = 2 * misses + misses.mean()
+    for row in np.flatnonzero(~np.isin(np.diff(picks), usual)) + 1:
+        while row < len(picks) and picks[row] - picks[row - 1] not in usual:
+            others = (pick for step in usual if 0 <= (pick := picks[row - 1] + step) < len(offered))
+            near = (pick for pick in others if np.square(offered[pick] - wanted[row]).sum() <= allowed[row])
+            if (better := next(near, None)) is None:
+                break
+            picks[row], row = better, row + 1
 
 
 def _distance(reader: Reader, ours: Value, theirs: Value, limit: float = math.inf) -> float:
