@@ -93,6 +93,8 @@ def test_a_lora_on_every_layer_that_llama_cpp_adapts(name, gelu_in_fp16, tmp_pat
     ignored = ("visual", "lm_head", "per_layer_model_projection", "q_a_proj", "q_b_proj", "kv_a_proj", "kv_b_proj")
     if "mamba" in str(model).lower():  # PEFT refuses it, since fused kernels would not call it.
         ignored += ("out_proj",)
+    if name == "glm4-moe":
+        ignored += ("o_proj", "down_proj")
     trained = tiny.with_lora(model, target_modules=[key for key in modules if not any(map(key.count, ignored))])
     regraft.quantize(base := ggufs.save(model, tmp_path / "model"), tmp_path / "base", to="F32")
     regraft.adapter_convert(base, tiny.save(trained, tmp_path / "adapter"), out, to="gguf")

@@ -73,6 +73,7 @@ class Glm4Moe(_DenseFirst):
     defaults |= {"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408}
     defaults |= {"first_k_dense_replace": 1}
     post_attention_norm, rotates_part = "post_attention_norm", True
+    unadaptable = ["attn_output", "ffn_down", "ffn_down_shexp"]
 
     attention_bias: bool = False
     use_qk_norm: bool = False

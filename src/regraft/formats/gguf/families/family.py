@@ -93,7 +93,7 @@ class Family(Record):
     has_one_table: ClassVar[bool] = False
     """Whether llama.cpp always ties it."""
     unadaptable: ClassVar[list[str]] = []
-    """The modules on which llama.cpp ignores a LoRA."""
+    """The modules on which llama.cpp ignores a LoRA, or aborts."""
     spare: ClassVar[re.Pattern[str] | None] = None
     """It finds the names of tensors that only pretraining used."""
 
