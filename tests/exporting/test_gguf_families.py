@@ -86,7 +86,7 @@ def test_experts_as_transformers_holds_them_give_the_same_file(name, saved, tmp_
 def test_qwen3_vls_transposed_experts_give_the_same_file(tmp_path):
     model = ggufs.build("qwen3-vl-moe", moe_intermediate_size=24)
     plain, turned = (ggufs.save(model, tmp_path / name, save_original_format=False) for name in ("plain", "turned"))
-    tiny.edit_tensors(turned, lambda own: own | {key: own[key].mT.contiguous() for key in own if ".experts." in key})
+    releases.transpose_experts(turned)
     assert_same_logits(tiny.load(turned), model)
     assert_same_file(plain, turned, tmp_path)
 

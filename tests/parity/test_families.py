@@ -15,7 +15,7 @@ from regraft.formats.gguf import vocabulary
 from regraft.formats.gguf.file import read_gguf
 from regraft.tensors.value import File
 from support import ggufs, releases, tiny, towers, vocabs
-from support.llama_cpp import AWKWARD, distance_in_llama_cpp, ids_in_llama_cpp, llama, peer
+from support.llama_cpp import ALIKE, AWKWARD, convert, distance_in_llama_cpp, ids_in_llama_cpp, llama, peer
 
 WITHIN = 1e-3
 SLIDING, FULL = ggufs.ALTERNATING
@@ -84,6 +84,46 @@ def test_a_file_in_16_bits_runs_too(name, tmp_path):
     folder = ggufs.save(model := ggufs.build(name), tmp_path / "model")
     regraft.quantize(folder, tmp_path / "out", to="F16")
     assert distance_in_llama_cpp(model, tmp_path / "out/model.gguf", tmp_path) < 0.02
+
+
+# The converter takes for granted some settings that the published models have.
+AS_PUBLISHED = {
+    "granite4": {"shared_intermediate_size": 96, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    "granite-hybrid": {"shared_intermediate_size": 96, "num_experts_per_tok": 0},
+    "granite-hybrid-moe": {"position_embedding_type": "nope"},
+    "gemma4-moe": {"final_logit_softcapping": 30.0},
+    "qwen3-vl-moe": {"moe_intermediate_size": 24},
+    "qwen3-next": {"mtp_num_hidden_layers": 1},
+    "nemotron-h-moe": {"mamba_head_dim": 64},
+    "deepseek-v3": {"scoring_func": "sigmoid"},
+}
+# It takes a dense Nemotron-H for the MoE, and writes a file that llama.cpp does not load.
+CONVERTED = [name for name in ggufs.MODELS if name not in (*ALIKE, "nemotron-h")]
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    root = tmp_path_factory.mktemp("converted")
+    for name in CONVERTED:
+        markers = ["[gMASK]", "<|user|>", "<|observation|>", "<|endoftext|>"]
+        tokenizer = vocabs.gemma4() if "gemma4" in name else vocabs.byte_level(last=markers)
+        rows = len(tokenizer) if "gemma4" in name else 512
+        folder = ggufs.save(ggufs.build(name, rows, **AS_PUBLISHED.get(name, {})), root / name, tokenizer)
+        if name in (*releases.DRAFTED, "qwen3-next"):
+            releases.add_draft(folder)
+        if name.startswith(("granite4", "granite-hybrid", "nemotron")):
+            releases.with_older_config(name, folder)
+        if name == "qwen3-vl-moe":
+            releases.transpose_experts(folder)
+    convert(*root.iterdir())
+    return root
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_the_converters_file_is_read_as_the_model_and_serves_for_like(name, converted, tmp_path, out):
+    theirs = converted / f"{name}.gguf"
+    ggufs.assert_same_logits(tiny.load(ggufs.read_back(theirs, tmp_path / "back")), tiny.load(converted / name))
+    regraft.quantize(converted / name, out, like=theirs)
 
 
 @pytest.mark.parametrize("name", ggufs.MODELS)

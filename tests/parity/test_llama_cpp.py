@@ -4,12 +4,9 @@ folder of its converter."""
 import inspect
 import json
 import shutil
-import subprocess
-import sys
 import textwrap
 
 import gguf
-import numpy as np
 import pytest
 import sentencepiece
 import torch
@@ -17,7 +14,7 @@ import transformers as tf
 
 import regraft
 from support import ggufs, tiny
-from support.llama_cpp import AWKWARD, PROMPT, distance_in_llama_cpp, ids_in_llama_cpp, llama, peer
+from support.llama_cpp import ALIKE, AWKWARD, PROMPT, convert, distance_in_llama_cpp, ids_in_llama_cpp, llama
 
 pytestmark = pytest.mark.hub
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,30 +22,6 @@ SENTENCEPIECE = {"mistral": tf.LlamaTokenizer, "mixtral": tf.LlamaTokenizer, "ph
 SENTENCEPIECE |= {"gemma2": tf.GemmaTokenizer, "gemma3": tf.GemmaTokenizer}
 # These label a file, and change nothing that it computes.
 LABELS = ("general.", "tokenizer.ggml.padding_token_id", "tokenizer.ggml.add_sep_token")
-# The converter knows a splitting rule by a hash of token ids, so it cannot know Qwen2's on a borrowed vocabulary.
-# It also asks GPT-NeoX's config for `rotary_pct`, which transformers renames on loading.
-CONVERT = """
-import runpy, sys
-sys.path.insert(0, "gguf-py")
-from conversion.base import ModelBase, TextModel
-loaded = ModelBase.load_hparams
-def load_hparams(*arguments, **options):
-    config = loaded(*arguments, **options)
-    if config["model_type"] == "gpt_neox":
-        config["rotary_pct"] = config["rope_parameters"]["partial_rotary_factor"]
-    return config
-ModelBase.load_hparams = staticmethod(load_hparams)
-by_hash = TextModel.get_vocab_base_pre
-TextModel.get_vocab_base_pre = lambda self, given: "qwen2" if "Qwen2" in type(given).__name__ else by_hash(self, given)
-for model in sys.argv[1:]:
-    sys.argv = ["", model, "--outtype", "f32", "--outfile", f"{model}.gguf"]
-    runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
-"""
-
-
-def convert(*folders):
-    """Each model to FOLDER.gguf. One process spares the converter's imports."""
-    subprocess.run([sys.executable, "-c", CONVERT, *folders], cwd=peer("CONVERTER"), check=True)
 
 
 def assert_llama_cpp_computes(model, file, folder, *options):
@@ -59,7 +32,7 @@ def assert_llama_cpp_computes(model, file, folder, *options):
 def models(tmp_path_factory, published):
     """A tiny model of each family with a real kind of tokenizer, and beside it the converter's GGUF."""
     root = tmp_path_factory.mktemp("models")
-    for name in ggufs.MODELS | ggufs.OTHERS:
+    for name in [*ALIKE, *ggufs.OTHERS]:
         folder = root / name
         if name not in SENTENCEPIECE:
             tiny.save(ggufs.build(name, 49152), folder)
@@ -91,7 +64,7 @@ def models(tmp_path_factory, published):
     return root
 
 
-@pytest.mark.parametrize("name", ggufs.MODELS)
+@pytest.mark.parametrize("name", ALIKE)
 def test_a_family_has_the_converters_tensors_and_settings(name, models, out):
     regraft.quantize(models / name, out, to="F32")
     (ours, _, tensors), (theirs, _, wanted) = ggufs.read(out), ggufs.read(models / f"{name}.gguf")
@@ -109,7 +82,7 @@ def test_a_family_has_the_converters_tensors_and_settings(name, models, out):
     assert not differing
 
 
-@pytest.mark.parametrize("name", ggufs.MODELS)
+@pytest.mark.parametrize("name", ALIKE)
 def test_llama_cpp_computes_what_transformers_does(name, models, tmp_path, out):
     regraft.quantize(models / name, out, to="F32")
     tokenizer = tf.PreTrainedTokenizerFast(tokenizer_file=str(models / name / "tokenizer.json"))
@@ -117,7 +90,7 @@ def test_llama_cpp_computes_what_transformers_does(name, models, tmp_path, out):
     assert_llama_cpp_computes(tiny.load(models / name), out / "model.gguf", tmp_path)
 
 
-@pytest.mark.parametrize("name", ggufs.MODELS)
+@pytest.mark.parametrize("name", ALIKE)
 def test_the_converters_file_is_read_as_the_model(name, models, out):
     regraft.merge([models / f"{name}.gguf"], out, method="passthrough")
     torch.testing.assert_close(*(tiny.outputs(tiny.load(one)) for one in (out, models / name)), atol=2e-4, rtol=1e-4)
@@ -178,5 +151,5 @@ def test_a_mixture_computes_the_same_there(dense, experts, settings, published, 
     ]
     shared = [entry | {"source_model": folders[0]} for entry in settings.get("shared_experts", ())]
     regraft.moe({"base_model": folders[0], "experts": entries, **settings, "shared_experts": shared}, out)
-    convert(out)
-    assert_llama_cpp_computes(tiny.load(out), out.with_suffix(".gguf"), tmp_path)
+    regraft.quantize(out, tmp_path / "gguf", to="F32")
+    assert_llama_cpp_computes(tiny.load(out), tmp_path / "gguf/model.gguf", tmp_path)

@@ -28,6 +28,13 @@ def add_draft(folder):
     return draft
 
 
+def transpose_experts(folder):
+    """Store Qwen3-VL's fused experts with their inputs before their outputs."""
+    model = tiny.load(folder)
+    turned = {key: weight.mT.contiguous() for key, weight in model.state_dict().items() if ".experts." in key}
+    tiny.edit_tensors(folder, lambda own: own | turned)
+
+
 def gpt_oss_in_mxfp4(folder, **settings):
     """Save one whose experts are random codes, and return the model that transformers decodes them to."""
     model, generator = ggufs.build("gpt-oss", **settings), torch.Generator().manual_seed(5)

@@ -40,7 +40,8 @@ class Decoder(Family):
             *_ROPE_KEYS,
             "rope.scale_linear",
             # Converters write these for every family, and llama.cpp reads them only for those that say so here.
-            *(f"rope.scaling.yarn_{key}" for key in ("beta_fast", "beta_slow", "attn_factor", "ext_factor")),
+            *(f"rope.scaling.yarn_{key}" for key in (*_YARN_SETTINGS, "attn_factor", "ext_factor")),
+            "attention.rope_pattern",
         )
     )
     rope_types: ClassVar[tuple[str, ...]] = ("linear", "yarn")

@@ -268,6 +268,8 @@ class Family(Record):
     def settings_in(cls, header: Header, shapes: Shapes, tables: Tables) -> Json:
         """Those with which transformers computes what llama.cpp does, under the names of the fields here."""
         settings = {field: header[key] for key, field in cls.table("header_keys").items() if header.get(key)}
+        # A converter may list a size for each layer though all have the same.
+        settings |= {field: one[0] for field, one in settings.items() if isinstance(one, list) and len(set(one)) == 1}
         settings["num_hidden_layers"] = header["block_count"] - max(header.get("nextn_predict_layers", 0), 0)
         settings |= {"vocab_size": shapes.get(EMBEDDING, (0,))[0], "tie_word_embeddings": HEAD not in shapes}
         settings.setdefault("num_key_value_heads", settings["num_attention_heads"])

@@ -11,6 +11,8 @@ from regraft.formats.gguf.families.settings import Header, sizes
 from regraft.formats.gguf.routes import Route, order
 from regraft.formats.jsonfiles import Json
 
+_TRUNCATE = "rope.scaling.yarn_truncate"
+
 
 class GptOss(Windowed, Experts):
     architecture, model_types, class_name = "gpt-oss", ["gpt_oss"], "GptOssForCausalLM"
@@ -33,6 +35,9 @@ class GptOss(Windowed, Experts):
     def notes(self) -> Iterator[str]:
         if self.rope.rope_type == "yarn" and not self.rope.truncate:
             yield "llama.cpp rounds the ends of YaRN's ramp, as for every gpt-oss, so some frequencies differ a bit."
+
+    def header(self) -> Header:
+        return super().header() | {_TRUNCATE: self.rope.truncate if self.rope.rope_type == "yarn" else None}
 
     def is_optional(self, name: str) -> bool:
         return name == HEAD
@@ -57,8 +62,8 @@ class GptOss(Windowed, Experts):
 
     @classmethod
     def settings_in(cls, header: Header, shapes: Shapes, tables: Tables) -> Json:
-        """No header states `truncate`. It is read as the published models have it, and not as llama.cpp computes."""
+        """`truncate` is read as the model had it, though llama.cpp ignores it. Most files are silent on it."""
         settings = super().settings_in(header, shapes, tables)
         if settings["rope_parameters"]["rope_type"] == "yarn":
-            settings["rope_parameters"]["truncate"] = False
+            settings["rope_parameters"]["truncate"] = header.get(_TRUNCATE, False)
         return settings

@@ -21,7 +21,8 @@ class _Granite(Decoder):
         "residual_scale": "residual_multiplier",
         "logit_scale": "logits_scaling",
     }
-    neutral_keys = {_HAS_ROPE: True}
+    # The converter writes Mamba-2's sizes for any Granite 4.
+    neutral_keys = {_HAS_ROPE: True} | dict.fromkeys((*Mamba2.header_keys, "ssm.inner_size"))
     interleaves_rope = True
 
     attention_multiplier: PositiveFloat = 1.0
