@@ -44,7 +44,7 @@ def test_commands(page, base, tuned, adapter, tmp_path, monkeypatch):
     tiny.save(tiny.tokenizer(), base)
     adapter.rename("lora")
     make_skills(base)
-    if page.name == "quantize.md":
+    if page.name in ("quantize.md", "gguf.md"):
         make_gguf_inputs(base, tuned)
     if page.name == "diffusion.md":
         make_diffusion_inputs()

@@ -84,6 +84,12 @@ class Ministral3(Mistral):
             "rope.scaling.yarn_beta_slow": self.rope.beta_slow,
             "rope.scaling.yarn_log_multiplier": self.log_multiplier,
             "attention.temperature_scale": self.rope.llama_4_scaling_beta,
+            # Ollama's own engine reads the same settings from these.
+            "rope.scaling.beta_fast": self.rope.beta_fast,
+            "rope.scaling.beta_slow": self.rope.beta_slow,
+            "rope.scaling.mscale": 1.0 if self.log_multiplier else None,
+            "rope.scaling.mscale_all_dim": self.log_multiplier or None,
+            "rope.scaling_beta": self.rope.llama_4_scaling_beta,
         }
 
     @classmethod

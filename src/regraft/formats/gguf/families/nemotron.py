@@ -31,6 +31,8 @@ class NemotronH(Mamba2):
     header_keys = dict.fromkeys(("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"), "rms_norm_eps")
     neutral_keys = dict.fromkeys(("rope.dimension_count", "rope.freq_base"))
     prefix, embedding = "backbone.", "embeddings"
+    # Without RoPE the order changes nothing that it computes, but the converter's files have it.
+    interleaves_rope = True
     feed_forward_type: ClassVar[str] = "mlp"
 
     mlp_bias: bool = False
