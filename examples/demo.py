@@ -1,5 +1,6 @@
 """Two jobs from start to finish: get a merged LoRA back, and merge two fine-tunes so that both skills survive."""
 
+import logging
 import subprocess
 import sys
 import tempfile
@@ -99,7 +100,10 @@ def fitted_merge(folder: Path) -> None:
 
 
 def main(folder: Path) -> None:
+    # This script uses the libraries itself too, and their advice would bury its steps.
     transformers.logging.disable_progress_bar()
+    for library in ("bitsandbytes", "huggingface_hub"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     torch.manual_seed(0)
     print(f"1. Fetching {MODEL}")
     base, ids = fetch_base(folder)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, get_args
 
 from regraft.errors import RegraftError
+from regraft.quiet import quietly
 
 PathLike = str | os.PathLike[str]
 TextArgument = PathLike | Iterable[Mapping[str, Any]]
@@ -76,9 +77,10 @@ COMMANDS: dict[str, Command] = {}
 
 
 def command(example: str, *, has_page: bool = False) -> Callable[[_Function], _Function]:
-    """Make a function a command too, and add its options' help to its docstring."""
+    """Make a function a command too, keep libraries quiet while it runs, and add its options' help to its docstring."""
 
     def declare(function: _Function) -> _Function:
+        function = quietly()(function)
         declared = COMMANDS[function.__name__] = Command(function, inspect.getdoc(function) or "", example, has_page)
         lines = (f"    {parameter.name}: {option.help}" for parameter, _, option in declared.parameters)
         function.__doc__ = "\n".join([declared.description, "", "Args:", *lines])

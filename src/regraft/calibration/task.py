@@ -22,7 +22,6 @@ from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.data.tables import BadRow, Row, as_text, converted
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import dump_json
-from regraft.models.configs import quietly
 from regraft.models.running.decision import DecisionModel
 from regraft.models.running.examples import WAVE_TOKENS
 from regraft.models.running.memory import open_running
@@ -102,9 +101,8 @@ class Task(ABC, Generic[_Model]):
         if hasattr(self, "model"):  # Two models need not fit in memory together.
             self.model.close()
         self.model = self.load(checkpoint)
-        with quietly():
-            self._encoded = self._encoded or self._encode_all(checkpoint.label)
-            asked = [pair for pair in self._encoded if chosen_rows is None or chosen_rows[pair[0].row]]
+        self._encoded = self._encoded or self._encode_all(checkpoint.label)
+        asked = [pair for pair in self._encoded if chosen_rows is None or chosen_rows[pair[0].row]]
         questions, logits = [question for question, _ in asked], self.logits([inputs for _, inputs in asked], title)
         for question, values in zip(questions, logits, strict=True):
             if not np.isfinite(values).all():

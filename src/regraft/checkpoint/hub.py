@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any, cast
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from regraft.checkpoint import allowlist, components, diffusion, folders, sidefiles
 from regraft.checkpoint.checkpoint import Location
@@ -16,6 +18,8 @@ from regraft.formats.container import WeightsFile
 from regraft.formats.jsonfiles import parse_json
 from regraft.formats.safetensors import of_listing
 from regraft.formats.sidecar import EXTRA_TENSORS, PATCH
+
+_FEWEST_BYTES_SHOWN = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,8 @@ class _RepoFolder:
         return cache_folder(self.repo, self.kind) / "snapshots" / self.commit
 
     def get(self, name: str) -> Path:
-        return Path(hub.hf_hub_download(self.repo, str(self.inside / name), repo_type=self.kind, revision=self.commit))
+        file, bar = str(self.inside / name), cast(Any, _bar_if_large)
+        return Path(hub.hf_hub_download(self.repo, file, repo_type=self.kind, revision=self.commit, tqdm_class=bar))
 
     def header(self, name: str, label: str) -> WeightsFile:
         listed = hub.parse_safetensors_file_metadata(self.repo, str(self.inside / name), revision=self.commit).tensors
@@ -84,6 +89,12 @@ def fetch(
         raise RegraftError(f"The download of {label} broke off: {_cause(error)} Run again to continue it.") from error
     _remember(folder, revision or "main")
     return Location(label, folder.snapshot / inside, hub_id, commit, headers)
+
+
+def _bar_if_large(**settings: Any) -> tqdm:
+    """Nobody waits for a side file. Any other's bar shows in a terminal, and goes when the file is there."""
+    is_small = (settings.get("total") or 0) < _FEWEST_BYTES_SHOWN
+    return tqdm(**settings | {"disable": is_small or None, "leave": False})  # type: ignore[no-untyped-call]
 
 
 def _listing(repo: str, revision: str | None, kinds: tuple[str, ...]) -> tuple[str, str, list[str]]:

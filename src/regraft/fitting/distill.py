@@ -17,10 +17,10 @@ from regraft.fitting.fit import Step, Student
 from regraft.fitting.forms import RANK, Continuous, Form, Trainable
 from regraft.fitting.kl import cosines
 from regraft.fitting.teachers import Target, Teacher
-from regraft.models.configs import quietly
 from regraft.models.running.examples import Batch, tokens_in
 from regraft.models.running.memory import Footprint, held
 from regraft.models.running.model import RunningModel
+from regraft.quiet import quietly
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 

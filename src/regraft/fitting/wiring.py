@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from regraft.models.configs import quietly
 from regraft.models.running.examples import Batch, Example
 from regraft.models.running.model import RunningModel
 from regraft.models.running.walk import tensors_in
+from regraft.quiet import quietly
 
 _TOKENS, _TOLERANCE = 12, 0.02
 

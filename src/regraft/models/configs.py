@@ -1,8 +1,6 @@
 """Model configs, as transformers understands them."""
 
 import errno
-import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,28 +12,13 @@ from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json, dump_json
+from regraft.quiet import quietly
 
 _GENERATION_DEFAULTS = {"use_cache": True, "output_attentions": False, "output_hidden_states": False}
 
 
 class NoClass(Exception):
     """transformers cannot build this model. The message says why."""
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hold back transformers' advice and progress bars, which are about calls that the user did not make."""
-    verbosity = transformers.logging.get_verbosity()
-    had_bars = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.set_verbosity(logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        if had_bars:
-            transformers.logging.enable_progress_bar()
 
 
 @contextmanager

@@ -5,7 +5,6 @@ not all public; tests hold them to what diffusers' loaders do.
 """
 
 import inspect
-import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,7 +21,7 @@ from regraft import wording
 from regraft.checkpoint.diffusion import IN_BUNDLE
 from regraft.errors import RegraftError
 from regraft.formats.jsonfiles import Json
-from regraft.models.configs import quietly
+from regraft.quiet import quietly
 
 RowNumbers = NDArray[np.int64]
 _ROWS = 1 << 24
@@ -131,13 +130,8 @@ def _diffusers() -> Iterator[Any]:
             "This needs the map between a model's original names and those of diffusers, which diffusers has. "
             "Run `pip install 'regraft[diffusion]'`."
         ) from None
-    verbosity = diffusers.utils.logging.get_verbosity()
-    diffusers.utils.logging.set_verbosity(logging.CRITICAL)
-    try:
-        with quietly():
-            yield diffusers
-    finally:
-        diffusers.utils.logging.set_verbosity(verbosity)
+    with quietly():
+        yield diffusers
 
 
 def _follow(convert: _Converter, shapes: Mapping[str, tuple[int, ...]], prefix: str = "") -> dict[str, RowsOf]:

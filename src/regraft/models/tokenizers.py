@@ -12,7 +12,7 @@ from regraft.checkpoint import sidefiles
 from regraft.checkpoint.sidefiles import SideFiles
 from regraft.formats.byte_level import UNPRINTABLE
 from regraft.formats.jsonfiles import Json
-from regraft.models.configs import quietly
+from regraft.quiet import quietly
 
 _FILES = (sidefiles.CONFIG, *sidefiles.TOKENIZER, *sidefiles.CHAT_TEMPLATE, *sidefiles.CODE)
 _SETTINGS = ("padding_side", "truncation_side", "model_max_length", "clean_up_tokenization_spaces")

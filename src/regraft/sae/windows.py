@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 from blake3 import blake3
 
-from regraft.models.configs import quietly
 from regraft.models.tokenizers import decodes_plainly, token_bytes
 from regraft.models.vocabulary import Vocabulary
 from regraft.sae.results import Window
@@ -52,14 +51,12 @@ class WindowCodec:
         if decodes_plainly(self.vocabulary.tokenizer):
             texts = self.vocabulary.tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True)
         else:
-            with quietly():
-                texts = [self.vocabulary.tokenizer.decode(ids, skip_special_tokens=True) for ids in rows]
+            texts = [self.vocabulary.tokenizer.decode(ids, skip_special_tokens=True) for ids in rows]
         return [text.strip() for text in texts]
 
     def window(self, ids: Ids, acts: Sequence[float | None]) -> Window:
         """A token has no text of its own, so its piece is what it adds to the text of those before it."""
-        with quietly():
-            starts = [self.vocabulary.tokenizer.decode(ids[:count]) for count in range(1, len(ids) + 1)]
+        starts = [self.vocabulary.tokenizer.decode(ids[:count]) for count in range(1, len(ids) + 1)]
         pieces, activations, done, first = [], [], 0, 0
         for count, start in enumerate(starts, 1):
             if count == len(ids) or (len(start) > done and starts[-1].startswith(start)):

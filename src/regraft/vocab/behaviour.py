@@ -14,7 +14,6 @@ from tokenizers import Tokenizer
 
 from regraft.checkpoint import sidefiles
 from regraft.errors import RegraftError
-from regraft.models.configs import quietly
 from regraft.models.tokenizers import rules_of, saved_files
 from regraft.models.vocabulary import BACKEND_FILE, ROLES, Vocabulary
 
@@ -186,8 +185,7 @@ def _bytes(file: Path | bytes | None) -> bytes:
 
 def _attempt(encode: Any, *texts: Any, **options: Any) -> list[int] | None:
     try:
-        with quietly():
-            return list(encode(*texts, **options))
+        return list(encode(*texts, **options))
     except Exception:  # A template can raise whatever it likes, and some tokenizers refuse unknown characters.
         return None
 

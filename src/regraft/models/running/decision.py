@@ -24,8 +24,9 @@ from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
-from regraft.models.configs import NoClass, or_no_class, quietly
+from regraft.models.configs import NoClass, or_no_class
 from regraft.models.running.examples import Example, batched_by_length
+from regraft.quiet import quietly
 from regraft.tensors.loading import load
 from regraft.tensors.value import Value
 

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from regraft.models.configs import quietly
 from regraft.models.running.attention_kernel import attend
 from regraft.models.running.examples import ENCODER, Batch, Example
 from regraft.models.running.memory import PREFILL_TOKENS
 from regraft.models.running.model import RunningModel
 from regraft.models.running.parking import evict, file_backed
+from regraft.quiet import quietly
 
 _ATTENTION = "regraft_packed"
 

@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from regraft.data.conversations import Passage
-from regraft.models.configs import quietly
 from regraft.models.running.chat_format import ChatFormat, ScoredText
 from regraft.models.running.examples import BATCH_TOKENS, DECODER, ENCODER, Example, ModelKind
 from regraft.models.running.pooling import Pooling
+from regraft.quiet import quietly
 
 _MASK_EVERY = 7  # About the 15% that masked language models are trained on.
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from regraft.data.media import MediaFolder
 from regraft.engine import progress
 from regraft.errors import RegraftError
-from regraft.models.configs import quietly
 from regraft.models.running.examples import Example
 from regraft.models.running.generation import PLAIN_DECODING, until_stop
 from regraft.models.running.model import RunningModel
+from regraft.quiet import quietly
 
 _REQUESTS = {"images": "Describe this image.", "audio": "Describe this recording."}
 _ARGUMENTS = {"images": ("pixel_values", "flattened_patches"), "audio": ("input_features", "input_values")}

@@ -29,7 +29,7 @@ from regraft.engine import progress
 from regraft.engine.job import Job
 from regraft.engine.runner import Runner
 from regraft.errors import RegraftError
-from regraft.models import configs, roles
+from regraft.models import roles
 from regraft.models.classes import Classes, task_type
 from regraft.models.running import products
 from regraft.models.running.encoder import TextEncoder
@@ -39,6 +39,7 @@ from regraft.models.running.streaming import StreamedModule, Watch
 from regraft.models.running.taps import Place, Tap
 from regraft.models.running.walk import Overflow, Prediction, Walk, walk
 from regraft.models.view import ModelView, view_of
+from regraft.quiet import quietly
 from regraft.tensors.loading import load
 from regraft.tensors.value import Value
 
@@ -257,7 +258,7 @@ class RunningModel:
 
     def generate(self, **arguments: Any) -> Tensor:
         """transformers' own `generate`. `generation.answer` is the way to answer passages."""
-        with configs.quietly(), torch.no_grad():
+        with quietly(), torch.no_grad():
             output = self.module.generate(**arguments)
         self.weights.leave()
         sequences: Tensor = output if isinstance(output, Tensor) else output["sequences"]
@@ -402,5 +403,5 @@ def model_kind(classes: Classes, checkpoint: Checkpoint) -> ModelKind:
 def _generation_config(module: Any, checkpoint: Checkpoint) -> Any:
     if sidefiles.GENERATION_CONFIG not in checkpoint.files:
         return module.generation_config
-    with configs.quietly():
+    with quietly():
         return transformers.GenerationConfig.from_dict(dict(checkpoint.json(sidefiles.GENERATION_CONFIG)))

@@ -22,10 +22,10 @@ from regraft.engine.job import Job
 from regraft.engine.memory import return_freed_memory
 from regraft.engine.runner import Runner
 from regraft.models.architecture import Architecture
-from regraft.models.configs import quietly
 from regraft.models.modules import Layer
 from regraft.models.running.experts import Stack, is_stack
 from regraft.models.running.products import linear
+from regraft.quiet import quietly
 from regraft.tensors.loading import load, write_out
 from regraft.tensors.names import ancestors, owner_of
 from regraft.tensors.reader import Reader

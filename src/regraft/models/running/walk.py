@@ -18,10 +18,10 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from regraft.engine import progress
-from regraft.models.configs import quietly
 from regraft.models.running.examples import Batch
 from regraft.models.running.parking import Parking, can_park
 from regraft.models.running.streaming import StreamedModule
+from regraft.quiet import quietly
 
 _Output = TypeVar("_Output")
 
