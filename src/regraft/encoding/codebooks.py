@@ -9,7 +9,7 @@ import numpy as np
 from regraft.encoding.codebook_kernel import Codebook, round_groups
 from regraft.encoding.encoder import GgmlEncoder, as_half, multiples
 from regraft.encoding.tiles import Panel, Tiles
-from regraft.formats.gguf.blocks import SCALES, UNIT
+from regraft.formats.gguf.block_fields import SCALES, UNIT
 from regraft.tensors.arrays import Singles
 from regraft.tensors.value import Bytes
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from regraft.encoding.lanes import LANES
 from regraft.encoding.tiles import Panel, Tiles, copy_rows, measure_groups
-from regraft.formats.gguf.blocks import BLOCK_TYPES, CODES, BlockType
+from regraft.formats.gguf.block_fields import CODES
+from regraft.formats.gguf.blocks import BLOCK_TYPES, BlockType
 from regraft.formats.gguf.file import TensorType
 from regraft.tensors.arrays import Singles
 from regraft.tensors.spec import Spec

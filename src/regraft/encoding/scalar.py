@@ -10,7 +10,7 @@ from regraft.encoding.encoder import Coded, GgmlEncoder, as_half, multiples
 from regraft.encoding.lanes import LANES
 from regraft.encoding.scalar_kernel import INTEGERS, IQ4, Grid, round_groups
 from regraft.encoding.tiles import Panel, Tiles
-from regraft.formats.gguf.blocks import MINIMUM_UNIT, MINIMUMS, SCALES, UNIT
+from regraft.formats.gguf.block_fields import MINIMUM_UNIT, MINIMUMS, SCALES, UNIT
 from regraft.tensors.arrays import Singles
 from regraft.tensors.value import Bytes
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.formats.gguf.blocks import CODES, MINIMUM_UNIT, MINIMUMS, SCALES, UNIT
+from regraft.formats.gguf.block_fields import CODES, MINIMUM_UNIT, MINIMUMS, SCALES, UNIT
 from regraft.jit import kernel
 from regraft.tensors.arrays import Singles
 from regraft.tensors.value import Bytes

@@ -12,11 +12,10 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from regraft.formats.gguf.block_fields import CODES, MINIMUM_UNIT, MINIMUMS, SCALES, UNIT
 from regraft.tensors.arrays import Singles
 from regraft.tensors.value import Bytes
 
-UNIT, MINIMUM_UNIT, SCALES, MINIMUMS, CODES = 0, 1, 2, 18, 34
-"""Where each kind of field starts among those of a block. The units are the bits of fp16 numbers."""
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
 
 
