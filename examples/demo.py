@@ -68,9 +68,9 @@ def extraction(folder: Path, base: str, ids: torch.Tensor) -> None:
         without = (model(ids).logits - expected).abs().max()
         restored = PeftModel.from_pretrained(model, folder / "adapter", strict_adapter_check="error")
         remaining = (restored(ids).logits - expected).abs().max()
-    adapter, whole = (regraft.inspect(folder / name).size / 1e6 for name in ("adapter", "tuned"))
+    share = regraft.verify(folder / "adapter").size / sum(file.stat().st_size for file in (folder / "tuned").iterdir())
     print(f"   rank found: {restored.peft_config['default'].r} (trained: {RANK})")
-    print(f"   size: {adapter:.2f} MB, against {whole:.1f} MB for the fine-tune")
+    print(f"   size: {share:.2%} of the fine-tune's")
     print(f"   largest difference from the fine-tune's logits: {remaining:.1e} (the base alone: {without:.1f})")
     if remaining > 1e-3:
         sys.exit("The adapter does not reproduce the fine-tune.")

@@ -118,11 +118,14 @@ def leaks(folder):
 
 
 @pytest.mark.parametrize("line", WRITERS)
-def test_nothing_private_leaves(line, home, out):
+def test_nothing_private_leaves_and_the_size_is_the_folders(line, home, out):
     printed = run(*(word.replace("~", str(home)) for word in line.split()), "-o", out)
     run("report", out)
     assert leaks(out) == []
-    assert regraft.verify(out).ok
+    verified = regraft.verify(out)
+    assert verified.ok
+    if not line.startswith("sae scan"):  # Its size is that of one file, and is labelled so.
+        assert tiny.read_json(out / "regraft.json")["result"].get("size", verified.size) == verified.size
     if not line.startswith(("calibrate --logits", "sae bank")):  # Those read no weights of a model.
         assert [path.read_text() for path in out.glob("LICENSE*")] == ["The licence."]
     if line.startswith(("merge", "apply", "quantize")):

@@ -114,7 +114,7 @@ def build_bank(
         direction=recipe.direction,
         width=directions.width,
         rows=len(chosen.texts),
-        size=vectors.spec.nbytes,
+        size=plan.nbytes,
         features=layout.features,
         alive=chosen.alive,
         train_features=len(chosen.train),

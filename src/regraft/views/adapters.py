@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from regraft import wording
 from regraft.lora.results import BindResult, CheckResult, ConvertResult, RewriteResult
 from regraft.views.fits import fit_facts, fit_tables
-from regraft.views.text import facts, labelled, names, next_step, span, text, wrote
+from regraft.views.text import facts, labelled, names, next_step, span, text, whole_size, wrote
 
 
 def show_bind(result: BindResult) -> Iterator[RenderableType]:
@@ -36,7 +36,7 @@ def show_convert(result: ConvertResult) -> Iterator[RenderableType]:
     yield wrote(
         result.output, f"{result.adapter}, from {result.source_format} to {result.format}", dry_run=result.dry_run
     )
-    contents = f"{wording.count(result.modules, 'module')}, {wording.size(result.size)}"
+    contents = f"{wording.count(result.modules, 'module')}, {whole_size(result.size)}"
     yield facts([("files", wording.listing(result.files)), ("holds", contents)])
     if not result.dry_run:
         yield next_step("verify", result.output)
@@ -48,7 +48,7 @@ def show_rewrite(result: RewriteResult) -> Iterator[RenderableType]:
     if result.fit:
         source = f"one adapter fitted to {wording.listing(result.adapters)}"
     output = Path(result.output, result.file) if result.file else result.output
-    yield wrote(output, f"{source}, {wording.size(result.size)}", dry_run=result.dry_run)
+    yield wrote(output, f"{source}, {whole_size(result.size)}", dry_run=result.dry_run)
     ranks = sorted(module.rank for module in result.modules)
     error = f"{wording.percent(result.error)} of the change; worst {wording.percent(result.worst_error)}"
     if result.worst_error <= 1e-6:

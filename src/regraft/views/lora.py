@@ -8,7 +8,7 @@ from regraft import wording
 from regraft.lora.results import ApplyResult, ExtractResult, PatchSummary
 from regraft.views.checks import side_facts
 from regraft.views.fits import fit_facts, fit_tables
-from regraft.views.text import facts, names, next_step, span, text, weights_files, wrote
+from regraft.views.text import facts, names, next_step, span, text, weights_files, whole_size, wrote
 
 
 def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
@@ -32,7 +32,7 @@ def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
     ranks = sorted(module.rank for module in result.modules)
     yield facts(
         [
-            ("wrote", f"{result.output}: {wording.size(result.size or 0)}, {result.parameters:,} parameters"),
+            ("wrote", f"{result.output}: {whole_size(result.size or 0)}, {result.parameters:,} parameters"),
             *fit_facts(result.fit),
             ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
             ("weight error", _errors(result)),

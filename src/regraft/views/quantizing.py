@@ -9,14 +9,14 @@ from rich.console import RenderableType
 from regraft import wording
 from regraft.quantizing.results import QuantizedFile, QuantizeResult, top1_agreement
 from regraft.views.fits import DETAILS, details_of, divergence_in_words, fit_facts, fit_tables, measure_of
-from regraft.views.text import facts, names, next_step, table, wrote
+from regraft.views.text import facts, names, next_step, table, whole_size, wrote
 
 
 def show_quantize(result: QuantizeResult) -> Iterator[RenderableType]:
     is_ladder = len(result.files) > 1
     types = ", ".join(file.label for file in result.files) or result.to
     form = f"GGUF ({result.architecture}, {types})" if result.architecture else f"compressed-tensors ({types})"
-    yield wrote(result.output, f"{wording.size(result.size)} of {form}", dry_run=result.dry_run)
+    yield wrote(result.output, f"{form}, {whole_size(result.size)}", dry_run=result.dry_run)
     rows = [
         *(fit_facts(result.fit) if result.dry_run or not is_ladder else ()),
         *(() if is_ladder else _one_model(result)),

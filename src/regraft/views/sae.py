@@ -7,7 +7,7 @@ from rich.text import Text
 
 from regraft import wording
 from regraft.sae.results import BankResult, Metrics, ScanResult, ScoreResult, ShowResult, Window
-from regraft.views.text import facts, next_step, table, text, wrote
+from regraft.views.text import facts, next_step, table, text, whole_size, wrote
 
 _SHADES = ("black on color(230)", "black on color(222)", "black on color(214)", "bold black on color(208)")
 _METRICS = {
@@ -53,7 +53,7 @@ def show_scan(result: ScanResult) -> Iterator[RenderableType]:
 
 
 def show_bank(result: BankResult) -> Iterator[RenderableType]:
-    contents = f"{wording.count(result.rows, 'row')} of width {result.width:,}, {wording.size(result.size)}"
+    contents = f"{wording.count(result.rows, 'row')} of width {result.width:,}, {whole_size(result.size)}"
     yield wrote(result.output, contents, dry_run=result.dry_run)
     repeats = f"{wording.count(result.repeated_targets, 'row')} with a text that its feature has already"
     yield facts(

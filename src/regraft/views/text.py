@@ -82,8 +82,13 @@ def wrote(output: object, contents: str, *, dry_run: bool = False) -> Text:
     return text(f"{'Dry run: would write' if dry_run else 'Wrote'} {output}: {contents}", "bold")
 
 
+def whole_size(size: int) -> str:
+    """An output's size counts its side files, so it is not that of its weights, which `inspect` gives."""
+    return f"{wording.size(size)} in all"
+
+
 def weights_files(size: int, dtype: str, shards: int) -> str:
-    return f"{wording.size(size)} of {dtype} in {wording.count(shards, 'weights file')}"
+    return f"{whole_size(size)}, with {dtype} weights in {wording.count(shards, 'file')}"
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from regraft import wording
 from regraft.views.checks import interval
-from regraft.views.text import facts, names, next_step, text, wrote
+from regraft.views.text import facts, names, next_step, text, whole_size, wrote
 from regraft.vocab.results import AuditResult, Size, TextScores, TransplantResult
 
 _STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red"}
@@ -16,7 +16,7 @@ _STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red"}
 
 def show_transplant(result: TransplantResult) -> Iterator[RenderableType]:
     change = f"the tokenizer of {result.donor}" if result.donor else f"{wording.count(result.new, 'token')} more"
-    yield wrote(result.output, f"{result.base} with {change}, {wording.size(result.size)}", dry_run=result.dry_run)
+    yield wrote(result.output, f"{result.base} with {change}, {whole_size(result.size)}", dry_run=result.dry_run)
     method = result.method + (f" with k = {result.k}, from {result.anchors:,} anchors" if result.k else "")
     counts = Counter(check.status for check in result.checks)
     moved = (f"{one.field} {one.old} → {'none' if one.new is None else one.new}" for one in result.ids)
