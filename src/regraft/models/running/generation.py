@@ -37,14 +37,16 @@ def answer(
     *,
     longest: int = LONGEST_ANSWER,
     seed: int | None = None,
+    prompted_as: RunningModel | None = None,
 ) -> list[Passage]:
     """Each prompt with the model's answer: the greedy one, or with a seed a sample at temperature 1.
 
-    A sample of plain text goes on after a stop token, as training text does.
+    A sample of plain text goes on after a stop token, as training text does. `prompted_as` is a model with the same
+    token ids, whose chat template is used.
     """
     encoder, continuations = model.encoder, []
     for index, prompt in enumerate(prompts):
-        ids = encoder.prompt_ids(prompt) or [encoder.decoder_start]
+        ids = (prompted_as or model).encoder.prompt_ids(prompt) or [encoder.decoder_start]
         model.require_embedded(max(ids))
         most = min(longest, encoder.window - (len(ids) if model.kind == "causal" else 1))
         draws = None if seed is None else np.random.default_rng(seed_for(seed, str(index))).random(most).tolist()
