@@ -15,7 +15,8 @@ from torch.nn import functional
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.decision import is_decision_model
-from regraft.checks.results import CompareResult, ComparisonRow, LayerDivergence, WorstPassage
+from regraft.checks.answers import answered_prompts
+from regraft.checks.results import AnsweredPrompt, CompareResult, ComparisonRow, LayerDivergence, WorstPassage
 from regraft.data.conversations import Passage
 from regraft.data.media import MediaFolder
 from regraft.data.questions import QuestionFile
@@ -39,6 +40,8 @@ Source = Text | MediaFolder | QuestionFile | None
 """None stands for text that the reference generates."""
 
 _Item = TypeVar("_Item")
+_Findings = tuple[list[ComparisonRow], list[AnsweredPrompt]]
+"""What one source shows."""
 _UNITS: dict[type, str] = {MediaFolder: "file", QuestionFile: "question"}
 _LONG_PASSAGES, _LONGEST_WINDOW = 2, 8192
 _WORST_SHOWN = 5
@@ -85,6 +88,7 @@ def compare_models(
 ) -> CompareResult:
     checkpoints = [work.load(model) for model in models]
     compare = _compare_decisions if any(map(is_decision_model, checkpoints)) else _compare_running
+    findings = list(compare(work, checkpoints, sources, options))
     rows = [
         row.model_copy(
             update={
@@ -93,7 +97,7 @@ def compare_models(
                 "ok": _passes(row, options),
             }
         )
-        for source, of_source in zip(sources, compare(work, checkpoints, sources, options), strict=True)
+        for source, (of_source, _) in zip(sources, findings, strict=True)
         for row in of_source
     ]
     return work.finish(
@@ -103,6 +107,7 @@ def compare_models(
             ok=all(row.ok for row in rows),
             max_kl=options.max_kl,
             min_cosine=options.min_cosine,
+            prompts=[prompt for _, prompts in findings for prompt in prompts],
         )
     )
 
@@ -173,7 +178,7 @@ def _add_prediction(sums: _Measurements, prediction: Prediction, reference: Pred
 
 def _compare_running(
     work: Workspace, checkpoints: list[Checkpoint], sources: Sequence[Source], options: CompareOptions
-) -> Iterator[list[ComparisonRow]]:
+) -> Iterator[_Findings]:
     has_media = any(isinstance(source, MediaFolder) for source in sources)
     generates = any(not isinstance(source, Text) or source.has_prompts for source in sources)
     tokens, context = (
@@ -187,16 +192,31 @@ def _compare_running(
     for source in sources:
         assert not isinstance(source, QuestionFile)
         if isinstance(source, MediaFolder):
-            texts, compared = _on_media(work, models, source, options)
+            passages, (texts, compared) = list[Passage](), _on_media(work, models, source, options)
         else:
-            texts, compared = _on_text(work, models, source, options)
+            passages = _passages(work, models, source, options)
+            texts, compared = [passage.shown for passage in passages], _on_passages(work, models, passages)
         if options.max_kl is not None and (apart := [one.model.label for one in compared if not one.is_paired]):
             raise RegraftError(
                 f"--max-kl cannot be checked: {reference.label} and {apart[0]} have different tokenizers, so there is "
                 "no KL."
             )
         _run(compared)
-        yield [_summarise(reference.kind, texts, compared[0].sums, other.sums, work.seed) for other in compared[1:]]
+        rows = [_summarise(reference.kind, texts, compared[0].sums, other.sums, work.seed) for other in compared[1:]]
+        yield rows, _answers(work, compared, passages, source.label if source else SELF)
+
+
+def _answers(work: Workspace, compared: list[_Compared], passages: list[Passage], source: str) -> list[AnsweredPrompt]:
+    """Models that agree on every token of a passage would only say the same, so they generate nothing for it."""
+    reference, *others = compared
+    if not (passages and reference.model.can_generate):
+        return []
+    sums = [one.sums.scores for one in others]
+    differs = np.any([scores.agreed < scores.predictions for scores in sums], 0)
+    divergence = np.max([scores.divergence / np.maximum(scores.predictions, 1) for scores in sums], 0)
+    worst = [passages[at] for at in np.argsort(-divergence, kind="stable") if differs[at]]
+    models = {one.model: reference.model if one.is_paired else one.model for one in compared}
+    return answered_prompts(work, worst, source, models)
 
 
 def _long_context(work: Workspace, checkpoints: Sequence[Checkpoint]) -> int:
@@ -209,9 +229,7 @@ def _long_context(work: Workspace, checkpoints: Sequence[Checkpoint]) -> int:
     return max([DEFAULT_CONTEXT, *passed])
 
 
-def _on_text(
-    work: Workspace, models: list[RunningModel], file: Text | None, options: CompareOptions
-) -> tuple[list[str], list[_Compared]]:
+def _passages(work: Workspace, models: list[RunningModel], file: Text | None, options: CompareOptions) -> list[Passage]:
     reference, *others = models
     for model in models:
         model.require_text()
@@ -224,7 +242,7 @@ def _on_text(
         passages = [*passages, *file.long_passages(_LONG_PASSAGES, window, work.seed)]
     if not reference.can_generate:
         passages = [passage for passage in passages if all(model.examples([passage]) for model in others)]
-    return [passage.shown for passage in passages], _on_passages(work, models, passages)
+    return passages
 
 
 def _on_passages(work: Workspace, models: list[RunningModel], passages: list[Passage]) -> list[_Compared]:
@@ -274,7 +292,7 @@ def _on_media(
 
 def _compare_decisions(
     work: Workspace, checkpoints: list[Checkpoint], sources: Sequence[Source], options: CompareOptions
-) -> Iterator[list[ComparisonRow]]:
+) -> Iterator[_Findings]:
     """Decision models are small, and the laya package builds them, so they run whole and one after another."""
     if other := next((checkpoint for checkpoint in checkpoints if not is_decision_model(checkpoint)), None):
         raise RegraftError(f"{other.label} is not a decision model, so it does not compare with one.")
@@ -294,7 +312,7 @@ def _compare_decisions(
             for measurements, prediction in zip(sums, predictions, strict=True):
                 _add_prediction(measurements, prediction, predictions[0])
         texts = [question.shown for question in asked]
-        yield [_summarise("decision", texts, sums[0], other, work.seed) for other in sums[1:]]
+        yield [_summarise("decision", texts, sums[0], other, work.seed) for other in sums[1:]], []
 
 
 def _run(compared: list[_Compared]) -> None:

@@ -4,6 +4,9 @@ from typing import Any, Literal
 
 from regraft.results import Estimate, Private, Record, Relation, Result
 
+END = "⟨end⟩"
+"""The last piece of an answer that was not cut off. It stands for whichever token the model stops with."""
+
 
 class TensorInfo(Record):
     name: str
@@ -150,6 +153,34 @@ class ComparisonRow(Record):
     """The share of a passage's nearest others by A's embeddings that are also among its nearest by B's."""
     layers: list[LayerDivergence] = []
 
+    @property
+    def distance(self) -> float | None:
+        """The KL divergence, or for embeddings 1 − cosine."""
+        return self.kl.value if self.kl else 1 - self.cosine.value if self.cosine else None
+
+
+class Answer(Record):
+    """The start of what one model says under greedy decoding."""
+
+    model: str
+    pieces: list[str]
+    """Its tokens as text. Tokens that make up one character are joined."""
+    parts_at: int | None
+    """The index of the first piece that is not A's. In A's own answer, of the first that some other lacks."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.pieces[-1:] == [END]
+
+
+class AnsweredPrompt(Record):
+    text: str
+    """The text that it comes from, as a row names it."""
+    prompt: str
+    """Its last turn."""
+    answers: list[Answer]
+    """There is one for each model, with A's first."""
+
 
 class CompareResult(Result):
     command: Literal["compare"] = "compare"
@@ -159,6 +190,8 @@ class CompareResult(Result):
     min_cosine: float | None
     ok: bool
     """Whether every row passes."""
+    prompts: Private[list[AnsweredPrompt]] = []
+    """A few for each text, from among those on which the models differ most."""
 
 
 class BankShape(Record):

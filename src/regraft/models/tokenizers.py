@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,19 @@ def decodes_plainly(tokenizer: Any) -> bool:
     stock = transformers.PreTrainedTokenizerFast
     is_stock = all(getattr(type(tokenizer), name, None) is getattr(stock, name) for name in ("decode", "_decode"))
     return is_stock and not tokenizer.clean_up_tokenization_spaces
+
+
+def token_pieces(tokenizer: Any, ids: Sequence[int]) -> Iterator[tuple[str, slice]]:
+    """The text in pieces, each with its tokens. Those that make up one character are joined.
+
+    A token has no text of its own, so its piece is what it adds to the text of those before it.
+    """
+    starts = [tokenizer.decode(ids[:count]) for count in range(1, len(ids) + 1)]
+    done = first = 0
+    for count, start in enumerate(starts, 1):
+        if count == len(ids) or (len(start) > done and starts[-1].startswith(start)):
+            yield start[done:], slice(first, count)
+            done, first = len(start), count
 
 
 def token_bytes(tokenizer: Any, tokens: list[str | None]) -> dict[int, bytes] | None:

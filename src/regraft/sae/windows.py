@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from blake3 import blake3
 
-from regraft.models.tokenizers import decodes_plainly, token_bytes
+from regraft.models.tokenizers import decodes_plainly, token_bytes, token_pieces
 from regraft.models.vocabulary import Vocabulary
 from regraft.sae.results import Window
 from regraft.sae.top_windows import Array
@@ -55,14 +55,10 @@ class WindowCodec:
         return [text.strip() for text in texts]
 
     def window(self, ids: Ids, acts: Sequence[float | None]) -> Window:
-        """A token has no text of its own, so its piece is what it adds to the text of those before it."""
-        starts = [self.vocabulary.tokenizer.decode(ids[:count]) for count in range(1, len(ids) + 1)]
-        pieces, activations, done, first = [], [], 0, 0
-        for count, start in enumerate(starts, 1):
-            if count == len(ids) or (len(start) > done and starts[-1].startswith(start)):
-                pieces.append(start[done:])
-                activations.append(max((act for act in acts[first:count] if act is not None), default=None))
-                done, first = len(start), count
+        pieces, activations = [], []
+        for piece, tokens in token_pieces(self.vocabulary.tokenizer, ids):
+            pieces.append(piece)
+            activations.append(max((act for act in acts[tokens] if act is not None), default=None))
         peak = max(act for act in acts if act is not None)
         return Window(text=self.texts(np.array([ids]))[0], peak=peak, pieces=pieces, activations=activations)
 
