@@ -45,6 +45,12 @@ def listing(names: Iterable[str], most: int = 4) -> str:
     return f"{', '.join(items[:most])} and {len(items) - most:,} more"
 
 
+def series(names: Iterable[str]) -> str:
+    """Names in a sentence, with "and" before the last."""
+    items = list(names)
+    return f"{', '.join(items[:-1])} and {items[-1]}" if 1 < len(items) <= 6 else listing(items, 5)
+
+
 def natural_order(name: str) -> list[str | int]:
     """A sort key that puts layer 2 before layer 10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))]

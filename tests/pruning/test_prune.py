@@ -43,7 +43,7 @@ def test_the_terminal_the_page_the_card_and_the_receipt(whole, tmp_path, out):
     assert regraft.verify(out).ok and tiny.load(out).config.num_local_experts == 3
     assert "| general text |" in (out / "README.md").read_text()
     regraft.report(out)
-    assert (out / "report.html").read_text().count("<svg") == 1
+    assert (out / "report.html").read_text().count("<h2>Pruning against quantizing</h2>") == 1
 
 
 def test_keeping_everything_changes_no_weight(whole, tmp_path, out):

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from itertools import groupby, pairwise
 
 from rich.console import RenderableType
+from rich.text import Text
 
 from regraft import wording
-from regraft.checks.results import CompareResult, ComparisonRow, LayerDivergence, WorstPassage
+from regraft.checks.results import Answer, CompareResult, ComparisonRow, LayerDivergence, WorstPassage
 from regraft.options import SELF
 from regraft.results import Estimate
 from regraft.views.checks import interval
-from regraft.views.text import facts, next_step, table, text
+from regraft.views.text import TerminalOnly, excerpt, facts, next_step, short_names, table, text
 
 _WORST_SHOWN, _LONGEST_EXCERPT = 3, 70
 _ROUNDING = 1e-5
@@ -33,9 +34,9 @@ def show_compare(result: CompareResult) -> Iterator[RenderableType]:
         yield text(f"{first.model} against {result.a}, on {_source(result.a, first.text, first)}", "bold")
         yield facts(_facts(first))
         if worst := [(figure, one.text) for one in first.worst[:_WORST_SHOWN] if (figure := _figure(one))]:
-            yield ""
-            yield text("  worst passages", "dim")
-            yield facts((figure, _excerpt(passage)) for figure, passage in worst)
+            yield TerminalOnly(text("\n  worst passages", "dim"))
+            yield TerminalOnly(facts((figure, _excerpt(passage)) for figure, passage in worst))
+    yield from map(TerminalOnly, _answers(result))
     failed = [row for row in result.rows if not row.ok] if len(result.rows) > 1 else []
     where = f" for {wording.listing(f'{row.model} on {row.text}' for row in failed)}" if failed else ""
     style = "green" if result.ok else "bold red"
@@ -46,6 +47,29 @@ def show_compare(result: CompareResult) -> Iterator[RenderableType]:
         side = "at least" if result.ok else "below"
         yield text(f"The cosine is {side} --min-cosine {result.min_cosine:g}{where}.", style)
     yield next_step("diff", result.a, failed[0].model if failed else first.model)
+
+
+def _answers(result: CompareResult) -> Iterator[Text]:
+    if result.prompts:
+        yield text("\n  greedy answers; [[this]] is the first token at which they part", "dim")
+    for answered in result.prompts:
+        names = short_names([answer.model for answer in answered.answers])
+        yield text(f"  {_excerpt(answered.prompt)}")
+        for name, answer in zip(names, answered.answers, strict=True):
+            yield Text.assemble(text(f"    {name:{max(map(len, names))}}  ", "dim"), *_around_parting(answer))
+
+
+def _around_parting(answer: Answer) -> Iterator[Text]:
+    """One line of an answer. The token is also bracketed, for where there is no colour."""
+    pieces, at = [piece.replace("\n", "\\n") for piece in answer.pieces], answer.parts_at
+    before, after = ("", pieces) if at is None else ("".join(pieces[:at]), pieces[at + 1 :])
+    if len(before) > _LONGEST_EXCERPT // 2:
+        before = f"…{before[-_LONGEST_EXCERPT // 2 :]}"
+    rest, room = "".join(after), _LONGEST_EXCERPT - len(before)
+    yield text(before)
+    if at is not None:
+        yield text(f"[[{pieces[at]}]]", "bold yellow")
+    yield text(rest if len(rest) <= room and answer.is_finished else f"{rest[:room]}…")
 
 
 def _facts(comparison: ComparisonRow) -> list[tuple[str, str | None]]:
@@ -114,5 +138,4 @@ def _figure(passage: WorstPassage) -> str | None:
 
 
 def _excerpt(passage: str) -> str:
-    line = " ".join(passage.split())
-    return f'"{line}"' if len(line) <= _LONGEST_EXCERPT else f'"{line[:_LONGEST_EXCERPT]}…"'
+    return f'"{excerpt(passage, _LONGEST_EXCERPT)}"'

@@ -1,14 +1,14 @@
 """What every fit ends with: its verdict, and its tables on the held-out text."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeGuard
 
 from rich.console import RenderableType
 
 from regraft import wording
 from regraft.fitting.results import FitReport, FitStep, FitText, TextScore
 from regraft.options import SELF
-from regraft.views.text import table
+from regraft.views.text import short_names, table
 
 DETAILS = ("95% interval", "99th percentile", "top-1")
 _STEP_NAMES = {
@@ -31,8 +31,19 @@ def step_name(step: FitStep) -> str:
 def text_names(fit: FitReport) -> list[str]:
     """A name for each text: its teacher's where there are several, with as little of its path as tells it apart."""
     if not has_several_teachers(fit):
-        return _shortened(["its own text" if text.source == SELF else text.source for text in fit.texts])
-    return _shortened(["base" if text.is_base else text.teacher for text in fit.texts])
+        return short_names(["its own text" if text.source == SELF else text.source for text in fit.texts])
+    return short_names(["base" if text.is_base else text.teacher for text in fit.texts])
+
+
+def is_measured(fit: FitReport | None) -> TypeGuard[FitReport]:
+    """Whether there are figures on text. A dry run has none, and nor has a search for a score."""
+    return bool(fit and fit.steps and fit.texts)
+
+
+def is_judged_by_answers(fit: FitReport) -> bool:
+    """Long answers are never exact. A result tells only in its evidence whether a verdict rests on them."""
+    parents = [text for text in fit.texts if not text.is_base]
+    return bool(parents) and all("exact answers" in (text.evidence or "") for text in parents)
 
 
 def has_several_teachers(fit: FitReport) -> bool:
@@ -126,25 +137,15 @@ def _table(
     yield table([f"{title}, held out", *(names[at] for at in columns), *(["mean"] if with_means else []), ""], rows)
 
 
-def _shortened(paths: Sequence[str]) -> list[str]:
-    ends = [re.split(r"[/+\\]", path.rstrip("/\\"))[-1] for path in paths]
-    return [end if end and ends.count(end) == 1 else path for end, path in zip(ends, paths, strict=True)]
-
-
 def _share(share: float | None) -> str:
     return "" if share is None else f"{share:.0%}"
 
 
 def divergence_in_words(value: float) -> str:
-    return (
-        f"{value:.3f}"
-        if value >= 0.1
-        else f"{value:.4f}"
-        if value >= 0.001
-        else f"{value:.0e}"
-        if value >= 1e-7
-        else "0"
-    )
+    for least, form in ((0.1, ".3f"), (0.0001, ".4f"), (1e-7, ".0e")):
+        if value >= least:
+            return format(value, form)
+    return "0"
 
 
 def _fate(fit: FitReport, step: FitStep) -> str:

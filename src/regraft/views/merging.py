@@ -8,29 +8,33 @@ from rich.console import RenderableType
 from regraft import wording
 from regraft.merging.results import MergeResult, TensorPlan, TensorSource, Values
 from regraft.views.fits import fit_facts, fit_summary, fit_tables
-from regraft.views.text import NextStep, facts, labelled, names, next_step, weights_files, wrote
+from regraft.views.text import TerminalOnly, facts, labelled, names, next_step, short_names, weights_files, wrote
 
 _PREDICTS_FROM_TEXT = re.compile(r"LM$|LMHead|ConditionalGeneration|(Sequence|Token)Classification")
 
 
 def show_merge(result: MergeResult) -> Iterator[RenderableType]:
-    marks = {model: f"#{number}" for number, model in enumerate(result.models, 1)}
     yield wrote(result.output, weights_files(result.size, result.dtype, result.shards), dry_run=result.dry_run)
-    yield facts(_summary(result, marks if result.dry_run else {}))
+    yield facts(_summary(result))
     if result.dry_run:
         yield ""
-        yield facts((plan.name, _recipe_of(plan, marks)) for plan in result.tensors)
+        called = dict(zip(result.models, short_names(result.models), strict=True))
+        yield facts((plan.name, _recipe_of(plan, called)) for plan in result.tensors)
         return
     if result.fit:
         yield from fit_tables(result.fit)
         yield ""
-    elif _PREDICTS_FROM_TEXT.search(result.architecture or "") and len(result.models) > 1:
+    elif may_lose_skills(result):
         tip = "Skills may have been lost. To keep them, give each model a --text FILE of what it is for."
-        yield labelled("tip", tip, "dim")
+        yield TerminalOnly(labelled("tip", tip, "dim"))
     yield from _next_steps(result)
 
 
-def _next_steps(result: MergeResult) -> list[NextStep]:
+def may_lose_skills(result: MergeResult) -> bool:
+    return bool(_PREDICTS_FROM_TEXT.search(result.architecture or "")) and len(result.models) > 1
+
+
+def _next_steps(result: MergeResult) -> list[TerminalOnly]:
     if not _PREDICTS_FROM_TEXT.search(result.architecture or ""):
         return [next_step("diff", result.files_from, result.output)]
     if result.fit and result.fit.texts:  # The tables have compared it with each parent already.
@@ -39,18 +43,15 @@ def _next_steps(result: MergeResult) -> list[NextStep]:
     return [next_step("compare", parent, result.output) for parent in parents]
 
 
-def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str | None]]:
-    kinds = ("merged", "copied", "fitted")
-    merged, copied, fitted = ([plan.name for plan in result.tensors if plan.action == kind] for kind in kinds)
-    labels = {model: f"{model} (the base)" if model == result.base else model for model in result.models}
-    models = "\n".join(f"{marks.get(model, '')} {label}".lstrip() for model, label in labels.items())
+def _summary(result: MergeResult) -> list[tuple[str, str | None]]:
+    merged, copied = ([plan.name for plan in result.tensors if plan.action == kind] for kind in ("merged", "copied"))
+    models = "\n".join(f"{model} (the base)" if model == result.base else model for model in result.models)
     lost = result.lost_to_rounding
     return [
         ("models", None if result.fit and result.fit.texts else models),
         *fit_facts(result.fit),
         ("merged", f"{wording.count(len(merged), 'tensor')}, by {result.method}" if merged else None),
         ("fit", fit_summary(result.fit) if result.fit else None),
-        ("fitted", wording.count(len(fitted), "tensor") if fitted else None),
         ("rounding", f"puts the change off by about {wording.percent(lost)}" if lost else None),
         ("copied", names(copied)),
         ("dropped", names(result.dropped)),
@@ -59,9 +60,9 @@ def _summary(result: MergeResult, marks: dict[str, str]) -> list[tuple[str, str 
     ]
 
 
-def _recipe_of(plan: TensorPlan, marks: dict[str, str]) -> str:
+def _recipe_of(plan: TensorPlan, called: dict[str, str]) -> str:
     def shown(source: TensorSource) -> str:
-        origin = marks.get(source.model, source.model)
+        origin = called.get(source.model, source.model)
         if source.tensor != plan.name:
             origin = f"{origin} {source.tensor}"
         return f"{origin} ({_listed(source.parameters)})" if source.parameters else origin

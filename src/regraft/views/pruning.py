@@ -19,7 +19,7 @@ def show_prune(result: PruneResult) -> Iterator[RenderableType]:
         instead = f"{result.quantized.type} of the whole model takes {wording.size(result.quantized.size)}"
         yield facts([("keeps", ", ".join(result.kept)), ("quantized", instead), *fit_facts(result.fit)])
         return
-    yield wrote(result.output, f"{size}, at a {measure_of(result.fit)} of {_on_each(result.fit.final.scores)}")
+    yield wrote(result.output, f"{size}, at a {measure_of(result.fit)} of {on_each_text(result.fit.final.scores)}")
     yield facts(
         [
             ("quantized", _against_quantizing(result)),
@@ -34,7 +34,7 @@ def show_prune(result: PruneResult) -> Iterator[RenderableType]:
     yield next_step("quantize", result.output, "--to", "Q4_K_M", "-o", f"{result.output.rstrip('/')}-gguf")
 
 
-def _on_each(scores: Sequence[TextScore]) -> str:
+def on_each_text(scores: Sequence[TextScore]) -> str:
     *own, general = (score.divergence for score in scores)
     return f"{fmean(own):.2g} on its text and {general:.2g} on general text"
 
@@ -48,7 +48,7 @@ def _against_quantizing(result: PruneResult) -> str:
     else:
         verdict = f"That is the better deal, unless you quantize this too{', or need speed' * bool(result.layers)}."
     size = wording.size(quantized.size)
-    return f"{quantized.type} of the whole model takes {size}, at {_on_each(quantized.scores)}.\n{verdict}"
+    return f"{quantized.type} of the whole model takes {size}, at {on_each_text(quantized.scores)}.\n{verdict}"
 
 
 def _how_chosen(experts: KeptExperts) -> str | None:

@@ -87,7 +87,11 @@ def _result_type(command: str) -> type[Result]:
 
 def _evident_faults(folder: Path, receipt: Receipt) -> Iterator[str]:
     """Sizes cost nothing to check. The bytes are for `verify`."""
+    changed = []
     for name, recorded in receipt.files.items():
         require_inside(name, RECEIPT)
         if not (folder / name).is_file() or (folder / name).stat().st_size != recorded.size:
-            yield f"{name} has changed or gone since the receipt was written, so this page may not describe the folder."
+            changed.append(name)
+    if changed:
+        files = f"{wording.series(changed)} {'have' if changed[1:] else 'has'}"
+        yield f"{files} changed or gone since the receipt was written, so this page may not describe the folder."

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 from regraft import wording
@@ -65,11 +65,28 @@ class Table:
 
 
 @dataclass(frozen=True)
-class NextStep:
-    arguments: tuple[str, ...]
+class TerminalOnly:
+    """Advice for whoever ran the command, or what a page shows as a picture."""
+
+    part: RenderableType
+
+    def __rich__(self) -> RenderableType:
+        return self.part
+
+
+@dataclass(frozen=True)
+class Wrote:
+    """The first line of a command that has an output."""
+
+    output: str
+    contents: str
+    dry_run: bool
+
+    def __str__(self) -> str:
+        return f"{'Dry run: would write' if self.dry_run else 'Wrote'} {self.output}: {self.contents}"
 
     def __rich__(self) -> Text:
-        return labelled("next", shlex.join(["regraft", *self.arguments]), "dim")
+        return text(str(self), "bold")
 
 
 def facts(rows: Iterable[tuple[str, str | None]]) -> Facts:
@@ -77,9 +94,8 @@ def facts(rows: Iterable[tuple[str, str | None]]) -> Facts:
     return Facts([(label, value) for label, value in rows if value])
 
 
-def wrote(output: object, contents: str, *, dry_run: bool = False) -> Text:
-    """The first line of a command that has an output."""
-    return text(f"{'Dry run: would write' if dry_run else 'Wrote'} {output}: {contents}", "bold")
+def wrote(output: object, contents: str, *, dry_run: bool = False) -> Wrote:
+    return Wrote(str(output), contents, dry_run)
 
 
 def whole_size(size: int) -> str:
@@ -95,8 +111,20 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     return Table(headings, list(rows))
 
 
-def next_step(*arguments: str) -> NextStep:
-    return NextStep(arguments)
+def next_step(*arguments: str) -> TerminalOnly:
+    return TerminalOnly(labelled("next", shlex.join(["regraft", *arguments]), "dim"))
+
+
+def excerpt(passage: str, letters: int) -> str:
+    """A passage's start, on one line."""
+    line = " ".join(passage.split())
+    return line if len(line) <= letters else f"{line[:letters]}…"
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """Models or files by the last parts of their names, where those tell them apart."""
+    ends = [re.split(r"[/+\\]", path.rstrip("/\\"))[-1] for path in paths]
+    return [end if end and ends.count(end) == 1 else path for end, path in zip(ends, paths, strict=True)]
 
 
 def names(tensors: list[str]) -> str:

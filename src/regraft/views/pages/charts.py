@@ -19,7 +19,7 @@ class Series:
     name: str
     """For the legend. Series of one name share a colour."""
     points: Sequence[Point]
-    mark: Literal["line", "faint", "dots", "joined", "rule", "steps", "interval"] = "line"
+    mark: Literal["line", "faint", "dots", "joined", "rule", "steps"] = "line"
     labels: Sequence[str] = ()
     """One for each point, to write beside it."""
 
@@ -36,6 +36,9 @@ class Axis:
 
     def takes(self, value: float) -> bool:
         return math.isfinite(value) and abs(value) < 1e100 and (value > 1e-100 or not self.is_log)
+
+
+SHARE = Axis("", lambda share: f"{share:.0%}", covers=(0, 1))
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,44 @@ class Highlights:
     kind: str = "highlights"
 
 
-Picture = Plot | Heatmap | Highlights
+@dataclass(frozen=True)
+class Bar:
+    name: str
+    value: float
+    is_ours: bool = True
+    """Whether it is what the page is about. The others are there to compare it with, and are grey."""
+
+
+@dataclass(frozen=True)
+class Bars:
+    """These are set as text is, so that a long name wraps."""
+
+    title: str
+    caption: str
+    groups: list[tuple[str, list[tuple[Bar, float, str]]]]
+    """Each one's heading, and its bars with their lengths from 0 to 1 and their figures."""
+    kind: str = "bars"
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    before: str
+    marked: str = ""
+    after: str = ""
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Texts in columns, under what each row of them answers."""
+
+    title: str
+    caption: str
+    rows: list[tuple[str, list[Column]]]
+    kind: str = "side_by_side"
+
+
+Picture = Plot | Heatmap | Highlights | Bars | SideBySide
 
 
 def plot(title: str, caption: str, x: Axis, y: Axis, series: Iterable[Series]) -> list[Picture]:
@@ -93,6 +133,27 @@ def plot(title: str, caption: str, x: Axis, y: Axis, series: Iterable[Series]) -
     placed = [replace(one, points=[(to_x(a), to_y(b)) for a, b in one.points]) for one in kept if one.points]
     legend = list(dict.fromkeys(one.name for one in placed if one.mark != "rule"))
     return [Plot(title, caption, (x.title, y.title), (x_ticks, y_ticks), placed, legend)]
+
+
+def bars(
+    title: str,
+    caption: str,
+    groups: Sequence[tuple[str, Sequence[Bar]]],
+    form: Callable[[float], str],
+    *,
+    full: float | None = None,
+) -> list[Picture]:
+    """`full` is the value that fills the width, by default the largest."""
+    kept = [(heading, [bar for bar in group if math.isfinite(bar.value)]) for heading, group in groups]
+    if not (sizes := [abs(bar.value) for _, group in kept for bar in group]):
+        return []
+    most = full or max(sizes) or 1
+    drawn = [
+        (heading, [(bar, round(min(abs(bar.value) / most, 1), 3), form(bar.value)) for bar in group])
+        for heading, group in kept
+        if group
+    ]
+    return [Bars(title, caption, drawn)]
 
 
 def heatmap(title: str, values: Mapping[str, Mapping[int, float]], form: Callable[[float], str]) -> list[Picture]:
@@ -144,8 +205,11 @@ def _scale(
 
 def _marks(axis: Axis, low: float, high: float) -> list[float]:
     """About five round positions that cover the range."""
-    if axis.is_log and 0.05 < high - low < 2:  # Too narrow for whole decades.
-        return [low + (high - low) * share / 4 for share in range(5)]
+    if axis.is_log and 1e-9 < high - low < 2:  # Too narrow for whole decades.
+        decades = range(math.floor(low), math.ceil(high) + 1)
+        marks = [decade + math.log10(multiple) for decade in decades for multiple in (1, 2, 5)]
+        first, last = max(mark for mark in marks if mark <= low), min(mark for mark in marks if mark >= high)
+        return [mark for mark in marks if first <= mark <= last]
     reach = high - low if high - low > 1e-9 * abs(high) else abs(high) / 10 or 1
     power = 10 ** math.floor(math.log10(reach / 5))
     step = next(power * multiple for multiple in (1, 2, 5, 10) if power * multiple >= reach / 5)
