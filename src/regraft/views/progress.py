@@ -82,5 +82,5 @@ class TerminalDisplay(Display):
                 left = timedelta(seconds=round((total - done) / rate))
                 self.stderr.print(text(f"{title}: {sizes if in_bytes else f'{done} of {total}'}, {left} left"))
 
-        self.stderr.print(text(f"{title}: {wording.size(total)}" if in_bytes else title))
+        self.stderr.print(text(f"{title}: {wording.size(total)} of tensors" if in_bytes else title))
         return advance

@@ -15,8 +15,7 @@ _STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red"}
 
 
 def show_transplant(result: TransplantResult) -> Iterator[RenderableType]:
-    change = f"the tokenizer of {result.donor}" if result.donor else f"{wording.count(result.new, 'token')} more"
-    yield wrote(result.output, f"{result.base} with {change}, {whole_size(result.size)}", dry_run=result.dry_run)
+    yield wrote(result.output, f"{transplanted(result)}, {whole_size(result.size)}", dry_run=result.dry_run)
     method = result.method + (f" with k = {result.k}, from {result.anchors:,} anchors" if result.k else "")
     counts = Counter(check.status for check in result.checks)
     moved = (f"{one.field} {one.old} → {'none' if one.new is None else one.new}" for one in result.ids)
@@ -61,6 +60,11 @@ def show_audit(result: AuditResult) -> Iterator[RenderableType]:
         yield next_step("compare", result.base, result.output, "--text", "FILE")
     else:
         yield next_step("transplant", result.base, result.donor, "-o", "transplanted")
+
+
+def transplanted(result: TransplantResult) -> str:
+    change = f"the tokenizer of {result.donor}" if result.donor else f"{wording.count(result.new, 'token')} more"
+    return f"{result.base} with {change}"
 
 
 def _size(size: Size) -> str:

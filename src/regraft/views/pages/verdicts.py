@@ -26,6 +26,7 @@ from regraft.views.fits import (
 from regraft.views.merging import may_lose_skills
 from regraft.views.pruning import on_each_text
 from regraft.views.text import span
+from regraft.views.vocab import transplanted
 from regraft.vocab.results import TransplantResult
 
 _UNMEASURED = "It has not been measured on any text"
@@ -87,14 +88,14 @@ def _rewrite(result: RewriteResult) -> Verdict:
 @verdict_of.register
 def _extract(result: ExtractResult) -> Verdict:
     if is_measured(result.fit):
-        return Verdict(explanation=f"{result.output} is an adapter that was fitted to it. {_gain(result.fit)}")
+        return Verdict(explanation=f"The adapter was fitted to it. {_gain(result.fit)}")
     if result.patch:
-        return Verdict(explanation=f"{result.output} is an adapter with a patch, which gives it back bit for bit.")
+        return Verdict(explanation="The adapter and its patch give it back bit for bit.")
     if result.error is None:
         return Verdict()
     is_whole = all(module.within_rounding for module in result.modules) and not result.left_out
     loss = "to within the rounding of its weights" if is_whole else f"and misses {wording.percent(result.error)} of it"
-    return Verdict(explanation=f"{result.output} holds its change from {result.base} as an adapter, {loss}.")
+    return Verdict(explanation=f"The adapter holds its change from {result.base}, {loss}.")
 
 
 @verdict_of.register
@@ -177,8 +178,7 @@ def _soup(result: SoupResult) -> Verdict:
 
 @verdict_of.register
 def _transplant(result: TransplantResult) -> Verdict:
-    change = f"the tokenizer of {result.donor}" if result.donor else f"{wording.count(result.new, 'token')} more"
-    headline = f"{result.output} is {result.base} with {change}"
+    headline = f"{result.output} is {transplanted(result)}"
     if not (scores := result.scores):
         return Verdict(headline, f"{_UNMEASURED}.")
     bits = f"{scores.after.value:.3f} bits per byte to predict a text, where {result.base} takes"

@@ -36,9 +36,7 @@ def spectra(matrices: Sequence[TensorChange | ModuleFit]) -> list[Picture]:
         "Singular values against the noise floor",
         f"One line for each of {len(shown):,} changed matrices. A LoRA drops to the dashed floor at its rank.",
         Axis("singular value", is_whole=True),
-        Axis(
-            "times the rounding noise", lambda value: f"{value:,.3g}" if value < 1000 else f"{value:,.0f}", is_log=True
-        ),
+        Axis("times the rounding noise", _briefly, is_log=True),
         [
             *(Series("a matrix", curve, "faint" if len(shown) > 8 else "line") for curve in shown),
             Series("", [(0, 1), (max(map(len, shown), default=1), 1)], "rule"),
@@ -87,6 +85,14 @@ def constant_weights(result: MergeResult) -> list[Picture]:
     rows = [Bar(name, weight) for name, (weight,) in zip(short_names(list(weights)), weights.values(), strict=True)]
     full = max([1, *(abs(row.value) for row in rows)])
     return bars("The weight of each model", "It is the same in every layer.", [("", rows)], "{:.3g}".format, full=full)
+
+
+def _briefly(value: float) -> str:
+    """A longer label would run into the axis's name."""
+    for unit, suffix in ((1e6, "M"), (1e3, "k")):
+        if value >= unit:
+            return f"{value / unit:.4g}{suffix}"
+    return f"{value:.3g}"
 
 
 def _is_flat(curves: Mapping[tuple[str, str], list[Point]], models: Sequence[str]) -> bool:
