@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from regraft import wording
+from regraft.adapters.peft import BASE_NAME
 from regraft.checkpoint import allowlist, cards, components, sidefiles
 from regraft.checkpoint.checkpoint import Source
 from regraft.checkpoint.folders import ADAPTER_CONFIG, GGUF_SUFFIX
@@ -23,7 +24,6 @@ from regraft.formats.safetensors import Safetensors
 
 _CONFIGS = ("*config*.json", "cfg.json", "model_index.json", "params.json", "regraft_*.json")
 _RECIPES = ("*.yml", "*.yaml")
-_PEFT_BASE = "base_model_name_or_path"
 _SAYS_WHERE_IT_WAS = re.compile(r"(^|\.)_|name_or_path$|_dir$|_file$|auto_map")
 # Trainers and ComfyUI keep captions, prompts and the names of image folders in a header.
 _USERS_TEXT = re.compile(r"ss_(tag_frequency|datasets|(reg_)?dataset_dirs|sample_prompts)|prompt|workflow")
@@ -75,7 +75,7 @@ def kept_in(target: Target) -> Iterator[str]:
 
 
 def _adapter_card(plan: Plan, command: str, sources: Sequence[Source]) -> bytes:
-    stated = sidefiles.read_json(plan.files, ADAPTER_CONFIG, "the output").get(_PEFT_BASE)
+    stated = sidefiles.read_json(plan.files, ADAPTER_CONFIG, "the output").get(BASE_NAME)
     has_base = command in ("extract", "adapter bind", "adapter convert")  # It is their first input.
     lineage = for_adapter(sources, stated or (has_base and sources[0].location.hub_id))
     base = next((hub_id.rpartition("/")[2] for hub_id in lineage.base_models), has_base and name_of(sources[0]))
@@ -107,8 +107,8 @@ def _public_file(name: str, content: Path | bytes, names: PublicNames, warnings:
         if not isinstance(config, dict):
             return content
         public = public_config(config)
-        if file == ADAPTER_CONFIG and _PEFT_BASE in config:  # PEFT loads the base by it.
-            public[_PEFT_BASE] = config[_PEFT_BASE]
+        if file == ADAPTER_CONFIG and BASE_NAME in config:  # PEFT loads the base by it.
+            public[BASE_NAME] = config[BASE_NAME]
         if not (changed := list(_changed(config, public))):
             return content
         if not file.startswith("regraft_") and (read := [key for key in changed if not _SAYS_WHERE_IT_WAS.search(key)]):

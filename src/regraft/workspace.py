@@ -25,11 +25,11 @@ from regraft.engine.job import parts_of
 from regraft.engine.measuring import measured
 from regraft.engine.runner import Runner
 from regraft.engine.writer import Plan, Written, write
-from regraft.errors import RegraftError
 from regraft.formats.local_paths import PublicNames
 from regraft.formats.receipt import RECEIPT, Entry, Input, Receipt, encode_receipt
 from regraft.formats.whereabouts import Whereabouts, remember
 from regraft.inputs import Model
+from regraft.models.vocabulary import Vocabulary
 from regraft.options import AUTO, DEFAULT_SEED, PathLike
 from regraft.provenance import describe_inputs
 from regraft.results import PrivateNote, Result
@@ -105,6 +105,10 @@ class Workspace:
         from regraft.models.classes import Classes
 
         return Classes(self._options.get("trust_remote_code", False))
+
+    def vocabulary(self, model: Checkpoint) -> Vocabulary:
+        """A tokenizer is seldom loaded, and only then are the classes imported."""
+        return Vocabulary(model, lambda files: self.classes.tokenizer(files))
 
     def use_torch(self) -> None:
         self.runner.use_torch(self.device)
@@ -303,8 +307,7 @@ class Workspace:
     def finish(self, result: _Result) -> _Result:
         """The result with this command's notes and warnings before its own, if no input has changed meanwhile."""
         for file in self._files:
-            if not file.path.exists() or File.at(file.path, file.label) != file:
-                raise RegraftError(f"{file.label} changed while it was being read. Run again when it is complete.")
+            file.require_unchanged()
         notes = [*self.notes, *result.notes, *map(PrivateNote, self.private_notes)]
         messages = {"notes": notes, "warnings": [*self.warnings, *result.warnings]}
         return result.model_copy(update={kind: list(dict.fromkeys(lines)) for kind, lines in messages.items()})

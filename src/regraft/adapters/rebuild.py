@@ -66,7 +66,7 @@ def under_tuned_names(patch: Patch, view: ModelView) -> dict[str, Value]:
     groups = architecture.groups({key: value.spec for key, value in tensors.items()}, view.checkpoint.label)
     loaded = {tied for group in groups for name in group.loaded for tied in view.tied_to(name)}
     kept = [key for group in view.groups if loaded.isdisjoint(group.loaded) for key in group.stored]
-    kept += [key for key in view.unknown if not architecture.is_stale(key)]
+    kept += view.extra
     return tensors | {key: stored[key] for key in kept}
 
 

@@ -12,15 +12,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from regraft.checkpoint import sidefiles
+from regraft.checkpoint.diffusion import MODEL_INDEX
 from regraft.formats.receipt import RECEIPT
 from regraft.formats.sidecar import SIDECAR
 
-_PIPELINE = "model_index.json"
 _CONFIGS = (
     *(sidefiles.CONFIG, sidefiles.GENERATION_CONFIG, sidefiles.TOKENIZER_CONFIG, *sidefiles.PROCESSOR),
     *("audio_tokenizer_config.json", "speaker_embeddings_path.json", "decision_config.json", "judge_config.json"),
     *("adapter_config.json", "quant_config.json", "quantize_config.json", "quantization_config.json"),
-    *("hf_quant_config.json", _PIPELINE, "scheduler_config.json", "open_clip_config.json", "gliner_config.json"),
+    *("hf_quant_config.json", MODEL_INDEX, "scheduler_config.json", "open_clip_config.json", "gliner_config.json"),
     *(sidefiles.MODULES, "sentence_*_config.json", "config_sentence_transformers.json", "router_config.json"),
     *("config_setfit.json", "rl_agent_config.json"),
 )
@@ -66,8 +66,8 @@ def choose(
     weights = {path for path in paths if sidefiles.matches(path.name, sidefiles.WEIGHTS) and str(path) not in opaque}
     copies = {path.parts[0] for path in weights} - set(parts)
     candidates = {str(path) for path in set(paths) - weights if path.parts[0] not in copies and path.name[0] != "."}
-    if _PIPELINE in candidates:
-        parts = {*parts, *(key for key, _ in _fields(_json_in(get(_PIPELINE))))}
+    if MODEL_INDEX in candidates:
+        parts = {*parts, *(key for key, _ in _fields(_json_in(get(MODEL_INDEX))))}
     chosen = {name for name in candidates if is_loaded(name, parts) or is_licence(name)}
     if any(str(path).startswith("consolidated") for path in weights):
         chosen |= candidates & {"params.json"}  # It is the config in Mistral's own layout, and elsewhere a trainer's.
@@ -116,7 +116,7 @@ def _paths_in(name: str, file: Path) -> Iterator[str]:
     files: list[str] = []
     if sidefiles.matches(own_name, _CONFIGS):
         for keys, text in _strings(_json_in(file)):
-            if own_name == _PIPELINE:  # A component is a module and a class, and the module lies in its folder.
+            if own_name == MODEL_INDEX:  # A component is a module and a class, and the module lies in its folder.
                 modules += [text, f"{keys[0]}.{text}"] if keys else []
             elif not set(keys).isdisjoint(_NAMES_A_CLASS):
                 modules.append(text.rpartition("--")[2].rpartition(".")[0])

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 
 from regraft.adapters.adapter import is_adapter
+from regraft.adapters.peft import BASE_NAME
 from regraft.adapters.reading import read_adapter
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.dequantize import quantization_of
@@ -66,7 +67,7 @@ def inspect_model(work: Workspace, model: PathLike) -> InspectResult:
 def _describe_adapter(checkpoint: Checkpoint) -> AdapterInfo:
     adapter = read_adapter(checkpoint)
     return AdapterInfo(
-        base=adapter.config_file.get("base_model_name_or_path"),
+        base=adapter.config_file.get(BASE_NAME),
         task_type=adapter.task,
         modules=len(adapter.factors),
         ranks=adapter.ranks,

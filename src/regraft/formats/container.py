@@ -104,3 +104,7 @@ def require_size(file: File, needed: int, most: int | None = None) -> None:
             f"{file.label} is truncated: it ends at {wording.size(file.size)}, {wording.size(needed - file.size)} "
             "short of what its header needs."
         )
+
+
+def unreadable_dtype(label: str, name: str, dtype: object) -> RegraftError:
+    return RegraftError(f"{label} stores {name} as {dtype}, a dtype that regraft does not read.")

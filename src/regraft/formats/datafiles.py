@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from regraft.errors import DamagedFileError, RegraftError
-from regraft.formats.container import PICKLE_SUFFIXES, WeightsFile, refuse_other_contents
+from regraft.errors import DamagedFileError
+from regraft.formats.container import PICKLE_SUFFIXES, WeightsFile, refuse_other_contents, unreadable_dtype
 from regraft.formats.safetensors import encode_header, read_safetensors
 from regraft.tensors.spec import DTYPES, Spec
 from regraft.tensors.value import Bytes, File, Ref, Stored
@@ -64,7 +64,7 @@ def _array(file: File, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Sto
         read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         shape, by_columns, dtype = read_header(content)
         if dtype.name not in DTYPES or not dtype.isnative:
-            raise RegraftError(f"{file.label} stores {name} as {dtype}, a dtype that regraft does not read.")
+            raise unreadable_dtype(file.label, name, dtype)
         name, spec = (f"{name}.T", Spec(dtype.name, shape[::-1])) if by_columns else (name, Spec(dtype.name, shape))
         if content.tell() + spec.nbytes != member.file_size:
             raise ValueError(f"the shape of {name} does not fit its bytes")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from regraft.errors import DamagedFileError, RegraftError
-from regraft.formats.container import WeightsFile, refuse_other_contents
+from regraft.formats.container import WeightsFile, refuse_other_contents, unreadable_dtype
 from regraft.formats.safetensors import Safetensors, encode_header, read_safetensors
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import DTYPES, Spec
@@ -115,5 +115,5 @@ def _load(file: File, device: str, select: Callable[[dict[Any, Any]], dict[Any, 
         if not (isinstance(name, str) and isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided):
             raise RegraftError(f"{file.label} is not a state dict: {name!r} is not a tensor. Save the model alone.")
         if (dtype := Spec.of(tensor).dtype) not in DTYPES:
-            raise RegraftError(f"{file.label} stores {name} as {dtype}, a dtype that regraft does not read.")
+            raise unreadable_dtype(file.label, name, dtype)
     return content

@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from regraft.errors import DamagedFileError, RegraftError
-from regraft.formats.container import Container, FileLayout, WeightsFile, packed, refuse_other_contents, require_size
+from regraft.formats.container import (
+    Container,
+    FileLayout,
+    WeightsFile,
+    packed,
+    refuse_other_contents,
+    require_size,
+    unreadable_dtype,
+)
 from regraft.tensors.spec import DTYPES, Spec
 from regraft.tensors.value import File, Ref
 
@@ -108,7 +116,7 @@ def _refs(file: File, entries: Mapping[str, Any], data_start: int) -> Iterator[R
 
 def _dtype_of(code: str, name: str, label: str) -> str:
     if code not in _DTYPE_OF_CODE:
-        raise RegraftError(f"{label} stores {name} as {code}, a dtype that regraft does not read.")
+        raise unreadable_dtype(label, name, code)
     return _DTYPE_OF_CODE[code]
 
 

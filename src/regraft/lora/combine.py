@@ -16,7 +16,7 @@ from regraft.adapters.adapted import Orientation
 from regraft.adapters.adapter import Adapter, AdapterFiles, Factors, Term, plan_folder, unwrapped
 from regraft.adapters.binding import config_edits
 from regraft.adapters.diffusion import DiffusionAdapter, naming_clashes, write_diffusion
-from regraft.adapters.peft import PeftAdapter, config_at_scale_one, read_peft, write_peft
+from regraft.adapters.peft import BASE_NAME, PeftAdapter, config_at_scale_one, read_peft, write_peft
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.folders import ADAPTER_CONFIG
 from regraft.engine.digests import same_values
@@ -417,7 +417,7 @@ def _config(
     task = _first(configs, "task_type")
     is_transposed = any((config.model_extra or {}).get("fan_in_fan_out") for config in configs)
     config = config_at_scale_one(layers, stacks) | {
-        **{field: _first(configs, field) for field in ("base_model_name_or_path", "revision", "auto_mapping")},
+        **{field: _first(configs, field) for field in (BASE_NAME, "revision", "auto_mapping")},
         "task_type": None if portable and task in TASK_HEADS else task,
         "lora_dropout": 0.0 if stacks else configs[0].lora_dropout,
         "target_modules": list(layers) or ([] if stacks else NO_TARGETS),

@@ -11,7 +11,6 @@ from regraft.checkpoint.sidefiles import SideFiles
 from regraft.errors import refuse_if
 from regraft.formats.jsonfiles import dump_json
 from regraft.models.config_changes import inference_changes
-from regraft.models.vocabulary import Vocabulary
 from regraft.workspace import Workspace
 
 
@@ -22,7 +21,7 @@ def combined_files(work: Workspace, adapters: Sequence[Adapter], weights: Sequen
     bringing = [Checkpoint(adapter.label, {}, adapter.files, ()) for adapter, _ in ranked if adapter.files]
     if len(bringing) < 2:
         return bringing[0].files if bringing else {}
-    ids = {one: _vocabulary(work, one).ids if _vocabulary(work, one).stored else {} for one in bringing}
+    ids = {one: work.vocabulary(one).ids if work.vocabulary(one).stored else {} for one in bringing}
     widest = max(bringing, key=lambda one: (len(ids[one]), bool(one.chat_templates)))
     if others := [one.label for one in bringing if not ids[one].items() <= ids[widest].items()]:
         problem = (
@@ -46,12 +45,8 @@ def combined_files(work: Workspace, adapters: Sequence[Adapter], weights: Sequen
     return _with_every_stop(work, files, [*chats[:1], *bringing])
 
 
-def _vocabulary(work: Workspace, model: Checkpoint) -> Vocabulary:
-    return Vocabulary(model, lambda files: work.classes.tokenizer(files))
-
-
 def _with_every_stop(work: Workspace, files: SideFiles, bringing: list[Checkpoint]) -> SideFiles:
-    stops = [_vocabulary(work, one).stops for one in bringing]
+    stops = [work.vocabulary(one).stops for one in bringing]
     if len({frozenset(ids) for ids in stops if ids}) < 2:
         return files
     generation = sidefiles.read_json(files, sidefiles.GENERATION_CONFIG, bringing[0].label)

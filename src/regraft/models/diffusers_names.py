@@ -27,7 +27,7 @@ RowNumbers = NDArray[np.int64]
 _ROWS = 1 << 24
 """A probe holds its tensor's number times this, plus its row."""
 _PROBE_RANK = 2
-_UNET = "UNet2DConditionModel"
+UNET_CLASS = "UNet2DConditionModel"
 _LEAST_LIKENESS = 0.5
 _LOADS_AS = {"Cosmos": "Anima"}
 """Anima is a Cosmos model, and only its loader renames anything."""
@@ -178,4 +178,4 @@ def _unet_config(names: Collection[str]) -> Json:
     numbers = [(int(block[1]), ".op." in name) for name in names if (block := re.match(r"input_blocks\.(\d+)\.", name))]
     first_step = min((number for number, is_step in numbers if is_step), default=max(numbers, default=(0,))[0] + 1)
     added = "text_time" if "label_emb.0.0.weight" in names else None
-    return {"_class_name": _UNET, "layers_per_block": first_step - 1, "addition_embed_type": added}
+    return {"_class_name": UNET_CLASS, "layers_per_block": first_step - 1, "addition_embed_type": added}

@@ -6,10 +6,9 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from regraft.formats.jsonfiles import Json
-from regraft.models.diffusers_names import RowsOf
+from regraft.models.diffusers_names import UNET_CLASS, RowsOf
 
 _FLUX_CLASSES = ("FluxTransformer2DModel", "Flux2Transformer2DModel", "ChromaTransformer2DModel")
-_UNET_CLASS = "UNet2DConditionModel"
 _UNRENAMED_CLASSES = ("QwenImageTransformer2DModel", "HiDreamImageTransformer2DModel")
 
 # Each original module, and those of FLUX.1 or FLUX.2 in diffusers whose rows it holds, in order.
@@ -83,7 +82,7 @@ def original_tensors(shapes: Mapping[str, tuple[int, ...]], config: Json) -> dic
     kind = config.get("_class_name") or _class_by_names(shapes)
     if kind in _FLUX_CLASSES:
         return _flux(whole)
-    if kind == _UNET_CLASS:
+    if kind == UNET_CLASS:
         layers = sum(bool(re.fullmatch(r"down_blocks\.0\.resnets\.\d+\.conv1\.weight", name)) for name in whole)
         modules = ((_unet_module(name.rpartition(".")[0], layers, whole), name) for name in whole)
         return {f"{module}.{name.rpartition('.')[2]}": [whole[name]] for module, name in modules if module}
@@ -93,7 +92,7 @@ def original_tensors(shapes: Mapping[str, tuple[int, ...]], config: Json) -> dic
 def _class_by_names(names: Collection[str]) -> str | None:
     """A lone file has no config. Unless its names are those of diffusers for these two, they are taken as original."""
     if "down_blocks.0.resnets.0.conv1.weight" in names:
-        return _UNET_CLASS
+        return UNET_CLASS
     is_flux = "x_embedder.weight" in names and "single_transformer_blocks.0.attn.norm_q.weight" in names
     return _FLUX_CLASSES[0] if is_flux else None
 

@@ -39,6 +39,11 @@ class ModelView:
         return {loaded.module: stored._replace(rest="") for loaded, stored in pairs if loaded and stored}
 
     @property
+    def extra(self) -> dict[str, Value]:
+        """Those of `unknown` that are worth keeping, such as a draft head."""
+        return {key: value for key, value in self.unknown.items() if not self.architecture.is_stale(key)}
+
+    @property
     def missing(self) -> list[str]:
         """The parameters that loading would fill with random values."""
         architecture = self.architecture

@@ -174,7 +174,13 @@ class File:
         with self.path.open("rb", buffering=0) as handle:
             yield handle
             status = os.fstat(handle.fileno())
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+        self._require_same(status)
+
+    def require_unchanged(self) -> None:
+        self._require_same(self.path.stat() if self.path.exists() else None)
+
+    def _require_same(self, status: os.stat_result | None) -> None:
+        if status is None or (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise RegraftError(f"{self.label} changed while it was being read. Run again when it is complete.")
 
 

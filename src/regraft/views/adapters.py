@@ -8,7 +8,8 @@ from rich.console import RenderableType
 from regraft import wording
 from regraft.lora.results import BindResult, CheckResult, ConvertResult, RewriteResult
 from regraft.views.fits import fit_facts, fit_tables
-from regraft.views.text import facts, labelled, names, next_step, span, text, whole_size, wrote
+from regraft.views.lora import factored
+from regraft.views.text import facts, labelled, names, next_step, text, whole_size, wrote
 
 
 def show_bind(result: BindResult) -> Iterator[RenderableType]:
@@ -49,14 +50,13 @@ def show_rewrite(result: RewriteResult) -> Iterator[RenderableType]:
         source = f"one adapter fitted to {wording.listing(result.adapters)}"
     output = Path(result.output, result.file) if result.file else result.output
     yield wrote(output, f"{source}, {whole_size(result.size)}", dry_run=result.dry_run)
-    ranks = sorted(module.rank for module in result.modules)
     error = f"{wording.percent(result.error)} of the change; worst {wording.percent(result.worst_error)}"
     if result.worst_error <= 1e-6:
         error = "none beyond rounding"
     yield facts(
         [
             *(fit_facts(result.fit) if result.fit else ()),
-            ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
+            ("factored", factored(result)),
             ("weight error", None if result.fit else error),
             ("stored whole", names(result.carried)),
         ]

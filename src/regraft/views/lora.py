@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from regraft import wording
-from regraft.lora.results import ApplyResult, ExtractResult, PatchSummary
+from regraft.lora.results import ApplyResult, ExtractResult, PatchSummary, RewriteResult
 from regraft.views.checks import side_facts
 from regraft.views.fits import fit_facts, fit_tables
 from regraft.views.text import facts, names, next_step, span, text, weights_files, whole_size, wrote
@@ -29,12 +29,11 @@ def show_extract(result: ExtractResult) -> Iterator[RenderableType]:
         )
         return
     yield text(f"{result.tuned} is {result.verdict}", "bold")
-    ranks = sorted(module.rank for module in result.modules)
     yield facts(
         [
             ("wrote", f"{result.output}: {whole_size(result.size or 0)}, {result.parameters:,} parameters"),
             *fit_facts(result.fit),
-            ("factored", f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None),
+            ("factored", factored(result)),
             ("weight error", _errors(result)),
             ("patch", _patch(result.patch)),
             ("stored whole", carried),
@@ -63,6 +62,11 @@ def show_apply(result: ApplyResult) -> Iterator[RenderableType]:
     )
     if not result.dry_run:
         yield next_step("verify", result.output)
+
+
+def factored(result: ExtractResult | RewriteResult) -> str | None:
+    ranks = sorted(module.rank for module in result.modules)
+    return f"{wording.count(len(ranks), 'module')} at rank {span(map(str, ranks))}" if ranks else None
 
 
 def _errors(result: ExtractResult) -> str | None:

@@ -18,7 +18,6 @@ from regraft.formats.receipt import RECEIPT, parse_receipt
 from regraft.inputs import Model
 from regraft.models.roles import token_tables
 from regraft.models.view import ModelView, unchecked_warning, view_of
-from regraft.models.vocabulary import Vocabulary
 from regraft.tensors.value import Value
 from regraft.vocab import structure_checks
 from regraft.vocab.behaviour import Behaviour, behaviour_of
@@ -59,11 +58,11 @@ def audit_transplant(
     """The models are the base, the donor and the output."""
     base, donor, output = (as_encoder(work.load(model)) for model in models)
     # One tokenizer is in memory at a time.
-    old, new = (Vocabulary(model, work.classes.tokenizer) for model in (base, donor))
+    old, new = (work.vocabulary(model) for model in (base, donor))
     old.release_tokenizer()
     wanted = Behaviour.of(new, new)
     new.release_tokenizer()
-    actual = behaviour_of(Vocabulary(output, work.classes.tokenizer), new)
+    actual = behaviour_of(work.vocabulary(output), new)
     return_freed_memory()
     at_most = 0 if weights_only else measuring_need(work, base, vocab_size(output.config) or 0, text, max_tokens)
     work.require_memory("The audit", 0, at_most=at_most, kept=_BYTES_PER_TOKEN * (old.size + new.size))

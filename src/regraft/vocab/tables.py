@@ -131,7 +131,7 @@ class TokenModel:
 
 def tensors_of(view: ModelView) -> dict[str, Value]:
     """What the class loads, and whatever else is stored but stale buffers."""
-    extra = {name: value for name, value in view.unknown.items() if not view.architecture.is_stale(name)}
+    extra = view.extra
     return {**view.tensors, **extra}
 
 

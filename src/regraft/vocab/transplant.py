@@ -149,11 +149,11 @@ def plan_transplant(
     if broken := base.view.misshapen:
         raise RegraftError(f"The config of {original.label} disagrees with the shape of {wording.listing(broken, 3)}.")
     work.warnings += unchecked_warning(base.view)
-    old = Vocabulary(base.checkpoint, work.classes.tokenizer)
+    old = work.vocabulary(base.checkpoint)
     if isinstance(new_tokens, Listed):
         new = with_added(work, old, new_tokens)
     else:
-        new = Vocabulary(work.load(new_tokens), work.classes.tokenizer)
+        new = work.vocabulary(work.load(new_tokens))
     matching, speller = Matching.of(old, new, base.embedding.rows), Speller(old, base.embedding.rows)
     if mapping:
         matching = matching.with_mapped(mapped_tokens(mapping, new, speller))

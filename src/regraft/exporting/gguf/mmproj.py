@@ -16,7 +16,6 @@ from regraft.formats.gguf.routes import Route
 from regraft.formats.gguf.towers import PATCHES, ROW_BREAK, TOWERS, Pixels, Tower, plain_name
 from regraft.formats.jsonfiles import validated
 from regraft.models import roles
-from regraft.models.vocabulary import Vocabulary
 from regraft.tensors.arrays import Widened, reshaped
 from regraft.tensors.value import File, Value
 from regraft.workspace import Workspace
@@ -58,7 +57,7 @@ def mmproj_of(work: Workspace, model: Checkpoint, base: Checkpoint | None) -> Mm
         return None
     table = model.tensors[embedding]
     rows, width = table.spec.shape
-    row_break = Vocabulary(model, lambda files: work.classes.tokenizer(files)).id_of(tower.row_break)
+    row_break = work.vocabulary(model).id_of(tower.row_break)
     causes = list(tower.inexpressible(described.config))
     if tower.row_break and row_break not in range(rows):
         causes.append(f"its tokenizer has no {tower.row_break}")

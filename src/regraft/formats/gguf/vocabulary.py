@@ -191,7 +191,7 @@ def pair_framing(tokenizer: Json) -> tuple[int, bool]:
 
 def fault_in(fields: Metadata, rows: int) -> str | None:
     """Why llama.cpp would not load these tokens for an embedding of this many rows. Later code trusts them."""
-    stated = {key.removeprefix(PREFIX): value for key, value in fields.items() if key.startswith(PREFIX)}
+    stated = _stated_in(fields)
     for key, value in stated.items():
         kind = (
             int | np.integer
@@ -230,7 +230,7 @@ def stops_by_text(fields: Metadata) -> list[int]:
 
 def tokenizer_of(fields: Metadata) -> tuple[Json, Json] | None:
     """`tokenizer.json` and `tokenizer_config.json`; None for a tokenizer of a kind that is not known here."""
-    stated = {key.removeprefix(PREFIX): value for key, value in fields.items() if key.startswith(PREFIX)}
+    stated = _stated_in(fields)
     tokens, types = stated.get("tokens", []), stated.get("token_type", ())
     if not len(tokens) or len(types) != len(tokens):
         return None
@@ -289,6 +289,11 @@ def _pre_tokenizer(rule: Splitting) -> Json:
     split = {"type": "Split", "behavior": "Isolated", "invert": False}
     steps = [split | {"pattern": {"Regex": pattern}} for pattern in rule.patterns]
     return {"type": "Sequence", "pretokenizers": [*steps, _BYTE_LEVEL]}
+
+
+def _stated_in(fields: Metadata) -> Metadata:
+    """The tokenizer's fields, without their prefix."""
+    return {key.removeprefix(PREFIX): value for key, value in fields.items() if key.startswith(PREFIX)}
 
 
 def _without_vocabulary(normalizer: Json | None, pre_tokenizer: Json | None) -> Tokenizer:

@@ -1,17 +1,15 @@
 """The elementwise part of a pass over the intervals, in one loop."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from regraft.jit import kernel
-
-_Singles = NDArray[np.float32]
+from regraft.tensors.arrays import Singles
 
 
 @kernel("f4[:, ::1](f4[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1], f4, b1)")
 def to_excess(
-    product: _Singles, change: _Singles, radius: _Singles, leverages: _Singles, margin: float, by_rows: bool
-) -> _Singles:
+    product: Singles, change: Singles, radius: Singles, leverages: Singles, margin: float, by_rows: bool
+) -> Singles:
     """Replace each product by the step into its interval, and sum both leverages where that is not 0."""
     (rows, columns), zero = product.shape, np.float32(0)
     sums = np.zeros((2, rows if by_rows else columns), np.float32)
