@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -82,7 +82,6 @@ class Workspace:
         self._lone_files: list[Path] = []
         self._paths: dict[str, str] = {}
         self._sizes = 0, 0
-        self._part: Hashable = None
         self._target: Target | None = None
         self._exits = ExitStack()
 
@@ -191,16 +190,7 @@ class Workspace:
     def remembered(self, name: Hashable, compute: Callable[[], _T]) -> _T:
         """Work that is no job, through the journal. With the inputs and the options, `name` must decide it."""
         assert self.scratch  # The journal is on the stage.
-        return self.runner.remembered((self._key, self._part, name), compute)
-
-    @contextmanager
-    def journalled_as(self, part: Hashable) -> Iterator[None]:
-        """Tells apart the parts of a command that remember their work under the same names."""
-        outer, self._part = self._part, part
-        try:
-            yield
-        finally:
-            self._part = outer
+        return self.runner.remembered((self._key, name), compute)
 
     @cached_property
     def _key(self) -> str:

@@ -10,7 +10,6 @@ from regraft.encoding.encoders import ENCODERS
 from regraft.encoding.scaled_rows import Float8Rows, Int4Groups
 from regraft.fitting.gptq import Ldl, backwards, gptq_quantize
 from regraft.fitting.hessians import Hessian, damped
-from regraft.quantizing import rounding
 from support import tiny
 from support.weights import heavy_tailed
 
@@ -88,6 +87,6 @@ def test_a_matrix_may_store_its_columns_in_another_order(run):
 def test_inputs_that_the_text_leaves_idle_still_serve_other_text():
     encoder, weights, inputs = ENCODERS["Q4_0"], heavy_tailed(64, 256), correlated(256)
     inputs[:, ::4] *= 0.02
-    given = gptq_quantize(weights, encoder, factored(inputs, rounding.damping_for(256, 2000)), torch.float32).values
+    given = gptq_quantize(weights, encoder, factored(inputs, 0.6), torch.float32).values
     fitted, plain = (np.linalg.norm((values - weights)[:, ::4]) for values in (given, encoder.rounded(weights)))
     assert fitted < 1.3 * plain

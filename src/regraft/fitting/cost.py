@@ -54,9 +54,9 @@ class Stages:
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    start: Form
+    starts: Sequence[Form]
     model: RunningModel
-    """The student's."""
+    """The first student's."""
     teachers: Sequence[Teacher]
     is_timed: bool = True
     """Without a timed block, which takes memory itself, only the sizes mean anything."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from regraft.engine import progress
 from regraft.engine.memory import return_freed_memory
@@ -38,6 +38,10 @@ class Stage(ABC):
     @abstractmethod
     def cost(self, forecast: Forecast) -> Cost: ...
 
+    def applies_to(self, form: Form) -> bool:
+        """Of several that are fitted together."""
+        return True
+
 
 class Step(Stage):
     name: str
@@ -49,6 +53,10 @@ class Step(Stage):
     def run(self, student: "Student") -> Form:
         """A form that may be better than the student's. It may leave the student's model with any weights."""
 
+    def run_together(self, students: Sequence["Student"]) -> list[Form]:
+        """For a step whose work several students can share."""
+        return list(map(self.run, students))
+
 
 @dataclass(frozen=True)
 class Fitted(Generic[_Form]):
@@ -59,7 +67,9 @@ class Fitted(Generic[_Form]):
 class Student:
     """What a step works with: the best form so far, a model that runs it, and the teachers."""
 
-    def __init__(self, work: Workspace, start: Form, teachers: Sequence[Teacher], rating: Rating | None) -> None:
+    def __init__(
+        self, work: Workspace, start: Form, teachers: Sequence[Teacher], rating: Rating | None = None, number: int = 0
+    ) -> None:
         self.work, self.form, self.teachers, self.rating = work, start, teachers, rating
         lent = [teacher.model.files[0] for teacher in teachers]
         context = max((teacher.model.context for teacher in teachers), default=DEFAULT_CONTEXT)
@@ -68,7 +78,7 @@ class Student:
         self.trials = 0
         self.needs_targets = False
         """Whether a step that is still to come does."""
-        self._key: Hashable = tuple(teacher.key for teacher in teachers)
+        self._key: Hashable = (number, *(teacher.key for teacher in teachers))
 
     @property
     def fitted_to(self) -> list[Teacher]:
@@ -107,12 +117,9 @@ class Student:
         self.trials += 1
         return self.remembered(("trial", name), loss)
 
-    def take(self, step: Step, later: Sequence[Step]) -> None:
+    def begin(self, step: Step, later: Sequence[Step]) -> None:
         self._key, self.needs_targets = (self._key, step.name), any(one.needs_targets for one in later)
         self.become(self.form)
-        proposed = step.run(self)
-        return_freed_memory()
-        self.judge(step.name, proposed)
 
     def judge(self, name: str, form: Form) -> None:
         def measure() -> FitStep:
@@ -155,41 +162,68 @@ def fit(
         keeps_skills: Each teacher has a skill of its own, and the result says which of them were kept.
         is_announced: `cost_of` has told the user already.
     """
-    student = Student(work, start, teachers, rating)
-    with _started(student, steps, keeps_skills) as stages:
-        if not is_announced:
-            progress.display.get().announce(stages.in_words)
-        if work.dry_run:
-            return Fitted(start, FitReport(cost=stages.total))
-        with progress.in_stages([(title, cost.seconds) for title, cost in stages.each]) as next_stage:
-            for teacher in teachers:
-                with next_stage():
-                    assert teacher.held_out
-            with next_stage():
-                student.judge("plain", start)
-                across = [_scores_of_teacher(student, one) for one in teachers] if keeps_skills else []
-            for number, step in enumerate(steps):
-                with next_stage():
-                    if not student.is_done:
-                        student.take(step, steps[number + 1 :])
-    report = FitReport(
-        measure="cosine" if student.model.kind == "embedding" else "kl",
-        texts=list(map(_text_of, teachers)),
-        steps=student.steps,
-        trials=student.trials,
-        changed=len(student.form.parts),
-    )
-    if keeps_skills:
-        report = with_verdicts(report, teachers, across)
-        work.warnings += losses(report)
-    return Fitted(cast(_Form, student.form), report)
+    return _fit([Student(work, start, teachers, rating)], steps, keeps_skills, is_announced)[0]
+
+
+def fit_together(
+    work: Workspace, starts: Sequence[_Form], teachers: Sequence[Teacher], steps: Sequence[Step]
+) -> list[Fitted[_Form]]:
+    """What `fit` gives for each start, for less work. The cost in a dry run's reports is that of them all."""
+    return _fit([Student(work, start, teachers, number=number) for number, start in enumerate(starts)], steps)
 
 
 def cost_of(work: Workspace, start: Form, teachers: Sequence[Teacher], steps: Sequence[Stage]) -> FitCost:
     """For an operation whose start is itself costly: refuse now what would not fit, and say what it will take."""
-    with _started(Student(work, start, teachers, None), steps, keeps_skills=False) as stages:
+    with _started([Student(work, start, teachers)], steps, keeps_skills=False) as stages:
         progress.display.get().announce(stages.in_words)
         return stages.total
+
+
+def _fit(
+    students: Sequence[Student], steps: Sequence[Step], keeps_skills: bool = False, is_announced: bool = False
+) -> list[Fitted[Any]]:
+    first = students[0]
+    with _started(students, steps, keeps_skills) as stages:
+        if not is_announced:
+            progress.display.get().announce(stages.in_words)
+        if first.work.dry_run:
+            return [Fitted(student.form, FitReport(cost=stages.total)) for student in students]
+        with progress.in_stages([(title, cost.seconds) for title, cost in stages.each]) as next_stage:
+            for teacher in first.teachers:
+                with next_stage():
+                    assert teacher.held_out
+            with next_stage():
+                for student in students:
+                    student.judge("plain", student.form)
+                across = [_scores_of_teacher(first, one) for one in first.teachers] if keeps_skills else []
+            for number, step in enumerate(steps):
+                with next_stage():
+                    _take(step, steps[number + 1 :], students)
+    return [Fitted(student.form, _report(student, across)) for student in students]
+
+
+def _take(step: Step, later: Sequence[Step], students: Sequence[Student]) -> None:
+    if not (takers := [one for one in students if not one.is_done and step.applies_to(one.form)]):
+        return
+    for student in takers:
+        student.begin(step, later)
+    for student, proposed in zip(takers, step.run_together(takers), strict=True):
+        return_freed_memory()
+        student.judge(step.name, proposed)
+
+
+def _report(student: Student, across: Sequence[list[TextScore]]) -> FitReport:
+    report = FitReport(
+        measure="cosine" if student.model.kind == "embedding" else "kl",
+        texts=list(map(_text_of, student.teachers)),
+        steps=student.steps,
+        trials=student.trials,
+        changed=len(student.form.parts),
+    )
+    if across:
+        report = with_verdicts(report, student.teachers, across)
+        student.work.warnings += losses(report)
+    return report
 
 
 def scores_of(model: RunningModel, teachers: Sequence[Teacher]) -> list[TextScore]:
@@ -200,10 +234,11 @@ def scores_of(model: RunningModel, teachers: Sequence[Teacher]) -> list[TextScor
 
 
 @contextmanager
-def _started(student: Student, steps: Sequence[Stage], keeps_skills: bool) -> Iterator[Stages]:
+def _started(students: Sequence[Student], steps: Sequence[Stage], keeps_skills: bool) -> Iterator[Stages]:
     """Refuse a fit that the memory is too small for, and otherwise start its models and say what it will take."""
-    runner, forecast = student.work.runner, Forecast(student.form, student.model, student.teachers)
-    models = [student.model, *forecast.models]
+    student = students[0]
+    runner, forecast = student.work.runner, Forecast([one.form for one in students], student.model, student.teachers)
+    models = [*(one.model for one in students), *forecast.models]
     kept = MODELLING_CODE + sum(model.weights.resident_bytes for model in models)
     if student.rating:
         student.model.weights.expand()
@@ -226,9 +261,11 @@ def _stages(forecast: Forecast, steps: Sequence[Stage], keeps_skills: bool) -> l
         (f"Running {one.model.label} on {one.text.label if one.text else 'its own text'}", forecast.preparing(one))
         for one in teachers
     ]
-    stages.append(("Measuring the start", judging.after((len(teachers) - 1) * judging.seconds * keeps_skills)))
+    judged = len(forecast.starts) + (len(teachers) - 1) * keeps_skills
+    stages.append(("Measuring the start", judging._replace(seconds=judged * judging.seconds)))
     for number, step in enumerate(steps, 1):
-        stages.append((f"Step {number} of {len(steps)}: {step.title}", step.cost(forecast).after(judging.seconds)))
+        cost = step.cost(forecast).after(sum(map(step.applies_to, forecast.starts)) * judging.seconds)
+        stages.append((f"Step {number} of {len(steps)}: {step.title}", cost))
     return stages
 
 

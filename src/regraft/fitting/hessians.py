@@ -12,7 +12,7 @@ from regraft.models.running.products import linear
 
 MOST_ENERGY = 30.0
 """A few positions, the first above all, have thousands of times a typical row's energy. They count as this many."""
-_PANEL = 512
+_PANEL, _GATHERED_ROWS = 512, 64
 
 
 class Rows(NamedTuple):
@@ -53,10 +53,10 @@ class Hessian:
         return self._lower
 
     def factor(self, damping: float, order: Tensor | None = None) -> "Cholesky | None":
-        """Of the damped Hessian, with its columns in this order. None if the damping is too weak for its rounding."""
-        total = self.total
-        matrix = total.clone() if order is None else total[order[:, None], order]
-        matrix.diagonal().copy_(damped(matrix.diagonal(), damping))
+        """Of the damped Hessian, with these columns in this order. None if the damping is too weak for its rounding."""
+        total, diagonal = self.total, damped(self.total.diagonal(), damping)
+        matrix = total.clone() if order is None else _submatrix(total, order)
+        matrix.diagonal().copy_(diagonal if order is None else diagonal[order])
         if matrix.is_cpu:  # In place, and twice as fast as torch's. LAPACK sees the transpose.
             failed = lapack.spotrf(matrix.numpy().T, lower=False, overwrite_a=True)[1]
         else:
@@ -85,6 +85,14 @@ class Cholesky:
         else:
             rows = torch.cholesky_solve(rows.T, self.lower).T
         return rows if self.order is None else rows[:, self.order.argsort()]
+
+
+def _submatrix(matrix: Tensor, order: Tensor) -> Tensor:
+    """A few rows at a time, which stay in the cache while their columns are gathered."""
+    result = matrix.new_empty(len(order), len(order))
+    for rows, chosen in zip(result.split(_GATHERED_ROWS), order.split(_GATHERED_ROWS), strict=True):
+        torch.gather(matrix[chosen], 1, order.expand(len(chosen), -1), out=rows)
+    return result
 
 
 def damped(diagonal: Tensor, damping: float) -> Tensor:

@@ -36,21 +36,23 @@ class LayerByLayer(Step):
     @abstractmethod
     def cost_of_layer(self, forecast: Forecast, width: int, outputs: int, tokens: int) -> Cost: ...
 
+    def streams(self, forecast: Forecast) -> int:
+        """How many models each token goes through."""
+        return 1 + self.runs_teachers
+
     def cost(self, forecast: Forecast) -> Cost:
-        model, tokens, sides = forecast.model, forecast.fitting_tokens, 1 + self.runs_teachers
+        model, tokens, sides = forecast.model, forecast.fitting_tokens, self.streams(forecast)
         footprint, seconds, memory, scratch = Footprint(model), 0.0, 0, 0
-        for (_, width, experts), outputs in _inputs(
-            model, self.modules(forecast.start, model, forecast.teachers)
-        ).items():
+        modules = self.modules(forecast.starts[0], model, forecast.teachers)
+        for (_, width, experts), outputs in _inputs(model, modules).items():
             routed = min((model.text_field("num_experts_per_tok") or 2) / experts, 1)
             one = self.cost_of_layer(forecast, width, outputs, int(routed * tokens))
             seconds, scratch = seconds + experts * one.seconds, scratch + experts * one.scratch
             memory = max(memory, one.memory + 4 * CHUNK_ROWS * (4 * width + outputs))
         states = sides * footprint.states(tokens, inside_blocks=True)
         resident = min(states, RESIDENT_BYTES) if can_park(model.device) else states
-        blocks = model.weights.block_bytes + self.runs_teachers * sum(
-            one.weights.block_bytes for one in forecast.models
-        )
+        blocks = max(sides - 1, 1) * model.weights.block_bytes
+        blocks += sum(one.weights.block_bytes for one in forecast.models if sides > 1)
         return Cost(
             seconds + sides * forecast.passes(tokens, fast=True),
             resident + max(blocks + max(memory, footprint.activations()), footprint.one_pass),

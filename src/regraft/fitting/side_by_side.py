@@ -1,6 +1,6 @@
 """Taking the text through a student and its teachers side by side, from layer to layer."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -35,7 +35,10 @@ class _Share(NamedTuple):
 
 
 class SideBySide:
-    """`modules` are linear layers, routers and stacks of experts. Without `runs_teachers`, only their text is used."""
+    """`modules` are linear layers, routers and stacks of experts. Without `runs_teachers`, only their text is used.
+
+    `others` are further students, which go where the first leads. That may be a teacher's own model.
+    """
 
     def __init__(
         self,
@@ -45,10 +48,13 @@ class SideBySide:
         scratch: Path,
         *,
         runs_teachers: bool,
+        others: Sequence[RunningModel] = (),
+        watch: Callable[[Stop, list[str]], None] = lambda *_: None,
     ) -> None:
+        """`watch` is shown each of the first student's stops, with the modules that read that input."""
         self.model, self.teachers, self._modules, self._scratch = model, teachers, modules, scratch
         self.shares = {batch: share for pair in enumerate(teachers) for batch, share in _shares(*pair)}
-        self._wiring = Wiring.of(model, teachers[0].split.training[0], modules)
+        self._wiring, self._watch = Wiring.of(model, teachers[0].split.training[0], modules), watch
         self._firsts = [name for name in modules if self._first_reader(name) == name]
         # The tokens that reach a separate expert cannot be matched with those that reach the teacher's.
         self._taught = [
@@ -58,29 +64,44 @@ class SideBySide:
             and all(counterpart(model, one, name) in one.model.architecture.modules for one in teachers)
         ]
         self._writers = {name: writer for name, writer in self._wiring.writers.items() if name in self._taught}
-        states = (1 + runs_teachers) * Footprint(model).states(tokens_in(self.shares), inside_blocks=True)
-        self._resident_share = RESIDENT_BYTES / states
-        models = dict.fromkeys(teacher.model for teacher in teachers if self._taught)
+        self._streams = {writer.stream for writer in self._writers.values()}
+        models = dict.fromkeys(teacher.model for teacher in teachers if self._taught and teacher.model is not model)
+        states = Footprint(model).states(tokens_in(self.shares), inside_blocks=True)
+        self._resident_share = RESIDENT_BYTES / (states * (1 + bool(models) + len(others)))
         self._followers = {model: self._follower(model) for model in models}
+        self._others = {
+            other: _Follower(self._walk(other, list(self.shares), {*self._taught, *self._streams})) for other in others
+        }
 
     def __iter__(self) -> Iterator[list[Layer]]:
         """Each layer, or the same matrix of every expert of a stack. Replace its weights before asking for the next."""
-        streams, waiting = {writer.stream for writer in self._writers.values()}, set(self._firsts)
-        stream: _Calls = {}
+        return (layers[self.model] for layers in self.together())
+
+    def together(self) -> Iterator[dict[RunningModel, list[Layer]]]:
+        """The same for each student. The others are left out where their tokens cannot be matched."""
+        waiting, stream = set(self._firsts), dict[Batch, Call]()
         with progress.steps("Solving the layers", len(waiting)) as advance:
-            walk = self._walk(self.model, list(self.shares), {*waiting, *streams})
+            walk = self._walk(self.model, list(self.shares), {*waiting, *self._streams})
             self._followers.setdefault(self.model, _Follower(walk))  # It may be a teacher's own.
             for stop in walk:
-                if stop.name in streams:
+                if stop.name in self._streams:
                     stream = {call.batch: call for call in stop.calls}
                 if stop.name in waiting:  # A model such as ALBERT calls one layer many times.
                     waiting.remove(stop.name)
-                    writer = self._writers.get(stop.name)
-                    taught = [self._follow(teacher, stop.name) for teacher in self.teachers]
-                    readers = [name for name in self._modules if self._first_reader(name) == stop.name]
-                    yield from _Meeting(self, stop, writer, stream, taught).layers(readers)
-                    del taught
+                    yield from self._meet(stop, stream)
                     advance(1)
+
+    def _meet(self, stop: Stop, stream: _Calls) -> Iterator[dict[RunningModel, list[Layer]]]:
+        name, writer, own = stop.name, self._writers.get(stop.name), ({one.batch: one for one in stop.calls}, stream)
+        readers = [reader for reader in self._modules if self._first_reader(reader) == name]
+        self._watch(stop, readers)
+        taught = [own if one.model is self.model else self._follow(one, name) for one in self.teachers]
+        meetings = [_Meeting(self, self.model, name, writer, *own, [({}, {}) if one is own else one for one in taught])]
+        for other, follower in self._others.items() if name in self._taught else ():
+            theirs = follower.calls_at(name, writer.stream if writer else "")
+            meetings.append(_Meeting(self, other, name, writer, *theirs, taught))
+        for layers in zip(*(meeting.layers(readers) for meeting in meetings), strict=True):
+            yield {one[0].model: one for one in layers}
 
     def give_targets(self) -> None:
         """Once the teachers have come this far, what they predict costs little more."""
@@ -125,7 +146,7 @@ def counterpart(student: RunningModel, teacher: Teacher, name: str, *, is_last: 
 
 @dataclass(eq=False)
 class _Follower:
-    """A teacher's walk, which is taken on to where the student is."""
+    """A walk that is taken on to where the first student is."""
 
     walk: Walk
     _calls: dict[str, _Calls] = field(default_factory=dict)
@@ -142,17 +163,19 @@ class _Follower:
 
 @dataclass(eq=False)
 class _Meeting:
-    """The student and its teachers, paused before the same layer."""
+    """A student and its teachers, paused before the same layer."""
 
     walk: SideBySide
-    stop: Stop
+    model: RunningModel
+    name: str
     writer: Writer | None
+    calls: _Calls
     stream: _Calls
     taught: list[tuple[_Calls, _Calls]]
     """For each teacher, its calls of the layer and those that show its residual stream."""
 
     def layers(self, readers: Sequence[str]) -> Iterator[list[Layer]]:
-        model, name = self.walk.model, self.stop.name
+        model, name = self.model, self.name
         if name not in model.weights.stacks:
             is_bridge = any(self._theirs(one, name) != counterpart(model, one, name) for one in self.walk.teachers)
             names = [f"{reader}.weight" for reader in readers]
@@ -163,7 +186,7 @@ class _Meeting:
             yield [Layer(model, [matrix], one, partial(source, one), partial(self._linear, one)) for one in experts]
 
     def _calls(self, validation: bool) -> Iterator[tuple[Call, _Share]]:
-        shares = ((call, self.walk.shares[call.batch]) for call in self.stop.calls if call.arguments)
+        shares = ((call, self.walk.shares[call.batch]) for call in self.calls.values() if call.arguments)
         return ((call, share) for call, share in shares if share.is_validation == validation)
 
     def _tokens(self, validation: bool) -> Iterator[Tokens]:
@@ -185,14 +208,14 @@ class _Meeting:
         for tokens in (tokens for tokens in self._states(expert, validation) if len(tokens.inputs)):
             teacher, taught = self.walk.teachers[tokens.teacher], tokens.taught
             if taught is not None:
-                stack = teacher.model.weights.stacks[self._theirs(teacher, self.stop.name)]
+                stack = teacher.model.weights.stacks[self._theirs(teacher, self.name)]
                 taught = stack.neurons(self._their_expert(teacher, expert), taught)
-            inputs = self.walk.model.weights.stacks[self.stop.name].neurons(expert, tokens.inputs)
+            inputs = self.model.weights.stacks[self.name].neurons(expert, tokens.inputs)
             yield tokens._replace(inputs=inputs, taught=taught)
 
     @cached_property
     def _routing(self) -> dict[Batch, tuple[Tensor, Tensor]]:
-        counted = ((call, self.walk.shares[call.batch].rows) for call in self.stop.calls)
+        counted = ((call, self.walk.shares[call.batch].rows) for call in self.calls.values())
         return {call.batch: (call.inputs(1, rows), call.inputs(2, rows).float()) for call, rows in counted}
 
     def _gathered(self, call: Call, teacher: int, rows: Tensor | None, weights: Tensor) -> Tokens:
@@ -211,10 +234,10 @@ class _Meeting:
         return Linear.of(teacher.model, self._theirs(teacher, name), theirs)
 
     def _theirs(self, teacher: Teacher, name: str) -> str:
-        return counterpart(self.walk.model, teacher, name, is_last=bool(self.writer and self.writer.is_last))
+        return counterpart(self.model, teacher, name, is_last=bool(self.writer and self.writer.is_last))
 
     def _their_expert(self, teacher: Teacher, expert: int) -> int:
-        numbers = teacher.alignment.experts.get(self.stop.name)
+        numbers = teacher.alignment.experts.get(self.name)
         return numbers[expert] if numbers else expert
 
 

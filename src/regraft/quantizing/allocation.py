@@ -18,6 +18,7 @@ from regraft.fitting.forms import Form
 from regraft.formats.gguf.file import TensorType
 from regraft.models.running.examples import BATCH_TOKENS
 from regraft.models.running.memory import Footprint
+from regraft.models.view import ModelView
 from regraft.quantizing.form import Quantized
 from regraft.quantizing.rungs import Rung
 from regraft.quantizing.sensitivity import SWEPT_TOKENS, Costs, costs_of
@@ -33,6 +34,8 @@ _PLAIN_MIXES = (
 @dataclass(frozen=True)
 class Allocation(Step):
     export: GgufExport
+    view: ModelView
+    """That of the form which it is for."""
     choices: Mapping[str, Sequence[str]]
     """The types that each tensor may have, the narrowest first."""
     spare: int
@@ -43,7 +46,7 @@ class Allocation(Step):
     name, title = "types", "choosing the types"
 
     @classmethod
-    def of(cls, rung: Rung, known: Costs) -> "Allocation":
+    def of(cls, rung: Rung, view: ModelView, known: Costs) -> "Allocation":
         """A mix that is named beside the budget sets the fewest bits that a tensor may have."""
         export, types, budget = rung.export, rung.types, rung.budget
         assert isinstance(export, GgufExport) and budget
@@ -60,7 +63,7 @@ class Allocation(Step):
             raise RegraftError(
                 f"--budget is {wording.size(budget)}, and this model needs --budget {enough} at the least."
             )
-        return cls(export, choices, budget - size, known)
+        return cls(export, view, choices, budget - size, known)
 
     @property
     def plain_mix(self) -> Types:
@@ -72,6 +75,9 @@ class Allocation(Step):
             if sum(map(self._extra_bytes, types, types.values())) <= self.spare:
                 return types
         return {name: kinds[0] for name, kinds in self.choices.items()}
+
+    def applies_to(self, form: Form) -> bool:
+        return form.view is self.view
 
     def cost(self, forecast: Forecast) -> Cost:
         footprint, tokens = Footprint(forecast.model), min(forecast.fitting_tokens, SWEPT_TOKENS)

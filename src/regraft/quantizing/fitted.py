@@ -1,22 +1,25 @@
 """`quantize --text` and `--budget`: what to start from, which text to use, and which steps to take."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
-from regraft.data.text import Text
 from regraft.exporting.gguf.export import GgufExport
-from regraft.fitting.fit import Fitted, Step, cost_of, fit
-from regraft.fitting.results import FitCost, FitReport
+from regraft.fitting.fit import Fitted, Step, fit_together
 from regraft.fitting.teachers import Teacher, running
+from regraft.models.running.model import RunningModel
 from regraft.options import DEFAULT_TOKENS
 from regraft.quantizing.allocation import Allocation
 from regraft.quantizing.form import Quantized
-from regraft.quantizing.imatrix import InputSquares, input_squares
+from regraft.quantizing.imatrix import InputSquares
 from regraft.quantizing.request import QuantizeRequest
 from regraft.quantizing.rounding import Gptq
 from regraft.quantizing.rungs import Rung
 from regraft.quantizing.sensitivity import Costs
 from regraft.workspace import Workspace
+
+_TOKENS_PER_INPUT, _MOST_TOKENS = 4, 1 << 17
+_ADDED_EVERY, _LEAST_ADDED = 4, 1500
 
 
 class FittedLadder(NamedTuple):
@@ -27,40 +30,40 @@ class FittedLadder(NamedTuple):
 
 
 def fit_ladder(work: Workspace, rungs: Sequence[Rung], request: QuantizeRequest) -> FittedLadder:
-    """The text is written, and the teacher's predictions are made, once for all the rungs."""
-    model = running(work, rungs[0].export.checkpoint, context=request.context)
-    texts: list[Text | None] = list(request.texts)
-    if not texts or (request.adds_self and model.can_generate and None not in texts):
-        texts.append(None)
-    teachers = [Teacher(work, model, text, request.max_tokens or DEFAULT_TOKENS, is_broad=True) for text in texts]
-    type_costs = Costs()
-    starts = [_start_and_steps(work, rung, type_costs) for rung in rungs]
-    if work.dry_run:
-        costs = [cost_of(work, start, teachers, steps) for start, steps in starts]
-        report = FitReport(cost=_together(costs, shared=cost_of(work, starts[0][0], teachers, [])))
-        return FittedLadder([Fitted(start, report) for start, _ in starts], None)
-    fitted = []
-    for rung, (start, steps) in zip(rungs, starts, strict=True):
-        with work.journalled_as(rung.label):
-            fitted.append(fit(work, start, teachers, steps))
-    is_gguf = isinstance(rungs[0].export, GgufExport)
-    return FittedLadder(fitted, work.remembered("imatrix", lambda: input_squares(teachers)) if is_gguf else None)
+    """The text, the teacher's predictions and the Hessians are made once for all the rungs."""
+    starts, allocations, costs, gptq = list[Quantized](), list[Step](), Costs(), Gptq()
+    for rung in rungs:
+        start = Quantized.of(work, rung.export, rung.types, rung.made)
+        if rung.budget:
+            allocations.append(allocation := Allocation.of(rung, start.view, costs))
+            start = start.with_types({**rung.types, **allocation.plain_mix})
+        starts.append(start)
+    teachers = _teachers(work, running(work, rungs[0].export.checkpoint, context=request.context), request)
+    fitted = fit_together(work, starts, teachers, [*allocations, gptq])
+    has_imatrix = gptq.squares.sums and isinstance(rungs[0].export, GgufExport)
+    return FittedLadder(fitted, gptq.squares if has_imatrix else None)
 
 
-def _start_and_steps(work: Workspace, rung: Rung, costs: Costs) -> tuple[Quantized, list[Step]]:
-    start = Quantized.of(work, rung.export, rung.types, rung.made)
-    if not rung.budget:
-        return start, [Gptq()]
-    allocation = Allocation.of(rung, costs)
-    return start.with_types({**rung.types, **allocation.plain_mix}), [allocation, Gptq()]
+def _teachers(work: Workspace, model: RunningModel, request: QuantizeRequest) -> list[Teacher]:
+    """The model's own text is added so that a narrow file does not damage all else. Then every token counts alike."""
+    enough = request.max_tokens or _tokens_for(model)
+    given = request.max_tokens or max(enough // 2, DEFAULT_TOKENS)
+    teachers = [Teacher(work, model, text, given if text else enough, is_broad=True) for text in request.texts]
+    if not teachers:
+        return [Teacher(work, model, None, enough, is_broad=True)]
+    if request.adds_self and model.can_generate and None not in request.texts:
+        total = sum(teacher.amount.tokens for teacher in teachers)
+        own = max(total // _ADDED_EVERY, min(enough, DEFAULT_TOKENS) - total, min(enough, _LEAST_ADDED))
+        teachers.append(Teacher(work, model, None, own, own * len(teachers) / max(total, 1), is_broad=True))
+    return teachers
 
 
-def _together(costs: Sequence[FitCost], shared: FitCost) -> FitCost:
-    """Each of the costs counts the teacher's work, which is done once."""
-    repeats = len(costs) - 1
-    return FitCost(
-        steps=max((cost.steps for cost in costs), key=len),
-        seconds=costs[0].seconds + sum(max(cost.seconds - shared.seconds, 0) for cost in costs[1:]),
-        memory=max(cost.memory for cost in costs),
-        scratch=sum(cost.scratch for cost in costs) - repeats * shared.scratch,
+def _tokens_for(model: RunningModel) -> int:
+    """Enough for the largest Hessian. An expert's sees only the tokens that are sent to it."""
+    shapes, is_transposed = model.architecture.shapes, model.architecture.is_transposed
+    names = [f"{name}.weight" for name in model.linear_layers]
+    names += [name for stack in model.weights.stacks.values() for name in stack.matrices]
+    routed = model.text_field("num_experts_per_tok") or 2
+    inputs = (
+        shapes[name][-2 if is_transposed(name) else -1] * max(prod(shapes[name][:-2]) / routed, 1) for name in names
     )

@@ -2,25 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from regraft.engine import progress
 from regraft.engine.writer import Plan
-from regraft.fitting.side_by_side import RESIDENT_BYTES
-from regraft.fitting.teachers import Teacher
-from regraft.fitting.text import first_passages
 from regraft.formats.gguf.file import ARCHITECTURE, Gguf, TensorType
 from regraft.formats.gguf.routes import indexes_of
 from regraft.models import roles
 from regraft.models.running.examples import tokens_in
-from regraft.models.running.memory import Footprint
 from regraft.models.running.model import RunningModel
-from regraft.models.running.walk import Overflow, Stop
+from regraft.models.running.walk import Stop
 from regraft.quantizing.form import Quantized
 from regraft.quantizing.results import IMATRIX
 from regraft.tensors.arrays import Constant, Singles
@@ -37,13 +30,15 @@ class InputSquares:
     sums: dict[str, Singles] = field(default_factory=dict)
     counts: dict[str, Singles] = field(default_factory=dict)
 
-    def add(self, model: RunningModel, stop: Stop) -> None:
+    def add(self, model: RunningModel, stop: Stop, readers: Sequence[str]) -> None:
         """Every token counts once, whatever its size and its expert's gate, unlike in a Hessian."""
-        stack = model.weights.stacks.get(stop.name)
-        for call in (call for call in stop.calls if call.arguments):
+        stack, calls = model.weights.stacks.get(stop.name), [call for call in stop.calls if call.arguments]
+        every = math.ceil(tokens_in([call.batch for call in calls]) / _TOKENS) or 1
+        for call in calls[::every] if model.block_of(stop.name) else ():
             rows = call.inputs()
             if stack is None:
-                self._add(f"{stop.name}.weight", 1, 0, rows.flatten(0, -2))
+                for reader in readers:
+                    self._add(f"{reader}.weight", 1, 0, rows.flatten(0, -2))
                 continue
             chosen, experts = call.inputs(1), model.architecture.shapes[stack.matrices[0]][0]
             for expert in chosen.unique().tolist():
@@ -57,21 +52,6 @@ class InputSquares:
             self.counts[name] = np.zeros((experts, 1), np.float32)
         self.sums[name][expert] += rows.float().square().sum(0).cpu().numpy()
         self.counts[name][expert] += len(rows)
-
-
-def input_squares(teachers: Sequence[Teacher]) -> InputSquares:
-    """From one pass of their model over some of the text that is fitted to."""
-    model, squares, share = teachers[0].model, InputSquares(), _TOKENS // len(teachers)
-    batches = [batch for one in teachers for batch in one.batches(first_passages(one.split.training, share))]
-    tokens = tokens_in(batches)
-    resident = int(tokens * RESIDENT_BYTES / Footprint(model).states(tokens, inside_blocks=True))
-    modules = [*filter(model.block_of, model.linear_layers), *model.weights.stacks]
-    steps = progress.steps("Measuring the importance matrix", len(batches) * len(model.blocks))
-    with closing(model.start().weights), model.fast(), torch.no_grad(), steps as advance:
-        overflow = Overflow(teachers[0].work.scratch, resident)
-        for stop in model.walk(batches, before=modules, advance=advance, overflow=overflow):
-            squares.add(model, stop)
-    return squares
 
 
 def imatrix_plan(form: Quantized, squares: InputSquares) -> Plan:

@@ -1,14 +1,18 @@
 """The step behind `quantize --text`: GPTQ, aimed at the unquantized model's outputs from the quantized model's inputs.
 
-So each layer also repairs what rounding did to those before it.
+So each layer also repairs what rounding did to those before it. The Hessians are the unquantized model's, so that all
+the files of a ladder share them, and none depends on which others are made.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from math import prod
 from pathlib import Path
 from uuid import uuid4
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,28 +20,31 @@ from regraft.encoding.encoder import Encoder
 from regraft.encoding.encoders import ENERGY, ERROR, tallied
 from regraft.engine.job import Job
 from regraft.fitting.cost import Cost, Forecast
+from regraft.fitting.damping import best_damping
 from regraft.fitting.fit import Student
 from regraft.fitting.forms import Form
 from regraft.fitting.gptq import Ldl, backwards, gptq_quantize
-from regraft.fitting.hessians import Rows
+from regraft.fitting.hessians import Cholesky, Rows
 from regraft.fitting.layers import Layer
 from regraft.fitting.regression import cross_products
-from regraft.fitting.sequential import Sequential
+from regraft.fitting.sequential import LayerByLayer
+from regraft.fitting.side_by_side import SideBySide
 from regraft.fitting.teachers import Teacher
 from regraft.formats.gguf.routes import Route, indexes_of
 from regraft.models.running.model import RunningModel
 from regraft.models.running.products import linear
 from regraft.quantizing.form import Quantized
+from regraft.quantizing.imatrix import InputSquares
 from regraft.tensors.arrays import Spliced, read_singles
-from regraft.tensors.derived import Joined, spill
+from regraft.tensors.derived import Joined, cast, spill
 from regraft.tensors.loading import read_back
-from regraft.tensors.names import owner_of
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import Bytes, File, Raw, Ref, Value
 
 _JOB_ELEMENTS = 1 << 21
 _SECONDS_PER_WEIGHT = 6e-8
+_WIDE_BITS = 6
 
 
 @dataclass(frozen=True)
@@ -62,133 +69,207 @@ class _SpilledLdl:
     """Transposed."""
     importance: Ref
 
+    @classmethod
+    def of(cls, ldl: Ldl, scratch: Path) -> "_SpilledLdl":
+        parts = torch.from_numpy(ldl.order), ldl.shares.T, torch.from_numpy(ldl.importance)
+        return cls(*(spill(scratch, part) for part in parts))
+
     def read(self) -> Ldl:
         return Ldl(read_back(self.order).numpy(), read_back(self.shares).T, read_back(self.importance).numpy())
 
 
-class Gptq(Sequential):
+_Aims = dict[str, Ref]
+_Parts = dict[str, Value]
+
+
+class Gptq(LayerByLayer):
     name, title = "gptq", "rounding by GPTQ"
 
-    def modules(self, form: Form, model: RunningModel, teachers: Sequence[Teacher]) -> list[str]:
-        return list(dict.fromkeys(map(owner_of, self._weights(form, model))))
+    def __init__(self) -> None:
+        self.squares = InputSquares()
+        """What an importance matrix needs, gathered on the way."""
 
-    def run(self, student: Student) -> Form:
-        """Until its turn comes, a matrix is as it was before rounding."""
-        view = student.form.view
-        names = (tied for name in self._weights(student.form, student.model) for tied in view.tied_to(name))
-        student.model.replace({name: view.tensors[name] for name in names})
-        return super().run(student)
+    def modules(self, form: Form, model: RunningModel, teachers: Sequence[Teacher]) -> list[str]:
+        return [*model.linear_layers, *model.weights.stacks]
+
+    def streams(self, forecast: Forecast) -> int:
+        return 1 + sum(map(_is_worth_repairing, forecast.starts))
 
     def cost_of_layer(self, forecast: Forecast, width: int, outputs: int, tokens: int) -> Cost:
-        narrower = min(width, outputs)
-        sums = forecast.products(tokens * width * (width + 4 * narrower) + width**2 * outputs, fast=True)
-        solving = forecast.products(width**3 / 3 + 2 * width**2 * narrower, fast=False)
-        rounding = width * outputs * _SECONDS_PER_WEIGHT / forecast.teachers[0].work.runner.workers
+        narrower, files, repaired = min(width, outputs), len(forecast.starts), self.streams(forecast) - 1
+        sums = tokens * width * (width + 4 * narrower * repaired) + files * width**2 * outputs
+        solving = forecast.products(width**3 / 3 + 2 * width**2 * narrower * repaired, fast=False)
+        rounding = files * width * outputs * _SECONDS_PER_WEIGHT / forecast.teachers[0].work.runner.workers
         memory = 4 * width * (2 * width + 2 * min(outputs, max(width, 1 << 13)))
-        return Cost(sums + solving + rounding, memory, width * outputs * 5 // 8)
+        return Cost(forecast.products(sums, fast=True) + solving + rounding, memory, files * width * outputs * 5 // 8)
 
-    def solve(self, student: Student, layers: Sequence[Layer]) -> Mapping[str, Value]:
-        form, work, names = student.form, student.work, layers[0].names
-        assert isinstance(form, Quantized)
-        ldls, aims = zip(*(_aimed(form, layer, work.scratch) for layer in layers), strict=True)
-        weights = dict(form.view.tensors)
-        for name in aims[0]:
-            weights[name] = Joined(weights[name].spec.as_dtype("float32"), tuple(aim[name] for aim in aims))
-        groups = dict.fromkeys(form.view.group_of[name] for name in aims[0])
-        tensors = {**form.export.checkpoint.tensors, **{k: v for one in groups for k, v in one.store(weights).items()}}
+    def run(self, student: Student) -> Form:
+        return self.run_together([student])[0]
 
-        jobs: dict[str, list[Job[tuple[Ref, float, float]]]] = {}
-        for output, name in {output: one for one in names for output in form.outputs_of(one)}.items():
-            route, encoder = form.export.routes[output], form.export.encoder_of(form.types[output])
-            if encoder and form.is_rounded(output) and route.width == layers[0].width:
-                shared = output, route.convert(tensors), form.export.weights[output], encoder, route.columns
-                jobs[output] = [
-                    Job(
-                        _round_rows,
-                        (*shared, ldls[expert], rows, str(layers[0].dtype), work.scratch),
-                        0,
-                        40 * len(rows) * route.width,
-                    )
-                    for expert, rows in _row_runs(form, name, route, len(layers))
-                ]
-        results = iter(work.runner.run(None, [job for listed in jobs.values() for job in listed]))
-        parts: dict[str, Value] = {}
-        for output, listed in jobs.items():
-            pieces, errors, energies = zip(*(next(results) for _ in listed), strict=True)
-            spec = form.stored[output].spec
-            stored = Spliced(spec, tuple((piece, range(piece.spec.numel)) for piece in pieces))
-            parts[output] = Rounded(spec, stored, output, sum(errors), sum(energies))
-        for spilled in (
-            *(ref for ldl in ldls for ref in vars(ldl).values()),
-            *(ref for aim in aims for ref in aim.values()),
-        ):
-            spilled.file.path.unlink()
-        return parts
+    def run_together(self, students: Sequence[Student]) -> list[Form]:
+        parts, self.squares = students[0].remembered("parts", partial(self._round_all, students))
+        return [student.form.with_parts(own) for student, own in zip(students, parts, strict=True)]
 
-    @staticmethod
-    def _weights(form: Form, model: RunningModel) -> list[str]:
-        assert isinstance(form, Quantized)
-        names = [f"{module}.weight" for module in model.linear_layers]
-        names += [name for stack in model.weights.stacks.values() for name in stack.matrices]
-        return [name for name in names if any(map(form.is_rounded, form.outputs_of(name)))]
+    def _round_all(self, students: Sequence[Student]) -> tuple[list[_Parts], InputSquares]:
+        first, parts, squares = students[0], [_Parts() for _ in students], InputSquares()
+        teachers, original = first.fitted_to, first.fitted_to[0].model
+        repairing = [student for student in students if _is_worth_repairing(student.form)]
+        with ExitStack() as undo:
+            for model in (original, *(student.model for student in repairing)):
+                undo.enter_context(model.fast())
+            for student in repairing:  # Until its turn comes, a matrix is as it was before rounding.
+                student.model.replace(_unrounded(_form_of(student), student.model))
+            walk = SideBySide(
+                original,
+                teachers,
+                self.modules(first.form, original, teachers),
+                first.work.scratch,
+                runs_teachers=True,
+                others=[student.model for student in repairing],
+                watch=partial(squares.add, original),
+            )
+            for layers in walk.together():
+                solved = first.remembered(layers[original][0].names[0], partial(self.solve, students, layers))
+                for student, own, new in zip(students, parts, solved, strict=True):
+                    own |= new
+                    if student in repairing:
+                        student.model.replace(_for_running(student.model, student.form.weights_of(new)))
+                del layers
+        return parts, squares
+
+    def solve(self, students: Sequence[Student], layers: Mapping[RunningModel, Sequence[Layer]]) -> list[_Parts]:
+        """Each student's stored tensors for one layer, or for the same matrix of each expert of a stack."""
+        work, forms = students[0].work, list(map(_form_of, students))
+        originals = layers[students[0].fitted_to[0].model]
+        if not any(_rounded_outputs(form, originals[0]) for form in forms):
+            return [{} for _ in forms]
+        ldls, aims = list[_SpilledLdl](), [list[_Aims]() for _ in forms]
+        for expert, original in enumerate(originals):
+            factor = _factored(original, max(form.group_size for form in forms))
+            for student, form, own in zip(students, forms, aims, strict=True):
+                is_aimed = student.model in layers and _rounded_outputs(form, original)
+                own.append(_aims(form, layers[student.model][expert], factor, work.scratch) if is_aimed else {})
+            ldls.append(_SpilledLdl.of(Ldl.of(factor), work.scratch))
+            del factor
+        jobs = [_jobs(form, originals, ldls, own, work.scratch) for form, own in zip(forms, aims, strict=True)]
+        results = iter(work.runner.run(None, [job for own in jobs for listed in own.values() for job in listed]))
+        for spilled in (*map(vars, ldls), *chain(*aims)):
+            for ref in spilled.values():
+                ref.file.path.unlink()
+        return [
+            {output: _joined(form, output, [next(results) for _ in listed]) for output, listed in own.items()}
+            for form, own in zip(forms, jobs, strict=True)
+        ]
 
 
-def _aimed(form: Quantized, layer: Layer, scratch: Path) -> tuple[_SpilledLdl, dict[str, Ref]]:
-    """The layer's factored Hessian, and the weights that would best give the teacher's outputs, as they are stored.
+def _form_of(student: Student) -> Quantized:
+    assert isinstance(student.form, Quantized)
+    return student.form
+
+
+def _is_worth_repairing(form: Form) -> bool:
+    """Repairing doubles the work, and in wide types the errors are little more than those of computing in bf16."""
+    assert isinstance(form, Quantized)
+    routes = form.export.routes
+    bits = (8 * form.stored[name].spec.nbytes / prod(routes[name].shape) for name in routes if form.is_rounded(name))
+    return min(bits, default=_WIDE_BITS) < _WIDE_BITS
+
+
+def _unrounded(form: Quantized, model: RunningModel) -> dict[str, Value]:
+    names = [f"{module}.weight" for module in model.linear_layers]
+    names += [name for stack in model.weights.stacks.values() for name in stack.matrices]
+    rounded = (name for name in names if any(map(form.is_rounded, form.outputs_of(name))))
+    return {tied: form.view.tensors[tied] for name in rounded for tied in form.view.tied_to(name)}
+
+
+def _for_running(model: RunningModel, weights: Mapping[str, Value]) -> dict[str, Value]:
+    """Rounded once to the type of the products, and not again for every batch."""
+    dtype = str(model.fast_dtype).removeprefix("torch.")
+    return {name: cast(value, dtype, name) for name, value in weights.items()}
+
+
+def _rounded_outputs(form: Quantized, layer: Layer) -> dict[str, str]:
+    """The output's tensors that read the layer's input, each with a parameter that it holds."""
+    routes, holders = form.export.routes, {output: name for name in layer.names for output in form.outputs_of(name)}
+    return {one: name for one, name in holders.items() if form.is_rounded(one) and routes[one].width == layer.width}
+
+
+def _factored(layer: Layer, group_size: int) -> Cholesky:
+    hessian = layer.empty_hessian()
+    for rows in layer.rows():
+        hessian.add(rows.inputs)
+    order = backwards(hessian, group_size)
+    damping = best_damping(hessian, order, (rows.inputs for rows in layer.rows(validation=True)))
+    return hessian.sure_factor(damping, order)
+
+
+def _aims(form: Quantized, layer: Layer, factor: Cholesky, scratch: Path) -> _Aims:
+    """The weights that would best give the teacher's outputs, as they are stored. A tied one has to stay.
 
     For a tall weight it is cheaper to regress the teacher's inputs on the student's, and to multiply afterwards.
     """
-    movable = [name for name in layer.names if len(form.view.tied_to(name)) == 1]
     first = layer.own(layer.names[0]).weight
     is_by_output = len(layer.names) == 1 and len(first) <= layer.width
 
     def missed(rows: Rows) -> Tensor:
         errors = torch.zeros_like(rows.inputs) if rows.errors is None else rows.errors
-        return (
-            linear(errors, first, layer.dtype) + (0 if rows.drift is None else rows.drift) if is_by_output else errors
-        )
+        if not is_by_output:
+            return errors
+        return linear(errors, first, layer.dtype) + (0 if rows.drift is None else rows.drift)
 
-    hessian = layer.empty_hessian()
-    cross = cross_products(layer, layer.rows(), missed if movable else lambda rows: rows.scales, hessian)
-    factor = hessian.sure_factor(damping_for(layer.width, hessian.rows), backwards(hessian, form.group_size))
-    del hessian
-    shift = None if cross is None or not movable else factor.solve(cross)
-    del cross
-    if shift is not None:
-        shift *= _best_share(shift, ((rows.inputs, missed(rows)) for rows in layer.rows(validation=True)), layer.dtype)
-    ldl = Ldl.of(factor)
-    del factor
     aims = {}
+    movable = [name for name in layer.names if len(form.view.tied_to(name)) == 1]
+    shift = _shift(layer, missed, factor) if movable else None
     for name in movable:
-        weight = layer.own(name).weight
-        aim = (
-            weight.float()
-            if shift is None
-            else (shift if is_by_output else linear(weight, shift.T, layer.dtype)).add_(weight)
-        )
+        aim = (weight := layer.own(name).weight).float()
+        if shift is not None:
+            aim = (shift if is_by_output else linear(weight, shift.T, layer.dtype)).add_(aim)
         aims[name] = spill(scratch, aim.T if form.view.architecture.is_transposed(name) else aim)
-    parts = torch.from_numpy(ldl.order), ldl.shares.T, torch.from_numpy(ldl.importance)
-    return _SpilledLdl(*(spill(scratch, part) for part in parts)), aims
+    return aims
 
 
-def damping_for(width: int, rows: int) -> float:
-    return 0.5 + width / max(rows, 1)
+def _shift(layer: Layer, missed: Callable[[Rows], Tensor], factor: Cholesky) -> Tensor | None:
+    """The regression of what is missed on the inputs, at the strength that does best on the validation text."""
+    if (cross := cross_products(layer, layer.rows(), missed)) is None:
+        return None
+    shift, along, size = factor.solve(cross), 0.0, 0.0
+    del cross
+    for rows in layer.rows(validation=True):
+        given = linear(rows.inputs, shift, layer.dtype)
+        along, size = along + float((given * missed(rows)).sum()), size + float(given.square().sum())
+    return shift.mul_(min(max(along / size, 0), 1) if size else 0)
 
 
-def _best_share(shift: Tensor, validation: Iterator[tuple[Tensor, Tensor]], dtype: torch.dtype) -> float:
-    """How much of the shift gives the least error on the validation text."""
-    along = size = 0.0
-    for inputs, missed in validation:
-        given = linear(inputs, shift, dtype)
-        along, size = along + float((given * missed).sum()), size + float(given.square().sum())
-    return min(max(along / size, 0), 1) if size else 0
+def _jobs(
+    form: Quantized, layers: Sequence[Layer], ldls: Sequence[_SpilledLdl], aims: Sequence[_Aims], scratch: Path
+) -> dict[str, list[Job[tuple[Ref, float, float]]]]:
+    weights, export = dict(form.view.tensors), form.export
+    for name in aims[0]:
+        weights[name] = Joined(weights[name].spec.as_dtype("float32"), tuple(aim[name] for aim in aims))
+    groups = dict.fromkeys(form.view.group_of[name] for name in aims[0])
+    tensors = {**export.checkpoint.tensors, **{k: v for one in groups for k, v in one.store(weights).items()}}
+    jobs = {}
+    for output, name in _rounded_outputs(form, layers[0]).items():
+        route, encoder = export.routes[output], export.encoder_of(form.types[output])
+        shared = output, route.convert(tensors), export.weights[output], encoder, route.columns, str(layers[0].dtype)
+        jobs[output] = [
+            Job(_round_rows, (*shared, ldls[expert], rows, scratch), 0, 40 * len(rows) * route.width)
+            for expert, rows in _row_runs(form, name, route, len(layers))
+        ]
+    return jobs
+
+
+def _joined(form: Quantized, output: str, results: Sequence[tuple[Ref, float, float]]) -> Rounded:
+    (pieces, errors, energies), spec = zip(*results, strict=True), form.stored[output].spec
+    stored = Spliced(spec, tuple((piece, range(piece.spec.numel)) for piece in pieces))
+    return Rounded(spec, stored, output, sum(errors), sum(energies))
 
 
 def _row_runs(form: Quantized, name: str, route: Route, experts: int) -> Iterator[tuple[int, range]]:
     """A tensor's rows in runs that suit a job, each with the expert that it belongs to."""
     *stack, height, width = route.shape
     keys, step = list(form.view.group_of[name].stored) if experts > 1 else [], max(_JOB_ELEMENTS // width, 512)
-    for matrix in range(int(np.prod(stack))):
+    for matrix in range(prod(stack)):
         expert = (
             0 if experts == 1 else matrix if stack else keys.index(next(iter(route.sources))) * experts // len(keys)
         )
@@ -203,9 +284,9 @@ def _round_rows(
     original: Value,
     encoder: Encoder,
     columns: bytes | None,
+    dtype: str,
     spilled: _SpilledLdl,
     rows: range,
-    dtype: str,
     scratch: Path,
 ) -> tuple[Ref, float, float]:
     """Their bytes, and the squares of their error and of the weights themselves."""

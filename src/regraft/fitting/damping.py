@@ -1,0 +1,38 @@
+"""Choosing a Hessian's damping for GPTQ on validation text.
+
+Feedback leaves of each column's rounding error only the part that the later columns cannot predict. So the error on
+new text is that of those regressions, which a Cholesky factor holds.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from regraft.fitting.hessians import Hessian
+
+_DAMPINGS = (0.03, 0.3, 1.0, 3.0, 10.0)
+_TOLERANCE = 0.03
+"""Validation text is more like the fitted text than other text is, so the strongest damping that comes so close wins."""
+_ROWS = 256
+
+
+def best_damping(hessian: Hessian, order: Tensor, validation: Iterable[Tensor]) -> float:
+    """For the factor in this order. It is judged at the middle columns, for an eighth of the work of a whole factor."""
+    columns = order[: max(len(order) // 2, 1)]
+    sampled = [rows[:: max(len(rows) // _ROWS, 1), columns] for rows in validation]
+    if not (sampled and hessian.rows):
+        return _DAMPINGS[-1]
+    rows, errors = torch.cat(sampled).T, list[float]()
+    for damping in _DAMPINGS:
+        if (factor := hessian.factor(damping, columns)) is None:
+            errors.append(np.inf)
+            continue
+        unpredicted = torch.linalg.solve_triangular(factor.lower, rows, upper=False) * factor.lower.diagonal()[:, None]
+        errors.append(float(unpredicted[3 * len(columns) // 4 :].square().sum()))
+        if errors[-1] > (1 + _TOLERANCE) * min(errors):
+            break
+    best = int(np.argmin(errors))
+    logarithms = np.log(_DAMPINGS[best : len(errors)])
+    return float(np.exp(np.interp((1 + _TOLERANCE) * errors[best], errors[best:], logarithms)))
