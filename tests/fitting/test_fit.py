@@ -76,7 +76,7 @@ def test_resume_generates_and_solves_nothing_again(command, llamas, out, tmp_pat
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("regraft.workspace.write", tiny.ctrl_c)
         fit(command, llamas, out, "self", max_tokens=900)
-    for name in ("text.written_by", "side_by_side.SideBySide.__iter__", "distill.train", "fit.scores_on"):
+    for name in ("text.written_by", "side_by_side.SideBySide.together", "distill.train", "fit.scores_on"):
         monkeypatch.setattr(f"regraft.fitting.{name}", None)
     fit(command, llamas, out, "self", max_tokens=900, resume=True)
     tiny.assert_same_bits(out, tmp_path / "fresh")

@@ -64,6 +64,8 @@ class Passage:
     """Whether that turn was drawn at random, so that no model can be expected to reproduce it."""
     is_cut: bool = False
     """Whether the last turn goes on in another passage."""
+    kind: str = ""
+    """For text that a model wrote, what it was asked for, such as code."""
 
     @classmethod
     def of(cls, text: str, context: str = "") -> "Passage":

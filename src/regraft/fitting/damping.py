@@ -14,7 +14,7 @@ from regraft.fitting.hessians import Hessian
 
 _DAMPINGS = (0.03, 0.3, 1.0, 3.0, 10.0)
 _TOLERANCE = 0.03
-"""Validation text is more like the fitted text than other text is, so the strongest damping that comes so close wins."""
+"""Other text is less like the fitted text than validation text is, so the strongest damping this close wins."""
 _ROWS = 256
 
 

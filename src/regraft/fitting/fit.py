@@ -286,6 +286,7 @@ def _text_of(teacher: Teacher) -> FitText:
         passages=sum(part[-1].passage + 1 for part in parts if part),
         held_out=teacher.held_out_passages,
         tokens=sum(map(tokens_in, parts)),
+        held_out_kinds={kind: len(passages) for kind, passages in teacher.kinds.items()},
     )
 
 

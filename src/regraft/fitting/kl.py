@@ -42,6 +42,14 @@ class Scores:
         """KL(reference ‖ model) in nats, or for embeddings 1 − cosine."""
         self.has_answer = np.zeros(passages, bool)
         self._distances: list[NDArray[np.float64]] = []
+        self._owners: list[NDArray[np.int64]] = []
+
+    def only(self, passages: Sequence[int]) -> "Scores":
+        part = Scores(self.label, len(passages))
+        for name in ("predictions", "agreed", "misses", "bits", "divergence", "has_answer"):
+            setattr(part, name, getattr(self, name)[passages])
+        part._distances = [np.concatenate(self._distances)[np.isin(np.concatenate(self._owners), passages)]]
+        return part
 
     @property
     def p99(self) -> float:
@@ -83,6 +91,7 @@ class Scores:
             if wanted is not None and theirs is not None:
                 distances = 1 - cosines(wanted, rows) if prediction.is_embedding else _kl(wanted, rows)
                 self._distances.append(_array(distances.clamp(min=0)))
+                self._owners.append(passages[part])
                 np.add.at(self.divergence, passages[part], self._distances[-1])
                 np.add.at(self.agreed, passages[part], _array(theirs == best))
 

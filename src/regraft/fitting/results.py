@@ -19,6 +19,8 @@ class TextScore(Record):
     exact: float | None = None
     """The share of the answers that greedy decoding reproduces, or for a classifier of the teacher's labels."""
     exact_interval: tuple[float, float] | None = None
+    kinds: dict[str, "TextScore"] = {}
+    """For a model's own text, the score on each kind of it."""
 
 
 class FitText(Record):
@@ -32,6 +34,8 @@ class FitText(Record):
     held_out: int
     """So many of the passages are never fitted to."""
     tokens: int
+    held_out_kinds: dict[str, int] = {}
+    """For a model's own text, how many of those passages are of each kind."""
     scores: list[TextScore] = []
     """Where there are several teachers, this one's score on each of the texts."""
     verdict: Verdict | None = None

@@ -50,16 +50,22 @@ def answer_length(tokens: int) -> int:
     return min(max(tokens // _PASSAGES_WANTED, _SHORTEST), _LONGEST)
 
 
-def built_in(name: str) -> list[str]:
-    return files("regraft.fitting").joinpath(f"{name}.txt").read_text(encoding="utf-8").splitlines()
+def built_in(name: str, *, is_chat: bool = False) -> list[Passage]:
+    """A file's lines as prompts. Each of its paragraphs begins with their kind, in brackets."""
+    paragraphs = files("regraft.fitting").joinpath(f"{name}.txt").read_text(encoding="utf-8").split("\n\n")
+    return [
+        Passage((Turn("user", line),), is_chat, kind=heading.strip("[]"))
+        for heading, *lines in map(str.splitlines, paragraphs)
+        for line in lines
+    ]
 
 
 def _requests(model: RunningModel, rng: random.Random, is_chat: bool) -> Iterator[Passage]:
-    prompts = [Passage((Turn("user", line),), is_chat) for line in built_in("requests")]
+    prompts = built_in("requests", is_chat=is_chat)
     for name, (description, parameters, request) in _TOOLS.items() if is_chat else ():
         schema = {"type": "object", "properties": {key: {"type": "string", "description": key} for key in parameters}}
         tool = {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
-        prompt = Passage((Turn("user", request),), True, variables=json.dumps({"tools": [tool]}))
+        prompt = Passage((Turn("user", request),), True, variables=json.dumps({"tools": [tool]}), kind="tool calls")
         prompts += [prompt] * 2 if _takes_tools(model, prompt, name) else []
     return cycle(rng.sample(prompts, len(prompts)))
 
@@ -72,8 +78,8 @@ def _takes_tools(model: RunningModel, prompt: Passage, name: str) -> bool:
 
 
 def _openings(rng: random.Random) -> Iterator[Passage]:
-    lines = built_in("openings")
-    return cycle(Passage((Turn("user", line),)) for line in rng.sample(lines, len(lines)))
+    prompts = built_in("openings")
+    return cycle(rng.sample(prompts, len(prompts)))
 
 
 def _random_words(model: RunningModel, rng: random.Random) -> Iterator[Passage]:
@@ -81,10 +87,11 @@ def _random_words(model: RunningModel, rng: random.Random) -> Iterator[Passage]:
     special = set(model.tokenizer.all_special_ids)
     tokens = [token for token in range(len(model.tokenizer)) if token not in special and model.embeds(token)]
     while True:
-        yield Passage((Turn("user", model.tokenizer.decode([rng.choice(tokens)]).strip("\ufffd \n")),))
+        word = model.tokenizer.decode([rng.choice(tokens)]).strip("\ufffd \n")
+        yield Passage((Turn("user", word),), kind="prose")
 
 
 def _user_turns(model: RunningModel) -> Iterator[Passage]:
     """Given its template up to where the user speaks, a chat model writes a request like those of its training."""
     opening = model.encoder.format.rendered(Passage((Turn("user", _MARK),), True)).partition(_MARK)[0]
-    return cycle([Passage((Turn("user", opening),))])
+    return cycle([Passage((Turn("user", opening),), kind="chat")])

@@ -70,7 +70,8 @@ class SideBySide:
         self._resident_share = RESIDENT_BYTES / (states * (1 + bool(models) + len(others)))
         self._followers = {model: self._follower(model) for model in models}
         self._others = {
-            other: _Follower(self._walk(other, list(self.shares), {*self._taught, *self._streams})) for other in others
+            other: _Follower(self._walk(other, list(self.shares), {*self._taught, *self._streams}), self._streams)
+            for other in others
         }
 
     def __iter__(self) -> Iterator[list[Layer]]:
@@ -122,7 +123,7 @@ class SideBySide:
         places = [self._places(teacher, name) for name in self._taught]
         batches = [batch for batch, share in self.shares.items() if self.teachers[share.teacher].model is model]
         walk = self._walk(model, batches, {name for pair in places for name in pair if name})
-        return _Follower(walk)
+        return _Follower(walk, {stream for _, stream in places})
 
     def _follow(self, teacher: Teacher, name: str) -> tuple[_Calls, _Calls]:
         if name not in self._taught:
@@ -149,12 +150,14 @@ class _Follower:
     """A walk that is taken on to where the first student is."""
 
     walk: Walk
+    streams: Collection[str] = ()
+    """The last of these that it passed is kept, since other layers come between it and the one that writes to it."""
     _calls: dict[str, _Calls] = field(default_factory=dict)
 
     def calls_at(self, layer: str, stream: str) -> tuple[_Calls, _Calls]:
         stops = iter(self.walk)
         while layer not in self._calls:
-            self._calls = {stream: self._calls[stream]} if stream in self._calls else {}
+            self._calls = dict([(name, calls) for name, calls in self._calls.items() if name in self.streams][-1:])
             if (stop := next(stops, None)) is None:
                 break
             self._calls[stop.name] = {call.batch: call for call in stop.calls}

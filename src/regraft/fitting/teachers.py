@@ -171,6 +171,14 @@ class Teacher:
     def held_out_passages(self) -> int:
         return 1 + max(example.passage for saved in self.held_out for example in saved.batch.examples)
 
+    @cached_property
+    def kinds(self) -> dict[str, list[int]]:
+        """The held-out passages of each kind, where its text should cover them all."""
+        kinds: dict[str, list[int]] = {}
+        for passage in sorted({one.passage for one in self.split.held_out}) if self.is_broad and not self.text else ():
+            kinds.setdefault(self.split.kinds[passage], []).append(passage)
+        return dict(sorted(kinds.items())) if len(kinds) > 1 else {}
+
     @property
     def has_short_answers(self) -> bool:
         """A long answer can be put in many ways, so that even a close model seldom reproduces it."""
@@ -178,10 +186,12 @@ class Teacher:
         return sum(lengths) <= _LONGEST_EXACT_ANSWER * len(lengths)
 
     def summary(self, scores: Scores) -> TextScore:
-        kind = self.model.kind
-        return scores.summary(
-            self.work.seed, is_embedding=kind == "embedding", is_by_label=kind in ("classifier", "encoder")
-        )
+        def of(part: Scores) -> TextScore:
+            is_by_label = self.model.kind in ("classifier", "encoder")
+            return part.summary(self.work.seed, is_embedding=self.model.kind == "embedding", is_by_label=is_by_label)
+
+        kinds = {kind: of(scores.only(passages)) for kind, passages in self.kinds.items()}
+        return of(scores).model_copy(update={"kinds": kinds})
 
     def batches(self, examples: Sequence[Example]) -> list[Batch]:
         return batched(examples, pads=self.model.pads)

@@ -39,6 +39,8 @@ class Split:
     """On these a step chooses its settings. It may then fit to them too."""
     held_out: list[Example]
     """Nothing is fitted to these, and no setting is chosen on them."""
+    kinds: Sequence[str] = ()
+    """The kind of each held-out passage."""
 
     @property
     def fitting(self) -> list[Example]:
@@ -75,7 +77,7 @@ def sample_text(
     elif model.can_generate:
         waiting = written_by(model, most, work.seed, work.scratch, is_broad=is_broad)
     else:
-        waiting = [Passage.of(line) for line in built_in("requests") + built_in("openings")]
+        waiting = [Passage.of(prompt.context) for prompt in built_in("requests") + built_in("openings")]
         random.Random(work.seed).shuffle(waiting)
         notes.append(f"{model.label} cannot write, so it was given built-in sentences. Your own text is a better test.")
 
@@ -112,7 +114,9 @@ def split(model: RunningModel, passages: Sequence[Passage], source: str) -> Spli
     validated = _taken(sizes[held : held + max((len(sizes) - held) // _VALIDATION_EVERY, 1)], _MOST_VALIDATION, 2)
     groups = list(alike.values())
     parts = groups[held + validated :], groups[held : held + validated], map(dict.fromkeys, groups[:held])
-    return Split(*(model.examples([passage for group in part for passage in group]) for part in parts))
+    training, validation, held_out = ([passage for group in part for passage in group] for part in parts)
+    kinds = [passage.kind for passage in held_out]
+    return Split(model.examples(training), model.examples(validation), model.examples(held_out), kinds)
 
 
 def held_out_tokens(total: int) -> int:

@@ -67,3 +67,4 @@ def _tokens_for(model: RunningModel) -> int:
     inputs = (
         shapes[name][-2 if is_transposed(name) else -1] * max(prod(shapes[name][:-2]) / routed, 1) for name in names
     )
+    return int(min(max(_TOKENS_PER_INPUT * max(inputs, default=0), DEFAULT_TOKENS), _MOST_TOKENS))

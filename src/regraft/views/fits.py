@@ -97,8 +97,12 @@ def fit_tables(fit: FitReport | None) -> Iterator[RenderableType]:
 
 
 def details_of(fit: FitReport) -> list[list[str]]:
-    """The output's figures on each text."""
-    return list(map(_details, text_names(fit), fit.texts, fit.final.scores))
+    """The output's figures on each text, and on each kind of its own."""
+    rows = []
+    for name, text, score in zip(text_names(fit), fit.texts, fit.final.scores, strict=True):
+        rows.append(_details(name, text.held_out, score))
+        rows += [_details(f"{name}: {kind}", text.held_out_kinds[kind], one) for kind, one in score.kinds.items()]
+    return rows
 
 
 def fit_summary(fit: FitReport) -> str:
@@ -112,11 +116,11 @@ def _about(text: FitText) -> str:
     return f"{text.teacher} on {source}{counts}: {text.held_out} of {text.passages} passages held out"
 
 
-def _details(name: str, text: FitText, score: TextScore) -> list[str]:
+def _details(name: str, passages: int, score: TextScore) -> list[str]:
     interval = " to ".join(map(divergence_in_words, score.interval or ()))
     p99 = "" if score.p99 is None else divergence_in_words(score.p99)
     agreement = "" if score.top1_agreement is None else f"{score.top1_agreement:.1%}"
-    return [name, str(text.held_out or ""), divergence_in_words(score.divergence), interval, p99, agreement]
+    return [name, str(passages or ""), divergence_in_words(score.divergence), interval, p99, agreement]
 
 
 def _table(
