@@ -67,6 +67,14 @@ def print_table(timings: Mapping[str, Timing], reference: str) -> None:
         print(f"| {name} | {timing.median:.1f} s | {spread} | {timing.peak_bytes / 1e6:,.0f} MB | {ratio:.2f}× |")
 
 
+def print_heading(*columns: str) -> None:
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def warm(*folders: Path) -> None:
     """Put the inputs in the page cache, so that every contender finds them there."""
     for path in (path for folder in folders for path in folder.glob("*.safetensors")):
@@ -85,3 +93,6 @@ def evict(*folders: Path) -> None:
 
 def print_machine() -> None:
     print(f"{time.strftime('%Y-%m-%d')}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores")
+    if (listing := Path("/proc/cpuinfo")).exists():
+        flags = set(listing.read_text().split())
+        print("CPU features:", *(flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in flags))

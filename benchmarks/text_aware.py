@@ -45,16 +45,18 @@ def load(name: str) -> torch.nn.Module:
 
 
 @torch.no_grad()
-def answers() -> list[tuple[torch.Tensor, torch.Tensor]]:
+def answers(
+    model: torch.nn.Module | None = None, prompts: list[str] = PROMPTS
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each conversation's ids, and the fine-tune's log-probabilities for the tokens of its answer."""
-    model, tokenizer, scored = load(TUNED), AutoTokenizer.from_pretrained(TUNED, padding_side="left"), []
-    chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
+    model, tokenizer, scored = model or load(TUNED), AutoTokenizer.from_pretrained(TUNED, padding_side="left"), []
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     written = model.generate(**batch, do_sample=False, max_new_tokens=64)[:, batch.input_ids.shape[1] :]
     for prompt, mask, answer in zip(batch.input_ids, batch.attention_mask, written, strict=True):
         answer = answer[: [*answer.tolist(), tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1]
         ids = torch.cat([prompt[mask.bool()], answer[:-1]]).unsqueeze(0)
-        scored.append((ids, model(ids, logits_to_keep=len(answer)).logits[0].log_softmax(-1)))
+        scored.append((ids, model(ids, logits_to_keep=len(answer)).logits[0].float().log_softmax(-1)))
     return scored
 
 
@@ -62,7 +64,7 @@ def answers() -> list[tuple[torch.Tensor, torch.Tensor]]:
 def divergence(model: torch.nn.Module, reference: list[tuple[torch.Tensor, torch.Tensor]]) -> float:
     total = 0.0
     for ids, wanted in reference:
-        given = model(ids, logits_to_keep=len(wanted)).logits[0].log_softmax(-1)
+        given = model(ids, logits_to_keep=len(wanted)).logits[0].float().log_softmax(-1)
         total += float((wanted.exp() * (wanted - given)).sum())
     return total / sum(len(wanted) for _, wanted in reference)
 

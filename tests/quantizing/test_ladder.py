@@ -135,7 +135,7 @@ def test_the_imatrix_has_the_squares_of_each_layers_inputs(name, tmp_path, out, 
     watched = {"gpt2": "mlp.c_proj", "llama3": "mlp.down_proj", "mixtral": "mlp.experts"}[name]
     layer.get_submodule(watched).register_forward_pre_hook(lambda _, given: seen.setdefault("calls", []).append(given))
     with torch.no_grad():
-        for example in splits[0].training:
+        for example in splits[0].fitting:
             original(torch.tensor([example.ids["input_ids"]]))
     inputs = torch.cat([given[0].flatten(0, -2) for given in seen["calls"]])
     sent, output = torch.ones(1, len(inputs)), "blk.1.ffn_down.weight"
