@@ -1,4 +1,4 @@
-"""Fits at the size of a real model: their time beside llama.cpp's, their estimates, and what their memory depends on."""
+"""Fits at the size of a real model: their time beside llama.cpp's, their estimates, and what sets their memory."""
 
 import argparse
 import json

@@ -19,9 +19,9 @@ def correlated(width):
 
 
 def factored(inputs, damping, group_size=32):
-    hessian = Hessian(inputs.shape[1], "cpu", torch.float32)
+    hessian = Hessian(inputs.shape[1], "cpu", torch.float32, backwards(inputs.square().sum(0), group_size))
     hessian.add(inputs)
-    return Ldl.of(hessian.sure_factor(damping, backwards(hessian, group_size)))
+    return Ldl.of(hessian.sure_factor(damping).lower, hessian.order)
 
 
 def error(values, weights, inputs):

@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from regraft.fitting import regression
+from regraft.fitting.cholesky import Cholesky
+from regraft.fitting.damping import best_damping
 from regraft.fitting.eora import best_factors, root_of
 from regraft.fitting.hessians import Hessian, damped
 from regraft.fitting.layers import Layer, Linear, Tokens
+from support import tiny
 
 
 def layer_of(own, teachers, texts):
@@ -76,16 +79,30 @@ def test_nothing_changes_where_the_targets_are_noise():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-3)])
-def test_the_hessian_of_several_panels_is_the_whole_product(dtype, tolerance):
-    inputs, hessian = torch.randn(300, 1100, generator=torch.Generator().manual_seed(0)), Hessian(1100, "cpu", dtype)
-    for part in inputs.split(100):
+def test_a_hessian_and_its_factor_by_panels_equal_the_whole_ones(dtype, tolerance):
+    inputs, order = tiny.noise(3000, 1100) + tiny.noise(3000, 1), torch.randperm(1100)
+    hessian, whole = Hessian(1100, "cpu", dtype, order), (inputs.T @ inputs)[order][:, order].double()
+    for part in inputs.split(1000):
         hessian.add(part)
-        assert torch.equal(hessian.total, hessian.total.T) or dtype == torch.float32
-    assert (hessian.total - inputs.T @ inputs).norm() < tolerance * (inputs.T @ inputs).norm()
-    factor, right = hessian.sure_factor(0.1, torch.randperm(1100)), inputs[:3]
-    whole = hessian.total.double().clone()
-    whole.diagonal().copy_(damped(whole.diagonal(), 0.1))
-    torch.testing.assert_close(factor.solve(right).double() @ whole, right.double(), atol=1e-3, rtol=1e-3)
+    assert (hessian.lower - whole).tril().norm() < tolerance * whole.tril().norm()
+    whole.diagonal().copy_(damped(whole.diagonal(), 1))
+    factor, right, lower = hessian.sure_factor(1, dtype), tiny.noise(5, 1100), torch.linalg.cholesky(whole)
+    assert (factor.lower - lower).norm() < 10 * tolerance * lower.norm()
+    wanted = right.double() @ whole.inverse()
+    assert (factor.solve(right) - wanted).norm() < 20 * tolerance * wanted.norm()
+
+
+def test_a_matrix_that_is_not_positive_has_no_factor():
+    assert Cholesky.of(torch.ones(300, 300), torch.cat([torch.full((299,), 2.0), torch.full((1,), 0.5)])) is None
+
+
+def test_few_rows_get_more_damping_than_many():
+    rows, chosen = tiny.noise(6000, 256) @ (torch.eye(256) + 0.1 * tiny.noise(257, 256)[1:]), []
+    for count in (100, 5000):
+        hessian = Hessian(256, "cpu", torch.float32, torch.arange(256))
+        hessian.add(rows[:count])
+        chosen.append(best_damping(hessian, [rows[5000:]]))
+    assert chosen[0] > 2 * chosen[1]
 
 
 @pytest.mark.parametrize("rank", [3, 20])

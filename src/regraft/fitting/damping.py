@@ -18,19 +18,20 @@ _TOLERANCE = 0.03
 _ROWS = 256
 
 
-def best_damping(hessian: Hessian, order: Tensor, validation: Iterable[Tensor]) -> float:
-    """For the factor in this order. It is judged at the middle columns, for an eighth of the work of a whole factor."""
-    columns = order[: max(len(order) // 2, 1)]
+def best_damping(hessian: Hessian, validation: Iterable[Tensor]) -> float:
+    """It is judged at the middle columns, for an eighth of the work of a whole factor."""
+    assert hessian.order is not None
+    columns = hessian.order[: max(len(hessian.order) // 2, 1)]
     sampled = [rows[:: max(len(rows) // _ROWS, 1), columns] for rows in validation]
-    if not (sampled and hessian.rows):
+    if not (sampled and hessian.lower.diagonal().any()):
         return _DAMPINGS[-1]
-    rows, errors = torch.cat(sampled).T, list[float]()
+    rows, errors = torch.cat(sampled), list[float]()
     for damping in _DAMPINGS:
-        if (factor := hessian.factor(damping, columns)) is None:
+        if (factor := hessian.factor(damping, hessian.dtype, len(columns))) is None:
             errors.append(np.inf)
             continue
-        unpredicted = torch.linalg.solve_triangular(factor.lower, rows, upper=False) * factor.lower.diagonal()[:, None]
-        errors.append(float(unpredicted[3 * len(columns) // 4 :].square().sum()))
+        unpredicted = factor.whiten(rows).float() * factor.lower.diagonal()
+        errors.append(float(unpredicted[:, 3 * len(columns) // 4 :].square().sum()))
         if errors[-1] > (1 + _TOLERANCE) * min(errors):
             break
     best = int(np.argmin(errors))

@@ -20,7 +20,6 @@ from regraft.fitting.teachers import Target, Teacher
 from regraft.models.running.examples import Batch, tokens_in
 from regraft.models.running.memory import Footprint, held
 from regraft.models.running.model import RunningModel
-from regraft.quiet import quietly
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
@@ -91,7 +90,7 @@ def with_gradients(work: Workspace, model: RunningModel, tokens: int) -> Iterato
     If the model or its activations do not fit, each block keeps only its input, and runs again on the way back.
     """
     least, most = (Footprint(model).backward(tokens, recomputes=recomputes) for recomputes in (True, False))
-    with held(model, least, work.scratch) as is_whole, torch.enable_grad(), quietly():
+    with held(model, least, work.scratch) as is_whole, torch.enable_grad():
         model.weights.recomputes = not (is_whole and most <= _MOST_KEPT_ACTIVATIONS and work.runner.has_memory(most))
         try:
             yield

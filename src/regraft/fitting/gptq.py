@@ -15,7 +15,6 @@ from torch import Tensor
 from regraft.encoding.encoder import Coded, Encoder
 from regraft.encoding.lanes import LANES
 from regraft.encoding.tiles import PANEL, ROOM, Panel
-from regraft.fitting.hessians import Cholesky, Hessian
 from regraft.models.running.products import linear
 from regraft.tensors.arrays import Singles
 
@@ -34,12 +33,11 @@ class Ldl:
     """D, in the matrix's own order: what a column's rounding costs once the later ones have made up for it."""
 
     @classmethod
-    def of(cls, factor: Cholesky) -> "Ldl":
-        """From the factor in `backwards` order."""
-        assert factor.order is not None
-        lower, backwards = factor.lower.cpu(), factor.order.cpu()
+    def of(cls, lower: Tensor, backwards: Tensor) -> "Ldl":
+        """From the Cholesky factor in that order."""
+        lower, backwards = lower.cpu(), backwards.cpu()
         pivots = lower.diagonal().clone()
-        importance = torch.empty_like(pivots).index_put_((backwards,), (pivots / pivots.max()).square())
+        importance = torch.empty(len(pivots)).index_put_((backwards,), (pivots.float() / pivots.max()).square())
         return cls(backwards.flip(0).numpy(), lower.flip(0, 1).div_(pivots.flip(0)).T, importance.numpy())
 
     def for_columns(self, columns: NDArray[np.int64]) -> "Ldl":
@@ -55,16 +53,16 @@ class Ldl:
             :, self.order.argsort()
         ]
         order = _backwards(root.square().sum(0), size)
-        return Ldl.of(Cholesky(torch.linalg.cholesky(root[:, order].T @ root[:, order]).float(), order))
+        return Ldl.of(torch.linalg.cholesky(root[:, order].T @ root[:, order]).float(), order)
 
 
-def backwards(hessian: Hessian, group_size: int = USUAL_GROUP) -> Tensor:
+def backwards(energies: Tensor, group_size: int = USUAL_GROUP) -> Tensor:
     """The reverse of the order of rounding, which takes whole groups of columns by the falling size of their inputs.
 
     Taking single columns so would gain about 1%, and would lose the 9% that comes of searching each group's scale
     after the feedback has reached it.
     """
-    return _backwards(hessian.total.diagonal(), math.gcd(len(hessian.total), max(group_size, USUAL_GROUP)))
+    return _backwards(energies, math.gcd(len(energies), max(group_size, USUAL_GROUP)))
 
 
 def gptq_quantize(weights: Singles, encoder: Encoder, ldl: Ldl, dtype: torch.dtype) -> Coded:

@@ -68,8 +68,8 @@ class Layer:
     def own(self, name: str) -> Linear:
         return Linear.of(self.model, name, self.expert)
 
-    def empty_hessian(self) -> Hessian:
-        return Hessian(self.width, self.model.device, self.dtype)
+    def empty_hessian(self, order: Tensor | None = None) -> Hessian:
+        return Hessian(self.width, self.model.device, self.dtype, order)
 
     def rows(self, *, validation: bool = False) -> Iterator[Rows]:
         """In chunks that make efficient products, and that bound the memory however much text there is."""

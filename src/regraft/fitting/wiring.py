@@ -13,7 +13,6 @@ from torch import Tensor
 from regraft.models.running.examples import Batch, Example
 from regraft.models.running.model import RunningModel
 from regraft.models.running.walk import tensors_in
-from regraft.quiet import quietly
 
 _TOKENS, _TOLERANCE = 12, 0.02
 
@@ -52,7 +51,7 @@ class Wiring:
                 wiring.writers.update(_writers(calls, layers, model.weights.stacks))
                 calls.clear()
 
-        with ExitStack() as undo, torch.no_grad(), quietly():
+        with ExitStack() as undo, torch.no_grad():
             for name in {*layers, *norms, *model.blocks}:
                 module = model.module.get_submodule(name)
                 undo.enter_context(module.register_forward_hook(partial(record, name), with_kwargs=True))

@@ -1,7 +1,6 @@
 """A model's tokens: those that must stay, the order in which the others are wanted, and taking the rest out."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,6 +16,7 @@ from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.token_ids import stored_ids, with_token_ids
 from regraft.data.conversations import Passage, Turn
 from regraft.errors import RegraftError
+from regraft.formats.gguf.vocabulary import BYTE_TOKEN
 from regraft.formats.jsonfiles import Json
 from regraft.models.running.model import RunningModel
 from regraft.models.vocabulary import Vocabulary
@@ -30,7 +30,6 @@ Counts = NDArray[np.int64]
 """How often a text uses each id."""
 _LIKENESS_WEIGHT = 3.0
 _LONGEST_GRAM = 3
-_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _CHAT = (Turn("system", "a"), Turn("user", "a"), Turn("assistant", "a"), Turn("user", "a"))
 
 
@@ -117,7 +116,7 @@ class Tokens:
         known, is_by_word = set(tokens), rules.get("type") == "WordLevel"
 
         def is_atom(token: str) -> bool:
-            if is_by_word or token == rules.get("unk_token") or _BYTE.fullmatch(token):
+            if is_by_word or token == rules.get("unk_token") or BYTE_TOKEN.fullmatch(token):
                 return True
             first = len(prefix) + 1 if token.startswith(prefix) else 1
             if len(token) <= first:

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import chain
 from math import prod
 from pathlib import Path
+from typing import NamedTuple
 from uuid import uuid4
 
 import torch
@@ -19,12 +20,13 @@ from torch import Tensor
 from regraft.encoding.encoder import Encoder
 from regraft.encoding.encoders import ENERGY, ERROR, tallied
 from regraft.engine.job import Job
+from regraft.fitting.cholesky import Cholesky
 from regraft.fitting.cost import Cost, Forecast
 from regraft.fitting.damping import best_damping
 from regraft.fitting.fit import Student
 from regraft.fitting.forms import Form
 from regraft.fitting.gptq import Ldl, backwards, gptq_quantize
-from regraft.fitting.hessians import Cholesky, Rows
+from regraft.fitting.hessians import Rows
 from regraft.fitting.layers import Layer
 from regraft.fitting.regression import cross_products
 from regraft.fitting.sequential import LayerByLayer
@@ -78,6 +80,16 @@ class _SpilledLdl:
         return Ldl(read_back(self.order).numpy(), read_back(self.shares).T, read_back(self.importance).numpy())
 
 
+class _Factor(NamedTuple):
+    cholesky: Cholesky
+    order: Tensor
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """rows·H⁻¹, in the layer's own order."""
+        solved = self.cholesky.solve(rows.gather(1, self.order.expand(len(rows), -1)))
+        return solved.gather(1, self.order.argsort().expand(len(rows), -1))
+
+
 _Aims = dict[str, Ref]
 _Parts = dict[str, Value]
 
@@ -98,7 +110,7 @@ class Gptq(LayerByLayer):
     def cost_of_layer(self, forecast: Forecast, width: int, outputs: int, tokens: int) -> Cost:
         narrower, files, repaired = min(width, outputs), len(forecast.starts), self.streams(forecast) - 1
         sums = tokens * width * (width + 4 * narrower * repaired) + files * width**2 * outputs
-        solving = forecast.products(width**3 / 3 + 2 * width**2 * narrower * repaired, fast=False)
+        solving = forecast.products(width**3 / 2 + 3 * width**2 * narrower * repaired, fast=True)
         rounding = files * width * outputs * _SECONDS_PER_WEIGHT / forecast.teachers[0].work.runner.workers
         memory = 4 * width * (2 * width + 2 * min(outputs, max(width, 1 << 13)))
         return Cost(forecast.products(sums, fast=True) + solving + rounding, memory, files * width * outputs * 5 // 8)
@@ -149,7 +161,7 @@ class Gptq(LayerByLayer):
             for student, form, own in zip(students, forms, aims, strict=True):
                 is_aimed = student.model in layers and _rounded_outputs(form, original)
                 own.append(_aims(form, layers[student.model][expert], factor, work.scratch) if is_aimed else {})
-            ldls.append(_SpilledLdl.of(Ldl.of(factor), work.scratch))
+            ldls.append(_SpilledLdl.of(Ldl.of(factor.cholesky.lower, factor.order), work.scratch))
             del factor
         jobs = [_jobs(form, originals, ldls, own, work.scratch) for form, own in zip(forms, aims, strict=True)]
         results = iter(work.runner.run(None, [job for own in jobs for listed in own.values() for job in listed]))
@@ -194,16 +206,19 @@ def _rounded_outputs(form: Quantized, layer: Layer) -> dict[str, str]:
     return {one: name for one, name in holders.items() if form.is_rounded(one) and routes[one].width == layer.width}
 
 
-def _factored(layer: Layer, group_size: int) -> Cholesky:
-    hessian = layer.empty_hessian()
+def _factored(layer: Layer, group_size: int) -> _Factor:
+    """A first pass finds the order, since summing the Hessian in it is cheaper than rearranging it."""
+    energies = torch.zeros(layer.width, device=layer.model.device)
+    for rows in layer.rows():
+        energies += rows.inputs.square_().sum(0)
+    hessian = layer.empty_hessian(order := backwards(energies, group_size))
     for rows in layer.rows():
         hessian.add(rows.inputs)
-    order = backwards(hessian, group_size)
-    damping = best_damping(hessian, order, (rows.inputs for rows in layer.rows(validation=True)))
-    return hessian.sure_factor(damping, order)
+    damping = best_damping(hessian, (rows.inputs for rows in layer.rows(validation=True)))
+    return _Factor(hessian.sure_factor(damping, layer.dtype), order)
 
 
-def _aims(form: Quantized, layer: Layer, factor: Cholesky, scratch: Path) -> _Aims:
+def _aims(form: Quantized, layer: Layer, factor: _Factor, scratch: Path) -> _Aims:
     """The weights that would best give the teacher's outputs, as they are stored. A tied one has to stay.
 
     For a tall weight it is cheaper to regress the teacher's inputs on the student's, and to multiply afterwards.
@@ -228,7 +243,7 @@ def _aims(form: Quantized, layer: Layer, factor: Cholesky, scratch: Path) -> _Ai
     return aims
 
 
-def _shift(layer: Layer, missed: Callable[[Rows], Tensor], factor: Cholesky) -> Tensor | None:
+def _shift(layer: Layer, missed: Callable[[Rows], Tensor], factor: _Factor) -> Tensor | None:
     """The regression of what is missed on the inputs, at the strength that does best on the validation text."""
     if (cross := cross_products(layer, layer.rows(), missed)) is None:
         return None

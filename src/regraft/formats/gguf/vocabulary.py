@@ -38,7 +38,7 @@ _SPACE = "▁"
 # llama.cpp's parser of Gemma 4's replies must see these, and it is not shown control tokens.
 _GEMMA4_MARKERS = {f"<|{name}>" for name in ("channel", "tool_call", "tool_response", '"|')}
 _GEMMA4_MARKERS |= {f"<{name}|>" for name in ("channel", "tool_call", "tool_response")}
-_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 # llama.cpp's converter hides these from the output even where the tokenizer does not call them special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
@@ -159,7 +159,7 @@ def _bpe_fields(
         fields = {"model": "gpt2", "pre": _splitting_of(splitter, bool(model.get("ignore_merges")), label)}
         fields |= {"merges": [" ".join(pair) for pair in pairs], "add_space_prefix": False}
     if model.get("byte_fallback"):
-        types[[index for index, text in enumerate(texts) if _BYTE.fullmatch(text)]] = TokenType.BYTE
+        types[[index for index, text in enumerate(texts) if BYTE_TOKEN.fullmatch(text)]] = TokenType.BYTE
     if splitter.normalizer and "é" in splitter.normalizer.normalize_str("e\u0301"):
         fields["normalizer.nfc"] = True
     return fields

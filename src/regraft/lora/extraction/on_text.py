@@ -90,7 +90,7 @@ def fit_to_text(
 ) -> tuple[Factoring, FitReport]:
     """`ranks` has the units that text could improve, each with its rank; or with a budget, with the most it may get."""
     eora = Eora(left_out, ranks, nbytes)
-    fitted = fit(work, Extracted.of(plain, list(ranks), left_out), teachers, _steps(eora))
+    fitted = fit(work, Extracted.of(plain, list(ranks), left_out), teachers, _steps(eora), is_announced=True)
     factoring, units = fitted.form.factoring, {unit.names[0]: unit for unit in ranks}
     for name, part in fitted.form.parts.items():
         assert isinstance(part, Adapted)

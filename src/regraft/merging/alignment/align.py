@@ -18,7 +18,6 @@ from regraft.merging.alignment.prompting import (
     choose_giver,
     inherit_prompting,
     prompting_lost,
-    vocabulary_of,
     with_recipe_template,
 )
 from regraft.merging.alignment.side_files import compare_settings, inherit_settings, left_out_folders, shown_changes
@@ -102,7 +101,7 @@ def align(work: Workspace, parents: Parents, recipe: Recipe, problems: RecipePro
     models = align_tokens(work, models, lead, merged, parents.base, recipe.tokenizer, giver, tuned)
     output, conflicts = models[lead], replace(problems, refusals=[])
     for original in dict.fromkeys((giver, lead)):  # A fine-tune's tokenizer, or a union, was saved by transformers.
-        files, notes = with_lost_steps(vocabulary_of(work, output).load, given[original].files, output.files, giver)
+        files, notes = with_lost_steps(work.vocabulary(output).load, given[original].files, output.files, giver)
         output = replace(output, files=files)
         work.notes += notes
     if recipe.chat_template:

@@ -27,9 +27,9 @@ def choose_giver(work: Workspace, lineage: Lineage, lead: str, of_lead: Checkpoi
     """The model whose tokenizer, template and generation config the output starts from."""
     if chats := chat_models(lineage):
         return chats[0]
-    ours = vocabulary_of(work, of_lead)
+    ours = work.vocabulary(of_lead)
     for name, model in lineage.tuned.items() if ours.stored else ():
-        theirs = vocabulary_of(work, model)
+        theirs = work.vocabulary(model)
         if theirs.stored not in (None, ours.stored) and theirs.ids.keys() > ours.ids.keys():
             return name
     changed = (name for name, model in lineage.tuned.items() if lineage.ancestor and _is_changed(model, of_lead))
@@ -44,7 +44,7 @@ def inherit_prompting(
     `template` is the recipe's.
     """
     chats = chat_models(lineage)
-    if not vocabulary_of(work, giver).stored:  # Its ids are the lead's, and aligning the tokens has passed it by.
+    if not work.vocabulary(giver).stored:  # Its ids are the lead's, and aligning the tokens has passed it by.
         generation = sidefiles.select(giver.files, (sidefiles.GENERATION_CONFIG,))
         output = replace(output, files={**output.files, **generation})
     if chats and not template:
@@ -73,14 +73,9 @@ def with_recipe_template(work: Workspace, output: Checkpoint, wanted: str, merge
 def prompting_lost(work: Workspace, model: Checkpoint, output: Checkpoint, *, template: bool) -> Iterator[str]:
     if template and model.chat_templates not in ({}, output.chat_templates):
         yield "the chat template"
-    vocabulary = vocabulary_of(work, output)
+    vocabulary = work.vocabulary(output)
     if set(_stops(work, model, vocabulary)) - set(_stops(work, output, vocabulary)):
         yield "the stop tokens"
-
-
-def vocabulary_of(work: Workspace, model: Checkpoint) -> Vocabulary:
-    """A tokenizer is seldom loaded, and only then are the classes imported."""
-    return Vocabulary(model, lambda files: work.classes.tokenizer(files))
 
 
 def _is_changed(model: Checkpoint, lead: Checkpoint) -> bool:
@@ -99,7 +94,7 @@ def _with_stops(work: Workspace, output: Checkpoint, models: list[Checkpoint], e
     is_settled = all(_stated_stops(model) == _stated_stops(output) for model in models) and not output.chat_templates
     if not generates or is_settled:
         return output
-    vocabulary = vocabulary_of(work, output)
+    vocabulary = work.vocabulary(output)
     of_models = [_stops(work, model, vocabulary) for model in models]
     stops = _distinct([*(number for numbers in of_models for number in numbers), vocabulary.id_of(end_of_turn)])
     if not stops:
@@ -121,7 +116,7 @@ def _stated_stops(model: Checkpoint) -> tuple[list[int], str | None]:
 
 def _stops(work: Workspace, model: Checkpoint, output: Vocabulary) -> list[int]:
     """A model's stop tokens by the output's ids. A model without a tokenizer has the output's."""
-    own = vocabulary_of(work, model)
+    own = work.vocabulary(model)
     if output.stored and own.stored not in (None, output.stored):
         return _distinct([output.id_of(own.token_at(number)) for number in own.stops])
     return _distinct([*model.stop_ids, output.id_of(eos_token(model.files, model.label))])

@@ -16,7 +16,6 @@ from regraft.checkpoint.config import text_field, text_section, with_field, with
 from regraft.checkpoint.special_tokens import added_tokens
 from regraft.checkpoint.token_ids import with_token_ids
 from regraft.errors import RegraftError
-from regraft.merging.alignment.prompting import vocabulary_of
 from regraft.merging.merged import mean_of
 from regraft.merging.recipes.recipe import TokenizerRecipe, TokenRule
 from regraft.models.roles import TokenTable, token_tables
@@ -50,7 +49,7 @@ def align_tokens(
     Unless the recipe names another, the tokenizer is that of `giver`. It gains the tokens that `tuned` have added.
     """
     wanted = recipe or TokenizerRecipe()
-    vocabularies = {name: vocabulary_of(work, model) for name, model in models.items()}
+    vocabularies = {name: work.vocabulary(model) for name, model in models.items()}
     stored = {name: vocabularies[name] for name in (giver, lead, *models) if vocabularies[name].stored}
     source = wanted.source or next(iter(stored), lead)
     if source not in stored:

@@ -177,8 +177,7 @@ def assemble(
             parameters[name] = Filled(spec)
         elif name not in dense.ties or not config.get(TIE_FLAG):
             parameters[name] = dense.tensors[name]
-    others = {key: value for key, value in dense.unknown.items() if not dense.architecture.is_stale(key)}
-    files = replace(base.with_config(config), tensors=others)
+    files = replace(base.with_config(config), tensors=dense.extra)
     return Mixture(architecture, files, parameters, dtype, loses_weight and not is_soft)
 
 

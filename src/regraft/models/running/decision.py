@@ -26,7 +26,6 @@ from regraft.errors import RegraftError, refuse_if
 from regraft.formats.jsonfiles import Json
 from regraft.models.configs import NoClass, or_no_class
 from regraft.models.running.examples import Example, batched_by_length
-from regraft.quiet import quietly
 from regraft.tensors.loading import load
 from regraft.tensors.value import Value
 
@@ -84,7 +83,7 @@ class DecisionModel:
         logits: dict[int, list[float]] = {}
         examples = [Example({"input_ids": item["ids"]}, passage=index) for index, item in enumerate(items)]
         device = self.model.encoder.device
-        with progress.steps(title, len(items)) as advance, torch.no_grad(), quietly():
+        with progress.steps(title, len(items)) as advance, torch.no_grad():
             for batch in batched_by_length(examples):
                 indexes = [example.passage for example in batch.examples]
                 inputs = self.laya.collate_items([[items[at] for at in indexes]], self.tokenizer.pad_token_id or 0)

@@ -22,7 +22,6 @@ from regraft.models.running.examples import ENCODER, Batch, Example
 from regraft.models.running.memory import PREFILL_TOKENS
 from regraft.models.running.model import RunningModel
 from regraft.models.running.parking import evict, file_backed
-from regraft.quiet import quietly
 
 _ATTENTION = "regraft_packed"
 
@@ -134,7 +133,7 @@ def decode(
                 if waiting and (not joining or len(running) + joining + len(waiting[0].prompt) <= PREFILL_TOKENS):
                     running[slot] = waiting.popleft()
                     joining += len(running[slot].prompt)
-            with _attending(model, cache), torch.no_grad(), quietly():
+            with _attending(model, cache), torch.no_grad():
                 choose_next(list(running.values()), _step(model, cache, running), stops)
             yield len(running)
             running = {slot: one for slot, one in running.items() if not one.has_ended(stops)}

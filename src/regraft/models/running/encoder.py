@@ -10,7 +10,6 @@ from regraft.data.conversations import Passage
 from regraft.models.running.chat_format import ChatFormat, ScoredText
 from regraft.models.running.examples import BATCH_TOKENS, DECODER, ENCODER, Example, ModelKind
 from regraft.models.running.pooling import Pooling
-from regraft.quiet import quietly
 
 _MASK_EVERY = 7  # About the 15% that masked language models are trained on.
 
@@ -32,21 +31,19 @@ class TextEncoder:
 
     def examples(self, passage: Passage) -> list[Example]:
         """A passage that is longer than the window gives several."""
-        with quietly():
-            if self.kind == "causal":
-                examples = list(self._causal(passage))
-            elif self.kind == "encoder-decoder":
-                examples = list(self._sequence_to_sequence(passage))
-            else:
-                examples = [self._bidirectional(passage)]
+        if self.kind == "causal":
+            examples = list(self._causal(passage))
+        elif self.kind == "encoder-decoder":
+            examples = list(self._sequence_to_sequence(passage))
+        else:
+            examples = [self._bidirectional(passage)]
         return [example for example in examples if all(example.ids.values()) and example.positions != []]
 
     def prompt_ids(self, passage: Passage) -> list[int]:
         """What a model reads before it answers. A long prompt loses its start, to leave room for the answer."""
         if self.kind != "causal":
             return self._truncated(passage.context)
-        with quietly():
-            ids = self.tokenizer(self.format.rendered(passage, to_be_answered=True), add_special_tokens=False).input_ids
+        ids = self.tokenizer(self.format.rendered(passage, to_be_answered=True), add_special_tokens=False).input_ids
         return [*self.start_for(passage), *ids][min(self.window, BATCH_TOKENS) // 4 - self.window :]
 
     def scored_bytes(self, passage: Passage) -> int:

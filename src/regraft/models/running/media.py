@@ -14,7 +14,6 @@ from regraft.errors import RegraftError
 from regraft.models.running.examples import Example
 from regraft.models.running.generation import PLAIN_DECODING, until_stop
 from regraft.models.running.model import RunningModel
-from regraft.quiet import quietly
 
 _REQUESTS = {"images": "Describe this image.", "audio": "Describe this recording."}
 _ARGUMENTS = {"images": ("pixel_values", "flattened_patches"), "audio": ("input_features", "input_values")}
@@ -100,12 +99,11 @@ def _processed(model: RunningModel, processor: Any, folder: MediaFolder, name: s
     rate = {} if is_image else {"sampling_rate": part.sampling_rate}
     content = folder.image(name) if is_image else folder.sound(name, part.sampling_rate)
     try:
-        with quietly():
-            if model.kind == "causal":
-                given = {"text": _request(processor, folder), folder.medium: content}
-                inputs = processor(**given, **rate, return_tensors="pt")
-            else:
-                inputs = part(content, **rate, return_tensors="pt")
+        if model.kind == "causal":
+            given = {"text": _request(processor, folder), folder.medium: content}
+            inputs = processor(**given, **rate, return_tensors="pt")
+        else:
+            inputs = part(content, **rate, return_tensors="pt")
     except Exception as error:  # Each processor refuses in its own way.
         raise RegraftError(f"The processor of {model.label} refuses {name} in {folder.label}: {error}") from error
     return {key: value for key, value in inputs.items() if isinstance(value, Tensor)}

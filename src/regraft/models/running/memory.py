@@ -7,7 +7,6 @@ from pathlib import Path
 
 from regraft import wording
 from regraft.checkpoint.checkpoint import Checkpoint
-from regraft.checkpoint.sidefiles import SideFiles
 from regraft.engine.runner import Runner
 from regraft.models.classes import Classes
 from regraft.models.running.examples import BATCH_TOKENS, DEFAULT_CONTEXT, WAVE_TOKENS
@@ -129,7 +128,6 @@ def open_running(
     generates: bool = False,
     beside: int = 0,
     whole: bool = False,
-    lent: Sequence[SideFiles] = (),
     context: int = DEFAULT_CONTEXT,
     dtype: str = "float32",
 ) -> list[RunningModel]:
@@ -140,9 +138,8 @@ def open_running(
         generates: Whether the first will generate.
         beside: The bytes that the caller needs meanwhile.
         whole: Hold them whole if they fit. A single pass is as fast without.
-        lent: Files with a tokenizer for a model that has none. The models lend to one another too.
     """
-    files = [*(checkpoint.files for checkpoint in checkpoints), *lent]
+    files = [checkpoint.files for checkpoint in checkpoints]  # One without a tokenizer borrows another's.
     models = [RunningModel(runner, classes, one, files, context=context, dtype=dtype) for one in checkpoints]
     kept, need = _needs(models, tokens, generates)
     labels = " and ".join(model.label for model in models) if len(models) < 3 else wording.count(len(models), "model")

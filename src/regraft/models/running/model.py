@@ -39,7 +39,6 @@ from regraft.models.running.streaming import StreamedModule, Watch
 from regraft.models.running.taps import Place, Tap
 from regraft.models.running.walk import Overflow, Prediction, Walk, walk
 from regraft.models.view import ModelView, view_of
-from regraft.quiet import quietly
 from regraft.tensors.loading import load
 from regraft.tensors.value import Value
 
@@ -258,7 +257,7 @@ class RunningModel:
 
     def generate(self, **arguments: Any) -> Tensor:
         """transformers' own `generate`. `generation.answer` is the way to answer passages."""
-        with quietly(), torch.no_grad():
+        with torch.no_grad():
             output = self.module.generate(**arguments)
         self.weights.leave()
         sequences: Tensor = output if isinstance(output, Tensor) else output["sequences"]
@@ -403,5 +402,4 @@ def model_kind(classes: Classes, checkpoint: Checkpoint) -> ModelKind:
 def _generation_config(module: Any, checkpoint: Checkpoint) -> Any:
     if sidefiles.GENERATION_CONFIG not in checkpoint.files:
         return module.generation_config
-    with quietly():
-        return transformers.GenerationConfig.from_dict(dict(checkpoint.json(sidefiles.GENERATION_CONFIG)))
+    return transformers.GenerationConfig.from_dict(dict(checkpoint.json(sidefiles.GENERATION_CONFIG)))

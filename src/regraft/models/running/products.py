@@ -46,6 +46,8 @@ def _product(rows: Tensor, weight: Tensor) -> Tensor:
     if rows.dtype != torch.float32:
         return functional.linear(rows, weight)[:count]
     # It also uses every vector unit, whereas MKL leaves AVX-512 idle on AMD's processors, at half the speed.
+    # For a slice of a wider matrix it has only a kernel that is a hundred times slower.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
     product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
     return product[:count]
 

@@ -25,7 +25,6 @@ from regraft.models.architecture import Architecture
 from regraft.models.modules import Layer
 from regraft.models.running.experts import Stack, is_stack
 from regraft.models.running.products import linear
-from regraft.quiet import quietly
 from regraft.tensors.loading import load, write_out
 from regraft.tensors.names import ancestors, owner_of
 from regraft.tensors.reader import Reader
@@ -306,7 +305,7 @@ def _without_weights(architecture: Architecture, dtype: str, device: str) -> Any
     """The model with its parameters on the meta device. Its buffers are real, since no checkpoint holds them all."""
     skeleton = architecture.model
     on_meta = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
-    with on_meta, no_init_weights(), quietly(), torch.random.fork_rng(devices=[]):
+    with on_meta, no_init_weights(), torch.random.fork_rng(devices=[]):
         model = type(skeleton)._from_config(copy.deepcopy(skeleton.config), dtype=dtype, attn_implementation=None)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):

@@ -21,7 +21,6 @@ from regraft.engine import progress
 from regraft.models.running.examples import Batch
 from regraft.models.running.parking import Parking, can_park
 from regraft.models.running.streaming import StreamedModule
-from regraft.quiet import quietly
 
 _Output = TypeVar("_Output")
 
@@ -155,7 +154,7 @@ def walk(
             one.parking = Parking(overflow.folder)
 
     def resume(chosen: Sequence[_Pass]) -> None:
-        with torch.no_grad(), quietly():
+        with torch.no_grad():
             for one in chosen:
                 enters_block = one.state is not None and one.state.name in blocks and not one.state.is_after
                 one.resume()
