@@ -32,13 +32,25 @@ def _chats(peers: Path) -> Iterator[str]:
     return (row["messages"][0]["content"] for row in rows)
 
 
-PAIRS = {"web": _alpaca, "code": _chats, "news": _alpaca}
-"""Each kind of document, with the source of the prompts beside it."""
+def _preferences(peers: Path) -> Iterator[str]:
+    rows = json.loads((peers / "texts/data/dpo_en_demo.json").read_text())
+    return (turn["value"] for row in rows for turn in row["conversations"][:1] if turn["from"] == "human")
+
+
+def _wikipedia(peers: Path) -> Iterator[str]:
+    """There are only 30 articles, so each gives three passages."""
+    for article in (peers / "texts/data/wiki_demo.txt").read_text().splitlines():
+        sentences = article.split(". ")
+        yield from (". ".join(sentences[part * len(sentences) // 3 :]) for part in range(3))
+
+
+PAIRS = {"wikipedia": (_wikipedia, _preferences), "code": (KINDS["code"], _chats), "web": (KINDS["web"], _alpaca)}
+"""The sources of the documents and of the prompts. Settings may be chosen only on `web`."""
 
 
 def texts_of(pair: str, peers: Path) -> tuple[list[str], list[str]]:
-    openings = [document[:OPENING] for document in KINDS[pair](peers) if len(document) >= OPENING]
-    prompts = [prompt for prompt in PAIRS[pair](peers) if "\n" not in prompt and len(prompt) < 300]
+    openings = [document[:OPENING] for document in PAIRS[pair][0](peers) if len(document) >= OPENING]
+    prompts = [prompt for prompt in PAIRS[pair][1](peers) if "\n" not in prompt and len(prompt) < 300]
     return list(dict.fromkeys(openings))[: FITTED + JUDGED], list(dict.fromkeys(prompts))[: FITTED + JUDGED]
 
 
@@ -83,7 +95,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where to write the merge")
     parser.add_argument("--size", default="135M", help="of SmolLM2")
-    parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=["web", "code"])
+    parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=["wikipedia", "code"])
     parser.add_argument("--memory", help="for regraft")
     parser.add_argument("--judge-in", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--peers", type=Path, default=Path(".peers"), help="where `make texts` put the packages")

@@ -24,7 +24,7 @@ from regraft.engine.job import Job, execute
 from regraft.engine.journal import Journal
 from regraft.engine.runner import Runner
 from regraft.formats.container import Slot
-from support import tiny
+from support import ggufs, tiny
 
 LARGE = {"hidden_size": 256, "intermediate_size": 4500, "num_hidden_layers": 2}
 DARE = {"method": "dare_ties", "parameters": ["density=0.4"]}
@@ -264,6 +264,21 @@ class TestRay:
         tiny.assert_same_bits(out, expected / name)
         assert execution_of(out)["nodes"]
         assert regraft.verify(out).ok
+
+    @pytest.mark.parametrize("command", ["merge", "quantize"])
+    def test_a_fit_generates_and_solves_on_the_nodes(self, command, address, tmp_path, out, monkeypatch):
+        first, second = (ggufs.save(ggufs.build("mixtral", seed=seed), tmp_path / str(seed)) for seed in (0, 1))
+        fitting = partial(regraft.quantize, first, to="Q4_0", text="self", max_tokens=900)
+        if command == "merge":
+            fitting = partial(regraft.merge, [first, second], text=["self"] * 2, max_tokens=900, fit="layers", trials=1)
+        wanted = fitting(output=tmp_path / "here").fit
+        for on_the_driver in ("models.running.generation.decode", "fitting.hessians.Hessian.add"):
+            monkeypatch.setattr(f"regraft.{on_the_driver}", None)
+        given = fitting(output=out, ray=address).fit
+        assert given.texts[0].tokens == wanted.texts[0].tokens
+        assert given.final.divergence == pytest.approx(wanted.final.divergence, rel=0.02)
+        assert given.final.name in ("layers", "gptq")
+        assert len(execution_of(out)["nodes"]) == 2
 
     def test_a_worker_is_killed_in_mid_run(self, address, models, out, tmp_path):
         marker = tmp_path / "killed"

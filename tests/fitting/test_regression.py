@@ -1,7 +1,5 @@
 """The closed-form refit of one layer, against least squares in fp64; and EoRA against a full SVD."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -16,17 +14,14 @@ from support import tiny
 
 def layer_of(own, teachers, texts):
     """`texts` has each teacher's tokens. Every fourth is for validation."""
-    tensors = {"a.weight": own.weight} | ({} if own.bias is None else {"a.bias": own.bias})
-    architecture = SimpleNamespace(shapes={"a.weight": own.weight.shape}, is_transposed=lambda _: False)
-    model = SimpleNamespace(architecture=architecture, weight=tensors.get, view=SimpleNamespace(tensors=tensors))
-    model.device, model.weights = "cpu", SimpleNamespace(product_dtype=torch.float32)
 
     def tokens(validation):
         for text in texts:
             chosen = (torch.arange(len(text.inputs)) % 4 == 0) == validation
             yield Tokens(*(None if part is None else part[chosen] for part in text[:4]), text.teacher)
 
-    return Layer(model, ["a.weight"], None, tokens, lambda number, _: teachers[number])
+    width = own.weight.shape[1]
+    return Layer(["a.weight"], None, width, "cpu", torch.float32, tokens, lambda _: own, lambda at, _: teachers[at])
 
 
 def two_texts(count, width):

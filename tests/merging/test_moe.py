@@ -164,7 +164,7 @@ class TestFitted:
         mixture = tiny.load(out)
         fitted, usual = llamas.distances(mixture), llamas.distances(tiny.load(tmp_path / "prompted"))
         for number, expert in enumerate(result.experts):
-            assert fitted[number] < usual[number] / 3
+            assert fitted[number] < usual[number] / 4
             wanted = stock_kl(tiny.load(llamas.parents[number]), mixture, splits[number].held_out)
             assert result.fit.final.scores[number].divergence == pytest.approx(wanted, rel=2e-3)
             ids = torch.tensor(tiny.tokenizer()(tiny.sentences(32, words=WORDS[number], length=10, seed=99)).input_ids)

@@ -38,18 +38,17 @@ class Distillation(Step):
     name, title = "full", "distilling"
     needs_targets = True
 
-    def __init__(self, most_epochs: int = _MOST_EPOCHS) -> None:
-        self.most_epochs = most_epochs
-
     def cost(self, forecast: Forecast) -> Cost:
         model, footprint = forecast.model, Footprint(forecast.model)
         tokens, longest = self._budget(forecast.fitting_tokens), max(one.amount.longest for one in forecast.teachers)
         sides = sum(
             sum(model.architecture.shapes[f"{name}.weight"]) for name in model.linear_layers if name != model.head
         )
-        memory = model.weights.block_bytes + footprint.backward(max(longest, _PIECE_TOKENS), recomputes=True)
+        least, most = (footprint.backward(max(longest, _PIECE_TOKENS), recomputes=one) for one in (True, False))
+        memory = model.weights.block_bytes + least + 4 * _COPIES * RANK * sides
+        prefers = footprint.further_weights + max(min(most, _MOST_KEPT_ACTIVATIONS) - least, 0)
         seconds = forecast.passes(3.5 * tokens, fast=True, reads=2)
-        return Cost(seconds, memory + 4 * _COPIES * RANK * sides, forecast.model_bytes, footprint.further_weights)
+        return Cost(seconds, memory, forecast.model_bytes, prefers)
 
     def run(self, student: Student) -> Form:
         return student.form.with_parts(student.remembered("parts", partial(self._trained, student)))
@@ -71,7 +70,7 @@ class Distillation(Step):
 
     def _budget(self, tokens: int) -> int:
         """Much text is seen once, and little text more often."""
-        return max(tokens, min(self.most_epochs * tokens, _ENOUGH_TOKENS))
+        return max(tokens, min(_MOST_EPOCHS * tokens, _ENOUGH_TOKENS))
 
     def _steps(self, teachers: Sequence[Teacher], seed: int, *, pads: bool) -> list[tuple[_Piece, ...]]:
         """Each step has a piece of every text."""

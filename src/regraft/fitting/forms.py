@@ -22,8 +22,8 @@ from regraft.tensors.names import owner_of
 from regraft.tensors.reader import Reader
 from regraft.tensors.value import Value
 
-# At the usual divergence, a step of Adam moves a layer's output, a gain, or a factor that is not zero, by this share.
-OUTPUT_STEP, GAIN_STEP, FACTOR_STEP = 1e-3, 1e-3, 0.04
+# At the usual divergence, a step of Adam moves a layer's output, a gain, a random factor or a fitted one by this share.
+OUTPUT_STEP, GAIN_STEP, RANDOM_STEP, FACTOR_STEP = 1e-3, 1e-3, 0.04, 0.015
 RANK = 8
 Pair = tuple[Tensor, Tensor]
 """A layer's A and B."""
@@ -135,7 +135,7 @@ class Dense(Continuous):
                 for name, pair in names.items()
             }
 
-        rates = [rate for a, b in factors.values() for rate in ((a, FACTOR_STEP * _size(a)), (b, OUTPUT_STEP / RANK))]
+        rates = [rate for a, b in factors.values() for rate in ((a, RANDOM_STEP * _size(a)), (b, OUTPUT_STEP / RANK))]
         rates += [(vector, GAIN_STEP * _size(vector)) for vector in vectors.values()]
         return Trainable({}, factors, vectors, rates, parts)
 

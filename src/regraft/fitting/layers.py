@@ -1,7 +1,7 @@
 """A layer as a solver sees it: its weights, its teachers' weights, and the text's rows at its input."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,10 @@ class Linear(NamedTuple):
             weight, bias = weight[expert], None if bias is None else bias[expert]
         return cls(weight.T if model.architecture.is_transposed(name) else weight, bias)
 
+    def cloned(self) -> "Linear":
+        """An expert's matrix is a view, which would be saved with its whole stack."""
+        return Linear(self.weight.clone(), None if self.bias is None else self.bias.clone())
+
 
 class Tokens(NamedTuple):
     """One batch at a layer, with a row for each token that counts."""
@@ -43,33 +47,25 @@ class Tokens(NamedTuple):
 class Layer:
     """The weights that read one input, as q, k and v do; or one matrix of one expert."""
 
-    model: RunningModel
     names: list[str]
     expert: int | None
+    width: int
+    device: str
+    dtype: torch.dtype
+    """That in which to multiply."""
     tokens: Callable[[bool], Iterable[Tokens]]
     """Those for validation, or those for training."""
+    own: Callable[[str], Linear]
+    """From one of `names`."""
     taught: Callable[[int, str], Linear]
     """From a teacher's number and one of `names`."""
     is_bridge: bool = False
     """Whether it has to stand in for whole blocks that the student lacks, so that its teacher's weight is no guide."""
-    _typical_energy: float | None = field(default=None, init=False)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """That in which to multiply."""
-        dtype: torch.dtype = self.model.weights.product_dtype
-        return dtype
-
-    @property
-    def width(self) -> int:
-        name, architecture = self.names[0], self.model.architecture
-        return architecture.shapes[name][-2 if architecture.is_transposed(name) else -1]
-
-    def own(self, name: str) -> Linear:
-        return Linear.of(self.model, name, self.expert)
+    typical_energy: float | None = None
+    """Of a row. The first chunk sets it."""
 
     def empty_hessian(self, order: Tensor | None = None) -> Hessian:
-        return Hessian(self.width, self.model.device, self.dtype, order)
+        return Hessian(self.width, self.device, self.dtype, order)
 
     def rows(self, *, validation: bool = False) -> Iterator[Rows]:
         """In chunks that make efficient products, and that bound the memory however much text there is."""
@@ -87,8 +83,8 @@ class Layer:
         taught, drift = _all_of([one.taught for one in waiting]), _all_of([one.drift for one in waiting])
         teacher = waiting[0].teacher
         waiting.clear()
-        self._typical_energy = self._typical_energy or typical_energy(inputs)
-        scales = row_scales(inputs, weights, self._typical_energy)
+        self.typical_energy = self.typical_energy or typical_energy(inputs)
+        scales = row_scales(inputs, weights, self.typical_energy)
         errors = None if taught is None else taught.sub_(inputs).mul_(scales)
         return Rows(inputs.mul_(scales), errors, None if drift is None else drift.mul_(scales), scales, teacher)
 

@@ -20,6 +20,7 @@ from regraft.fitting.hessians import Hessian, Rows
 from regraft.fitting.layers import Layer, Linear
 from regraft.fitting.sequential import Sequential
 from regraft.fitting.side_by_side import counterpart
+from regraft.fitting.solver_jobs import solved
 from regraft.fitting.teachers import Teacher
 from regraft.models import roles
 from regraft.models.running.model import RunningModel
@@ -59,12 +60,15 @@ class Regression(Sequential):
     def solve(self, student: Student, layers: Sequence[Layer]) -> Mapping[str, Value]:
         form, scratch = student.form, student.work.scratch
         assert isinstance(form, Continuous)
+        results = solved(student.work, regress, ([one] for one in layers))
         if (layer := layers[0]).expert is None:
-            changes, hessian = regress(layer)
+            ((changes, hessian),) = results
             weights = {name: change.add_(layer.own(name).weight) for name, change in changes.items()}
             return {name: form.nearest(name, weight, hessian, scratch) for name, weight in weights.items()}
         (name,) = layer.names
-        experts = (regress(one)[0].get(name, 0) + one.own(name).weight for one in layers)
+        experts = (
+            changes.get(name, 0) + one.own(name).weight for (changes, _), one in zip(results, layers, strict=True)
+        )
         return {name: form.stacked(name, [form.stored(name, weight, scratch) for weight in experts])}
 
     def cost_of_layer(self, forecast: Forecast, width: int, outputs: int, tokens: int) -> Cost:
@@ -81,7 +85,7 @@ def regress(
     `missed_by` takes a name, and a matrix to project the outputs with. By default it compares with the teachers.
     """
     missed_by = missed_by or (lambda name, sketch: _missed(layer, name, sketch))
-    sketched = [missed_by(name, _sketch(len(layer.own(name).weight), layer.model.device)) for name in layer.names]
+    sketched = [missed_by(name, _sketch(len(layer.own(name).weight), layer.device)) for name in layer.names]
 
     def small(rows: Rows) -> Tensor:
         return torch.stack([_padded(part) for missed in sketched for part in missed(rows)], 1).flatten(1)

@@ -1,4 +1,4 @@
-"""`--text self`: what a model writes when it is sampled at temperature 1, which is a fair draw from what it knows."""
+"""`--text self`: what a model writes when it is sampled."""
 
 import json
 import random
@@ -14,6 +14,8 @@ from regraft.models.running.model import RunningModel
 
 _SHORTEST, _LONGEST, _PASSAGES_WANTED = 48, 224, 96
 USUAL_PROMPT = 24
+_TEMPERATURE_IN_USE = 0.7
+"""Answers are drawn as they will be in use. Temperature 1 is a fair draw from all that a model knows."""
 _MARK = "\ue000"
 _TOOLS = {
     "get_weather": ("The forecast for a city.", ["city", "day"], "Will it rain in Oslo on Friday?"),
@@ -35,14 +37,13 @@ def written_by(model: RunningModel, tokens: int, seed: int, scratch: Path, *, is
     longest, rng = answer_length(tokens), random.Random(seed)
     is_chat = model.kind == "causal" and bool(model.tokenizer.chat_template)
     if model.kind != "causal" or (is_chat and not is_broad):
-        kinds = [_requests(model, rng, is_chat)]
+        kinds, temperature = [_requests(model, rng, is_chat)], _TEMPERATURE_IN_USE
     else:
-        kinds = [_openings(rng), _random_words(model, rng)]
+        kinds, temperature = [_openings(rng), _random_words(model, rng)], 1
         kinds += [_requests(model, rng, True), _user_turns(model)] if is_chat else []
     prompts = list(islice(map(next, cycle(kinds)), max(tokens // (longest + USUAL_PROMPT), 12)))
-    return [
-        passage for passage in answer(model, prompts, scratch, longest=longest, seed=seed) if passage.scored.strip()
-    ]
+    passages = answer(model, prompts, scratch, longest=longest, seed=seed, temperature=temperature)
+    return [passage for passage in passages if passage.scored.strip()]
 
 
 def answer_length(tokens: int) -> int:

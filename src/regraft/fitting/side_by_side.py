@@ -102,7 +102,7 @@ class SideBySide:
             theirs = follower.calls_at(name, writer.stream if writer else "")
             meetings.append(_Meeting(self, other, name, writer, *theirs, taught))
         for layers in zip(*(meeting.layers(readers) for meeting in meetings), strict=True):
-            yield {one[0].model: one for one in layers}
+            yield {meeting.model: one for meeting, one in zip(meetings, layers, strict=True)}
 
     def give_targets(self) -> None:
         """Once the teachers have come this far, what they predict costs little more."""
@@ -182,11 +182,19 @@ class _Meeting:
         if name not in model.weights.stacks:
             is_bridge = any(self._theirs(one, name) != counterpart(model, one, name) for one in self.walk.teachers)
             names = [f"{reader}.weight" for reader in readers]
-            yield [Layer(model, names, None, self._tokens, partial(self._linear, None), is_bridge)]
+            yield [self._layer(names, None, self._tokens, is_bridge)]
             return
         for matrix, source in zip(model.weights.stacks[name].matrices, (self._states, self._neurons), strict=True):
             experts = range(model.architecture.shapes[matrix][0])
-            yield [Layer(model, [matrix], one, partial(source, one), partial(self._linear, one)) for one in experts]
+            yield [self._layer([matrix], one, partial(source, one)) for one in experts]
+
+    def _layer(
+        self, names: list[str], expert: int | None, tokens: Callable[[bool], Iterator[Tokens]], is_bridge: bool = False
+    ) -> Layer:
+        model, architecture = self.model, self.model.architecture
+        width = architecture.shapes[names[0]][-2 if architecture.is_transposed(names[0]) else -1]
+        own, taught = partial(Linear.of, model, expert=expert), partial(self._linear, expert)
+        return Layer(names, expert, width, model.device, model.weights.product_dtype, tokens, own, taught, is_bridge)
 
     def _calls(self, validation: bool) -> Iterator[tuple[Call, _Share]]:
         shares = ((call, self.walk.shares[call.batch]) for call in self.calls.values() if call.arguments)

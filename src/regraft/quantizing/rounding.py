@@ -4,42 +4,36 @@ So each layer also repairs what rounding did to those before it. The Hessians ar
 the files of a ladder share them, and none depends on which others are made.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
 from uuid import uuid4
 
 import torch
-from torch import Tensor
 
 from regraft.encoding.encoder import Encoder
 from regraft.encoding.encoders import ENERGY, ERROR, tallied
 from regraft.engine.job import Job
-from regraft.fitting.cholesky import Cholesky
 from regraft.fitting.cost import Cost, Forecast
-from regraft.fitting.damping import best_damping
 from regraft.fitting.fit import Student
 from regraft.fitting.forms import Form
-from regraft.fitting.gptq import Ldl, backwards, gptq_quantize
-from regraft.fitting.hessians import Rows
+from regraft.fitting.gptq import gptq_quantize
 from regraft.fitting.layers import Layer
-from regraft.fitting.regression import cross_products
 from regraft.fitting.sequential import LayerByLayer
 from regraft.fitting.side_by_side import SideBySide
+from regraft.fitting.solver_jobs import solved
 from regraft.fitting.teachers import Teacher
 from regraft.formats.gguf.routes import Route, indexes_of
 from regraft.models.running.model import RunningModel
-from regraft.models.running.products import linear
+from regraft.quantizing.aims import Aims, SpilledLdl, prepare
 from regraft.quantizing.form import Quantized
 from regraft.quantizing.imatrix import InputSquares
 from regraft.tensors.arrays import Spliced, read_singles
-from regraft.tensors.derived import Joined, cast, spill
-from regraft.tensors.loading import read_back
+from regraft.tensors.derived import Joined, cast
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec
 from regraft.tensors.value import Bytes, File, Raw, Ref, Value
@@ -64,33 +58,6 @@ class Rounded(Raw):
         return self.stored.read_raw(reader, span)
 
 
-@dataclass(frozen=True)
-class _SpilledLdl:
-    order: Ref
-    shares: Ref
-    """Transposed."""
-    importance: Ref
-
-    @classmethod
-    def of(cls, ldl: Ldl, scratch: Path) -> "_SpilledLdl":
-        parts = torch.from_numpy(ldl.order), ldl.shares.T, torch.from_numpy(ldl.importance)
-        return cls(*(spill(scratch, part) for part in parts))
-
-    def read(self) -> Ldl:
-        return Ldl(read_back(self.order).numpy(), read_back(self.shares).T, read_back(self.importance).numpy())
-
-
-class _Factor(NamedTuple):
-    cholesky: Cholesky
-    order: Tensor
-
-    def solve(self, rows: Tensor) -> Tensor:
-        """rows·H⁻¹, in the layer's own order."""
-        solved = self.cholesky.solve(rows.gather(1, self.order.expand(len(rows), -1)))
-        return solved.gather(1, self.order.argsort().expand(len(rows), -1))
-
-
-_Aims = dict[str, Ref]
 _Parts = dict[str, Value]
 
 
@@ -141,8 +108,8 @@ class Gptq(LayerByLayer):
                 watch=partial(squares.add, original),
             )
             for layers in walk.together():
-                solved = first.remembered(layers[original][0].names[0], partial(self.solve, students, layers))
-                for student, own, new in zip(students, parts, solved, strict=True):
+                rounded = first.remembered(layers[original][0].names[0], partial(self.solve, students, layers))
+                for student, own, new in zip(students, parts, rounded, strict=True):
                     own |= new
                     if student in repairing:
                         student.model.replace(_for_running(student.model, student.form.weights_of(new)))
@@ -155,14 +122,12 @@ class Gptq(LayerByLayer):
         originals = layers[students[0].fitted_to[0].model]
         if not any(_rounded_outputs(form, originals[0]) for form in forms):
             return [{} for _ in forms]
-        ldls, aims = list[_SpilledLdl](), [list[_Aims]() for _ in forms]
-        for expert, original in enumerate(originals):
-            factor = _factored(original, max(form.group_size for form in forms))
-            for student, form, own in zip(students, forms, aims, strict=True):
-                is_aimed = student.model in layers and _rounded_outputs(form, original)
-                own.append(_aims(form, layers[student.model][expert], factor, work.scratch) if is_aimed else {})
-            ldls.append(_SpilledLdl.of(Ldl.of(factor.cholesky.lower, factor.order), work.scratch))
-            del factor
+        aimed = [one for one in students if one.model in layers and _rounded_outputs(_form_of(one), originals[0])]
+        view, group_size = forms[0].view, max(form.group_size for form in forms)
+        movable = {one: view.architecture.is_transposed(one) for one in originals[0].names if not view.tied_to(one)[1:]}
+        groups = zip(originals, *(layers[student.model] for student in aimed), strict=True)
+        ldls, *each = zip(*solved(work, partial(prepare, group_size, movable, work.scratch), groups), strict=True)
+        aims = [each[aimed.index(student)] if student in aimed else [{}] for student in students]
         jobs = [_jobs(form, originals, ldls, own, work.scratch) for form, own in zip(forms, aims, strict=True)]
         results = iter(work.runner.run(None, [job for own in jobs for listed in own.values() for job in listed]))
         for spilled in (*map(vars, ldls), *chain(*aims)):
@@ -206,57 +171,8 @@ def _rounded_outputs(form: Quantized, layer: Layer) -> dict[str, str]:
     return {one: name for one, name in holders.items() if form.is_rounded(one) and routes[one].width == layer.width}
 
 
-def _factored(layer: Layer, group_size: int) -> _Factor:
-    """A first pass finds the order, since summing the Hessian in it is cheaper than rearranging it."""
-    energies = torch.zeros(layer.width, device=layer.model.device)
-    for rows in layer.rows():
-        energies += rows.inputs.square_().sum(0)
-    hessian = layer.empty_hessian(order := backwards(energies, group_size))
-    for rows in layer.rows():
-        hessian.add(rows.inputs)
-    damping = best_damping(hessian, (rows.inputs for rows in layer.rows(validation=True)))
-    return _Factor(hessian.sure_factor(damping, layer.dtype), order)
-
-
-def _aims(form: Quantized, layer: Layer, factor: _Factor, scratch: Path) -> _Aims:
-    """The weights that would best give the teacher's outputs, as they are stored. A tied one has to stay.
-
-    For a tall weight it is cheaper to regress the teacher's inputs on the student's, and to multiply afterwards.
-    """
-    first = layer.own(layer.names[0]).weight
-    is_by_output = len(layer.names) == 1 and len(first) <= layer.width
-
-    def missed(rows: Rows) -> Tensor:
-        errors = torch.zeros_like(rows.inputs) if rows.errors is None else rows.errors
-        if not is_by_output:
-            return errors
-        return linear(errors, first, layer.dtype) + (0 if rows.drift is None else rows.drift)
-
-    aims = {}
-    movable = [name for name in layer.names if len(form.view.tied_to(name)) == 1]
-    shift = _shift(layer, missed, factor) if movable else None
-    for name in movable:
-        aim = (weight := layer.own(name).weight).float()
-        if shift is not None:
-            aim = (shift if is_by_output else linear(weight, shift.T, layer.dtype)).add_(aim)
-        aims[name] = spill(scratch, aim.T if form.view.architecture.is_transposed(name) else aim)
-    return aims
-
-
-def _shift(layer: Layer, missed: Callable[[Rows], Tensor], factor: _Factor) -> Tensor | None:
-    """The regression of what is missed on the inputs, at the strength that does best on the validation text."""
-    if (cross := cross_products(layer, layer.rows(), missed)) is None:
-        return None
-    shift, along, size = factor.solve(cross), 0.0, 0.0
-    del cross
-    for rows in layer.rows(validation=True):
-        given = linear(rows.inputs, shift, layer.dtype)
-        along, size = along + float((given * missed(rows)).sum()), size + float(given.square().sum())
-    return shift.mul_(min(max(along / size, 0), 1) if size else 0)
-
-
 def _jobs(
-    form: Quantized, layers: Sequence[Layer], ldls: Sequence[_SpilledLdl], aims: Sequence[_Aims], scratch: Path
+    form: Quantized, layers: Sequence[Layer], ldls: Sequence[SpilledLdl], aims: Sequence[Aims], scratch: Path
 ) -> dict[str, list[Job[tuple[Ref, float, float]]]]:
     weights, export = dict(form.view.tensors), form.export
     for name in aims[0]:
@@ -300,7 +216,7 @@ def _round_rows(
     encoder: Encoder,
     columns: bytes | None,
     dtype: str,
-    spilled: _SpilledLdl,
+    spilled: SpilledLdl,
     rows: range,
     scratch: Path,
 ) -> tuple[Ref, float, float]:

@@ -105,7 +105,7 @@ def fit_to_text(
 
 
 def _steps(eora: "Eora") -> list[Step]:
-    return [eora, Distillation(most_epochs=1)]
+    return [eora, Distillation()]
 
 
 class Eora(LayerByLayer):

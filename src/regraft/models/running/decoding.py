@@ -38,6 +38,7 @@ class Continuation:
     """No stop token is sampled before this many."""
     runs_on: bool = False
     """Whether it goes on after a stop token."""
+    temperature: float = 1
     answer: list[int] = field(default_factory=list)
 
     def has_ended(self, stops: Sequence[int]) -> bool:
@@ -53,7 +54,7 @@ def choose_next(continuations: Sequence[Continuation], logits: Tensor, stops: Se
             logits[
                 torch.tensor(early)[:, None], torch.tensor([s for s in stops if s < logits.shape[1]]).long()
             ] = -torch.inf
-        sums = logits.sub_(logits.amax(-1, keepdim=True)).exp_().cumsum_(-1)
+        sums = logits.sub_(logits.amax(-1, keepdim=True)).div_(continuations[0].temperature).exp_().cumsum_(-1)
         draws = sums.new_tensor([[one.draws[len(one.answer)]] for one in continuations if one.draws is not None])
         tokens = torch.searchsorted(sums, draws * sums[:, -1:], right=True)[:, 0].clamp_(max=logits.shape[1] - 1)
     for one, token in zip(continuations, chosen := tokens.tolist(), strict=True):

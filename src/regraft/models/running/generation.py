@@ -1,7 +1,9 @@
 """Having a model answer prompts, or go on from some tokens."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +17,11 @@ from regraft.models.running.decoding import Continuation, choose_next, decode
 from regraft.models.running.memory import PREFILL_TOKENS, Footprint, decodes_packed, held
 from regraft.models.running.model import RunningModel
 from regraft.models.running.parking import can_park
+from regraft.models.running.shards import in_shards
 
 LONGEST_ANSWER = 256
 _FEWEST_SAMPLED = 16
+_SHARD = 64  # Fewer sequences would spend most of each step on reading the weights.
 # A generation config holds its owner's taste in sampling. Here the model alone decides.
 PLAIN_DECODING = {
     "do_sample": False,
@@ -37,9 +41,10 @@ def answer(
     *,
     longest: int = LONGEST_ANSWER,
     seed: int | None = None,
+    temperature: float = 1,
     prompted_as: RunningModel | None = None,
 ) -> list[Passage]:
-    """Each prompt with the model's answer: the greedy one, or with a seed a sample at temperature 1.
+    """Each prompt with the model's answer: the greedy one, or with a seed a sample.
 
     A sample of plain text goes on after a stop token, as training text does. `prompted_as` is a model with the same
     token ids, whose chat template is used.
@@ -50,7 +55,8 @@ def answer(
         model.require_embedded(max(ids))
         most = min(longest, encoder.window - (len(ids) if model.kind == "causal" else 1))
         draws = None if seed is None else np.random.default_rng(seed_for(seed, str(index))).random(most).tolist()
-        continuations.append(Continuation(ids, most, draws, _FEWEST_SAMPLED, draws is not None and not prompt.is_chat))
+        runs_on = draws is not None and not prompt.is_chat
+        continuations.append(Continuation(ids, most, draws, _FEWEST_SAMPLED, runs_on, temperature))
     with progress.steps("Generating text", sum(one.longest for one in continuations)) as advance:
         for tokens in _generate(model, continuations, scratch) if prompts else ():
             advance(tokens)
@@ -73,6 +79,13 @@ def until_stop(ids: list[int], stops: Sequence[int]) -> list[int]:
 def _generate(model: RunningModel, continuations: list[Continuation], scratch: Path) -> Iterator[int]:
     footprint, length = Footprint(model), max(len(one.prompt) + one.longest for one in continuations)
     count, need = min(footprint.sequences(length), len(continuations)), footprint.generating(length)
+    if model.runner.is_distributed:
+        shards = [continuations[first : first + _SHARD] for first in range(0, len(continuations), _SHARD)]
+        answered = chain.from_iterable(in_shards(model, _answers, shards, scratch, need=need))
+        for one, tokens in zip(continuations, answered, strict=True):
+            one.answer = tokens
+            yield len(tokens)
+        return
     with held(model, need, scratch), model.fast():
         if decodes_packed(model):
             cache = count * length * footprint.cache_per_token * model.weights.product_dtype.itemsize // 2
@@ -86,6 +99,11 @@ def _generate(model: RunningModel, continuations: list[Continuation], scratch: P
             _generate_padded(model, waiting[:size])
             yield sum(one.longest for one in waiting[:size])
             del waiting[:size]
+
+
+def _answers(model: RunningModel, continuations: list[Continuation], scratch: Path) -> list[list[int]]:
+    deque(_generate(model, continuations, scratch), maxlen=0)
+    return [one.answer for one in continuations]
 
 
 def _generate_padded(model: RunningModel, group: list[Continuation]) -> None:
