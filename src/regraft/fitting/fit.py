@@ -48,6 +48,8 @@ class Step(Stage):
     """Its row in the result."""
     needs_targets = False
     """Whether it reads the teachers' `targets`, which an earlier step may then save on its way."""
+    is_provisional = False
+    """Whether the next step starts from its form even if that is not kept."""
 
     @abstractmethod
     def run(self, student: "Student") -> Form:
@@ -65,7 +67,7 @@ class Fitted(Generic[_Form]):
 
 
 class Student:
-    """What a step works with: the best form so far, a model that runs it, and the teachers."""
+    """What a step works with: the form to start from, a model that runs it, and the teachers."""
 
     def __init__(
         self, work: Workspace, start: Form, teachers: Sequence[Teacher], rating: Rating | None = None, number: int = 0
@@ -74,6 +76,7 @@ class Student:
         lent = [teacher.model.files[0] for teacher in teachers]
         context = max((teacher.model.context for teacher in teachers), default=DEFAULT_CONTEXT)
         self.model = RunningModel(work.runner, work.classes, start.view.checkpoint, lent, context=context)
+        self.best = start
         self.steps: list[FitStep] = []
         self.trials = 0
         self.needs_targets = False
@@ -121,7 +124,7 @@ class Student:
         self._key, self.needs_targets = (self._key, step.name), any(one.needs_targets for one in later)
         self.become(self.form)
 
-    def judge(self, name: str, form: Form) -> None:
+    def judge(self, name: str, form: Form, *, is_provisional: bool = False) -> None:
         def measure() -> FitStep:
             self.become(form)
             self.model.weights.write_out(self.work.scratch, only_head=True)  # Each batch reads it.
@@ -130,11 +133,12 @@ class Student:
             rating = self.rating(self.model) if self.rating else None
             return FitStep(name=name, scores=scores, divergence=divergence, score=rating)
 
-        is_same = self.steps and form.weights == self.form.weights
+        is_same = self.steps and form.weights == self.best.weights
         step = self._best.model_copy(update={"name": name}) if is_same else self.remembered("judged", measure)
         self.steps.append(step.model_copy(update={"kept": not self.steps or _loss(step) < _loss(self._best)}))
         if self.steps[-1].kept:
-            self.form = form
+            self.best = form
+        self.form = form if is_provisional else self.best
 
     @property
     def is_done(self) -> bool:
@@ -199,7 +203,7 @@ def _fit(
             for number, step in enumerate(steps):
                 with next_stage():
                     _take(step, steps[number + 1 :], students)
-    return [Fitted(student.form, _report(student, across)) for student in students]
+    return [Fitted(student.best, _report(student, across)) for student in students]
 
 
 def _take(step: Step, later: Sequence[Step], students: Sequence[Student]) -> None:
@@ -209,7 +213,7 @@ def _take(step: Step, later: Sequence[Step], students: Sequence[Student]) -> Non
         student.begin(step, later)
     for student, proposed in zip(takers, step.run_together(takers), strict=True):
         return_freed_memory()
-        student.judge(step.name, proposed)
+        student.judge(step.name, proposed, is_provisional=step.is_provisional)
 
 
 def _report(student: Student, across: Sequence[list[TextScore]]) -> FitReport:
@@ -218,7 +222,7 @@ def _report(student: Student, across: Sequence[list[TextScore]]) -> FitReport:
         texts=list(map(_text_of, student.teachers)),
         steps=student.steps,
         trials=student.trials,
-        changed=len(student.form.parts),
+        changed=len(student.best.parts),
     )
     if across:
         report = with_verdicts(report, student.teachers, across)

@@ -28,8 +28,8 @@ from regraft.models.view import own_view
 from regraft.tensors.names import layer_of
 from regraft.workspace import Workspace
 
-_PROBE_TOKENS = 600
-"""So much of each text scores a recipe. On two or three passages, a search overshoots and its result is not kept."""
+_PROBE_TOKENS = {"recipe": 600, "layers": 150, "full": 150}
+"""So much of each text scores a recipe. One that is refitted afterwards need only be roughly right."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +75,16 @@ def fit_merge(work: Workspace, merger: Merger, asked: MergeFit) -> MergeResult:
 
 class RecipeSearch(Step):
     name, title = "recipe", "searching recipes"
+    # Held-out text may not tell a good recipe from the plain one until each has been repaired.
+    is_provisional = True
 
     def __init__(self, merger: Merger, options: FitOptions) -> None:
-        self.merger, self.options = merger, options
+        self.merger, self.options, self.tokens = merger, options, _PROBE_TOKENS[options.level]
         count = len([name for name in merger.parents.merged if name != merger.parents.base])
         self.trials = options.trials or (16 + 8 * count if options.level == "recipe" else 4 + 2 * count)
 
     def cost(self, forecast: Forecast) -> Cost:
-        tokens = sum(min(_PROBE_TOKENS, teacher.amount.tokens // 6) for teacher in forecast.teachers)
+        tokens = sum(self.tokens + teacher.amount.longest // 2 for teacher in forecast.teachers)
         seconds = self.trials * forecast.passes(tokens, fast=True, reads=len(self.merger.parents.merged))
         return forecast.judging(tokens).after(seconds)
 
@@ -93,7 +95,7 @@ class RecipeSearch(Step):
             def loss(data: Json) -> float:
                 advance(1)
                 try:
-                    return student.trial(merger.request.text_with(data), partial(Merge.of, merger, data), _PROBE_TOKENS)
+                    return student.trial(merger.request.text_with(data), partial(Merge.of, merger, data), self.tokens)
                 except _ScoreError:
                     raise
                 except RegraftError:  # The start has been merged and run, so this recipe is at fault: it overflows.
