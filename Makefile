@@ -44,7 +44,12 @@ benchmark: texts $(READY) .peers/mergekit/.installed .peers/mecha/.installed .pe
 	$(BIN)/python benchmarks/text_aware.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/check.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/merge.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --mecha .peers/mecha
-	$(BIN)/python benchmarks/fitted_merge.py $(BENCHMARK_DATA) --mergekit .peers/mergekit --news $(NEWS)
+	$(BIN)/python benchmarks/fitted_merge.py $(BENCHMARK_DATA) --mergekit .peers/mergekit
+	$(BIN)/python benchmarks/broad_merge.py $(BENCHMARK_DATA)
+	$(BIN)/python benchmarks/broad_merge.py $(BENCHMARK_DATA) --size 1.7B --pairs wikipedia --judge-in bfloat16 \
+		--options='--memory 4GB --max-tokens 3000'
+	$(BIN)/python benchmarks/fit_scale.py $(BENCHMARK_DATA)
+	$(BIN)/python benchmarks/prune.py $(BENCHMARK_DATA)/prune
 	$(BIN)/python benchmarks/moe.py $(BENCHMARK_DATA) --mergekit .peers/mergekit
 	$(BIN)/python benchmarks/compare.py $(BENCHMARK_DATA)
 	$(BIN)/python benchmarks/diffusion.py $(BENCHMARK_DATA)

@@ -96,7 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="where to write the merge")
     parser.add_argument("--size", default="135M", help="of SmolLM2")
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=["wikipedia", "code"])
-    parser.add_argument("--memory", help="for regraft")
+    parser.add_argument("--options", type=str.split, default=[], help="for regraft, as in --options='--memory 4GB'")
     parser.add_argument("--judge-in", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--peers", type=Path, default=Path(".peers"), help="where `make texts` put the packages")
     given = parser.parse_args()
@@ -108,5 +108,5 @@ if __name__ == "__main__":
         both, scratch = texts_of(name, given.peers), given.folder / f"broad-{given.size}-{name}"
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
-        merge = merged(scratch, models, both, ["--memory", given.memory] if given.memory else [])
+        merge = merged(scratch, models, both, given.options)
         judge(merge, models, both, getattr(torch, given.judge_in))

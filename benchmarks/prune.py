@@ -13,7 +13,7 @@ from statistics import geometric_mean
 
 import torch
 import transformers as tf
-from harness import REGRAFT, print_machine, run_once
+from harness import REGRAFT, print_heading, print_machine, run_once
 from hub import downloaded
 from huggingface_hub import snapshot_download
 from texts import documents
@@ -78,10 +78,6 @@ def row(name: str, divergences: list[float], baseline: list[float], *more: str) 
     print(f"| {' | '.join([name, *(f'{one:.3f}' for one in divergences), f'{ratio:.2f}', *more])} |", flush=True)
 
 
-def heading(*columns: str) -> None:
-    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-
-
 def reap_scores(model: nn.Module, texts: list[Tensor]) -> Tensor:
     """For each layer and expert, the mean of gate × the norm of its output, over the tokens that it is given."""
     sums = torch.zeros(2, model.config.num_hidden_layers, model.config.num_local_experts)
@@ -144,7 +140,7 @@ def experts(folder: Path, peers: Path, part: str) -> None:
     ours = {count: pruned(whole, file, "experts", count) for count in (24, 16)}
     judge = Judge(whole, torch.bfloat16, peers, part)
     scores = reap_scores(judge.load(whole), judge.encoded(texts))
-    heading("Experts of 32", *KINDS, "Against REAP", "Exact answers", "Peak memory")
+    print_heading("Experts of 32", *KINDS, "Against REAP", "Exact answers", "Peak memory")
     print(f"| all |{' 0 |' * len(KINDS)} | {exact_answers(judge.load(whole), judge.tokenizer)} | |")
     for count, (output, peak) in ours.items():
         model = with_best_experts(judge.load(whole), scores, count)
@@ -183,7 +179,7 @@ def layers(folder: Path, peers: Path, part: str) -> None:
     output, peak = pruned(whole, file, "layers", 23)
     judge = Judge(whole, torch.float32, peers, part)
     baseline = judge.divergences(replace_me(judge.load(whole), judge.encoded(texts), 23))
-    heading("23 layers of 30", *KINDS, "Against ReplaceMe", "Peak memory")
+    print_heading("23 layers of 30", *KINDS, "Against ReplaceMe", "Peak memory")
     row("ReplaceMe", baseline, baseline, "")
     row("regraft", judge.divergences(judge.load(output)), baseline, peak)
 
@@ -201,7 +197,7 @@ def vocabulary(folder: Path, peers: Path, part: str) -> None:
         found = re.split(r"(?<=[.!?])\s+", " ".join(documents(peers, kind, part)))
         sentences[kind] = random.Random(0).sample([one for one in found if len(one) > 30], 200)
     wanted, size = {kind: embeddings(whole, some) for kind, some in sentences.items()}, weights_size(whole)
-    heading("Tokens of 250,002", "Size", *(f"Cosine on {kind}" for kind in sentences))
+    print_heading("Tokens of 250,002", "Size", *(f"Cosine on {kind}" for kind in sentences))
     for count in (64_000, 32_000):
         output = pruned(whole, file, "vocabulary", count)[0]
         cosines = (functional.cosine_similarity(embeddings(output, sentences[kind]), wanted[kind]) for kind in wanted)

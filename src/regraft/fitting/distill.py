@@ -27,7 +27,7 @@ _PIECE_TOKENS = 128
 _FEWEST_STEPS, _MOST_EPOCHS, _ENOUGH_TOKENS = 16, 2, 12_000
 _WARM_UP_STEPS = 4
 _USUAL_DIVERGENCE = 0.09
-_MOST_KEPT_ACTIVATIONS = 600_000_000
+_MOST_KEPT_ACTIVATIONS = 1_200_000_000
 _COPIES = 4  # A trained tensor, its gradient, and Adam's two averages.
 
 _Piece = tuple[Sequence[Target], float]
