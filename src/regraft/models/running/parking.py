@@ -7,7 +7,7 @@ import ctypes
 import mmap
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -31,6 +31,9 @@ class Parking(TorchFunctionMode):
         self._folder = folder
         self._made: list[weakref.ref[Tensor]] = []
         self._parked: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+        self._files: dict[Path, tuple[int, weakref.ref[torch.UntypedStorage]]] = {}
+        """Each with its size, and what it holds."""
+        weakref.finalize(self, _remove, self._files)
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
@@ -62,9 +65,14 @@ class Parking(TorchFunctionMode):
             evict(storage.data_ptr(), storage.nbytes())
 
     def _in_file(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        path = self._folder / uuid4().hex
-        path.write_bytes(torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data)
-        return _mapped(path, storage.nbytes())
+        """Every block parks the same sizes, and writing over a file is several times faster than filling a new one."""
+        nbytes = storage.nbytes()
+        unused = (path for path, (size, held) in self._files.items() if size == nbytes and held() is None)
+        path = next(unused, None) or self._folder / uuid4().hex
+        with path.open("r+b" if path in self._files else "wb") as file:
+            file.write(torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data)
+        self._files[path] = nbytes, weakref.ref(mapped := _mapped(path, nbytes))
+        return mapped
 
 
 def file_backed(folder: Path, nbytes: int) -> Tensor:
@@ -74,7 +82,9 @@ def file_backed(folder: Path, nbytes: int) -> Tensor:
         # Written and not sparse, so that a full disk is an error now and not a crash later.
         for first in range(0, nbytes, len(zeros := bytes(1 << 20))):
             file.write(zeros[: nbytes - first])
-    return torch.empty(0, dtype=torch.uint8).set_(_mapped(path, nbytes))
+    mapped = _mapped(path, nbytes)
+    path.unlink()  # Its space is freed with the mapping.
+    return torch.empty(0, dtype=torch.uint8).set_(mapped)
 
 
 def evict(address: int, nbytes: int) -> None:
@@ -83,6 +93,9 @@ def evict(address: int, nbytes: int) -> None:
 
 
 def _mapped(path: Path, nbytes: int) -> torch.UntypedStorage:
-    storage = torch.from_file(str(path), shared=True, size=nbytes, dtype=torch.uint8).untyped_storage()
-    path.unlink()  # Its space is freed with the mapping.
-    return storage
+    return torch.from_file(str(path), shared=True, size=nbytes, dtype=torch.uint8).untyped_storage()
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
