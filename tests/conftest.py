@@ -44,9 +44,10 @@ def device(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def state_folder(tmp_path_factory):
-    """Where the inputs of each output are is noted here, and not in the home folder."""
+    """The notes of where each output's inputs are, and copies of models' own code, stay out of the home folder."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         yield
 
 

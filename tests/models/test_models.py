@@ -92,7 +92,6 @@ class OddModel(PreTrainedModel):
 
 
 def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     change, marker = tiny.noise(16, 1) @ torch.ones(1, 16), tmp_path / "ran"
     for name, weight in (("base", torch.eye(16)), ("tuned", torch.eye(16) + change)):
         folder = tiny.save(tiny.build(), tmp_path / name)

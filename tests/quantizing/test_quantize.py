@@ -39,7 +39,7 @@ def divergence(reference, other, ids):
 
 
 def test_the_receipt_has_the_error_of_the_values_as_saved(tmp_path, out):
-    folder = ggufs.save(ggufs.build("qwen2", **WIDE, head_dim=64, num_hidden_layers=3), tmp_path / "model")
+    folder = ggufs.save(ggufs.build("mistral", **WIDE, num_hidden_layers=3), tmp_path / "model")
     regraft.quantize(folder, tmp_path / "whole", to="F32")
     result = regraft.quantize(folder, out, to="Q4_K_M")
     (_, types, rounded), whole = ggufs.read(out), ggufs.read(tmp_path / "whole")[2]

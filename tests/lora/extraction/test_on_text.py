@@ -42,7 +42,11 @@ class TestExtractWithText:
     @pytest.mark.parametrize("limit", [{"rank": 4}, {"budget": "12KB"}])
     def test_a_fit_that_does_worse_gives_the_plain_svd(self, limit, pair, text, tmp_path, out, monkeypatch):
         regraft.extract(*pair, tmp_path / "plain", **limit)
-        misleading = lambda hessian: hessian.sure_factor(1e-3).solve(torch.eye(len(hessian.lower)))  # noqa: E731
+
+        def misleading(hessian):
+            whole = hessian.lower.tril() + hessian.lower.tril(-1).T
+            return (whole + 1e-4 * torch.eye(len(whole))).inverse()
+
         monkeypatch.setattr("regraft.lora.extraction.on_text.root_of", misleading)
         monkeypatch.setattr("regraft.fitting.distill.train", lambda *_: False)
         assert regraft.extract(*pair, out, text=text, **limit).fit.final.name == "plain"
