@@ -8,6 +8,7 @@ import json
 import random
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -26,6 +27,7 @@ KINDS, ENGLISH = ("chat", "code", "news", "web"), ("chat", "news", "web")
 CALIBRATION_CHARACTERS = 16_000
 """Of each kind. Together they are about 16,000 tokens."""
 WINDOW, JUDGED_WINDOWS = 256, 8
+MEMORY = "2.5GB"
 
 
 def calibration(folder: Path, peers: Path, kinds: tuple[str, ...]) -> tuple[Path, list[str]]:
@@ -40,9 +42,8 @@ def calibration(folder: Path, peers: Path, kinds: tuple[str, ...]) -> tuple[Path
 
 def pruned(model: Path, text: Path, option: str, count: int) -> tuple[Path, str]:
     output = text.with_name(f"{option}-{count}")
-    _, peak = run_once(
-        [REGRAFT, "prune", model, f"--{option}", str(count), "--text", text, "-o", output, "--overwrite"]
-    )
+    options = [f"--{option}", str(count), "--text", text, "--memory", MEMORY, "--overwrite"]
+    _, peak = run_once([REGRAFT, "prune", model, *options, "-o", output])
     return output, f"{peak / 1e9:.2f} GB"
 
 
@@ -135,9 +136,9 @@ def exact_answers(model: nn.Module, tokenizer: tf.PreTrainedTokenizerBase) -> st
     return f"{sum(map(str.__eq__, given, answers))} of {len(answers)}"
 
 
-def experts(folder: Path, peers: Path, part: str) -> None:
+def experts(folder: Path, peers: Path, part: str, counts: list[int]) -> None:
     whole, (file, texts) = downloaded(MIXTURE), calibration(folder, peers, KINDS)
-    ours = {count: pruned(whole, file, "experts", count) for count in (24, 16)}
+    ours = {count: pruned(whole, file, "experts", count) for count in counts}
     judge = Judge(whole, torch.bfloat16, peers, part)
     scores = reap_scores(judge.load(whole), judge.encoded(texts))
     print_heading("Experts of 32", *KINDS, "Against REAP", "Exact answers", "Peak memory")
@@ -216,7 +217,9 @@ if __name__ == "__main__":
     parser.add_argument("--peers", type=Path, default=Path(".peers"), help="where `make texts` put the packages")
     parser.add_argument("--only", choices=benchmarks, action="append")
     parser.add_argument("--part", choices=("judged", "tuning"), default="judged", help="tuning, to choose a setting")
+    parser.add_argument("--experts", type=int, nargs="+", default=[24, 16], help="how many of the 32 to keep")
     arguments = parser.parse_args()
+    benchmarks["experts"] = partial(experts, counts=arguments.experts)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     torch.set_grad_enabled(False)
     print_machine()
