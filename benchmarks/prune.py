@@ -199,7 +199,7 @@ def vocabulary(folder: Path, peers: Path, part: str) -> None:
         sentences[kind] = random.Random(0).sample([one for one in found if len(one) > 30], 200)
     wanted, size = {kind: embeddings(whole, some) for kind, some in sentences.items()}, weights_size(whole)
     print_heading("Tokens of 250,002", "Size", *(f"Cosine on {kind}" for kind in sentences))
-    for count in (64_000, 32_000):
+    for count in (95_000, 64_000):  # The first is just under half the size.
         output = pruned(whole, file, "vocabulary", count)[0]
         cosines = (functional.cosine_similarity(embeddings(output, sentences[kind]), wanted[kind]) for kind in wanted)
         cells = [f"{count:,}", f"{weights_size(output) / size:.0%}", *(f"{one.mean():.4f}" for one in cosines)]
