@@ -155,11 +155,12 @@ def test_a_lora_on_every_layer_that_llama_cpp_adapts(name, gelu_in_fp16, tmp_pat
 )
 def test_a_real_vocabulary_gives_its_published_ids_in_under_500_mb(name, vocab, tmp_path, out):
     """llama.cpp's sources have these vocabularies, with the ids that the models' own tokenizers give some texts."""
-    file = peer("CONVERTER") / f"models/ggml-vocab-{vocab}.gguf"
-    texts = file.with_suffix(".gguf.inp").read_text().split("\n__ggml_vocab_test__\n")[:-1]
+    file, between = peer("CONVERTER") / f"models/ggml-vocab-{vocab}.gguf", "\n__ggml_vocab_test__\n"
+    texts = file.with_suffix(".gguf.inp").read_text().removesuffix(between).split(between)
     wanted = [list(map(int, line.split())) for line in file.with_suffix(".gguf.out").read_text().splitlines()]
     fields = read_gguf(File.at(file, vocab)).fields | {"tokenizer.ggml.add_bos_token": False}
-    folder = tiny.save(ggufs.build(name, len(fields["tokenizer.ggml.tokens"])).bfloat16(), tmp_path / "model")
+    ends = {key: int(fields[f"tokenizer.ggml.{key}"]) for key in ("bos_token_id", "eos_token_id")}
+    folder = tiny.save(ggufs.build(name, len(fields["tokenizer.ggml.tokens"]), **ends).bfloat16(), tmp_path / "model")
     for stem, content in zip(("tokenizer", "tokenizer_config"), vocabulary.tokenizer_of(fields), strict=True):
         if stem == "tokenizer":  # As the tokenizers library saves them, which takes far more memory to read.
             content["model"]["merges"] = [merge.split(" ") for merge in content["model"]["merges"]]
@@ -168,7 +169,8 @@ def test_a_real_vocabulary_gives_its_published_ids_in_under_500_mb(name, vocab, 
 
     back = tf.AutoTokenizer.from_pretrained(ggufs.read_back(out, tmp_path / "back"))
     assert back(texts).input_ids == wanted
-    assert ids_in_llama_cpp(out / "model.gguf", texts[-1], tmp_path) == wanted[-1]
+    start = [ends["bos_token_id"]] * (name == "gemma4")  # llama.cpp gives it one, whatever the file says.
+    assert ids_in_llama_cpp(out / "model.gguf", texts[-1], tmp_path) == start + wanted[-1]
 
 
 def peak_of_quantize(*arguments):

@@ -17,7 +17,7 @@ def test_the_imatrix_is_llama_imatrixs_and_llama_quantize_takes_it(name, tmp_pat
     sizes = WIDE | {"head_dim": 64, "moe_intermediate_size": 256, "initializer_range": 0.05}
     folder, splits = ggufs.save(ggufs.build(name, **sizes), tmp_path / "model"), watch_splits(monkeypatch)
     regraft.quantize(folder, out, to=["F32", "Q8_0"], text=ROWS, no_self=True)
-    passages = [example.ids["input_ids"] for example in splits[0].training]
+    passages = [example.ids["input_ids"] for example in splits[0].fitting]
     (length,), whole = set(map(len, passages)), out / "model-F32.gguf"
     (tmp_path / "text").write_text("".join(map(vocabs.byte_level().decode, passages)))
     reading = ["-f", tmp_path / "text", "-c", length, "-b", length, "--parse-special", "--no-ppl", "-t", 1]
@@ -52,4 +52,9 @@ def test_llama_cpp_samples_as_the_model_asks(tmp_path, out):
     tiny.edit_json(folder / "generation_config.json", do_sample=True, top_k=1, temperature=5.0)
     regraft.quantize(folder, out, to="F32")
     running = ["completion", "-m", out / "model.gguf", "-p", " bal", "-n", 8, "-t", 1, "-no-cnv"]
-    assert llama(*running, "--seed", 1) == llama(*running, "--temp", 0) != llama(*running, "--seed", 1, "--top-k", 40)
+
+    def written(*options):
+        """On a busy machine the program may exit before its logging thread has printed anything."""
+        return next(filter(None, (llama(*running, *options) for _ in range(5))))
+
+    assert written("--seed", 1) == written("--temp", 0) != written("--seed", 1, "--top-k", 40)

@@ -63,7 +63,11 @@ class SideBySide:
             if not roles.expert_of(name)
             and all(counterpart(model, one, name) in one.model.architecture.modules for one in teachers)
         ]
-        self._writers = {name: writer for name, writer in self._wiring.writers.items() if name in self._taught}
+        self._writers = {
+            name: writer._replace(is_last=writer.is_last and all(_can_bridge(model, one, name) for one in teachers))
+            for name, writer in self._wiring.writers.items()
+            if name in self._taught
+        }
         self._streams = {writer.stream for writer in self._writers.values()}
         models = dict.fromkeys(teacher.model for teacher in teachers if self._taught and teacher.model is not model)
         states = Footprint(model).states(tokens_in(self.shares), inside_blocks=True)
@@ -143,6 +147,12 @@ def counterpart(student: RunningModel, teacher: Teacher, name: str, *, is_last: 
         return name
     theirs = teacher.alignment.blocks[student.blocks.index(block)][-1 if is_last else 0]
     return teacher.model.blocks[theirs] + name.removeprefix(block)
+
+
+def _can_bridge(student: RunningModel, teacher: Teacher, name: str) -> bool:
+    """In a hybrid, the last block of a gap may be of another kind."""
+    theirs = counterpart(student, teacher, f"{name}.weight", is_last=True)
+    return teacher.model.architecture.shapes.get(theirs) == student.architecture.shapes[f"{name}.weight"]
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ from typing import Self
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.checkpoint.config import text_section
 from regraft.errors import RegraftError
+from regraft.exporting.gguf.mapping import declared_mapping
 from regraft.merging.alignment.align import Aligned
 from regraft.merging.layout.layer_fields import periods_of
 from regraft.merging.layout.restack import layer_tables, restacked
@@ -32,17 +33,19 @@ class Layers:
     stack: str
     """On disk: that of the text model, or of its decoder."""
     count: int
+    for_gguf: bool
+    """Whether only such cuts count as llama.cpp can run."""
     _cuts: dict[Numbers, Cut | str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, work: Workspace, checkpoint: Checkpoint) -> Self:
+    def of(cls, work: Workspace, checkpoint: Checkpoint, *, for_gguf: bool = False) -> Self:
         label = checkpoint.label
         aligned = Aligned(work, {label: checkpoint}, label, label, checkpoint.files, [], [], frozenset())
         depths = depths_of(checkpoint.tensors.keys() - aligned.unloaded(label))
         if not (stacks := [stack for stack in sorted(depths) if not roles.is_in_tower(stack)]):
             raise RegraftError(f"{label} has no numbered layers to take out.")
         stack = max(stacks, key=lambda stack: ("decoder" in stack.split("."), depths[stack]))
-        return cls(work, checkpoint, aligned, stack, depths[stack])
+        return cls(work, checkpoint, aligned, stack, depths[stack], for_gguf)
 
     @cached_property
     def period(self) -> int:
@@ -102,10 +105,19 @@ class Layers:
         for fault in (*problems.refusals, *problems.warnings):
             cause = fault.rpartition(". ")[0] or fault  # The remedy is for a recipe.
             return cause[0].lower() + cause[1:]
-        return replace(cut, files=output.files)
+        return (self.for_gguf and gguf_refusal(self.work, output)) or replace(cut, files=output.files)
 
     def _draft_layers(self) -> Sequence[int]:
         return range(self.count, depths_of(self.checkpoint.tensors)[self.stack])
+
+
+def gguf_refusal(work: Workspace, checkpoint: Checkpoint) -> str | None:
+    """llama.cpp tells some models apart by their number of layers, and runs only some patterns of them."""
+    try:
+        declared_mapping(work, checkpoint)
+    except RegraftError as error:
+        return " ".join(error.problems) or error.summary
+    return None
 
 
 def without_runs(kept: Numbers, length: int) -> dict[int, Numbers]:

@@ -1,6 +1,7 @@
 """`regraft prune`: choose what stays, cut, repair, and say what it cost."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,7 +9,6 @@ from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
-from regraft.exporting.gguf.mapping import declared_mapping
 from regraft.fitting.distill import Distillation
 from regraft.fitting.fit import Step, cost_of, fit
 from regraft.fitting.regression import Regression
@@ -21,10 +21,10 @@ from regraft.pruning.expert_search import ExpertSearch
 from regraft.pruning.experts import layer_around
 from regraft.pruning.general import GeneralTeacher
 from regraft.pruning.layer_search import LayerSearch
-from regraft.pruning.layers import Layers
+from regraft.pruning.layers import Layers, gguf_refusal
 from regraft.pruning.quantized import Rounding
 from regraft.pruning.repair import GateScaling, Pruned
-from regraft.pruning.request import PruneRequest
+from regraft.pruning.request import Amount, PruneRequest
 from regraft.pruning.results import PlainQuantization, PruneResult
 from regraft.pruning.search import Search, Trials
 from regraft.pruning.surgery import Surgery
@@ -43,7 +43,7 @@ class _Searches:
     def of(cls, work: Workspace, model: RunningModel, request: PruneRequest) -> Self:
         checkpoint = model.view.checkpoint
         return cls(
-            LayerSearch(Layers.of(work, checkpoint), request.layers) if request.layers else None,
+            _layer_search(work, checkpoint, request.layers) if request.layers else None,
             ExpertSearch(work, checkpoint, request.experts) if request.experts else None,
             TokenSearch(Tokens.of(work, model), request.vocabulary) if request.vocabulary else None,
         )
@@ -73,7 +73,7 @@ def prune_model(work: Workspace, model: Model, request: PruneRequest, options: M
     start = Pruned.of(work, outline)
     if searches.last:
         outline = outline.after(searches.last.outline(outline.checkpoint))
-    if not _gguf_refusal(work, whole.checkpoint) and (refusal := _gguf_refusal(work, outline.checkpoint)):
+    if not gguf_refusal(work, whole.checkpoint) and (refusal := gguf_refusal(work, outline.checkpoint)):
         work.warnings.append(f"llama.cpp will not run the output, so keep another number if it has to. {refusal}")
 
     trials = Trials(work, [Teacher(work, teacher, text, request.max_tokens, is_broad=True) for text in request.texts])
@@ -139,13 +139,12 @@ def _align(teachers: Sequence[Teacher], searches: _Searches, start: Pruned) -> N
         teacher.alignment = replace(Alignment.without(teacher.model.blocks, gone), experts=stacks)
 
 
-def _gguf_refusal(work: Workspace, checkpoint: Checkpoint) -> str | None:
-    """llama.cpp tells some models apart by their number of layers."""
-    try:
-        declared_mapping(work, checkpoint)
-    except RegraftError as error:
-        return " ".join(error.problems) or error.summary
-    return None
+def _layer_search(work: Workspace, checkpoint: Checkpoint, amount: Amount) -> LayerSearch:
+    """Among the cuts that llama.cpp runs, if it runs the model and any of this depth."""
+    if not gguf_refusal(work, checkpoint):
+        with suppress(RegraftError):
+            return LayerSearch(Layers.of(work, checkpoint, for_gguf=True), amount)
+    return LayerSearch(Layers.of(work, checkpoint), amount)
 
 
 def _weights_bytes(checkpoint: Checkpoint) -> int:

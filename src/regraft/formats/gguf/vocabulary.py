@@ -245,6 +245,8 @@ def tokenizer_of(fields: Metadata) -> tuple[Json, Json] | None:
         f"{role}_token": tokens[index]
         for role, name in ROLES.items()
         if (index := stated.get(f"{name}_token_id", -1)) in range(len(tokens))
+        # Many configs pad with token 0, such as "!". Named here, it would be split off wherever it occurs in a text.
+        and (role != "pad" or types[index] != TokenType.NORMAL)
     }
     is_sentencepiece = stated.get("model") == "llama" and len(stated.get("scores", ())) == len(tokens)
     if is_sentencepiece:
