@@ -6,7 +6,6 @@ Nearly all the work is then in large products, which run twice as fast as LAPACK
 from dataclasses import dataclass
 
 import torch
-from scipy.linalg import lapack
 from torch import Tensor
 
 from regraft.models.running.products import linear
@@ -32,12 +31,13 @@ class Cholesky:
             panel.diagonal().copy_(diagonal[first:last])
             if first:
                 panel -= linear(lower[first:, :first], lower[first:last, :first], dtype)
-            # LAPACK sees the transpose.
-            root, failed = lapack.spotrf(panel[: last - first].cpu().numpy().T, lower=False, clean=True)
-            if failed or not torch.from_numpy(root).isfinite().all():
+            # Not by SciPy, whose threads spin after each call and would take the cores from torch's.
+            root, failed = torch.linalg.cholesky_ex(panel[: last - first].cpu())
+            if failed or not root.isfinite().all():
                 return None
-            inverses.append(torch.from_numpy(lapack.strtri(root, lower=False)[0].T).to(matrix.device))
-            lower[first:last, first:last] = torch.from_numpy(root.T)
+            identity = torch.eye(len(root), dtype=root.dtype)
+            inverses.append(torch.linalg.solve_triangular(root, identity, upper=False).to(matrix.device))
+            lower[first:last, first:last] = root.to(matrix.device)
             lower[last:, first:last] = linear(panel[last - first :], inverses[-1])
         return cls(lower, inverses)
 
