@@ -201,8 +201,7 @@ class _Meeting:
     def _layer(
         self, names: list[str], expert: int | None, tokens: Callable[[bool], Iterator[Tokens]], is_bridge: bool = False
     ) -> Layer:
-        model, architecture = self.model, self.model.architecture
-        width = architecture.shapes[names[0]][-2 if architecture.is_transposed(names[0]) else -1]
+        model, width = self.model, self.model.architecture.input_width(names[0])
         own, taught = partial(Linear.of, model, expert=expert), partial(self._linear, expert)
         return Layer(names, expert, width, model.device, model.weights.product_dtype, tokens, own, taught, is_bridge)
 

@@ -107,6 +107,10 @@ class Architecture:
             if len(shape) == 3 and min(shape) > 1 and self.modules[owner_of(name)].holds_experts
         )
 
+    def input_width(self, name: str) -> int:
+        """The number of inputs of a matrix, or of each matrix of a stack."""
+        return self.shapes[name][-2 if self.is_transposed(name) else -1]
+
     def is_transposed(self, name: str) -> bool:
         """Whether a linear layer's weight, or each matrix of a stack, is stored as [in, out]."""
         module = self.modules.get(owner_of(name))

@@ -48,10 +48,9 @@ def _teachers(work: Workspace, model: RunningModel, request: QuantizeRequest) ->
     """The model's own text is added so that a narrow file does not damage all else. Then every token counts alike."""
     enough = request.max_tokens or _tokens_for(model)
     given = request.max_tokens or max(enough // 2, DEFAULT_TOKENS)
-    teachers = [Teacher(work, model, text, given if text else enough, is_broad=True) for text in request.texts]
-    if not teachers:
-        return [Teacher(work, model, None, enough, is_broad=True)]
-    if request.adds_self and model.can_generate and None not in request.texts:
+    texts = request.texts or [None]
+    teachers = [Teacher(work, model, text, given if text else enough, is_broad=True) for text in texts]
+    if request.adds_self and model.can_generate and None not in texts:
         total = sum(teacher.amount.tokens for teacher in teachers)
         own = max(total // _ADDED_EVERY, min(enough, DEFAULT_TOKENS) - total, min(enough, _LEAST_ADDED))
         teachers.append(Teacher(work, model, None, own, own * len(teachers) / max(total, 1), is_broad=True))
@@ -60,11 +59,9 @@ def _teachers(work: Workspace, model: RunningModel, request: QuantizeRequest) ->
 
 def _tokens_for(model: RunningModel) -> int:
     """Enough for the largest Hessian. An expert's sees only the tokens that are sent to it."""
-    shapes, is_transposed = model.architecture.shapes, model.architecture.is_transposed
+    shapes, width_of = model.architecture.shapes, model.architecture.input_width
     names = [f"{name}.weight" for name in model.linear_layers]
     names += [name for stack in model.weights.stacks.values() for name in stack.matrices]
     routed = model.text_field("num_experts_per_tok") or 2
-    inputs = (
-        shapes[name][-2 if is_transposed(name) else -1] * max(prod(shapes[name][:-2]) / routed, 1) for name in names
-    )
+    inputs = (width_of(name) * max(prod(shapes[name][:-2]) / routed, 1) for name in names)
     return int(min(max(_TOKENS_PER_INPUT * max(inputs, default=0), DEFAULT_TOKENS), _MOST_TOKENS))
