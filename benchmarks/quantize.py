@@ -5,6 +5,7 @@ text. The peers' files and all the judgements are kept, so a second run repeats 
 """
 
 import argparse
+import json
 import shlex
 import shutil
 import statistics
@@ -56,13 +57,25 @@ class Contest:
             partial.rename(folder)
         return next(folder.rglob("*.gguf"))
 
-    def by_regraft(self, rung: str, text: str, output: Path) -> Command:
+    def by_regraft(self, rungs: list[str], text: str, output: Path) -> Command:
         """`budget:MIX` stands for the size of llama.cpp's file of that mix."""
-        size = ["--to", rung]
-        if rung.startswith(BUDGET):
-            size = ["--budget", f"{self.with_imatrix(rung.removeprefix(BUDGET)).stat().st_size}B"]
+        sizes = [
+            f"--budget={self.with_imatrix(rung.removeprefix(BUDGET)).stat().st_size}B"
+            if rung.startswith(BUDGET)
+            else f"--to={rung}"
+            for rung in rungs
+        ]
         texts = {"self": ["--text", "self"], "file": ["--text", self.calibration, "--no-self"], "none": ["--no-self"]}
-        return [REGRAFT, "quantize", self.model, *size, *texts[text], "-o", output, "--overwrite"]
+        return [REGRAFT, "quantize", self.model, *sizes, *texts[text], "-o", output, "--overwrite"]
+
+    def ladder(self, rungs: list[str], text: str, *, keep: bool) -> dict[str, Path]:
+        """One run makes them all, and each is what a run of its own would write."""
+        output = self.folder / "regraft" / text
+        if not (keep and output.exists()):
+            run_once(self.by_regraft(rungs, text, output))
+        files = json.loads((output / "regraft.json").read_text())["result"]["files"]
+        budgets_last = sorted(rungs, key=lambda rung: rung.startswith(BUDGET))
+        return {rung: output / file["parts"][0] for rung, file in zip(budgets_last, files, strict=True)}
 
 
 def closeness(contest: Contest, texts: list[Path], arguments: argparse.Namespace) -> None:
@@ -80,6 +93,7 @@ def closeness(contest: Contest, texts: list[Path], arguments: argparse.Namespace
         print(f"| {rung} | {maker} | {file.stat().st_size:,} | {' | '.join(cells)} |", flush=True)
         return scores
 
+    ladders = {text: contest.ladder(arguments.mixes, text, keep=arguments.keep) for text in arguments.texts}
     for rung in arguments.mixes:
         mix = rung.removeprefix(BUDGET)
         peers = row(mix, "`llama-quantize --imatrix`", contest.with_imatrix(mix))
@@ -89,10 +103,7 @@ def closeness(contest: Contest, texts: list[Path], arguments: argparse.Namespace
             file = contest.by_autoround(arguments.autoround.resolve(), mix, iterations)
             row(mix, f"AutoRound, {iterations} iterations", file, peers)
         for text in arguments.texts:
-            output = contest.folder / "regraft" / f"{rung.replace(':', '-')}-{text}"
-            if not (arguments.keep and output.exists()):
-                run_once(contest.by_regraft(rung, text, output))
-            row(rung, f"regraft, text: {text}", output / "model.gguf", peers)
+            row(rung, f"regraft, text: {text}", ladders[text][rung], peers)
 
 
 def fitted_speed(contest: Contest, mix: str, repeats: int) -> None:
@@ -104,7 +115,7 @@ def fitted_speed(contest: Contest, mix: str, repeats: int) -> None:
         peer.imatrix(whole, contest.calibration, imatrix),
         peer.quantize(whole, outputs / f"{mix}.gguf", mix, "--imatrix", imatrix),
     )
-    commands = {"llama.cpp": in_turn(*steps), f"regraft, {mix}": contest.by_regraft(mix, "file", outputs / "regraft")}
+    commands = {"llama.cpp": in_turn(*steps), f"regraft, {mix}": contest.by_regraft([mix], "file", outputs / "regraft")}
     print_table(race(commands, outputs, repeats, lambda: warm(contest.model)), "llama.cpp")
     shutil.rmtree(outputs)
 

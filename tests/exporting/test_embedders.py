@@ -110,8 +110,21 @@ def test_a_qwen3_reranker_has_two_rows_of_its_head_and_its_prompt(tmp_path, out)
 def test_a_bert_that_needs_token_types_is_refused_as_a_reranker(tmp_path, out):
     with pytest.raises(RegraftError, match="token types"):
         regraft.quantize(embedders.save("bert", tmp_path / "pairs", CLASSIFIER, num_labels=1), out, to="F32")
-    result = regraft.quantize(embedders.save("bert", tmp_path / "texts", CLASSIFIER, num_labels=3), out, to="F32")
-    assert "pairs wrongly" in result.warnings[0]
+    texts = embedders.save("bert", tmp_path / "texts", CLASSIFIER, id2label={0: "negative", 1: "positive"})
+    assert not regraft.quantize(texts, out, to="F32").warnings
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"id2label": {0: "CONTRADICTION", 1: "NEUTRAL", 2: "ENTAILMENT"}}, "compare two texts"),
+        ({"id2label": {0: "no", 1: "yes"}, "finetuning_task": "mrpc"}, "compare two texts"),
+        ({"num_labels": 3}, "name them under id2label"),
+    ],
+)
+def test_a_bert_classifier_that_may_be_given_pairs_is_refused(settings, cause, tmp_path, out):
+    with pytest.raises(RegraftError, match=cause):
+        regraft.quantize(embedders.save("bert", tmp_path / "pairs", CLASSIFIER, **settings), out, to="F32")
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_a_reranker_gives_the_same_scores(name, saved, out):
 
 
 def test_a_bert_classifies_a_single_text(tmp_path, out):
-    folder = embedders.save("bert", tmp_path / "model", CLASSIFIER, num_labels=3)
+    folder = embedders.save("bert", tmp_path / "model", CLASSIFIER, id2label={0: "sport", 1: "art", 2: "law"})
     regraft.quantize(folder, out, to="F32")
     wanted = tiny.load(folder)(**embedders.wordpiece()(embedders.LINES, padding=True, return_tensors="pt")).logits
     assert distances(in_llama_cpp(out, embedders.LINES)[:, :3], wanted).max() < 2e-3

@@ -11,7 +11,7 @@ import transformers as tf
 import regraft
 from regraft import RegraftError
 from regraft.fitting.gptq import gptq_quantize
-from regraft.quantizing import rounding
+from regraft.quantizing import row_jobs
 from regraft.quantizing.allocation import allocate
 from support import ggufs, tiny, vocabs
 from support.cli import run
@@ -114,7 +114,7 @@ class TestText:
         assert all(tensor.error for tensor in result.tensors if tensor.type != "F32")
 
     def test_a_fit_that_does_worse_is_not_kept(self, model, text, tmp_path, out, monkeypatch):
-        monkeypatch.setattr(rounding, "gptq_quantize", lambda weights, *more: gptq_quantize(0.7 * weights, *more))
+        monkeypatch.setattr(row_jobs, "gptq_quantize", lambda weights, **more: gptq_quantize(0.7 * weights, **more))
         result = regraft.quantize(model, out, to="Q5_0", text=text, no_self=True)
         assert [step.kept for step in result.fit.steps] == [True, False]
         assert result.tensors == regraft.quantize(model, tmp_path / "plain", to="Q5_0").tensors

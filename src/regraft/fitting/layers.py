@@ -61,6 +61,8 @@ class Layer:
     """From a teacher's number and one of `names`."""
     is_bridge: bool = False
     """Whether it has to stand in for whole blocks that the student lacks, so that its teacher's weight is no guide."""
+    pooled: "Layer | None" = None
+    """For an expert's first matrix: the same input, with the tokens of all the experts."""
     typical_energy: float | None = None
     """Of a row. The first chunk sets it."""
 

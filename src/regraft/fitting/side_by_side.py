@@ -1,7 +1,7 @@
 """Taking the text through a student and its teachers side by side, from layer to layer."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -194,9 +194,10 @@ class _Meeting:
             names = [f"{reader}.weight" for reader in readers]
             yield [self._layer(names, None, self._tokens, is_bridge)]
             return
-        for matrix, source in zip(model.weights.stacks[name].matrices, (self._states, self._neurons), strict=True):
-            experts = range(model.architecture.shapes[matrix][0])
-            yield [self._layer([matrix], one, partial(source, one)) for one in experts]
+        first, second = model.weights.stacks[name].matrices
+        experts, pooled = range(model.architecture.shapes[first][0]), self._layer([first], None, self._tokens)
+        yield [replace(self._layer([first], one, partial(self._states, one)), pooled=pooled) for one in experts]
+        yield [self._layer([second], one, partial(self._neurons, one)) for one in experts]
 
     def _layer(
         self, names: list[str], expert: int | None, tokens: Callable[[bool], Iterator[Tokens]], is_bridge: bool = False

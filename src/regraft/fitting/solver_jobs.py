@@ -45,7 +45,7 @@ class _Copy:
                 teachers.add(tokens.teacher)
         taught = {(teacher, name): layer.taught(teacher, name) for teacher in teachers for name in layer.names}
         self._linears = {key: _saved(one.cloned(), folder) for key, one in (*own.items(), *taught.items())}
-        self._rest = {name: value for name, value in vars(layer).items() if not callable(value) and name != "device"}
+        self._rest = {name: getattr(layer, name) for name in ("names", "expert", "width", "dtype", "is_bridge")}
         self.need = 4 * layer.width * (3 * layer.width + 4 * sum(len(one.weight) for one in own.values()))
 
     def layer(self, device: str) -> Layer:

@@ -155,6 +155,16 @@ def is_branch_output(name: str) -> bool:
     return bool(_BRANCH_OUTPUT.search(name))
 
 
+_QUERIES_OR_KEYS = re.compile(
+    r"\.((q|k|qkv|q_b|kv_b)_proj|[qk](_lin)?|query|key|(W|linear_)?qkv|query_key_value|c_attn)\.weight$"
+)
+
+
+def makes_queries_or_keys(name: str) -> bool:
+    """Whether a weight does, alone or fused with the values."""
+    return bool(_QUERIES_OR_KEYS.search(name))
+
+
 _SEPARATE_EXPERT = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?:expert_)?(?P<number>[0-9]+)(?:\.(?P<rest>.+))?")
 # Granite and JetMoE name their stacks as if they were linear layers, and Step keeps them straight under `moe`.
 _STACK = re.compile(

@@ -1,7 +1,9 @@
 """What GPTQ needs for one layer: the factor of its Hessian, and the weights to aim at."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +16,17 @@ from regraft.fitting.gptq import Ldl, backwards
 from regraft.fitting.hessians import Rows
 from regraft.fitting.layers import Layer
 from regraft.fitting.regression import cross_products
+from regraft.fitting.solver_jobs import solved
 from regraft.models.running.products import linear
+from regraft.models.view import ModelView
 from regraft.tensors.derived import spill
 from regraft.tensors.loading import read_back
 from regraft.tensors.value import Ref
+from regraft.workspace import Workspace
 
 Aims = dict[str, Ref]
+_CHUNKS_FOR_ORDER = 4
+_MOST_STRENGTH = 1.0
 
 
 @dataclass(frozen=True)
@@ -48,52 +55,93 @@ class _Factor(NamedTuple):
         return solved.gather(1, self.order.argsort().expand(len(rows), -1))
 
 
+class Prepared(NamedTuple):
+    ldls: list[SpilledLdl]
+    """For the layer, or for each expert."""
+    aims: list[list[Aims]]
+    """For each student, the same."""
+
+    def remove(self) -> None:
+        for spilled in (*map(vars, self.ldls), *chain(*self.aims)):
+            for ref in spilled.values():
+                ref.file.path.unlink()
+
+
 def prepare(
-    group_size: int, movable: Mapping[str, bool], scratch: Path, original: Layer, *students: Layer
-) -> tuple[SpilledLdl, *tuple[Aims, ...]]:
-    """`movable` has the weights that are not tied, each with whether it is stored transposed."""
+    work: Workspace, view: ModelView, group_size: int, original: Sequence[Layer], students: Sequence[Sequence[Layer]]
+) -> Prepared:
+    """Each has one layer, or the same matrix of every expert of a stack.
+
+    Experts see too few tokens to learn corrections of their own. Their first matrices share one, and the second have
+    none.
+    """
+    first, solve = original[0], partial(_solved, group_size, work.scratch)
+    movable = [name for name in first.names if not view.tied_to(name)[1:]]
+    whole, theirs = first, [layers[0] for layers in students] if movable else []
+    if first.expert is not None:
+        whole, theirs = first.pooled or first, [layer.pooled for layer in theirs if layer.pooled]
+    groups = [[whole, *theirs]] if theirs or first.expert is None else []
+    results = list(solved(work, solve, groups + [[layer] for layer in original if layer.expert is not None]))
+    ldls, shifts = [ldl for ldl, _ in results], results[0][1] or [None] * len(students)
+    aims = [
+        [_aims(layer, movable, shift, view, work.scratch) for layer in layers]
+        for layers, shift in zip(students, shifts, strict=True)
+    ]
+    unused = [ref for ldl in ldls[: -len(original)] for ref in vars(ldl).values()]
+    for ref in (*unused, *filter(None, shifts)):
+        ref.file.path.unlink()
+    return Prepared(ldls[-len(original) :], aims)
+
+
+def _solved(group_size: int, scratch: Path, original: Layer, *students: Layer) -> tuple[SpilledLdl, list[Ref | None]]:
     factor = _factored(original, group_size)
-    aims = [_aims(layer, movable, factor, scratch) if movable else {} for layer in students]
-    return SpilledLdl.of(Ldl.of(factor.cholesky.lower, factor.order), scratch), *aims
+    shifts = [None if (shift := _shift(layer, factor)) is None else spill(scratch, shift) for layer in students]
+    return SpilledLdl.of(Ldl.of(factor.cholesky.lower, factor.order), scratch), shifts
 
 
 def _factored(layer: Layer, group_size: int) -> _Factor:
-    """A first pass finds the order, since summing the Hessian in it is cheaper than rearranging it."""
-    energies = torch.zeros(layer.width, device=layer.device)
-    for rows in layer.rows():
-        energies += rows.inputs.square_().sum(0)
+    """The first rows set the order, since summing the Hessian in it is cheaper than rearranging it."""
+    chunks, energies = (rows.inputs for rows in layer.rows()), torch.zeros(layer.width, device=layer.device)
+    first = []
+    for inputs in islice(chunks, _CHUNKS_FOR_ORDER):
+        first.append(inputs.to(layer.dtype, copy=True))
+        energies += inputs.square_().sum(0)
     hessian = layer.empty_hessian(order := backwards(energies, group_size))
-    for rows in layer.rows():
-        hessian.add(rows.inputs)
+    for inputs in chain((first.pop() for _ in range(len(first))), chunks):
+        hessian.add(inputs)
     damping = best_damping(hessian, (rows.inputs for rows in layer.rows(validation=True)))
     return _Factor(hessian.sure_factor(damping, layer.dtype), order)
 
 
-def _aims(layer: Layer, movable: Mapping[str, bool], factor: _Factor, scratch: Path) -> Aims:
-    """The weights that would best give the teacher's outputs, as they are stored.
+def _is_by_output(layer: Layer) -> bool:
+    """For a tall weight it is cheaper to regress the teacher's inputs on the student's, and to multiply afterwards."""
+    shape = layer.own(layer.names[0]).weight.shape
+    return layer.expert is None and len(layer.names) == 1 and len(shape) == 2 and shape[0] <= layer.width
 
-    For a tall weight it is cheaper to regress the teacher's inputs on the student's, and to multiply afterwards.
-    """
-    first = layer.own(layer.names[0]).weight
-    is_by_output = len(layer.names) == 1 and len(first) <= layer.width
 
-    def missed(rows: Rows) -> Tensor:
-        errors = torch.zeros_like(rows.inputs) if rows.errors is None else rows.errors
-        if not is_by_output:
-            return errors
-        return linear(errors, first, layer.dtype) + (0 if rows.drift is None else rows.drift)
-
-    aims, shift = {}, _shift(layer, missed, factor)
-    for name, is_transposed in movable.items():
-        aim = (weight := layer.own(name).weight).float()
-        if shift is not None:
-            aim = (shift if is_by_output else linear(weight, shift.T, layer.dtype)).add_(aim)
-        aims[name] = spill(scratch, aim.T if is_transposed else aim)
+def _aims(layer: Layer, names: Sequence[str], spilled: Ref | None, view: ModelView, scratch: Path) -> Aims:
+    """The weights that would best give the teacher's outputs, as they are stored."""
+    if spilled is None:
+        return {}
+    aims, shift = {}, read_back(spilled).to(layer.device)
+    for name in names:
+        weight = layer.own(name).weight
+        aim = shift.float() if _is_by_output(layer) else linear(weight, shift.T, layer.dtype)
+        aim = aim.add_(weight)
+        aims[name] = spill(scratch, aim.T if view.architecture.is_transposed(name) else aim)
     return aims
 
 
-def _shift(layer: Layer, missed: Callable[[Rows], Tensor], factor: _Factor) -> Tensor | None:
+def _shift(layer: Layer, factor: _Factor) -> Tensor | None:
     """The regression of what is missed on the inputs, at the strength that does best on the validation text."""
+    weight = layer.own(layer.names[0]).weight if _is_by_output(layer) else None
+
+    def missed(rows: Rows) -> Tensor:
+        errors = torch.zeros_like(rows.inputs) if rows.errors is None else rows.errors
+        if weight is None:
+            return errors
+        return linear(errors, weight, layer.dtype) + (0 if rows.drift is None else rows.drift)
+
     if (cross := cross_products(layer, layer.rows(), missed)) is None:
         return None
     shift, along, size = factor.solve(cross), 0.0, 0.0
@@ -101,4 +149,4 @@ def _shift(layer: Layer, missed: Callable[[Rows], Tensor], factor: _Factor) -> T
     for rows in layer.rows(validation=True):
         given = linear(rows.inputs, shift, layer.dtype)
         along, size = along + float((given * missed(rows)).sum()), size + float(given.square().sum())
-    return shift.mul_(min(max(along / size, 0), 1) if size else 0)
+    return shift.mul_(min(along / size, _MOST_STRENGTH)).to(layer.dtype) if along > 0 else None

@@ -13,11 +13,10 @@ from regraft.exporting.export import Export, Types
 from regraft.exporting.gguf import mixes
 from regraft.exporting.gguf.export import GgufExport
 from regraft.fitting.cost import Cost, Forecast
+from regraft.fitting.fisher import cost_of_sweep
 from regraft.fitting.fit import Step, Student
 from regraft.fitting.forms import Form
 from regraft.formats.gguf.file import TensorType
-from regraft.models.running.examples import BATCH_TOKENS
-from regraft.models.running.memory import Footprint
 from regraft.models.view import ModelView
 from regraft.quantizing.form import Quantized
 from regraft.quantizing.rungs import Rung
@@ -80,9 +79,7 @@ class Allocation(Step):
         return form.view is self.view
 
     def cost(self, forecast: Forecast) -> Cost:
-        footprint, tokens = Footprint(forecast.model), min(forecast.fitting_tokens, SWEPT_TOKENS)
-        memory = forecast.model.weights.block_bytes + footprint.backward(BATCH_TOKENS, recomputes=True)
-        return Cost(forecast.passes(3.5 * tokens, fast=True), memory, prefers=footprint.further_weights)
+        return cost_of_sweep(forecast, min(forecast.fitting_tokens, SWEPT_TOKENS))
 
     def run(self, student: Student) -> Form:
         form = student.form

@@ -4,58 +4,32 @@ So each layer also repairs what rounding did to those before it. The Hessians ar
 the files of a ladder share them, and none depends on which others are made.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from math import prod
-from pathlib import Path
-from uuid import uuid4
 
-import torch
-
-from regraft.encoding.encoder import Encoder
-from regraft.encoding.encoders import ENERGY, ERROR, tallied
-from regraft.engine.job import Job
 from regraft.fitting.cost import Cost, Forecast
+from regraft.fitting.fisher import Gradients, cost_of_sweep, output_gradients, swept_batches
 from regraft.fitting.fit import Student
 from regraft.fitting.forms import Form
-from regraft.fitting.gptq import gptq_quantize
 from regraft.fitting.layers import Layer
 from regraft.fitting.sequential import LayerByLayer
 from regraft.fitting.side_by_side import SideBySide
-from regraft.fitting.solver_jobs import solved
 from regraft.fitting.teachers import Teacher
-from regraft.formats.gguf.routes import Route, indexes_of
+from regraft.models import roles
+from regraft.models.running.examples import tokens_in
 from regraft.models.running.model import RunningModel
-from regraft.quantizing.aims import Aims, SpilledLdl, prepare
+from regraft.quantizing.aims import prepare
 from regraft.quantizing.form import Quantized
 from regraft.quantizing.imatrix import InputSquares
-from regraft.tensors.arrays import Spliced, read_singles
-from regraft.tensors.derived import Joined, cast
-from regraft.tensors.reader import Reader
-from regraft.tensors.spec import Spec
-from regraft.tensors.value import Bytes, File, Raw, Ref, Value
+from regraft.quantizing.row_jobs import in_slabs, joined, rounded_outputs, row_jobs
+from regraft.tensors.derived import cast
+from regraft.tensors.value import Value
 
-_JOB_ELEMENTS = 1 << 21
 _SECONDS_PER_WEIGHT = 6e-8
 _WIDE_BITS = 6
-
-
-@dataclass(frozen=True)
-class Rounded(Raw):
-    """A tensor's stored bytes, which wait on disk. Reading them tallies their error, as `Encoded` does."""
-
-    stored: Value
-    name: str
-    error: float
-    energy: float
-
-    def read_raw(self, reader: Reader, span: range) -> Bytes:
-        for measure, total in ((ERROR, self.error), (ENERGY, self.energy)):
-            reader.tally(self.name, measure, total * len(span) / self.spec.numel)
-        return self.stored.read_raw(reader, span)
+_SWEPT_EVERY, _MOST_SWEPT = 6, 4096
 
 
 _Parts = dict[str, Value]
@@ -73,6 +47,14 @@ class Gptq(LayerByLayer):
 
     def streams(self, forecast: Forecast) -> int:
         return 1 + sum(map(_is_worth_repairing, forecast.starts))
+
+    def cost(self, forecast: Forecast) -> Cost:
+        cost = super().cost(forecast)
+        if self.streams(forecast) == 1:
+            return cost
+        sweep = cost_of_sweep(forecast, _swept_tokens(forecast.fitting_tokens))
+        memory = max(cost.memory, sweep.memory)
+        return Cost(cost.seconds + sweep.seconds, memory, cost.scratch, max(sweep.memory + sweep.prefers - memory, 0))
 
     def cost_of_layer(self, forecast: Forecast, width: int, outputs: int, tokens: int) -> Cost:
         narrower, files, repaired = min(width, outputs), len(forecast.starts), self.streams(forecast) - 1
@@ -93,6 +75,7 @@ class Gptq(LayerByLayer):
         first, parts, squares = students[0], [_Parts() for _ in students], InputSquares()
         teachers, original = first.fitted_to, first.fitted_to[0].model
         repairing = [student for student in students if _is_worth_repairing(student.form)]
+        gradients = first.remembered("gradients", partial(_gradients, first)) if repairing else {}
         with ExitStack() as undo:
             for model in (original, *(student.model for student in repairing)):
                 undo.enter_context(model.fast())
@@ -108,35 +91,53 @@ class Gptq(LayerByLayer):
                 watch=partial(squares.add, original),
             )
             for layers in walk.together():
-                rounded = first.remembered(layers[original][0].names[0], partial(self.solve, students, layers))
+                solve = partial(self.solve, students, layers, gradients)
+                rounded = first.remembered(layers[original][0].names[0], solve)
                 for student, own, new in zip(students, parts, rounded, strict=True):
                     own |= new
                     if student in repairing:
                         student.model.replace(_for_running(student.model, student.form.weights_of(new)))
-                del layers
+                del layers, solve
         return parts, squares
 
-    def solve(self, students: Sequence[Student], layers: Mapping[RunningModel, Sequence[Layer]]) -> list[_Parts]:
+    def solve(
+        self, students: Sequence[Student], layers: Mapping[RunningModel, Sequence[Layer]], gradients: Gradients
+    ) -> list[_Parts]:
         """Each student's stored tensors for one layer, or for the same matrix of each expert of a stack."""
         work, forms = students[0].work, list(map(_form_of, students))
-        originals = layers[students[0].fitted_to[0].model]
-        if not any(_rounded_outputs(form, originals[0]) for form in forms):
+        originals, view = layers[students[0].fitted_to[0].model], forms[0].view
+        if not any(rounded_outputs(form, originals[0]) for form in forms):
             return [{} for _ in forms]
-        aimed = [one for one in students if one.model in layers and _rounded_outputs(_form_of(one), originals[0])]
-        view, group_size = forms[0].view, max(form.group_size for form in forms)
-        movable = {one: view.architecture.is_transposed(one) for one in originals[0].names if not view.tied_to(one)[1:]}
-        groups = zip(originals, *(layers[student.model] for student in aimed), strict=True)
-        ldls, *each = zip(*solved(work, partial(prepare, group_size, movable, work.scratch), groups), strict=True)
-        aims = [each[aimed.index(student)] if student in aimed else [{}] for student in students]
-        jobs = [_jobs(form, originals, ldls, own, work.scratch) for form, own in zip(forms, aims, strict=True)]
+        aimed = [one for one in students if one.model in layers and rounded_outputs(_form_of(one), originals[0])]
+        group_size = max(form.group_size for form in forms)
+        prepared = prepare(work, view, group_size, originals, [layers[student.model] for student in aimed])
+        slabs = in_slabs(gradients, originals[0], view, work.scratch)
+        jobs = [
+            row_jobs(form, originals, prepared.ldls, prepared.aims[aimed.index(student)], slabs, work.scratch)
+            if student in aimed
+            else row_jobs(form, originals, prepared.ldls, [{}], [], work.scratch)
+            for student, form in zip(students, forms, strict=True)
+        ]
         results = iter(work.runner.run(None, [job for own in jobs for listed in own.values() for job in listed]))
-        for spilled in (*map(vars, ldls), *chain(*aims)):
-            for ref in spilled.values():
-                ref.file.path.unlink()
+        prepared.remove()
+        for ref in (ref for slab in slabs for ref in slab.values()):
+            ref.file.path.unlink()
         return [
-            {output: _joined(form, output, [next(results) for _ in listed]) for output, listed in own.items()}
+            {output: joined(form, output, [next(results) for _ in listed]) for output, listed in own.items()}
             for form, own in zip(forms, jobs, strict=True)
         ]
+
+
+def _swept_tokens(fitting_tokens: int) -> int:
+    return min(fitting_tokens // _SWEPT_EVERY, _MOST_SWEPT)
+
+
+def _gradients(student: Student) -> Gradients:
+    teachers, model = student.fitted_to, student.fitted_to[0].model
+    if not (names := set(filter(roles.makes_queries_or_keys, model.architecture.shapes))):
+        return {}
+    tokens = _swept_tokens(sum(tokens_in(teacher.split.fitting) for teacher in teachers))
+    return output_gradients(student.work, model, swept_batches(teachers, tokens), names)
 
 
 def _form_of(student: Student) -> Quantized:
@@ -163,71 +164,3 @@ def _for_running(model: RunningModel, weights: Mapping[str, Value]) -> dict[str,
     """Rounded once to the type of the products, and not again for every batch."""
     dtype = str(model.fast_dtype).removeprefix("torch.")
     return {name: cast(value, dtype, name) for name, value in weights.items()}
-
-
-def _rounded_outputs(form: Quantized, layer: Layer) -> dict[str, str]:
-    """The output's tensors that read the layer's input, each with a parameter that it holds."""
-    routes, holders = form.export.routes, {output: name for name in layer.names for output in form.outputs_of(name)}
-    return {one: name for one, name in holders.items() if form.is_rounded(one) and routes[one].width == layer.width}
-
-
-def _jobs(
-    form: Quantized, layers: Sequence[Layer], ldls: Sequence[SpilledLdl], aims: Sequence[Aims], scratch: Path
-) -> dict[str, list[Job[tuple[Ref, float, float]]]]:
-    weights, export = dict(form.view.tensors), form.export
-    for name in aims[0]:
-        weights[name] = Joined(weights[name].spec.as_dtype("float32"), tuple(aim[name] for aim in aims))
-    groups = dict.fromkeys(form.view.group_of[name] for name in aims[0])
-    tensors = {**export.checkpoint.tensors, **{k: v for one in groups for k, v in one.store(weights).items()}}
-    jobs = {}
-    for output, name in _rounded_outputs(form, layers[0]).items():
-        route, encoder = export.routes[output], export.encoder_of(form.types[output])
-        shared = output, route.convert(tensors), export.weights[output], encoder, route.columns, str(layers[0].dtype)
-        jobs[output] = [
-            Job(_round_rows, (*shared, ldls[expert], rows, scratch), 0, 40 * len(rows) * route.width)
-            for expert, rows in _row_runs(form, name, route, len(layers))
-        ]
-    return jobs
-
-
-def _joined(form: Quantized, output: str, results: Sequence[tuple[Ref, float, float]]) -> Rounded:
-    (pieces, errors, energies), spec = zip(*results, strict=True), form.stored[output].spec
-    stored = Spliced(spec, tuple((piece, range(piece.spec.numel)) for piece in pieces))
-    return Rounded(spec, stored, output, sum(errors), sum(energies))
-
-
-def _row_runs(form: Quantized, name: str, route: Route, experts: int) -> Iterator[tuple[int, range]]:
-    """A tensor's rows in runs that suit a job, each with the expert that it belongs to."""
-    *stack, height, width = route.shape
-    keys, step = list(form.view.group_of[name].stored) if experts > 1 else [], max(_JOB_ELEMENTS // width, 512)
-    for matrix in range(prod(stack)):
-        expert = (
-            0 if experts == 1 else matrix if stack else keys.index(next(iter(route.sources))) * experts // len(keys)
-        )
-        for first in range(matrix * height, (matrix + 1) * height, step):
-            yield expert, range(first, min(first + step, (matrix + 1) * height))
-
-
-def _round_rows(
-    reader: Reader,
-    name: str,
-    aim: Value,
-    original: Value,
-    encoder: Encoder,
-    columns: bytes | None,
-    dtype: str,
-    spilled: SpilledLdl,
-    rows: range,
-    scratch: Path,
-) -> tuple[Ref, float, float]:
-    """Their bytes, and the squares of their error and of the weights themselves."""
-    width, ldl, path = aim.spec.shape[-1], spilled.read(), scratch / uuid4().hex
-    aimed, before = (
-        read_singles(reader, one, range(rows.start * width, rows.stop * width)).reshape(-1, width)
-        for one in (aim, original)
-    )
-    ldl = ldl if columns is None else ldl.for_columns(indexes_of(columns))
-    coded = gptq_quantize(aimed, encoder, ldl, getattr(torch, dtype.removeprefix("torch.")))
-    path.write_bytes((data := tallied(reader, name, encoder, before, coded)).data)
-    stored = Ref(Spec("uint8", data.shape), File.at(path, "the staging folder"), name, 0)
-    return stored, reader.tallies[name, ERROR], reader.tallies[name, ENERGY]

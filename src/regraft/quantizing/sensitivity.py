@@ -12,9 +12,8 @@ import torch
 from regraft.encoding.encoder import Encoder
 from regraft.encoding.encoders import ENCODERS
 from regraft.engine.job import Job
-from regraft.fitting.fisher import Fisher, fisher_of
+from regraft.fitting.fisher import Fisher, fisher_of, swept_batches
 from regraft.fitting.teachers import Teacher
-from regraft.fitting.text import first_passages
 from regraft.formats.gguf.routes import Function
 from regraft.quantizing.form import Quantized
 from regraft.tensors.arrays import Constant, Singles, read_singles
@@ -51,9 +50,7 @@ class _OuterProducts(Tiled, Raw):
 def costs_of(
     work: Workspace, form: Quantized, teachers: Sequence[Teacher], choices: Mapping[str, Sequence[str]]
 ) -> Costs:
-    share = SWEPT_TOKENS // len(teachers)
-    examples = [one for teacher in teachers for one in first_passages(teacher.split.training, share)]
-    curvatures = _curvatures(form, fisher_of(work, teachers[0].model, teachers[0].batches(examples)))
+    curvatures = _curvatures(form, fisher_of(work, teachers[0].model, swept_batches(teachers, SWEPT_TOKENS)))
     jobs = {
         name: Job(_costs, (form.export.weights[name], curvatures[name], tuple(map(ENCODERS.get, kinds))), 1)
         for name, kinds in choices.items()

@@ -1,5 +1,6 @@
 """Embedders and rerankers in GGUF: how llama.cpp is to make one vector, or one score, of a text's tokens."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,8 @@ _SCORE = "score.weight"
 _SCORING_DECODERS = ("qwen3", "qwen3vl")
 _COMPUTED_MODULES = ("Transformer", "Pooling", "Normalize", "Dropout", "LogitScore")
 _QUERY, _DOCUMENT = "{query}", "{document}"
+_OF_PAIRS = re.compile("entail|contradict|duplicate|equivalent|paraphras|similar|relevant|nli$|^(rte|mrpc|qqp)$", re.I)
+"""The labels and the names of tasks that compare two texts."""
 
 
 def pooled_mapping(work: Workspace, model: Checkpoint, mapped: Callable[[Checkpoint], GgufMapping]) -> GgufMapping:
@@ -140,7 +143,16 @@ def _check_segments(
             f"{cause}, so its scores would be wrong there. llama.cpp runs rerankers that are built on XLM-R, "
             "RoBERTa, ModernBERT or Qwen3."
         )
-    work.warnings.append(f"{cause}. It classifies single texts rightly there, and pairs wrongly.")
+    if any(map(_OF_PAIRS.search, [*labels, str(model.config.get("finetuning_task"))])):
+        raise RegraftError(
+            f"{cause}. Its labels ({wording.listing(labels)}) compare two texts, and would be wrong there."
+        )
+    if labels[0] == "LABEL_0":
+        raise RegraftError(
+            f"{cause}, and its labels do not show whether it is given pairs. If it classifies single texts, name them "
+            "under id2label in its config.json."
+        )
+    work.notes.append(f"{cause}. Give it single texts there.")
 
 
 def _left_to_callers(model: Checkpoint, listed: SentenceModules) -> Iterator[str]:

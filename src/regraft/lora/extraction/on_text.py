@@ -15,7 +15,7 @@ from regraft.engine import progress
 from regraft.fitting.cost import Cost, Forecast
 from regraft.fitting.distill import Distillation
 from regraft.fitting.eora import root_of
-from regraft.fitting.fisher import fisher_of
+from regraft.fitting.fisher import fisher_of, swept_batches
 from regraft.fitting.fit import Step, Student, cost_of, fit
 from regraft.fitting.forms import Form, LowRank
 from regraft.fitting.layers import Layer
@@ -23,7 +23,6 @@ from regraft.fitting.results import FitCost, FitReport
 from regraft.fitting.sequential import LayerByLayer
 from regraft.fitting.side_by_side import SideBySide
 from regraft.fitting.teachers import Teacher, running
-from regraft.fitting.text import first_passages
 from regraft.lora.extraction import budget
 from regraft.lora.extraction.options import ExtractOptions
 from regraft.lora.extraction.rounds import Factoring, Fits, Unit, form_of
@@ -189,11 +188,8 @@ class Eora(LayerByLayer):
 
 def _sensitivities(work: Workspace, teachers: Sequence[Teacher]) -> dict[str, Ref]:
     """How much each output of each weight matters."""
-    examples = [
-        one for teacher in teachers for one in first_passages(teacher.split.training, _SWEPT_TOKENS // len(teachers))
-    ]
     with progress.hidden():
-        fisher = fisher_of(work, teachers[0].model, teachers[0].batches(examples))
+        fisher = fisher_of(work, teachers[0].model, swept_batches(teachers, _SWEPT_TOKENS))
     diagonals = {name: one.outputs for name, one in fisher.items()}
     return {name: spill(work.scratch, diagonal) for name, diagonal in diagonals.items() if diagonal.isfinite().all()}
 

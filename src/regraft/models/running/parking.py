@@ -58,10 +58,12 @@ class Parking(TorchFunctionMode):
             self._parked[storage.data_ptr()] = storage
             for tensor in tensors:
                 tensor.data = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-        self.evict()
-
-    def evict(self) -> None:
         for storage in self._parked.values():
+            evict(storage.data_ptr(), storage.nbytes())
+
+    def evict(self, tensor: Tensor) -> None:
+        """Let go of its pages again, once it has been read."""
+        if (storage := self._parked.get(tensor.untyped_storage().data_ptr())) is not None:
             evict(storage.data_ptr(), storage.nbytes())
 
     def _in_file(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:

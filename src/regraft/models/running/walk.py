@@ -57,7 +57,7 @@ class Call(NamedTuple):
     def _rows(self, activations: Tensor, chosen: Tensor | None = None) -> Tensor:
         rows = self.batch.unpadded(activations, chosen)
         if self.parking:
-            self.parking.evict()
+            self.parking.evict(activations)
         return rows
 
 
