@@ -99,7 +99,7 @@ def closeness(contest: Contest, texts: list[Path], arguments: argparse.Namespace
         peers = row(mix, "`llama-quantize --imatrix`", contest.with_imatrix(mix))
         if "none" in arguments.texts:
             row(mix, "`llama-quantize`", contest.without_imatrix(mix), peers)
-        for iterations in (0, 200) if arguments.autoround and mix.startswith("Q") else ():  # It has no IQ types.
+        for iterations in arguments.iterations if arguments.autoround and mix.startswith("Q") else ():  # It has no IQ types.
             file = contest.by_autoround(arguments.autoround.resolve(), mix, iterations)
             row(mix, f"AutoRound, {iterations} iterations", file, peers)
         for text in arguments.texts:
@@ -172,6 +172,7 @@ if __name__ == "__main__":
     parser.add_argument("--keep", action="store_true", help="judge the files that regraft wrote in an earlier run")
     parser.add_argument("--peers", type=Path, default=Path(".peers"), help="where the Makefile put them")
     parser.add_argument("--autoround", type=Path, help="an environment that has it")
+    parser.add_argument("--iterations", type=int, nargs="+", default=[0, 200], help="of AutoRound")
     parser.add_argument("--repeats", type=int, default=3, help="of the timed runs")
     parser.add_argument("--threads", type=int, default=2, help="of llama.cpp")
     arguments = parser.parse_args()

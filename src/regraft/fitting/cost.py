@@ -19,6 +19,7 @@ from regraft.models.running.memory import Footprint
 from regraft.models.running.model import RunningModel
 
 _SECONDS_PER_LOGIT = 4e-9  # To save one, read it back and take the divergence.
+_MOST_TIMINGS, _TIMING_SECONDS = 5, 0.25
 _BYTES_PER_SECOND = 1.5e9  # Of weights that have to be computed or written.
 _KEPT_BY_ALLOCATOR = 300_000_000  # Freed memory is only handed back after each block if there is a cap to keep.
 
@@ -134,8 +135,15 @@ class Forecast:
                 next(stops).calls[0].outputs().cpu()
                 return 2 * batch.tokens * max(self._multiplied(model, [block]), 1) / (time.perf_counter() - began)
 
-        exact = max(timed(False), timed(False))
-        fast = exact if model.fast_dtype == torch.float32 else max(timed(True), timed(True))
+        def best(fast: bool) -> float:
+            """The first run also reads the block. A small one is timed often, as one hiccup would be most of it."""
+            rates, began = [timed(fast)], time.perf_counter()
+            while len(rates) < _MOST_TIMINGS and time.perf_counter() - began < _TIMING_SECONDS:
+                rates.append(timed(fast))
+            return max(rates)
+
+        exact = best(False)
+        fast = exact if model.fast_dtype == torch.float32 else best(True)
         model.weights.leave()
         return {False: exact, True: fast}
 

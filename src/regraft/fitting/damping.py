@@ -13,7 +13,7 @@ from torch import Tensor
 from regraft.fitting.hessians import Hessian
 
 _DAMPINGS = (0.03, 0.3, 1.0, 3.0, 10.0)
-_TOLERANCE = 0.03
+_TOLERANCE = 0.01
 """Other text is less like the fitted text than validation text is, so the strongest damping this close wins."""
 _ROWS = 256
 

@@ -26,7 +26,8 @@ from regraft.workspace import Workspace
 
 Aims = dict[str, Ref]
 _CHUNKS_FOR_ORDER = 4
-_MOST_STRENGTH = 1.0
+_STRENGTH = 0.5
+"""Least squares shrinks what it cannot predict, and over many layers that costs more KL than the closer fit gains."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def _aims(layer: Layer, names: Sequence[str], spilled: Ref | None, view: ModelVi
 
 
 def _shift(layer: Layer, factor: _Factor) -> Tensor | None:
-    """The regression of what is missed on the inputs, at the strength that does best on the validation text."""
+    """The regression of what is missed on the inputs, as far as the validation text bears it out."""
     weight = layer.own(layer.names[0]).weight if _is_by_output(layer) else None
 
     def missed(rows: Rows) -> Tensor:
@@ -149,4 +150,4 @@ def _shift(layer: Layer, factor: _Factor) -> Tensor | None:
     for rows in layer.rows(validation=True):
         given = linear(rows.inputs, shift, layer.dtype)
         along, size = along + float((given * missed(rows)).sum()), size + float(given.square().sum())
-    return shift.mul_(min(along / size, _MOST_STRENGTH)).to(layer.dtype) if along > 0 else None
+    return shift.mul_(_STRENGTH * min(along / size, 1)).to(layer.dtype) if along > 0 else None
