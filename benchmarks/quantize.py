@@ -99,7 +99,9 @@ def closeness(contest: Contest, texts: list[Path], arguments: argparse.Namespace
         peers = row(mix, "`llama-quantize --imatrix`", contest.with_imatrix(mix))
         if "none" in arguments.texts:
             row(mix, "`llama-quantize`", contest.without_imatrix(mix), peers)
-        for iterations in arguments.iterations if arguments.autoround and mix.startswith("Q") else ():  # It has no IQ types.
+        for iterations in (
+            arguments.iterations if arguments.autoround and mix.startswith("Q") else ()
+        ):  # It has no IQ types.
             file = contest.by_autoround(arguments.autoround.resolve(), mix, iterations)
             row(mix, f"AutoRound, {iterations} iterations", file, peers)
         for text in arguments.texts:

@@ -113,6 +113,23 @@ class TestText:
         assert result.fit.final.name == "gptq"
         assert all(tensor.error for tensor in result.tensors if tensor.type != "F32")
 
+    @pytest.mark.parametrize("name", ["llama3", "gpt2"])
+    def test_gradients_follow_their_rows_into_the_file(self, name, text, tmp_path, out, monkeypatch):
+        """Where a dimension of the queries and keys is zero, so are its gradients. A Llama's rows are reordered."""
+        original, seen, in_turns = ggufs.build(name), [], row_jobs.in_turns
+        half = original.config.hidden_size // original.config.num_attention_heads // 2
+        for key, parameter in original.named_parameters():
+            if "q_proj" in key or "k_proj" in key:
+                parameter.data[1::half] = 0
+            elif "c_attn" in key:
+                parameter.data[..., 1 : 2 * original.config.hidden_size : half] = 0
+        monkeypatch.setattr(row_jobs, "in_turns", lambda *given: seen.append(given) or in_turns(*given))
+        regraft.quantize(ggufs.save(original, tmp_path / "model"), out, to="Q4_0", text=text, no_self=True)
+        assert len(seen) == original.config.num_hidden_layers * (1 if name == "gpt2" else 2)
+        for weights, gradients, _ in seen:
+            assert not weights.any(1).all()
+            assert (weights.any(1) == gradients.any(1)).all()
+
     def test_a_fit_that_does_worse_is_not_kept(self, model, text, tmp_path, out, monkeypatch):
         monkeypatch.setattr(row_jobs, "gptq_quantize", lambda weights, **more: gptq_quantize(0.7 * weights, **more))
         result = regraft.quantize(model, out, to="Q5_0", text=text, no_self=True)

@@ -13,6 +13,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from regraft.fitting.cholesky import Cholesky
 from regraft.fitting.cost import Cost, Forecast
 from regraft.fitting.fit import Student
 from regraft.fitting.forms import Continuous, Form
@@ -29,6 +30,7 @@ from regraft.tensors.names import owner_of
 from regraft.tensors.value import Value
 
 DAMPINGS = (30.0, 3.0, 0.3, 0.03, 0.003)
+_LEAST_FOR_BF16 = 0.3
 ALPHAS = (1.0, 0.5, 0.0)
 # Random projections keep squared errors in proportion, so the choice is made on this many outputs and not on all.
 _SKETCH = 48
@@ -73,7 +75,7 @@ class Regression(Sequential):
 
     def cost_of_layer(self, forecast: Forecast, width: int, outputs: int, tokens: int) -> Cost:
         sums = forecast.products(tokens * width * (width + 6 * outputs), fast=True)
-        solving = forecast.products(2 * width**3 + 3 * width**2 * outputs, fast=False)
+        solving = forecast.products(2 * width**3 + 3 * width**2 * outputs, fast=True)
         return Cost(sums + solving, 4 * width * (2 * width + 4 * outputs), 2 * width * outputs)
 
 
@@ -108,7 +110,7 @@ def regress(
             return torch.cat([torch.add(*missed(rows), alpha=alpha) for missed, alpha in chosen.values()], 1)
 
         cross = cross_products(layer, (rows for part in (False, True) for rows in layer.rows(validation=part)), whole)
-        if cross is not None and (factor := hessian.factor(damping)):
+        if cross is not None and (factor := _factor(hessian, damping)):
             changes |= zip(
                 chosen, factor.solve(cross).split([len(layer.own(name).weight) for name in chosen]), strict=True
             )
@@ -136,7 +138,7 @@ def _choose(
     least: list[float] = wanted.square().sum((0, 2)).tolist()
     choices: list[tuple[float, float] | None] = [None] * len(least)
     for damping in DAMPINGS:
-        if (factor := hessian.factor(damping)) is None:
+        if (factor := _factor(hessian, damping)) is None:
             break
         change = factor.solve(cross)
         del factor
@@ -149,6 +151,11 @@ def _choose(
         if not any(choice and choice[0] == damping for choice in choices):
             break
     return choices
+
+
+def _factor(hessian: Hessian, damping: float) -> Cholesky | None:
+    """Strong damping hides the rounding of fast products."""
+    return hessian.factor(damping, hessian.dtype if damping >= _LEAST_FOR_BF16 else torch.float32)
 
 
 def _missed(layer: Layer, name: str, sketch: Tensor | None) -> Missed:
