@@ -23,7 +23,6 @@ from regraft.models.running.model import RunningModel
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
-_PIECE_TOKENS = 128
 _FEWEST_STEPS, _MOST_EPOCHS, _ENOUGH_TOKENS = 16, 2, 12_000
 _WARM_UP_STEPS = 4
 _USUAL_DIVERGENCE = 0.09
@@ -37,14 +36,16 @@ _Piece = tuple[Sequence[Target], float]
 class Distillation(Step):
     name, title = "full", "distilling"
     needs_targets = True
+    piece_tokens = 128
+    """Of each text in a step."""
 
     def cost(self, forecast: Forecast) -> Cost:
         model, footprint = forecast.model, Footprint(forecast.model)
-        tokens, longest = self._budget(forecast.fitting_tokens), max(one.amount.longest for one in forecast.teachers)
+        tokens, longest = self.budget(forecast.fitting_tokens), max(one.amount.longest for one in forecast.teachers)
         sides = sum(
             sum(model.architecture.shapes[f"{name}.weight"]) for name in model.linear_layers if name != model.head
         )
-        least, most = (footprint.backward(max(longest, _PIECE_TOKENS), recomputes=one) for one in (True, False))
+        least, most = (footprint.backward(max(longest, self.piece_tokens), recomputes=one) for one in (True, False))
         memory = model.weights.block_bytes + least + 4 * _COPIES * RANK * sides
         prefers = footprint.further_weights + max(min(most, _MOST_KEPT_ACTIVATIONS) - least, 0)
         seconds = forecast.passes(3.5 * tokens, fast=True, reads=2)
@@ -53,10 +54,13 @@ class Distillation(Step):
     def run(self, student: Student) -> Form:
         return student.form.with_parts(student.remembered("parts", partial(self._trained, student)))
 
+    def opened(self, student: Student) -> Trainable:
+        assert isinstance(student.form, Continuous)
+        return student.form.trainable(student.model, student.work.seed, student.work.scratch)
+
     def _trained(self, student: Student) -> dict[str, Value]:
-        form, model, work = student.form, student.model, student.work
-        assert isinstance(form, Continuous)
-        if not (trainable := form.trainable(model, work.seed, work.scratch)).rates:
+        model, work = student.model, student.work
+        if not (trainable := self.opened(student)).rates:
             return {}
         with progress.hidden():
             steps = self._steps(student.fitted_to, work.seed, pads=model.pads)
@@ -68,16 +72,16 @@ class Distillation(Step):
             is_sound = train(model, trainable, steps, pace)
         return trainable.parts() if is_sound else {}
 
-    def _budget(self, tokens: int) -> int:
+    def budget(self, tokens: int) -> int:
         """Much text is seen once, and little text more often."""
         return max(tokens, min(_MOST_EPOCHS * tokens, _ENOUGH_TOKENS))
 
     def _steps(self, teachers: Sequence[Teacher], seed: int, *, pads: bool) -> list[tuple[_Piece, ...]]:
         """Each step has a piece of every text."""
-        texts = [list(_pieces(teacher.targets(), pads=pads)) for teacher in teachers]
+        texts = [list(_pieces(teacher.targets(), self.piece_tokens, pads=pads)) for teacher in teachers]
         totals = [tokens_in(teacher.split.fitting) for teacher in teachers]
         step_tokens = sum(total / len(pieces) for total, pieces in zip(totals, texts, strict=True))
-        count, rng = max(round(self._budget(sum(totals)) / step_tokens), _FEWEST_STEPS), random.Random(seed)
+        count, rng = max(round(self.budget(sum(totals)) / step_tokens), _FEWEST_STEPS), random.Random(seed)
         endless = (_endless(pieces, teacher.importance, rng) for pieces, teacher in zip(texts, teachers, strict=True))
         return list(islice(zip(*endless, strict=True), count))
 
@@ -104,6 +108,7 @@ def train(model: RunningModel, trainable: Trainable, steps: Sequence[Sequence[_P
     optimizer = torch.optim.Adam([{"params": [tensor]} for tensor in tensors], betas=(0.8, 0.99), fused=True)
     terms = {module: partial(_corrected, *pair) for module, pair in trainable.factors.items()}
     model.weights.pin(trainable.vectors)
+    model.weights.gains = trainable.gains
     try:
         with model.hooked(terms), progress.steps("Distilling", len(steps)) as advance:
             for done, pieces in enumerate(steps):
@@ -121,6 +126,7 @@ def train(model: RunningModel, trainable: Trainable, steps: Sequence[Sequence[_P
                 advance(1)
     finally:
         model.weights.pin({})
+        model.weights.gains = {}
         for tensor in tensors:
             tensor.requires_grad_(False)
     return True
@@ -146,10 +152,10 @@ def loss(predicted: Tensor, targets: Sequence[Target]) -> Tensor:
     return losses.mean()
 
 
-def _pieces(targets: Sequence[Target], *, pads: bool) -> Iterator[Sequence[Target]]:
+def _pieces(targets: Sequence[Target], tokens: int, *, pads: bool) -> Iterator[Sequence[Target]]:
     waiting = sorted(targets, key=lambda target: -target.example.tokens)
     while waiting:
-        count = max(round(_PIECE_TOKENS / waiting[0].example.tokens), 1) if pads else 1
+        count = max(round(tokens / waiting[0].example.tokens), 1) if pads else 1
         yield waiting[:count]
         del waiting[:count]
 

@@ -59,9 +59,11 @@ class Trainable:
     vectors: Mapping[str, Tensor]
     """These take the place of parameters."""
     rates: Sequence[tuple[Tensor, float]]
-    """Every tensor above, with its learning rate at the usual divergence."""
+    """Every trained tensor, with its learning rate at the usual divergence."""
     parts: Callable[[], dict[str, Value]]
     """What those tensors now amount to."""
+    gains: Mapping[str, Tensor] = field(default_factory=dict)
+    """Factors on these matrices' outputs."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,8 @@ from regraft.quantizing.form import Quantized
 from regraft.quantizing.imatrix import InputSquares
 from regraft.quantizing.request import QuantizeRequest
 from regraft.quantizing.rounding import Gptq
-from regraft.quantizing.rungs import Rung
+from regraft.quantizing.rungs import Rung, is_narrow
+from regraft.quantizing.scales import ScaleDistillation
 from regraft.quantizing.sensitivity import Costs
 from regraft.workspace import Workspace
 
@@ -39,7 +40,8 @@ def fit_ladder(work: Workspace, rungs: Sequence[Rung], request: QuantizeRequest)
             start = start.with_types({**rung.types, **allocation.plain_mix})
         starts.append(start)
     teachers = _teachers(work, running(work, rungs[0].export.checkpoint, context=request.context), request)
-    fitted = fit_together(work, starts, teachers, [*allocations, gptq])
+    narrow = [start.view for start in starts if is_narrow(start.export, start.types)]
+    fitted = fit_together(work, starts, teachers, [*allocations, gptq, *[ScaleDistillation(narrow)] * bool(narrow)])
     has_imatrix = gptq.squares.sums and isinstance(rungs[0].export, GgufExport)
     return FittedLadder(fitted, gptq.squares if has_imatrix else None)
 
@@ -60,8 +62,6 @@ def _teachers(work: Workspace, model: RunningModel, request: QuantizeRequest) ->
 def _tokens_for(model: RunningModel) -> int:
     """Enough for the largest Hessian. An expert's sees only the tokens that are sent to it."""
     shapes, width_of = model.architecture.shapes, model.architecture.input_width
-    names = [f"{name}.weight" for name in model.linear_layers]
-    names += [name for stack in model.weights.stacks.values() for name in stack.matrices]
     routed = model.text_field("num_experts_per_tok") or 2
-    inputs = (width_of(name) * max(prod(shapes[name][:-2]) / routed, 1) for name in names)
+    inputs = (width_of(name) * max(prod(shapes[name][:-2]) / routed, 1) for name in model.matrices)
     return int(min(max(_TOKENS_PER_INPUT * max(inputs, default=0), DEFAULT_TOKENS), _MOST_TOKENS))

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from regraft.exporting.export import Export, Types
+from regraft.fitting.fit import Student
 from regraft.fitting.forms import Form
 from regraft.models.conversions import Group
+from regraft.models.running.model import RunningModel
 from regraft.models.view import own_view
+from regraft.tensors.derived import cast
 from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
@@ -78,3 +81,14 @@ class Quantized(Form):
             for key in route.sources:
                 outputs.setdefault(key, []).append(name)
         return outputs
+
+
+def form_of(student: Student) -> Quantized:
+    assert isinstance(student.form, Quantized)
+    return student.form
+
+
+def for_running(model: RunningModel, weights: Mapping[str, Value]) -> dict[str, Value]:
+    """Rounded once to the type of the products, and not again for every batch."""
+    dtype = str(model.fast_dtype).removeprefix("torch.")
+    return {name: cast(value, dtype, name) for name, value in weights.items()}

@@ -21,10 +21,9 @@ from regraft.models import roles
 from regraft.models.running.examples import tokens_in
 from regraft.models.running.model import RunningModel
 from regraft.quantizing.aims import prepare
-from regraft.quantizing.form import Quantized
+from regraft.quantizing.form import Quantized, for_running, form_of
 from regraft.quantizing.imatrix import InputSquares
 from regraft.quantizing.row_jobs import in_slabs, joined, rounded_outputs, row_jobs
-from regraft.tensors.derived import cast
 from regraft.tensors.value import Value
 
 _SECONDS_PER_WEIGHT = 6e-8
@@ -80,7 +79,7 @@ class Gptq(LayerByLayer):
             for model in (original, *(student.model for student in repairing)):
                 undo.enter_context(model.fast())
             for student in repairing:  # Until its turn comes, a matrix is as it was before rounding.
-                student.model.replace(_unrounded(_form_of(student), student.model))
+                student.model.replace(_unrounded(form_of(student), student.model))
             walk = SideBySide(
                 original,
                 teachers,
@@ -96,19 +95,21 @@ class Gptq(LayerByLayer):
                 for student, own, new in zip(students, parts, rounded, strict=True):
                     own |= new
                     if student in repairing:
-                        student.model.replace(_for_running(student.model, student.form.weights_of(new)))
+                        student.model.replace(for_running(student.model, student.form.weights_of(new)))
                 del layers, solve
+            if first.needs_targets:
+                walk.give_targets()
         return parts, squares
 
     def solve(
         self, students: Sequence[Student], layers: Mapping[RunningModel, Sequence[Layer]], gradients: Gradients
     ) -> list[_Parts]:
         """Each student's stored tensors for one layer, or for the same matrix of each expert of a stack."""
-        work, forms = students[0].work, list(map(_form_of, students))
+        work, forms = students[0].work, list(map(form_of, students))
         originals, view = layers[students[0].fitted_to[0].model], forms[0].view
         if not any(rounded_outputs(form, originals[0]) for form in forms):
             return [{} for _ in forms]
-        aimed = [one for one in students if one.model in layers and rounded_outputs(_form_of(one), originals[0])]
+        aimed = [one for one in students if one.model in layers and rounded_outputs(form_of(one), originals[0])]
         group_size = max(form.group_size for form in forms)
         prepared = prepare(work, view, group_size, originals, [layers[student.model] for student in aimed])
         slabs = in_slabs(gradients, originals[0], view, work.scratch)
@@ -140,11 +141,6 @@ def _gradients(student: Student) -> Gradients:
     return output_gradients(student.work, model, swept_batches(teachers, tokens), names)
 
 
-def _form_of(student: Student) -> Quantized:
-    assert isinstance(student.form, Quantized)
-    return student.form
-
-
 def _is_worth_repairing(form: Form) -> bool:
     """Repairing doubles the work, and in wide types the errors are little more than those of computing in bf16."""
     assert isinstance(form, Quantized)
@@ -154,13 +150,5 @@ def _is_worth_repairing(form: Form) -> bool:
 
 
 def _unrounded(form: Quantized, model: RunningModel) -> dict[str, Value]:
-    names = [f"{module}.weight" for module in model.linear_layers]
-    names += [name for stack in model.weights.stacks.values() for name in stack.matrices]
-    rounded = (name for name in names if any(map(form.is_rounded, form.outputs_of(name))))
+    rounded = (name for name in model.matrices if any(map(form.is_rounded, form.outputs_of(name))))
     return {tied: form.view.tensors[tied] for name in rounded for tied in form.view.tied_to(name)}
-
-
-def _for_running(model: RunningModel, weights: Mapping[str, Value]) -> dict[str, Value]:
-    """Rounded once to the type of the products, and not again for every batch."""
-    dtype = str(model.fast_dtype).removeprefix("torch.")
-    return {name: cast(value, dtype, name) for name, value in weights.items()}

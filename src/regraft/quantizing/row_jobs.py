@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from regraft.encoding.encoder import Encoder
+from regraft.encoding.encoder import Coded, Encoder
 from regraft.encoding.encoders import ENERGY, ERROR, tallied
 from regraft.engine.job import Job
 from regraft.fitting.fisher import Gradients
@@ -22,7 +22,7 @@ from regraft.formats.gguf.routes import Route, indexes_of
 from regraft.models.view import ModelView
 from regraft.quantizing.aims import Aims, SpilledLdl
 from regraft.quantizing.form import Quantized
-from regraft.tensors.arrays import Spliced, read_singles
+from regraft.tensors.arrays import Singles, Spliced, read_singles
 from regraft.tensors.derived import Joined, spill
 from regraft.tensors.loading import read_back
 from regraft.tensors.reader import Reader
@@ -80,8 +80,8 @@ def row_jobs(
     view, export, jobs = form.view, form.export, {}
     specs = {name: view.tensors[name].spec.as_dtype("float32") for name in aims[0]}
     aimed = {name: Joined(spec, tuple(one[name] for one in aims)) for name, spec in specs.items()}
-    tensors = {**export.checkpoint.tensors, **_on_disk(view, aimed, view.tensors)}
-    stored_slabs = [_on_disk(view, slab, {}) for slab in slabs]
+    tensors = {**export.checkpoint.tensors, **on_disk(view, aimed, view.tensors)}
+    stored_slabs = [on_disk(view, slab) for slab in slabs]
     for output, name in rounded_outputs(form, layers[0]).items():
         route, encoder = export.routes[output], export.encoder_of(form.types[output])
         gradients = tuple(route.convert(slab) for slab in stored_slabs if route.fits(slab))
@@ -93,14 +93,16 @@ def row_jobs(
                 0,
                 (40 + 16 * len(gradients)) * len(rows) * route.width,
             )
-            for expert, rows in _row_runs(form, name, route, len(layers))
+            for expert, rows in _runs_by_expert(form, name, route, len(layers))
         ]
     return jobs
 
 
-def _on_disk(view: ModelView, parameters: Mapping[str, Value], others: Mapping[str, Value]) -> dict[str, Value]:
+def on_disk(
+    view: ModelView, parameters: Mapping[str, Value], others: Mapping[str, Value] | None = None
+) -> dict[str, Value]:
     """Under the checkpoint's names. `others` are for parameters that are stored in one tensor with these."""
-    known, groups = {**others, **parameters}, dict.fromkeys(view.group_of[name] for name in parameters)
+    known, groups = {**(others or {}), **parameters}, dict.fromkeys(view.group_of[name] for name in parameters)
     whole = (group for group in groups if known.keys() >= group.loaded.keys())
     return {key: value for group in whole for key, value in group.store(known).items()}
 
@@ -111,17 +113,20 @@ def joined(form: Quantized, output: str, results: Sequence[tuple[Ref, float, flo
     return Rounded(spec, stored, output, sum(errors), sum(energies))
 
 
-def _row_runs(form: Quantized, name: str, route: Route, experts: int) -> Iterator[tuple[int, range]]:
+def _runs_by_expert(form: Quantized, name: str, route: Route, experts: int) -> Iterator[tuple[int, range]]:
     """A tensor's rows in runs that suit a job, each with the expert that it belongs to."""
     *stack, height, width = route.shape
     keys = list(form.view.group_of[name].stored) if experts > 1 else []
-    step = max(_JOB_ELEMENTS // width // BLOCK, 2) * BLOCK
     for matrix in range(prod(stack)):
         expert = (
             0 if experts == 1 else matrix if stack else keys.index(next(iter(route.sources))) * experts // len(keys)
         )
-        for first in range(matrix * height, (matrix + 1) * height, step):
-            yield expert, range(first, min(first + step, (matrix + 1) * height))
+        yield from ((expert, rows) for rows in row_runs(range(matrix * height, (matrix + 1) * height), width))
+
+
+def row_runs(rows: range, width: int) -> list[range]:
+    step = max(_JOB_ELEMENTS // width // BLOCK, 2) * BLOCK
+    return [rows[first : first + step] for first in range(0, len(rows), step)]
 
 
 def _round_rows(
@@ -137,16 +142,24 @@ def _round_rows(
     rows: range,
     scratch: Path,
 ) -> tuple[Ref, float, float]:
-    """Their bytes, and the squares of their error and of the weights themselves."""
-    width, ldl, path = aim.spec.shape[-1], spilled.read(), scratch / uuid4().hex
-    aimed, before, *slabs = (
-        read_singles(reader, one, range(rows.start * width, rows.stop * width)).reshape(-1, width)
-        for one in (aim, original, *gradients)
-    )
+    width, ldl = aim.spec.shape[-1], spilled.read()
+    aimed, before, *slabs = (rows_of(reader, one, rows) for one in (aim, original, *gradients))
     ldl = ldl if columns is None else ldl.for_columns(indexes_of(columns))
     ldl, product_dtype = ldl.in_groups(encoder.group_size(width)), getattr(torch, dtype.removeprefix("torch."))
     quantize = partial(gptq_quantize, encoder=encoder, ldl=ldl, dtype=product_dtype)
     coded = in_turns(aimed, np.hstack(slabs), quantize) if slabs else quantize(aimed)
-    path.write_bytes((data := tallied(reader, name, encoder, before, coded)).data)
+    return saved(reader, name, encoder, before, coded, scratch)
+
+
+def rows_of(reader: Reader, value: Value, rows: range) -> Singles:
+    width = value.spec.shape[-1]
+    return read_singles(reader, value, range(rows.start * width, rows.stop * width)).reshape(-1, width)
+
+
+def saved(
+    reader: Reader, name: str, encoder: Encoder, before: Singles, coded: Coded, scratch: Path
+) -> tuple[Ref, float, float]:
+    """Some rows' bytes, and the squares of their error and of the weights themselves."""
+    (path := scratch / uuid4().hex).write_bytes((data := tallied(reader, name, encoder, before, coded)).data)
     stored = Ref(Spec("uint8", data.shape), File.at(path, "the staging folder"), name, 0)
     return stored, reader.tallies[name, ERROR], reader.tallies[name, ENERGY]

@@ -61,9 +61,7 @@ class Rung:
 
     @property
     def needs_text(self) -> bool:
-        """Under 4 bits, rounding to nearest loses much of the model."""
-        kinds = self.types.values() if isinstance(self.export, GgufExport) else ()
-        return bool(self.budget) or any(mixes.bits_of(kind) < 4 for kind in kinds)
+        return bool(self.budget) or is_narrow(self.export, self.types)
 
     def for_fitting(self) -> "Rung":
         if self.budget and isinstance(self.export, GgufExport):
@@ -78,6 +76,11 @@ class Rung:
                 counts[types[name]] += math.prod(route.shape)
             export = replace(export, fields=export.fields | {FILE_TYPE: file_type_of(counts.most_common(1)[0][0])})
         return replace(self, export=export, types=types, made=stored)
+
+
+def is_narrow(export: Export, types: Types) -> bool:
+    """Under 4 bits, rounding to nearest loses much of the model."""
+    return isinstance(export, GgufExport) and any(mixes.bits_of(kind) < 4 for kind in types.values())
 
 
 def rungs_of(work: Workspace, model: Model, checkpoint: Checkpoint, request: QuantizeRequest) -> list[Rung]:

@@ -18,6 +18,7 @@ _STEP_NAMES = {
     "routers": "routers fitted",
     "types": "types chosen",
     "gptq": "GPTQ",
+    "scales": "scales distilled",
     "eora": "EoRA",
     "gates": "gates scaled",
     "vocabulary": "tokens cut",

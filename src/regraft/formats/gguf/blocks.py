@@ -72,6 +72,15 @@ class BlockType:
         block_kernels.decode(blocks, self._places, *self._tables, self.group_size, vector, self.has_even_signs, weights)
         return weights
 
+    def scaled(self, data: Bytes, gains: Singles) -> Bytes:
+        """Some rows, with the units of each multiplied by its gain."""
+        blocks = data.reshape(len(gains), -1, self.nbytes).copy()
+        for field, shift, _, byte, _ in self._places.tolist():
+            if field in (UNIT, MINIMUM_UNIT) and not shift:
+                units = blocks[..., byte : byte + 2].view(np.float16)
+                units[:] = units * gains[:, None, None]
+        return blocks.reshape(data.shape)
+
     @cached_property
     def _places(self) -> NDArray[np.uint16]:
         """Each piece's field, shift and mask, and its byte and shift there."""

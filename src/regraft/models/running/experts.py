@@ -19,8 +19,8 @@ class Stack:
     module: Any
     weight: Callable[[str], Tensor]
     """A parameter by its full name."""
-    product: Callable[[str, Tensor, Tensor], Tensor]
-    """From a parameter's name, some rows and a matrix as [out, in]."""
+    product: Callable[[str, Tensor, Tensor, int], Tensor]
+    """From a parameter's name, some rows, a matrix as [out, in], and its expert."""
 
     @property
     def matrices(self) -> tuple[str, str]:
@@ -47,5 +47,5 @@ class Stack:
 
     def _project(self, matrix: str, expert: int, rows: Tensor) -> Tensor:
         weight = self.weight(matrix)[expert]
-        output = self.product(matrix, rows, weight.T if self.module.is_transposed else weight)
+        output = self.product(matrix, rows, weight.T if self.module.is_transposed else weight, expert)
         return output + self.weight(f"{matrix}_bias")[expert] if self.module.has_bias else output

@@ -119,6 +119,12 @@ class RunningModel:
         return [name for name, module in self.architecture.modules.items() if module.is_linear]
 
     @cached_property
+    def matrices(self) -> list[str]:
+        """The weights of those, and of the stacks of experts."""
+        stacked = (name for stack in self.weights.stacks.values() for name in stack.matrices)
+        return [*(f"{module}.weight" for module in self.linear_layers), *stacked]
+
+    @cached_property
     def widths(self) -> tuple[int, int]:
         """The width of the hidden states, and that of the widest activation inside a block."""
         shapes = [shape[-2:] for name, shape in self.architecture.shapes.items() if self.block_of(name) and shape[1:]]

@@ -52,6 +52,8 @@ class StreamedModule:
         """Whether a backward pass runs each block again, so that only the blocks' inputs are kept for it."""
         self.watch: Watch = lambda *_: None
         """It is shown each large matrix's name, inputs and outputs."""
+        self.gains: Mapping[str, Tensor] = {}
+        """For some of the blocks' matrices, a factor on each output. A stack has a row of them for each expert."""
         self.pauses: set[tuple[str, bool]] = set()
         """The modules at which walks can pause, each with whether that is after the call."""
         self.runs_in_jobs = False
@@ -205,9 +207,11 @@ class StreamedModule:
         output = self._product(name, input, self.weight(name).T if is_transposed else self.weight(name))
         return (output if layer.bias is None else output + layer.bias).to(self.dtype)
 
-    def _product(self, name: str, inputs: Tensor, matrix: Tensor) -> Tensor:
+    def _product(self, name: str, inputs: Tensor, matrix: Tensor, expert: int | None = None) -> Tensor:
         self.watch(name, inputs, output := linear(inputs, matrix, self.product_dtype))
-        return output
+        if (gains := self.gains.get(name)) is None:
+            return output
+        return output * (gains if expert is None else gains[expert])
 
     def _embed(self, name: str, embedding: nn.Embedding, input: Tensor) -> Any:
         used, ids = input.cpu().unique(return_inverse=True)
