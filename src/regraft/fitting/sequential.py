@@ -22,6 +22,9 @@ from regraft.models.running.parking import can_park
 from regraft.tensors.names import owner_of
 from regraft.tensors.value import Value
 
+# Measured peaks are so much above the tensors that are counted here, for temporaries and the gaps that they leave.
+_UNCOUNTED, _MOST_UNCOUNTED = 0.55, 1_200_000_000
+
 
 class LayerByLayer(Step):
     """A step that takes its text through the blocks once, and stops at the layers."""
@@ -53,9 +56,10 @@ class LayerByLayer(Step):
         resident = min(states, RESIDENT_BYTES) if can_park(model.device) else states
         blocks = max(sides - 1, 1) * model.weights.block_bytes
         blocks += sum(one.weights.block_bytes for one in forecast.models if sides > 1)
+        counted = resident + blocks + max(memory, footprint.activations())
         return Cost(
             seconds + sides * forecast.passes(tokens, fast=True),
-            resident + max(blocks + max(memory, footprint.activations()), footprint.one_pass),
+            max(counted + min(int(_UNCOUNTED * counted), _MOST_UNCOUNTED), resident + footprint.one_pass),
             scratch + states - resident,
         )
 
