@@ -11,7 +11,7 @@ import transformers as tf
 import regraft
 from regraft import RegraftError
 from regraft.fitting.gptq import gptq_quantize
-from regraft.quantizing import row_jobs
+from regraft.quantizing import aims, row_jobs
 from regraft.quantizing.allocation import allocate
 from support import ggufs, tiny, vocabs
 from support.cli import run
@@ -129,6 +129,12 @@ class TestText:
         for weights, gradients, _ in seen:
             assert not weights.any(1).all()
             assert (weights.any(1) == gradients.any(1)).all()
+
+    def test_a_large_matrix_is_aimed_in_pieces(self, model, text, tmp_path, out, monkeypatch):
+        regraft.quantize(model, tmp_path / "whole", to="Q4_0", text=text, no_self=True)
+        monkeypatch.setattr(aims, "_CHUNK_ELEMENTS", 2048)
+        regraft.quantize(model, out, to="Q4_0", text=text, no_self=True)
+        torch.testing.assert_close(ggufs.read(out)[2], ggufs.read(tmp_path / "whole")[2])
 
     def test_a_fit_that_does_worse_is_not_kept(self, model, text, tmp_path, out, monkeypatch):
         monkeypatch.setattr(row_jobs, "gptq_quantize", lambda weights, **more: gptq_quantize(0.7 * weights, **more))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from regraft.engine import progress
+from regraft.engine.memory import return_freed_memory
 from regraft.fitting.layers import Layer, Linear, Tokens
 from regraft.fitting.teachers import Teacher
 from regraft.fitting.wiring import Wiring, Writer
@@ -93,6 +94,8 @@ class SideBySide:
                     stream = {call.batch: call for call in stop.calls}
                 if stop.name in waiting:  # A model such as ALBERT calls one layer many times.
                     waiting.remove(stop.name)
+                    if self.model.runner.budget.is_given:
+                        return_freed_memory()
                     yield from self._meet(stop, stream)
                     advance(1)
 

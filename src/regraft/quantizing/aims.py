@@ -24,7 +24,9 @@ from regraft.tensors.loading import read_back
 from regraft.tensors.value import Ref
 from regraft.workspace import Workspace
 
-Aims = dict[str, Ref]
+Aims = dict[str, list[Ref]]
+"""Each weight in pieces, since a head in fp32 would take gigabytes."""
+_CHUNK_ELEMENTS = 1 << 24
 _CHUNKS_FOR_ORDER = 4
 _STRENGTH = 0.5
 """Least squares shrinks what it cannot predict, and over many layers that costs more KL than the closer fit gains."""
@@ -63,9 +65,9 @@ class Prepared(NamedTuple):
     """For each student, the same."""
 
     def remove(self) -> None:
-        for spilled in (*map(vars, self.ldls), *chain(*self.aims)):
-            for ref in spilled.values():
-                ref.file.path.unlink()
+        pieces = (ref for aims in chain(*self.aims) for refs in aims.values() for ref in refs)
+        for ref in chain(pieces, *(vars(ldl).values() for ldl in self.ldls)):
+            ref.file.path.unlink()
 
 
 def prepare(
@@ -124,12 +126,13 @@ def _aims(layer: Layer, names: Sequence[str], spilled: Ref | None, view: ModelVi
     """The weights that would best give the teacher's outputs, as they are stored."""
     if spilled is None:
         return {}
-    aims, shift = {}, read_back(spilled).to(layer.device)
+    aims, shift = Aims(), read_back(spilled).to(layer.device)
     for name in names:
-        weight = layer.own(name).weight
-        aim = shift.float() if _is_by_output(layer) else linear(weight, shift.T, layer.dtype)
-        aim = aim.add_(weight)
-        aims[name] = spill(scratch, aim.T if view.architecture.is_transposed(name) else aim)
+        weight, is_transposed = layer.own(name).weight, view.architecture.is_transposed(name)
+        is_by_output = _is_by_output(layer)
+        for rows in [weight] if is_transposed or is_by_output else weight.split(_CHUNK_ELEMENTS // layer.width):
+            aim = (shift.float() if is_by_output else linear(rows, shift.T, layer.dtype)).add_(rows)
+            aims.setdefault(name, []).append(spill(scratch, aim.T if is_transposed else aim))
     return aims
 
 

@@ -60,7 +60,7 @@ class Gptq(LayerByLayer):
         sums = tokens * width * (width + 4 * narrower * repaired) + files * width**2 * outputs
         solving = forecast.products(width**3 / 2 + 3 * width**2 * narrower * repaired, fast=True)
         rounding = files * width * outputs * _SECONDS_PER_WEIGHT / forecast.teachers[0].work.runner.workers
-        memory = 4 * width * (2 * width + 2 * min(outputs, max(width, 1 << 13)))
+        memory = width * (8 * width + max(8 * min(outputs, max(width, 1 << 13)), 2 * outputs))  # The last is a head.
         return Cost(forecast.products(sums, fast=True) + solving + rounding, memory, files * width * outputs * 5 // 8)
 
     def run(self, student: Student) -> Form:

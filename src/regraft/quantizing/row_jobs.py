@@ -79,7 +79,7 @@ def row_jobs(
 ) -> dict[str, list[Job[tuple[Ref, float, float]]]]:
     view, export, jobs = form.view, form.export, {}
     specs = {name: view.tensors[name].spec.as_dtype("float32") for name in aims[0]}
-    aimed = {name: Joined(spec, tuple(one[name] for one in aims)) for name, spec in specs.items()}
+    aimed = {name: Joined(spec, tuple(ref for one in aims for ref in one[name])) for name, spec in specs.items()}
     tensors = {**export.checkpoint.tensors, **on_disk(view, aimed, view.tensors)}
     stored_slabs = [on_disk(view, slab) for slab in slabs]
     for output, name in rounded_outputs(form, layers[0]).items():
