@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 
@@ -21,7 +20,6 @@ from regraft.models.running.examples import Batch, tokens_in
 from regraft.models.running.memory import Footprint, held
 from regraft.models.running.model import RunningModel
 from regraft.tensors.value import Value
-from regraft.workspace import Workspace
 
 _FEWEST_STEPS, _MOST_EPOCHS, _ENOUGH_TOKENS = 16, 2, 12_000
 _WARM_UP_STEPS = 4
@@ -68,8 +66,11 @@ class Distillation(Step):
         longest = max(len(targets) * targets[0].example.tokens for step in steps for targets, _ in step)
         # What is left to gain sets the pace, as the noise of large steps would undo a close fit.
         pace = min(math.sqrt(student.divergence / _USUAL_DIVERGENCE), 3)
-        with with_gradients(work, model, longest), model.fast(student.tolerates_bf16):
-            is_sound = train(model, trainable, steps, pace)
+        least, most = (Footprint(model).backward(longest, recomputes=one) for one in (True, False))
+        with held(model, least, work.scratch) as is_whole, model.fast(student.tolerates_bf16):
+            keeps_all = is_whole and most <= _MOST_KEPT_ACTIVATIONS and work.runner.has_memory(most)
+            with model.with_gradients(recomputes=not keeps_all):
+                is_sound = train(model, trainable, steps, pace)
         return trainable.parts() if is_sound else {}
 
     def budget(self, tokens: int) -> int:
@@ -84,22 +85,6 @@ class Distillation(Step):
         count, rng = max(round(self.budget(sum(totals)) / step_tokens), _FEWEST_STEPS), random.Random(seed)
         endless = (_endless(pieces, teacher.importance, rng) for pieces, teacher in zip(texts, teachers, strict=True))
         return list(islice(zip(*endless, strict=True), count))
-
-
-@contextmanager
-def with_gradients(work: Workspace, model: RunningModel, tokens: int) -> Iterator[None]:
-    """For backward passes of up to this many tokens. They give the same gradients however much memory there is.
-
-    If the model or its activations do not fit, each block keeps only its input, and runs again on the way back.
-    """
-    least, most = (Footprint(model).backward(tokens, recomputes=recomputes) for recomputes in (True, False))
-    with held(model, least, work.scratch) as is_whole, torch.enable_grad():
-        model.weights.recomputes = not (is_whole and most <= _MOST_KEPT_ACTIVATIONS and work.runner.has_memory(most))
-        try:
-            yield
-        finally:
-            model.weights.recomputes = False
-            model.weights.leave()
 
 
 def train(model: RunningModel, trainable: Trainable, steps: Sequence[Sequence[_Piece]], pace: float) -> bool:

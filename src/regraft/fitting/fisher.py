@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from regraft.engine import progress
 from regraft.fitting.cost import Cost, Forecast
-from regraft.fitting.distill import with_gradients
 from regraft.fitting.teachers import Teacher
 from regraft.fitting.text import first_passages
 from regraft.models.running.examples import BATCH_TOKENS, Batch
@@ -48,7 +47,7 @@ def swept_batches(teachers: Sequence[Teacher], tokens: int) -> list[Batch]:
 def cost_of_sweep(forecast: Forecast, tokens: int) -> Cost:
     footprint = Footprint(forecast.model)
     memory = forecast.model.weights.block_bytes + footprint.backward(BATCH_TOKENS, recomputes=True)
-    return Cost(forecast.passes(3.5 * tokens, fast=True), memory, prefers=footprint.further_weights)
+    return Cost(forecast.passes(3.5 * tokens, fast=True), memory)
 
 
 def fisher_of(work: Workspace, model: RunningModel, batches: Sequence[Batch]) -> dict[str, Fisher]:
@@ -102,7 +101,7 @@ def _sweep(work: Workspace, model: RunningModel, batches: Sequence[Batch], names
             output.requires_grad_().register_hook(partial(add, name, inputs.detach()))
 
     generator, predictions = torch.Generator().manual_seed(work.seed), 0
-    gradients = with_gradients(work, model, max(batch.tokens for batch in batches))
+    gradients = model.with_gradients(recomputes=True)
     with gradients, model.fast(), model.watched(watch), progress.steps("Weighing the layers", len(batches)) as advance:
         for batch in batches:
             prediction = model.forward(batch)

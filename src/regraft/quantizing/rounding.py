@@ -52,8 +52,7 @@ class Gptq(LayerByLayer):
         if self.streams(forecast) == 1:
             return cost
         sweep = cost_of_sweep(forecast, _swept_tokens(forecast.fitting_tokens))
-        memory = max(cost.memory, sweep.memory)
-        return Cost(cost.seconds + sweep.seconds, memory, cost.scratch, max(sweep.memory + sweep.prefers - memory, 0))
+        return Cost(cost.seconds + sweep.seconds, max(cost.memory, sweep.memory), cost.scratch)
 
     def cost_of_layer(self, forecast: Forecast, width: int, outputs: int, tokens: int) -> Cost:
         narrower, files, repaired = min(width, outputs), len(forecast.starts), self.streams(forecast) - 1

@@ -286,6 +286,17 @@ class RunningModel:
         finally:
             self.weights.watch = before
 
+    @contextmanager
+    def with_gradients(self, *, recomputes: bool) -> Iterator[None]:
+        """With `recomputes`, each block keeps only its input and runs again on the way back, to the same gradients."""
+        self.weights.recomputes = recomputes
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            self.weights.recomputes = False
+            self.weights.leave()
+
     @property
     def fast_dtype(self) -> torch.dtype:
         is_faster = self.widths[0] >= NARROWEST_FOR_BF16 and products.multiplies_bf16(self.device)
