@@ -116,10 +116,9 @@ def _factored(layer: Layer, group_size: int) -> _Factor:
     return _Factor(hessian.sure_factor(damping, layer.dtype), order)
 
 
-def _is_by_output(layer: Layer) -> bool:
+def _is_by_output(layer: Layer, weight: Tensor) -> bool:
     """For a tall weight it is cheaper to regress the teacher's inputs on the student's, and to multiply afterwards."""
-    shape = layer.own(layer.names[0]).weight.shape
-    return layer.expert is None and len(layer.names) == 1 and len(shape) == 2 and shape[0] <= layer.width
+    return layer.expert is None and len(layer.names) == 1 and weight.ndim == 2 and len(weight) <= layer.width
 
 
 def _aims(layer: Layer, names: Sequence[str], spilled: Ref | None, view: ModelView, scratch: Path) -> Aims:
@@ -129,7 +128,7 @@ def _aims(layer: Layer, names: Sequence[str], spilled: Ref | None, view: ModelVi
     aims, shift = Aims(), read_back(spilled).to(layer.device)
     for name in names:
         weight, is_transposed = layer.own(name).weight, view.architecture.is_transposed(name)
-        is_by_output = _is_by_output(layer)
+        is_by_output = _is_by_output(layer, weight)
         for rows in [weight] if is_transposed or is_by_output else weight.split(_CHUNK_ELEMENTS // layer.width):
             aim = (shift.float() if is_by_output else linear(rows, shift.T, layer.dtype)).add_(rows)
             aims.setdefault(name, []).append(spill(scratch, aim.T if is_transposed else aim))
@@ -138,7 +137,9 @@ def _aims(layer: Layer, names: Sequence[str], spilled: Ref | None, view: ModelVi
 
 def _shift(layer: Layer, factor: _Factor) -> Tensor | None:
     """The regression of what is missed on the inputs, as far as the validation text bears it out."""
-    weight = layer.own(layer.names[0]).weight if _is_by_output(layer) else None
+    own = layer.own(layer.names[0]).weight
+    weight = own if _is_by_output(layer, own) else None
+    del own  # A head is too large to keep meanwhile.
 
     def missed(rows: Rows) -> Tensor:
         errors = torch.zeros_like(rows.inputs) if rows.errors is None else rows.errors

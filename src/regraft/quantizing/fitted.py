@@ -40,8 +40,10 @@ def fit_ladder(work: Workspace, rungs: Sequence[Rung], request: QuantizeRequest)
             start = start.with_types({**rung.types, **allocation.plain_mix})
         starts.append(start)
     teachers = _teachers(work, running(work, rungs[0].export.checkpoint, context=request.context), request)
-    narrow = [start.view for start in starts if is_narrow(start.export, start.types)]
-    fitted = fit_together(work, starts, teachers, [*allocations, gptq, *[ScaleDistillation(narrow)] * bool(narrow)])
+    steps = [*allocations, gptq]
+    if narrow := [start.view for start in starts if is_narrow(start.export, start.types)]:
+        steps.append(ScaleDistillation(narrow))
+    fitted = fit_together(work, starts, teachers, steps)
     has_imatrix = gptq.squares.sums and isinstance(rungs[0].export, GgufExport)
     return FittedLadder(fitted, gptq.squares if has_imatrix else None)
 

@@ -16,6 +16,7 @@ from regraft.fitting.fisher import Fisher, fisher_of, swept_batches
 from regraft.fitting.teachers import Teacher
 from regraft.formats.gguf.routes import Function
 from regraft.quantizing.form import Quantized
+from regraft.quantizing.row_jobs import rows_of
 from regraft.tensors.arrays import Constant, Singles, read_singles
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
@@ -89,7 +90,7 @@ def _costs(reader: Reader, weights: Value, curvature: Value, encoders: tuple[Enc
     if not 0 < running[-1] < np.inf:
         return []
     drawn = np.searchsorted(running, (np.arange(_SAMPLED_ROWS) + 0.5) * running[-1] / _SAMPLED_ROWS).tolist()
-    rows = np.stack([read_singles(reader, weights, range(row * width, (row + 1) * width)) for row in drawn])
+    rows = np.concatenate([rows_of(reader, weights, range(row, row + 1)) for row in drawn])
     importance = (by_column / by_column.max()).astype(np.float32)
     errors = (np.square(encoder.encode(rows, importance).values - rows).mean(0) for encoder in encoders)
     return [float(error @ by_column) / 2 for error in errors]
