@@ -48,6 +48,9 @@ def main() -> None:
     gc.set_threshold(200_000, 50, 50)
     # With huge pages, torch gets a large tensor's memory three times as fast.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # oneDNN and torch each keep a kernel of 0.6 MB for 1,024 shapes of product, and more text brings more shapes.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "256")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal can show an arrow, or a token.

@@ -1,17 +1,20 @@
 """What every fit gets from the engine, through each command that fits."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import regraft
 from regraft import RegraftError
+from regraft.engine import progress
 from regraft.fitting import side_by_side, text, verdicts
 from regraft.fitting.results import TextScore
 from regraft.models.running import model as running_model
 from regraft.models.running import parking, products
 from regraft.models.running.examples import tokens_in
+from regraft.quantizing.rounding import Gptq
 from support import tiny
 from support.cli import run
 from support.fits import sequences, stock_kl, watch_splits
@@ -117,6 +120,15 @@ def test_the_terminal_gives_the_cost_and_each_text_has_its_figures(llamas, out):
     shown = run("quantize", llamas.base, "--to", "fp8", "--text", llamas.texts[0], "--text", llamas.texts[1], "-o", out)
     assert re.match(r"The fit \(rounding by GPTQ\) takes about .* of memory and .* of scratch disk", shown.stderr)
     assert all(part in shown.stdout for part in ("first.jsonl", "second.jsonl", "99th percentile", "top-1"))
+
+
+def test_most_of_the_bar_is_left_when_gptq_reaches_its_first_layer(llamas, out, monkeypatch):
+    shown, before_layers, solve = [], [], Gptq.solve
+    monkeypatch.setattr(progress.Display, "track_time", lambda *_: nullcontext(lambda _, done: shown.append(done)))
+    monkeypatch.setattr(Gptq, "solve", lambda *given: before_layers.append(shown[-1]) or solve(*given))
+    regraft.quantize(llamas.base, out, to="w4a16", text=llamas.texts[0], no_self=True)
+    _, _, start, swept, *_ = shown
+    assert start < swept <= before_layers[0] < start + 0.2 * (shown[-1] - start)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ class Display:
 
 
 display: ContextVar[Display] = ContextVar("display", default=Display())  # noqa: B039 - it has no state.
+_share = ContextVar("share", default=0.85)
+"""Of what is left of a stage, for each run of steps. The first is nearly always the one that takes the time."""
 
 
 @contextmanager
@@ -68,10 +70,17 @@ def in_stages(stages: Sequence[tuple[str, float]]) -> Iterator[Callable[[], Abst
         yield next_stage
 
 
-class _InStage(Display):
-    _FIRST_SHARE = 0.85
-    """Of what is left of the stage, for each run of steps. The first is nearly always the one that takes the time."""
+@contextmanager
+def prelude(share: float) -> Iterator[None]:
+    """The steps inside come before a stage's main work, and take about this share of its time."""
+    token = _share.set(share)
+    try:
+        yield
+    finally:
+        _share.reset(token)
 
+
+class _InStage(Display):
     def __init__(self, outer: Display, show: Callable[[float], None]) -> None:
         self._outer, self._show, self._done, self._is_busy = outer, show, 0.0, False
 
@@ -83,7 +92,7 @@ class _InStage(Display):
         if self._is_busy or in_bytes or not total:
             yield lambda amount: None
             return
-        self._is_busy, per_step = True, self._FIRST_SHARE * (1 - self._done) / total
+        self._is_busy, per_step = True, _share.get() * (1 - self._done) / total
 
         def advance(amount: int) -> None:
             self._done = min(self._done + amount * per_step, 1)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from math import prod
 
+from regraft.engine import progress
 from regraft.fitting.cost import Cost, Forecast
 from regraft.fitting.fisher import Gradients, cost_of_sweep, output_gradients, swept_batches
 from regraft.fitting.fit import Student
@@ -29,6 +30,7 @@ from regraft.tensors.value import Value
 _SECONDS_PER_WEIGHT = 6e-8
 _WIDE_BITS = 6
 _SWEPT_EVERY, _MOST_SWEPT = 6, 4096
+_SHARE_OF_SWEEP = 0.08
 
 
 _Parts = dict[str, Value]
@@ -137,7 +139,8 @@ def _gradients(student: Student) -> Gradients:
     if not (names := set(filter(roles.makes_queries_or_keys, model.architecture.shapes))):
         return {}
     tokens = _swept_tokens(sum(tokens_in(teacher.split.fitting) for teacher in teachers))
-    return output_gradients(student.work, model, swept_batches(teachers, tokens), names)
+    with progress.prelude(_SHARE_OF_SWEEP):
+        return output_gradients(student.work, model, swept_batches(teachers, tokens), names)
 
 
 def _is_worth_repairing(form: Form) -> bool:
