@@ -70,7 +70,9 @@ class Contest:
 
     def ladder(self, rungs: list[str], text: str, *, keep: bool) -> dict[str, Path]:
         """One run makes them all, and each is what a run of its own would write."""
-        output = self.folder / "regraft" / text
+        if sorted(rung.startswith(BUDGET) for rung in rungs) == [False, True]:  # regraft would make one file of these.
+            return {rung: self.ladder([rung], text, keep=keep)[rung] for rung in rungs}
+        output = self.folder / "regraft" / "-".join([text, *rungs])
         if not (keep and output.exists()):
             run_once(self.by_regraft(rungs, text, output))
         files = json.loads((output / "regraft.json").read_text())["result"]["files"]

@@ -16,6 +16,7 @@ from regraft.quantizing import rounding
 from support import ggufs, tiny, vocabs
 from support.cli import run
 from support.fits import watch_splits
+from support.weights import WIDE
 
 ROWS = [{"text": " ".join(vocabs.OLD_WORDS[at : at + 30])} for at in range(16)]
 FITTING = {"text": ROWS, "no_self": True}
@@ -49,6 +50,14 @@ def test_each_rung_is_what_a_run_of_its_own_writes(fitting, model, tmp_path, out
     assert (result.to, result.tensors, result.fit) == ("Q4_0", result.files[0].tensors, result.files[0].fit)
     assert regraft.verify(out, [model]).ok
     assert regraft.verify(out).size == result.size
+
+
+def test_a_rung_under_4_bits_is_distilled_as_it_would_be_alone(tmp_path, out):
+    model = ggufs.save(ggufs.build("llama3", **WIDE), tmp_path / "model")
+    second = regraft.quantize(model, out, to=["Q3_K_S", "Q2_K"], **FITTING).files[1]
+    assert second.fit.final.name == "scales"
+    regraft.quantize(model, tmp_path / "alone", to="Q2_K", **FITTING)
+    assert_same_weights(out / second.file, tmp_path / "alone" / "model.gguf")
 
 
 def test_the_summary_the_card_and_the_page_have_each_files_figures(model, tmp_path, out, monkeypatch):

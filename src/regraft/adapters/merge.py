@@ -222,9 +222,7 @@ class _Application:
         )
 
     def _trained_on(self) -> Checkpoint:
-        parameters, base = {**self.view.tensors, **self.rounded}, self.base
-        groups = dict.fromkeys(self.view.group_of[name] for name in self.rounded if name in self.view.group_of)
-        rounded = {key: value for group in groups for key, value in group.store(parameters).items()}
+        rounded, base = self.view.on_disk(self.rounded, self.view.tensors), self.base
         narrow = {key: base.saved_spec(key) for key in rounded.keys() & base.tensors.keys()}
         unrounded = {key: Unrounded(spec.dtype) for key, spec in narrow.items() if spec.itemsize < 4}
         return replace(base, tensors={**base.tensors, **rounded}, unrounded={**base.unrounded, **unrounded})

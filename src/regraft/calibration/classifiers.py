@@ -80,7 +80,7 @@ class Classifier(TextTask):
         error = float((rerun * temperature - original).abs().max() / original.abs().max().clamp(min=1e-30))
         if not error <= _WORST_ROUNDING:
             raise _unfoldable(checkpoint)
-        stored = {key: value for name in head for key, value in view.group_of[name].store(values).items()}
+        stored = view.on_disk(values)
         if calibration.buckets:
             self.work.notes.append(
                 f"The head holds the global temperature. Those of {wording.listing(calibration.buckets)} need "

@@ -111,10 +111,8 @@ class Dense(Continuous):
 
     @property
     def checkpoint(self) -> Checkpoint:
-        weights, checkpoint = self.weights, self.view.checkpoint
-        groups = dict.fromkeys(self.view.group_of[name] for name in self.parts)
-        stored = {key: value for group in groups for key, value in group.store(weights).items()}
-        return replace(checkpoint, tensors={**checkpoint.tensors, **stored})
+        view, checkpoint = self.view, self.view.checkpoint
+        return replace(checkpoint, tensors={**checkpoint.tensors, **view.on_disk(self.parts, view.tensors)})
 
     def nearest(self, name: str, weight: Tensor, hessian: Hessian, scratch: Path) -> Value:
         return self.stored(name, weight, scratch)

@@ -57,6 +57,14 @@ class ModelView:
     def tied_to(self, name: str) -> list[str]:
         return names_tied_to(name, self.ties)
 
+    def on_disk(self, parameters: Mapping[str, Value], beside: Mapping[str, Value] | None = None) -> dict[str, Value]:
+        """These parameters under the checkpoint's names. A tensor that holds several needs the others from `beside`,
+        and is left out without them."""
+        known = {**(beside or {}), **parameters}
+        groups = dict.fromkeys(self.group_of[name] for name in parameters if name in self.group_of)
+        whole = (group for group in groups if known.keys() >= group.loaded.keys())
+        return {key: value for group in whole for key, value in group.store(known).items()}
+
     def as_saved(self) -> dict[str, Value]:
         """The model's own tensors under the names, and in the shapes, that `save_pretrained` writes by default."""
         specs = {name: value.spec for name, value in self.tensors.items() if name not in self.ties}

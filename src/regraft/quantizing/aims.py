@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,28 +78,36 @@ def prepare(
     Experts see too few tokens to learn corrections of their own. Their first matrices share one, and the second have
     none.
     """
-    first, solve = original[0], partial(_solved, group_size, work.scratch)
+    first, scratch, solve = original[0], work.scratch, partial(_solved, group_size, work.scratch)
     movable = [name for name in first.names if not view.tied_to(name)[1:]]
-    whole, theirs = first, [layers[0] for layers in students] if movable else []
-    if first.expert is not None:
-        whole, theirs = first.pooled or first, [layer.pooled for layer in theirs if layer.pooled]
-    groups = [[whole, *theirs]] if theirs or first.expert is None else []
-    results = list(solved(work, solve, groups + [[layer] for layer in original if layer.expert is not None]))
-    ldls, shifts = [ldl for ldl, _ in results], results[0][1] or [None] * len(students)
+    corrected = [layers[0] for layers in students if movable]
+    if first.expert is None:
+        ((ldl, shifts),) = solved(work, solve, [[first, *corrected]])
+        ldls = [ldl]
+    else:
+        ldls = [ldl for ldl, _ in solved(work, solve, ([expert] for expert in original))]
+        pooled = [layer.pooled for layer in (first, *corrected) if layer.pooled]
+        (shifts,) = solved(work, partial(_pooled_shifts, group_size, scratch), [pooled]) if pooled[1:] else [[]]
     aims = [
-        [_aims(layer, movable, shift, view, work.scratch) for layer in layers]
-        for layers, shift in zip(students, shifts, strict=True)
+        [_aims(layer, movable, shift, view, scratch) for layer in layers]
+        for layers, shift in zip_longest(students, shifts)
     ]
-    unused = [ref for ldl in ldls[: -len(original)] for ref in vars(ldl).values()]
-    for ref in (*unused, *filter(None, shifts)):
+    for ref in filter(None, shifts):
         ref.file.path.unlink()
-    return Prepared(ldls[-len(original) :], aims)
+    return Prepared(ldls, aims)
 
 
 def _solved(group_size: int, scratch: Path, original: Layer, *students: Layer) -> tuple[SpilledLdl, list[Ref | None]]:
-    factor = _factored(original, group_size)
-    shifts = [None if (shift := _shift(layer, factor)) is None else spill(scratch, shift) for layer in students]
+    shifts = _shifts(students, factor := _factored(original, group_size), scratch)
     return SpilledLdl.of(Ldl.of(factor.cholesky.lower, factor.order), scratch), shifts
+
+
+def _pooled_shifts(group_size: int, scratch: Path, original: Layer, *students: Layer) -> list[Ref | None]:
+    return _shifts(students, _factored(original, group_size), scratch)
+
+
+def _shifts(students: Sequence[Layer], factor: _Factor, scratch: Path) -> list[Ref | None]:
+    return [None if (shift := _shift(layer, factor)) is None else spill(scratch, shift) for layer in students]
 
 
 def _factored(layer: Layer, group_size: int) -> _Factor:

@@ -80,8 +80,8 @@ def row_jobs(
     view, export, jobs = form.view, form.export, {}
     specs = {name: view.tensors[name].spec.as_dtype("float32") for name in aims[0]}
     aimed = {name: Joined(spec, tuple(ref for one in aims for ref in one[name])) for name, spec in specs.items()}
-    tensors = {**export.checkpoint.tensors, **on_disk(view, aimed, view.tensors)}
-    stored_slabs = [on_disk(view, slab) for slab in slabs]
+    tensors = {**export.checkpoint.tensors, **view.on_disk(aimed, view.tensors)}
+    stored_slabs = list(map(view.on_disk, slabs))
     for output, name in rounded_outputs(form, layers[0]).items():
         route, encoder = export.routes[output], export.encoder_of(form.types[output])
         gradients = tuple(route.convert(slab) for slab in stored_slabs if route.fits(slab))
@@ -96,15 +96,6 @@ def row_jobs(
             for expert, rows in _runs_by_expert(form, name, route, len(layers))
         ]
     return jobs
-
-
-def on_disk(
-    view: ModelView, parameters: Mapping[str, Value], others: Mapping[str, Value] | None = None
-) -> dict[str, Value]:
-    """Under the checkpoint's names. `others` are for parameters that are stored in one tensor with these."""
-    known, groups = {**(others or {}), **parameters}, dict.fromkeys(view.group_of[name] for name in parameters)
-    whole = (group for group in groups if known.keys() >= group.loaded.keys())
-    return {key: value for group in whole for key, value in group.store(known).items()}
 
 
 def joined(form: Quantized, output: str, results: Sequence[tuple[Ref, float, float]]) -> Rounded:

@@ -25,7 +25,7 @@ from regraft.formats.gguf.blocks import BLOCK_TYPES
 from regraft.formats.gguf.routes import Route
 from regraft.models.view import ModelView
 from regraft.quantizing.form import Quantized, for_running, form_of
-from regraft.quantizing.row_jobs import Rounded, joined, on_disk, row_runs, rows_of, saved
+from regraft.quantizing.row_jobs import Rounded, joined, row_runs, rows_of, saved
 from regraft.tensors.arrays import Singles, read_singles, transposed
 from regraft.tensors.derived import spill
 from regraft.tensors.reader import Reader
@@ -88,7 +88,7 @@ def _rescaled(student: Student, gains: Mapping[str, Tensor]) -> dict[str, Value]
     for name, gain in gains.items():
         value = _Repeated(Spec("float32", (*gain.shape, architecture.input_width(name))), spill(work.scratch, gain))
         shaped[name] = transposed(value) if architecture.is_transposed(name) else value
-    stored = on_disk(form.view, shaped)
+    stored = form.view.on_disk(shaped)
     jobs = {
         name: _jobs(form, name, route, stored, work.scratch)
         for name, route in form.export.routes.items()

@@ -69,8 +69,7 @@ def _curvatures(form: Quantized, fishers: Mapping[str, Fisher]) -> dict[str, Val
             sides = zip(*((one.rows, one.columns) for one in seen), strict=True)
             left, right = (Constant.of(torch.stack(side).cpu().numpy()) for side in sides)
             parameters[name] = _OuterProducts(Spec("float32", value.spec.shape), left, right)
-    groups = (group for group in view.groups if parameters.keys() >= group.loaded.keys())
-    stored = {key: value for group in groups for key, value in group.store(parameters).items()}
+    stored = view.on_disk(parameters)
     return {
         name: replace(route, function=Function.NONE, factor=route.factor**-2).convert(stored)
         for name, route in form.export.routes.items()
