@@ -115,8 +115,10 @@ class Forecast:
         return Cost(seconds, max(memory, footprint.generating(length)), scratch, prefers)
 
     @cached_property
-    def _active_weights(self) -> int:
-        return self._multiplied(self.model, [*self.model.blocks, self.model.head])
+    def _active_weights(self) -> float:
+        model, amounts = self.model, [teacher.amount for teacher in self.teachers]
+        scored = sum(one.scored for one in amounts) / max(sum(one.tokens for one in amounts), 1)
+        return self._multiplied(model, model.blocks) + scored * self._multiplied(model, [model.head])
 
     @cached_property
     def _flops_per_second(self) -> dict[bool, float]:

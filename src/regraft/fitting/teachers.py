@@ -14,7 +14,7 @@ from regraft.engine import progress
 from regraft.fitting.kl import SavedPrediction, Scores, save_predictions
 from regraft.fitting.results import TextScore
 from regraft.fitting.self_text import USUAL_PROMPT, answer_length
-from regraft.fitting.text import USUAL_ANSWER, Split, first_passages, offered, sample_text, split
+from regraft.fitting.text import Split, first_passages, offered, sample_text, split
 from regraft.models.running.examples import DEFAULT_CONTEXT, Batch, Example, batched
 from regraft.models.running.generation import LONGEST_ANSWER
 from regraft.models.running.model import RunningModel
@@ -28,6 +28,8 @@ from regraft.workspace import Workspace
 
 KEPT_LOGITS = 256
 _LONGEST_EXACT_ANSWER = 32
+_LIKELY_ANSWER = 45
+"""An answer may have 8 tokens or 256, and an estimate is least wrong at their geometric mean."""
 
 
 class Target(NamedTuple):
@@ -49,6 +51,8 @@ class Amount(NamedTuple):
     """How much text a teacher is expected to have, before it has written any."""
 
     tokens: int
+    scored: int
+    """Those that reach the head."""
     generated: int
     sequences: int
     """The number of answers that those are in."""
@@ -110,22 +114,20 @@ class Teacher:
         model, most = self.model, self.max_tokens
         if self.text is None:
             length = answer_length(most) + USUAL_PROMPT
-            return Amount(most, most * model.can_generate, most // length, length + USUAL_PROMPT)
-        tokens = prompts = longest = 0
+            return Amount(most, most, most * model.can_generate, most // length, length + USUAL_PROMPT)
+        tokens = scored = prompts = longest = 0
         for passage in offered(model, self.text, most, self.work.seed)[0]:
             if tokens >= most:
                 break
             if passage.is_prompt and model.can_generate:
-                length = len(model.encoder.prompt_ids(passage))
-                tokens, prompts, longest = (
-                    tokens + length + USUAL_ANSWER,
-                    prompts + 1,
-                    max(longest, length + LONGEST_ANSWER),
-                )
-            else:
-                lengths = [example.tokens for example in model.examples([passage])]
-                tokens, longest = tokens + sum(lengths), max(longest, *lengths, 0)
-        return Amount(tokens, prompts * USUAL_ANSWER, prompts, min(longest, model.encoder.window))
+                length, prompts = len(model.encoder.prompt_ids(passage)), prompts + 1
+                tokens, longest = tokens + length + _LIKELY_ANSWER, max(longest, length + LONGEST_ANSWER)
+                continue
+            for example in model.examples([passage]):
+                tokens, longest = tokens + example.tokens, max(longest, example.tokens)
+                scored += example.tokens if example.positions is None else len(example.positions)
+        generated = prompts * _LIKELY_ANSWER
+        return Amount(tokens, scored + generated, generated, prompts, min(longest, model.encoder.window))
 
     @property
     def is_ready(self) -> bool:

@@ -16,7 +16,7 @@ from regraft.models.running.model import RunningModel
 from regraft.options import FEWEST_PASSAGES
 from regraft.workspace import Workspace
 
-USUAL_ANSWER = 64
+_USUAL_ANSWER = 64
 _HELD_OUT_EVERY, _VALIDATION_EVERY = 4, 5
 # An eighth of much text is held out, within these bounds, since each token's logits wait on disk.
 _LEAST_HELD_OUT, _MOST_HELD_OUT = 1000, 3000
@@ -159,8 +159,8 @@ def _answer_next(
     Where there are many prompts, the answers are cut shorter, since variety teaches more than length.
     """
     answered = [len(passage.generated) for passage in passages[:first] if passage.generated]
-    longest = min(max(tokens // (len(passages) - first), 2 * USUAL_ANSWER), LONGEST_ANSWER)
-    usual, chosen = sum(answered) // len(answered) if answered else USUAL_ANSWER, list[int]()
+    longest = min(max(tokens // (len(passages) - first), 2 * _USUAL_ANSWER), LONGEST_ANSWER)
+    usual, chosen = sum(answered) // len(answered) if answered else _USUAL_ANSWER, list[int]()
     for index in range(first, len(passages)):
         if tokens <= 0 and index - first >= fewest:
             break
