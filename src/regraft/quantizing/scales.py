@@ -26,11 +26,11 @@ from regraft.formats.gguf.routes import Route
 from regraft.models.view import ModelView
 from regraft.quantizing.form import Quantized, for_running, form_of
 from regraft.quantizing.row_jobs import Rounded, joined, row_runs, rows_of, saved
-from regraft.tensors.arrays import Singles, read_singles, transposed
+from regraft.tensors.arrays import Constant, OuterProducts, transposed
 from regraft.tensors.derived import spill
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import Spec
-from regraft.tensors.value import Raw, Ref, Tiled, Value
+from regraft.tensors.value import Ref, Value
 
 _STEP = 2e-3
 """How far a step of Adam moves a gain, at the usual divergence."""
@@ -67,26 +67,12 @@ class ScaleDistillation(Distillation):
         return Trainable(frozen, {}, {}, rates, partial(_rescaled, student, gains), gains)
 
 
-@dataclass(frozen=True)
-class _Repeated(Tiled, Raw):
-    """Each of some numbers, all along a row."""
-
-    numbers: Value
-
-    @property
-    def tile(self) -> int:
-        return self.spec.shape[-1]
-
-    def compute(self, reader: Reader, span: range) -> Singles:
-        rows = range(span.start // self.tile, span.stop // self.tile)
-        return read_singles(reader, self.numbers, rows).repeat(self.tile).view(np.uint8)
-
-
 def _rescaled(student: Student, gains: Mapping[str, Tensor]) -> dict[str, Value]:
     """The gains take the shapes of their weights, so that they reach the output's rows by the same routes."""
     form, work, architecture, shaped = form_of(student), student.work, student.model.architecture, dict[str, Value]()
     for name, gain in gains.items():
-        value = _Repeated(Spec("float32", (*gain.shape, architecture.input_width(name))), spill(work.scratch, gain))
+        ones = Constant.of(np.ones((1, width := architecture.input_width(name)), np.float32))
+        value = OuterProducts(Spec("float32", (*gain.shape, width)), spill(work.scratch, gain.view(1, -1)), ones)
         shaped[name] = transposed(value) if architecture.is_transposed(name) else value
     stored = form.view.on_disk(shaped)
     jobs = {

@@ -4,7 +4,7 @@ One sweep of gradients says what an error costs in each weight, and a sample of 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,10 +17,10 @@ from regraft.fitting.teachers import Teacher
 from regraft.formats.gguf.routes import Function
 from regraft.quantizing.form import Quantized
 from regraft.quantizing.row_jobs import rows_of
-from regraft.tensors.arrays import Constant, Singles, read_singles
+from regraft.tensors.arrays import Constant, OuterProducts, read_singles
 from regraft.tensors.reader import Reader
 from regraft.tensors.spec import BLOCK_ELEMENTS, Spec
-from regraft.tensors.value import Raw, Tiled, Value
+from regraft.tensors.value import Value
 from regraft.workspace import Workspace
 
 SWEPT_TOKENS = 4096
@@ -28,24 +28,6 @@ _SAMPLED_ROWS = 64
 
 Costs = dict[str, dict[str, float]]
 """By tensor and type. A tensor that the text does not reach is left out."""
-
-
-@dataclass(frozen=True)
-class _OuterProducts(Tiled, Raw):
-    """leftᵀ·right, for each matrix of a stack."""
-
-    left: Value
-    right: Value
-
-    @property
-    def tile(self) -> int:
-        return self.spec.shape[-1]
-
-    def compute(self, reader: Reader, span: range) -> Singles:
-        left, right = (_whole(reader, factor) for factor in (self.left, self.right))
-        rows = np.arange(span.start // self.tile, span.stop // self.tile) % left.shape[1]
-        products: Singles = np.einsum("ki,kj->ij", left[:, rows], right)
-        return products.view(np.uint8)
 
 
 def costs_of(
@@ -68,7 +50,7 @@ def _curvatures(form: Quantized, fishers: Mapping[str, Fisher]) -> dict[str, Val
         if seen := [fishers[tied] for tied in view.tied_to(name) if tied in fishers]:
             sides = zip(*((one.rows, one.columns) for one in seen), strict=True)
             left, right = (Constant.of(torch.stack(side).cpu().numpy()) for side in sides)
-            parameters[name] = _OuterProducts(Spec("float32", value.spec.shape), left, right)
+            parameters[name] = OuterProducts(Spec("float32", value.spec.shape), left, right)
     stored = view.on_disk(parameters)
     return {
         name: replace(route, function=Function.NONE, factor=route.factor**-2).convert(stored)
@@ -93,7 +75,3 @@ def _costs(reader: Reader, weights: Value, curvature: Value, encoders: tuple[Enc
     importance = (by_column / by_column.max()).astype(np.float32)
     errors = (np.square(encoder.encode(rows, importance).values - rows).mean(0) for encoder in encoders)
     return [float(error @ by_column) / 2 for error in errors]
-
-
-def _whole(reader: Reader, value: Value) -> Singles:
-    return read_singles(reader, value, range(value.spec.numel)).reshape(value.spec.shape)

@@ -85,6 +85,24 @@ def transposed(value: Value) -> Value:
 
 
 @dataclass(frozen=True)
+class OuterProducts(Tiled, Raw):
+    """leftᵀ·right in fp32, repeated to fill a stack. Both have only a few rows."""
+
+    left: Value
+    right: Value
+
+    @property
+    def tile(self) -> int:
+        return self.spec.shape[-1]
+
+    def compute(self, reader: Reader, span: range) -> Singles:
+        left, right = (read_singles(reader, factor).reshape(factor.spec.shape) for factor in (self.left, self.right))
+        rows = np.arange(span.start // self.tile, span.stop // self.tile) % left.shape[1]
+        products: Singles = np.einsum("ki,kj->ij", left[:, rows], right)
+        return products.view(np.uint8)
+
+
+@dataclass(frozen=True)
 class Spliced(Raw):
     """Runs of other values' elements, one after another, in any shape. All have one dtype."""
 
