@@ -95,7 +95,9 @@ def show_diff(result: DiffResult) -> Iterator[RenderableType]:
 
 
 def interval(estimate: Estimate, form: str, unit: str = "") -> str:
-    return f"{estimate.value:{form}}{unit} (95%: {estimate.low:{form}} to {estimate.high:{form}})"
+    """A single passage gives a point, which would pass for certainty."""
+    reach = f" (95%: {estimate.low:{form}} to {estimate.high:{form}})" if estimate.low < estimate.high else ""
+    return f"{estimate.value:{form}}{unit}{reach}"
 
 
 def show_verify(result: VerifyResult) -> Iterator[RenderableType]:

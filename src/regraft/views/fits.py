@@ -7,7 +7,7 @@ from rich.console import RenderableType
 
 from regraft import wording
 from regraft.fitting.results import FitReport, FitStep, FitText, TextScore
-from regraft.options import SELF
+from regraft.options import FEWEST_PASSAGES, SELF
 from regraft.views.text import short_names, table
 
 DETAILS = ("95% interval", "99th percentile", "top-1")
@@ -71,8 +71,8 @@ def verdict(fit: FitReport) -> str:
     by_verdict: dict[str | None, list[str]] = {}
     for name, text in zip(text_names(fit), fit.texts, strict=True):
         by_verdict.setdefault(text.verdict, []).append(name)
-    phrases = {"lost": "{} lost", "unclear": "too little text to tell for {}", "kept": "{} kept"}
-    return "; ".join(form.format(", ".join(by_verdict[kind])) for kind, form in phrases.items() if kind in by_verdict)
+    phrases = {"lost": "{} lost", "kept": "{} kept", "unclear": "too little text to tell for {}"}
+    return "; ".join(phrases[kind].format(wording.series(by_verdict[kind])) for kind in phrases if kind in by_verdict)
 
 
 def measure_of(fit: FitReport) -> str:
@@ -118,7 +118,8 @@ def _about(text: FitText) -> str:
 
 
 def _details(name: str, passages: int, score: TextScore) -> list[str]:
-    interval = " to ".join(map(divergence_in_words, score.interval or ()))
+    # A bootstrap of a few passages spans little more than their range, and that of one is a point.
+    interval = "" if passages < FEWEST_PASSAGES else " to ".join(map(divergence_in_words, score.interval or ()))
     p99 = "" if score.p99 is None else divergence_in_words(score.p99)
     agreement = "" if score.top1_agreement is None else f"{score.top1_agreement:.1%}"
     return [name, str(passages or ""), divergence_in_words(score.divergence), interval, p99, agreement]
@@ -147,7 +148,7 @@ def _share(share: float | None) -> str:
 
 
 def divergence_in_words(value: float) -> str:
-    for least, form in ((0.1, ".3f"), (0.0001, ".4f"), (1e-7, ".0e")):
+    for least, form in ((0.1, ".3f"), (0.000095, ".4f"), (1e-7, ".0e")):
         if value >= least:
             return format(value, form)
     return "0"
