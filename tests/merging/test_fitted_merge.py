@@ -13,6 +13,7 @@ from regraft import RegraftError
 from regraft.fitting import distill, regression, sequential
 from regraft.merging.fit.search import search_recipe
 from regraft.views.fits import fit_facts
+from regraft.views.merging import _summary
 from support import tiny
 from support.cli import run
 from support.fits import sequences, stock_kl, watch_splits
@@ -154,6 +155,7 @@ def test_weights_decide_a_conflict_and_the_loser_is_named(llamas, out):
     assert first < 0.1 * second
     assert [text.verdict for text in result.fit.texts] == ["kept", "lost"]
     assert next(fit_facts(result.fit)) == ("skills", "second lost; first kept")
+    assert dict(_summary(result))["merged"].startswith(f"{len(tiny.tensors_in(out))} tensors, by ")
     assert [f"lost the skill of {llamas.parents[1]}" in warning for warning in result.warnings] == [True]
 
 

@@ -61,7 +61,7 @@ def _card(
 def _fit_section(fit: FitReport, shown: Mapping[str, str]) -> Iterator[str]:
     yield "## Fit"
     if fit.changed:
-        yield f"The recipe is only the start: {fit.changed:,} weights were then fitted to each model on its own text."
+        yield f"The recipe is only the start: {fit.changed:,} tensors were then fitted to each model on its own text."
     else:
         yield f"A search of {wording.count(fit.trials, 'recipe')} chose this one."
     measure, lines = "1 − cosine" if fit.measure == "cosine" else "KL divergence", []

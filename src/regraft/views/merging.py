@@ -44,13 +44,14 @@ def _next_steps(result: MergeResult) -> list[TerminalOnly]:
 
 
 def _summary(result: MergeResult) -> list[tuple[str, str | None]]:
-    merged, copied = ([plan.name for plan in result.tensors if plan.action == kind] for kind in ("merged", "copied"))
+    copied = [plan.name for plan in result.tensors if plan.action == "copied"]
+    merged = sum(plan.action != "copied" for plan in result.tensors)  # A fitted tensor was merged first.
     models = "\n".join(f"{model} (the base)" if model == result.base else model for model in result.models)
     lost = result.lost_to_rounding
     return [
         ("models", None if result.fit and result.fit.texts else models),
         *fit_facts(result.fit),
-        ("merged", f"{wording.count(len(merged), 'tensor')}, by {result.method}" if merged else None),
+        ("merged", f"{wording.count(merged, 'tensor')}, by {result.method}" if merged else None),
         ("fit", fit_summary(result.fit) if result.fit else None),
         ("rounding", f"puts the change off by about {wording.percent(lost)}" if lost else None),
         ("copied", names(copied)),
