@@ -1,10 +1,14 @@
 """`prune --experts`, judged by stock transformers."""
 
+from contextlib import nullcontext
+from itertools import pairwise
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from regraft import RegraftError
+from regraft.engine import progress
 from regraft.pruning import expert_search
 from support import pruned, tiny
 from support.fits import watch_splits
@@ -45,6 +49,21 @@ def test_all_that_has_an_entry_for_each_expert_follows(class_name, tmp_path, out
     assert tiny.outputs(output).isfinite().all()
     if class_name == "DeepseekV3ForCausalLM":
         assert [sum(expert < 4 for expert in kept) for kept in result.experts.by_layer.values()] == [3]
+
+
+def test_one_bar_covers_the_choice_and_the_repair(tmp_path, out, monkeypatch):
+    bars, shown = [], []
+
+    def track_time(_, seconds):
+        bars.append(seconds)
+        return nullcontext(lambda *state: shown.append(state))
+
+    monkeypatch.setattr(progress.Display, "track_time", track_time)
+    prune(saved(model_of("MixtralForCausalLM", num_local_experts=8), tmp_path / "whole"), out, experts="75%")
+    titles, done = zip(*shown, strict=True)
+    assert [title[:11] for title in dict.fromkeys(titles) if "Step" in title] == [f"Step {n} of 5" for n in range(1, 6)]
+    assert len(bars) == 1
+    assert all(earlier <= later * (1 + 1e-9) for earlier, later in pairwise([*done, *bars]))
 
 
 def test_the_scores_are_those_of_their_formulas_and_the_best_on_validation_text_is_taken(tmp_path, out, monkeypatch):

@@ -3,9 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from itertools import accumulate
+from typing import NamedTuple
 
 Advance = Callable[[int], None]
+
+
+class Planned(NamedTuple):
+    """A stage of some work."""
+
+    key: object
+    title: str
+    seconds: float
 
 
 class Display:
@@ -32,14 +40,9 @@ _share = ContextVar("share", default=0.85)
 """Of what is left of a stage, for each run of steps. The first is nearly always the one that takes the time."""
 
 
-@contextmanager
-def hidden() -> Iterator[None]:
+def hidden() -> AbstractContextManager[None]:
     """Show nothing of the work inside, because it is one step of something that is shown."""
-    token = display.set(Display())
-    try:
-        yield
-    finally:
-        display.reset(token)
+    return _shown_on(Display())
 
 
 def steps(title: str | None, total: int, *, in_bytes: bool = False) -> AbstractContextManager[Advance]:
@@ -48,26 +51,21 @@ def steps(title: str | None, total: int, *, in_bytes: bool = False) -> AbstractC
 
 
 @contextmanager
-def in_stages(stages: Sequence[tuple[str, float]]) -> Iterator[Callable[[], AbstractContextManager[None]]]:
-    """One bar over stages, each with its title and expected seconds. Enter what this gives for one after another.
+def in_stages(stages: Sequence[Planned]) -> Iterator[None]:
+    """One bar over all of these, each of which `stage` enters. Inside such a bar, its own stages go on serving."""
+    if isinstance(outer := display.get(), _Timeline):
+        yield
+        return
+    total = sum(planned.seconds for planned in stages)
+    with outer.track_time(total) as show, _shown_on(_Timeline(outer, stages, show)):
+        yield
 
-    The outermost `steps` inside a stage move the bar through that stage's share.
-    """
-    outer, starts = display.get(), list(accumulate((seconds for _, seconds in stages), initial=0.0))
-    waiting = zip(stages, starts, strict=False)
-    with outer.track_time(starts[-1]) as show:
 
-        @contextmanager
-        def next_stage() -> Iterator[None]:
-            (title, seconds), start = next(waiting)
-            show(title, start)
-            token = display.set(_InStage(outer, lambda share: show(title, start + share * seconds)))
-            try:
-                yield
-            finally:
-                display.reset(token)
-
-        yield next_stage
+def stage(key: object) -> AbstractContextManager[None]:
+    """The outermost `steps` inside move the bar through the share of the next stage with this key, if one is left."""
+    timeline = display.get()
+    assert isinstance(timeline, _Timeline)
+    return _shown_on(timeline.enter(key))
 
 
 @contextmanager
@@ -78,6 +76,33 @@ def prelude(share: float) -> Iterator[None]:
         yield
     finally:
         _share.reset(token)
+
+
+@contextmanager
+def _shown_on(shown: Display) -> Iterator[None]:
+    token = display.set(shown)
+    try:
+        yield
+    finally:
+        display.reset(token)
+
+
+class _Timeline(Display):
+    """Between its stages it shows only warnings."""
+
+    def __init__(self, outer: Display, waiting: Sequence[Planned], show: Callable[[str, float], None]) -> None:
+        self._outer, self._waiting, self._show, self._begun = outer, list(waiting), show, 0.0
+
+    def warn(self, message: str) -> None:
+        self._outer.warn(message)
+
+    def enter(self, key: object) -> Display:
+        if key not in (keys := [planned.key for planned in self._waiting]):
+            return self
+        (_, title, seconds), start = self._waiting.pop(keys.index(key)), self._begun
+        self._begun += seconds
+        self._show(title, start)
+        return _InStage(self._outer, lambda share: self._show(title, start + share * seconds))
 
 
 class _InStage(Display):

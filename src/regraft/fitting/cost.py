@@ -10,6 +10,7 @@ import torch
 
 from regraft import wording
 from regraft.engine.memory import Budget
+from regraft.engine.progress import Planned
 from regraft.fitting.forms import Form
 from regraft.fitting.results import FitCost
 from regraft.fitting.teachers import KEPT_LOGITS, Teacher
@@ -37,10 +38,11 @@ class Cost(NamedTuple):
 
 
 class Stages:
-    """The parts of a fit, each with its title and cost."""
+    """The parts of a fit, each with its key for `progress.stage`, its title and its cost."""
 
-    def __init__(self, steps: list[str], each: list[tuple[str, Cost]], budget: Budget) -> None:
-        self.each, costs = each, [cost for _, cost in each]
+    def __init__(self, steps: list[str], each: list[tuple[object, str, Cost]], budget: Budget) -> None:
+        self.planned = [Planned(key, title, cost.seconds) for key, title, cost in each]
+        costs = [cost for *_, cost in each]
         peaks = (cost.memory + cost.prefers * budget.fits(cost.memory + cost.prefers) for cost in costs)
         seconds, scratch = sum(cost.seconds for cost in costs), sum(cost.scratch for cost in costs)
         memory = budget.taken + max(peaks) + _KEPT_BY_ALLOCATOR * (not budget.is_given)

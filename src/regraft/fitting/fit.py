@@ -13,7 +13,7 @@ from regraft.engine.memory import return_freed_memory
 from regraft.fitting.cost import Cost, Forecast, Stages
 from regraft.fitting.forms import Form
 from regraft.fitting.kl import SavedPrediction, scores_on
-from regraft.fitting.results import FitCost, FitReport, FitStep, FitText, TextScore
+from regraft.fitting.results import FitReport, FitStep, FitText, TextScore
 from regraft.fitting.teachers import Teacher
 from regraft.fitting.verdicts import losses, with_verdicts
 from regraft.models.running.examples import DEFAULT_CONTEXT, tokens_in
@@ -24,6 +24,7 @@ from regraft.workspace import Workspace
 _Form = TypeVar("_Form", bound=Form)
 _T = TypeVar("_T")
 Rating = Callable[[RunningModel], float]
+_START = "Measuring the start"
 _NEGLIGIBLE = 1e-7
 _LEAST_FOR_BF16 = 0.003
 """Rounding to bf16 moves predictions by about a tenth of this KL, so a student that is closer is fitted in fp32."""
@@ -176,11 +177,18 @@ def fit_together(
     return _fit([Student(work, start, teachers, number=number) for number, start in enumerate(starts)], steps)
 
 
-def cost_of(work: Workspace, start: Form, teachers: Sequence[Teacher], steps: Sequence[Stage]) -> FitCost:
+def cost_of(work: Workspace, start: Form, teachers: Sequence[Teacher], steps: Sequence[Stage]) -> Stages:
     """For an operation whose start is itself costly: refuse now what would not fit, and say what it will take."""
     with _started([Student(work, start, teachers)], steps, keeps_skills=False) as stages:
         progress.display.get().announce(stages.in_words)
-        return stages.total
+        return stages
+
+
+def run_teachers(teachers: Sequence[Teacher]) -> None:
+    """The first stages of a fit: each writes its text, and predicts the part that is held out."""
+    for teacher in teachers:
+        with progress.stage(teacher):
+            assert teacher.held_out
 
 
 def _fit(
@@ -192,16 +200,14 @@ def _fit(
             progress.display.get().announce(stages.in_words)
         if first.work.dry_run:
             return [Fitted(student.form, FitReport(cost=stages.total)) for student in students]
-        with progress.in_stages([(title, cost.seconds) for title, cost in stages.each]) as next_stage:
-            for teacher in first.teachers:
-                with next_stage():
-                    assert teacher.held_out
-            with next_stage():
+        with progress.in_stages(stages.planned):
+            run_teachers(first.teachers)
+            with progress.stage(_START):
                 for student in students:
                     student.judge("plain", student.form)
                 across = [_scores_of_teacher(first, one) for one in first.teachers] if keeps_skills else []
             for number, step in enumerate(steps):
-                with next_stage():
+                with progress.stage(step.title):
                     _take(step, steps[number + 1 :], students)
     return [Fitted(student.best, _report(student, across)) for student in students]
 
@@ -247,7 +253,7 @@ def _started(students: Sequence[Student], steps: Sequence[Stage], keeps_skills: 
     if student.rating:
         student.model.weights.expand()
         kept += Footprint(student.model).further_weights
-    need = max(cost.memory for _, cost in _stages(replace(forecast, is_timed=False), steps, keeps_skills))
+    need = max(cost.memory for *_, cost in _stages(replace(forecast, is_timed=False), steps, keeps_skills))
     runner.require_memory("The fit", kept + need, here=True)
     with ExitStack() as undo:
         runner.budget.keep(kept)
@@ -259,17 +265,17 @@ def _started(students: Sequence[Student], steps: Sequence[Stage], keeps_skills: 
         yield Stages([step.title for step in steps], _stages(forecast, steps, keeps_skills), runner.budget)
 
 
-def _stages(forecast: Forecast, steps: Sequence[Stage], keeps_skills: bool) -> list[tuple[str, Cost]]:
+def _stages(forecast: Forecast, steps: Sequence[Stage], keeps_skills: bool) -> list[tuple[object, str, Cost]]:
     judging, teachers = forecast.judging(), forecast.teachers
-    stages = [
-        (f"Running {one.model.label} on {one.text.label if one.text else 'its own text'}", forecast.preparing(one))
+    stages: list[tuple[object, str, Cost]] = [
+        (one, f"Running {one.model.label} on {one.text.label if one.text else 'its own text'}", forecast.preparing(one))
         for one in teachers
     ]
     judged = len(forecast.starts) + (len(teachers) - 1) * keeps_skills
-    stages.append(("Measuring the start", judging._replace(seconds=judged * judging.seconds)))
+    stages.append((_START, _START, judging._replace(seconds=judged * judging.seconds)))
     for number, step in enumerate(steps, 1):
         cost = step.cost(forecast).after(sum(map(step.applies_to, forecast.starts)) * judging.seconds)
-        stages.append((f"Step {number} of {len(steps)}: {step.title}", cost))
+        stages.append((step.title, f"Step {number} of {len(steps)}: {step.title}", cost))
     return stages
 
 

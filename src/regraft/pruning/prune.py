@@ -7,10 +7,11 @@ from typing import Any, Self
 
 from regraft.checkpoint import sidefiles
 from regraft.checkpoint.checkpoint import Checkpoint
+from regraft.engine import progress
 from regraft.engine.writer import Plan
 from regraft.errors import RegraftError
 from regraft.fitting.distill import Distillation
-from regraft.fitting.fit import Step, cost_of, fit
+from regraft.fitting.fit import Step, cost_of, fit, run_teachers
 from regraft.fitting.regression import Regression
 from regraft.fitting.results import FitReport
 from regraft.fitting.teachers import Alignment, Teacher, running
@@ -80,12 +81,15 @@ def prune_model(work: Workspace, model: Model, request: PruneRequest, options: M
     teachers = [*trials.teachers, GeneralTeacher.of(work, teacher)]
     rounding = Rounding.within(teacher.view, _weights_bytes(outline.stored))
     _align(teachers, searches, start)
-    stages = [*searches.repaired, *searches.repairs, *filter(None, [searches.last]), rounding]
-    output, report, scores = outline, FitReport(cost=cost_of(work, start, teachers, stages)), []
+    steps = [*searches.repaired, *searches.repairs, *filter(None, [searches.last]), rounding]
+    stages = cost_of(work, start, teachers, steps)
+    output, report, scores = outline, FitReport(cost=stages.total), []
     if not work.dry_run:
         Plan.for_model(outline.stored.tensors, outline.stored.files, request.shard_size).require_space(work.stage)
-        output, report = _pruned(whole, searches, trials, teachers)
-        scores = trials.remembered("quantized", lambda: rounding.scores(trials, teachers))
+        with progress.in_stages(stages.planned):
+            output, report = _pruned(whole, searches, trials, teachers)
+            with progress.stage(rounding.title):
+                scores = trials.remembered("quantized", lambda: rounding.scores(trials, teachers))
 
     result = PruneResult(
         model=model.label,
@@ -116,8 +120,10 @@ def _pruned(
     teachers[0].model.start()
     if searches.last:
         searches.last.require_same_outputs(trials)
+    run_teachers(teachers)
     for search in searches.repaired:
-        surgery = surgery.after(search.chosen(surgery.checkpoint, trials))
+        with progress.stage(search.title):
+            surgery = surgery.after(search.chosen(surgery.checkpoint, trials))
     start = Pruned.of(work, surgery)
     _align(teachers, searches, start)
     fitted = fit(work, start, teachers, searches.repairs, is_announced=True)
@@ -125,8 +131,9 @@ def _pruned(
     if fitted.form.parts:
         surgery = surgery.with_fitted(fitted.form.checkpoint)
     if searches.last:
-        cut = searches.last.chosen(surgery.checkpoint, trials)
-        steps.append(searches.last.judged(surgery.checkpoint, trials, teachers[-1]))
+        with progress.stage(searches.last.title):
+            cut = searches.last.chosen(surgery.checkpoint, trials)
+            steps.append(searches.last.judged(surgery.checkpoint, trials, teachers[-1]))
         surgery = surgery.after(cut)
     return surgery, fitted.report.model_copy(update={"steps": steps})
 

@@ -76,7 +76,7 @@ def cost_beforehand(
 ) -> FitCost:
     """Before any change has been measured, as if every linear layer were to be fitted."""
     start = LowRank(pairing.tuned, {}, options.dtype)
-    return cost_of(work, start, teachers, _steps(Eora([], {}, options.budget, job_bytes)))
+    return cost_of(work, start, teachers, _steps(Eora([], {}, options.budget, job_bytes))).total
 
 
 def fit_to_text(
