@@ -80,6 +80,19 @@ class Contest:
         return {rung: output / file["parts"][0] for rung, file in zip(budgets_last, files, strict=True)}
 
 
+def convertible(name: str, folder: Path) -> Path:
+    """GPT-2 is published with its attention masks, which llama.cpp's converter refuses, and transformers leaves out."""
+    published, resaved = downloaded(MODELS[name]), folder / "model"
+    if name != "gpt2":
+        return published
+    if not (resaved / "tokenizer.json").exists():
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        for loader in (AutoModelForCausalLM, AutoTokenizer):
+            loader.from_pretrained(published).save_pretrained(resaved)
+    return resaved
+
+
 def closeness(contest: Contest, texts: list[Path], arguments: argparse.Namespace) -> None:
     judge = Judge(contest.llama_cpp, contest.whole, arguments.chunks)
     columns = ["Type", "Made by", "Size", *(text.stem for text in texts), "Ratio", "99th percentile", "Same top token"]
@@ -187,9 +200,8 @@ if __name__ == "__main__":
         plain_speed(root, native, arguments.repeats)
         raise SystemExit
     write_texts(root / "texts", packages)
-    contest = Contest(
-        root / arguments.model, downloaded(MODELS[arguments.model]), native, root / "texts/calibration.txt"
-    )
+    kept = root / arguments.model
+    contest = Contest(kept, convertible(arguments.model, kept), native, root / "texts/calibration.txt")
     if arguments.measure == "closeness":
         closeness(contest, [root / "texts" / arguments.part / f"{kind}.txt" for kind in arguments.kinds], arguments)
     for timed_mix in arguments.mixes if arguments.measure == "fitted-speed" else ():
