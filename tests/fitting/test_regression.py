@@ -9,6 +9,7 @@ from regraft.fitting.damping import best_damping
 from regraft.fitting.eora import best_factors, root_of
 from regraft.fitting.hessians import Hessian, damped
 from regraft.fitting.layers import Layer, Linear, Tokens
+from regraft.quantizing import aims
 from support import tiny
 
 
@@ -108,3 +109,19 @@ def test_eora_leaves_what_a_full_svd_would(rank):
     a, b = best_factors(change, hessian, rank)
     least = torch.linalg.svdvals(change @ root_of(hessian))[rank:].norm()
     assert float(((change - b @ a) @ root_of(hessian)).norm()) == pytest.approx(float(least), rel=0.01)
+
+
+def test_a_few_rows_with_a_huge_drift_do_not_spoil_a_quantized_layers_correction():
+    torch.manual_seed(0)
+    inputs, weight, wanted = torch.randn(4000, 32), torch.randn(16, 32), 0.1 * torch.randn(16, 32)
+
+    def shift(drift):
+        tokens = Tokens(inputs, inputs, drift, torch.full((4000,), 1 / 4000), 0)
+        layer = layer_of(Linear(weight, None), [Linear(weight, None)], [tokens])
+        return aims._shift(layer, aims._factored(layer, 32))
+
+    drift = inputs @ wanted.T
+    clean = shift(drift)
+    assert torch.cosine_similarity(clean.flatten(), wanted.flatten(), dim=0) > 0.99
+    drift[::99] = 300 * torch.randn(41, 16)
+    assert (shift(drift) - clean).norm() < 0.15 * clean.norm()

@@ -11,7 +11,7 @@ import transformers as tf
 import regraft
 from regraft import RegraftError
 from regraft.fitting.gptq import gptq_quantize
-from regraft.quantizing import aims, row_jobs
+from regraft.quantizing import aims, rounding, row_jobs
 from regraft.quantizing.allocation import allocate
 from support import ggufs, tiny, vocabs
 from support.cli import run
@@ -129,6 +129,24 @@ class TestText:
         for weights, gradients, _ in seen:
             assert not weights.any(1).all()
             assert (weights.any(1) == gradients.any(1)).all()
+
+    @pytest.mark.parametrize("adds_start", [False, True])
+    def test_a_text_may_begin_as_its_tokenizer_begins_it(self, adds_start, text, tmp_path, monkeypatch):
+        """The first position has an embedding unlike the others', and there the start token hides its own."""
+        original, divergences = ggufs.build("gpt2", initializer_range=0.1), []
+        tokenizer = vocabs.donors(vocabs.OLD_WORDS) if adds_start else vocabs.byte_level()
+        embedding, places = original.transformer.wte.weight.data, original.transformer.wpe.weight.data
+        places[0] = 3 * places[0]
+        embedding[tokenizer.bos_token_id] -= places[0]
+        folder = ggufs.save(original, tmp_path / "model", tokenizer)
+        ids = torch.tensor([tokenizer(f" {word}").input_ids[:1] for word in vocabs.OLD_WORDS])
+        for first_tokens in (rounding.first_tokens, lambda _: []):
+            monkeypatch.setattr(rounding, "first_tokens", first_tokens)
+            regraft.quantize(folder, tmp_path / "out", to="Q4_0", text=text, no_self=True, overwrite=True)
+            divergences.append(
+                divergence(original, tiny.load(ggufs.read_back(tmp_path / "out", tmp_path / "back")), ids)
+            )
+        assert divergences[0] == divergences[1] if adds_start else divergences[0] < 0.7 * divergences[1]
 
     def test_a_large_matrix_is_aimed_in_pieces(self, model, text, tmp_path, out, monkeypatch):
         regraft.quantize(model, tmp_path / "whole", to="Q4_0", text=text, no_self=True)

@@ -38,7 +38,8 @@ class _Share(NamedTuple):
 class SideBySide:
     """`modules` are linear layers, routers and stacks of experts. Without `runs_teachers`, only their text is used.
 
-    `others` are further students, which go where the first leads. That may be a teacher's own model.
+    `others` are further students, which go where the first leads. That may be a teacher's own model. `starts` are
+    single tokens, which are trained on beside the texts.
     """
 
     def __init__(
@@ -50,11 +51,14 @@ class SideBySide:
         *,
         runs_teachers: bool,
         others: Sequence[RunningModel] = (),
+        starts: Sequence[Batch] = (),
         watch: Callable[[Stop, list[str]], None] = lambda *_: None,
     ) -> None:
         """`watch` is shown each of the first student's stops, with the modules that read that input."""
         self.model, self.teachers, self._modules, self._scratch = model, teachers, modules, scratch
         self.shares = {batch: share for pair in enumerate(teachers) for batch, share in _shares(*pair)}
+        self.shares |= _shares_of_starts(starts, teachers)
+        self._starts = set(starts)
         self._wiring, self._watch = Wiring.of(model, teachers[0].split.training[0], modules), watch
         self._firsts = [name for name in modules if self._first_reader(name) == name]
         # The tokens that reach a separate expert cannot be matched with those that reach the teacher's.
@@ -102,7 +106,7 @@ class SideBySide:
     def _meet(self, stop: Stop, stream: _Calls) -> Iterator[dict[RunningModel, list[Layer]]]:
         name, writer, own = stop.name, self._writers.get(stop.name), ({one.batch: one for one in stop.calls}, stream)
         readers = [reader for reader in self._modules if self._first_reader(reader) == name]
-        self._watch(stop, readers)
+        self._watch(replace(stop, calls=[call for call in stop.calls if call.batch not in self._starts]), readers)
         taught = [own if one.model is self.model else self._follow(one, name) for one in self.teachers]
         meetings = [_Meeting(self, self.model, name, writer, *own, [({}, {}) if one is own else one for one in taught])]
         for other, follower in self._others.items() if name in self._taught else ():
@@ -288,3 +292,10 @@ def _shares(number: int, teacher: Teacher) -> Iterator[tuple[Batch, _Share]]:
     for index, (batch, part) in enumerate(zip(batches, weights.split(sizes), strict=True)):
         rows = part.nonzero()[:, 0]
         yield batch, _Share(number, index >= len(training), rows, part[rows])
+
+
+def _shares_of_starts(starts: Sequence[Batch], teachers: Sequence[Teacher]) -> Iterator[tuple[Batch, _Share]]:
+    """Each counts as much as the average token of the texts."""
+    weight = sum(one.importance for one in teachers) / sum(tokens_in(one.split.fitting) for one in teachers)
+    for batch in starts:
+        yield batch, _Share(0, False, torch.arange(batch.tokens), torch.full((batch.tokens,), weight))

@@ -13,7 +13,7 @@ from torch import Tensor
 from regraft.fitting.cholesky import Cholesky
 from regraft.fitting.damping import best_damping
 from regraft.fitting.gptq import Ldl, backwards
-from regraft.fitting.hessians import Rows
+from regraft.fitting.hessians import Rows, row_scales, typical_energy
 from regraft.fitting.layers import Layer
 from regraft.fitting.regression import cross_products
 from regraft.fitting.solver_jobs import solved
@@ -148,12 +148,19 @@ def _shift(layer: Layer, factor: _Factor) -> Tensor | None:
     own = layer.own(layer.names[0]).weight
     weight = own if _is_by_output(layer, own) else None
     del own  # A head is too large to keep meanwhile.
+    typical: float | None = None
 
     def missed(rows: Rows) -> Tensor:
+        nonlocal typical
         errors = torch.zeros_like(rows.inputs) if rows.errors is None else rows.errors
         if weight is None:
             return errors
-        return linear(errors, weight, layer.dtype) + (0 if rows.drift is None else rows.drift)
+        if rows.drift is None:
+            return linear(errors, weight, layer.dtype)
+        # An attention sink's drift is as outsized as its stream, though its input is normalised like any other.
+        drift = rows.drift / rows.scales
+        typical = typical or typical_energy(drift)
+        return linear(errors, weight, layer.dtype) + drift * row_scales(drift, rows.scales[:, 0].square(), typical)
 
     if (cross := cross_products(layer, layer.rows(), missed)) is None:
         return None

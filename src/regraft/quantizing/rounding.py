@@ -11,6 +11,7 @@ from math import prod
 
 from regraft.engine import progress
 from regraft.fitting.cost import Cost, Forecast
+from regraft.fitting.first_tokens import first_tokens
 from regraft.fitting.fisher import Gradients, cost_of_sweep, output_gradients, swept_batches
 from regraft.fitting.fit import Student
 from regraft.fitting.forms import Form
@@ -88,6 +89,7 @@ class Gptq(LayerByLayer):
                 first.work.scratch,
                 runs_teachers=True,
                 others=[student.model for student in repairing],
+                starts=first_tokens(teachers),
                 watch=partial(squares.add, original),
             )
             for layers in walk.together():

@@ -29,6 +29,12 @@ class TextEncoder:
     def format(self) -> ChatFormat:
         return ChatFormat(self.label, self.tokenizer)
 
+    @property
+    def adds_start(self) -> bool:
+        """Whether the tokenizer itself puts a token before plain text."""
+        plain, whole = (self.tokenizer("a", add_special_tokens=adds).input_ids for adds in (False, True))
+        return bool(whole[:1] != plain[:1])
+
     def examples(self, passage: Passage) -> list[Example]:
         """A passage that is longer than the window gives several."""
         if self.kind == "causal":

@@ -86,7 +86,7 @@ def decodes_packed(model: RunningModel) -> bool:
     """Whether tokens meet only in attention that transformers lets us replace, so that sequences can share one row."""
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or ()
-    has_state = getattr(model.module, "_is_stateful", False) or getattr(config, "attention_chunk_size", None)
+    has_state = model.is_recurrent or getattr(config, "attention_chunk_size", None)
     is_replaceable = getattr(model.module, "_supports_attention_backend", False) and model.takes("position_ids")
     is_plain = {*kinds} <= {"full_attention", "sliding_attention"} and not has_state
     return model.kind == "causal" and model.device == "cpu" and is_replaceable and is_plain

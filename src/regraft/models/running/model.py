@@ -144,6 +144,11 @@ class RunningModel:
         finds_last_token = self.kind != "classifier" or self.text_field("pad_token_id") is not None
         return self.takes("attention_mask") and finds_last_token and not has_separate_experts
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any of its layers carries a state from token to token."""
+        return getattr(self.module, "_is_stateful", False)
+
     def takes(self, argument: str) -> bool:
         return argument in inspect.signature(self.module.forward).parameters
 
