@@ -154,5 +154,5 @@ class TestVersion2:
 def test_the_list_of_tensors_counts_against_the_memory(pair, out, monkeypatch):
     monkeypatch.setattr(memory, "_STORED_TENSOR", 1_000_000)
     with pytest.raises(RegraftError, match=r"--memory is 300 MB\. Run it with --memory 490MB"):
-        regraft.merge(pair, out, memory="300MB")
-    assert regraft.merge(pair, out, memory="490MB").memory == 490_000_000
+        regraft.merge(pair, out, memory="300MB", device="cpu")
+    assert regraft.merge(pair, out, memory="490MB", device="cpu").memory == 490_000_000

@@ -12,7 +12,7 @@ import torch
 
 import regraft
 from regraft import RegraftError
-from regraft.engine.memory import lack_of_free_memory
+from regraft.engine.memory import Budget, lack_of_free_memory
 from regraft.options import parse_size
 from support import saes, tiny, vocabs
 from support.cli import run
@@ -112,3 +112,12 @@ def test_what_torch_holds_unused_counts_as_free_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 30_000_000)
     assert lack_of_free_memory(30_000_000, "cuda") is None
     assert re.fullmatch(r"30(\.0)? MB of the GPU's is free. Use --device cpu.", lack_of_free_memory(30_000_001, "cuda"))
+
+
+@pytest.mark.parametrize(
+    ("is_built", "device", "size"), [(False, "cpu", 520e6), (True, "cpu", 870e6), (True, "cuda", 1570e6)]
+)
+def test_cudas_libraries_count_against_the_memory(is_built, device, size, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_built)
+    (budget := Budget(None)).count_torch(device)
+    assert budget.taken == size

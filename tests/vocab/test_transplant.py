@@ -519,7 +519,7 @@ def test_refusals(options, message, base, donor, tmp_path, out):
 
 
 def test_workers_memory_and_resuming_change_nothing(base, donor, tmp_path, out, small_jobs, monkeypatch):
-    first = regraft.transplant(base, donor, tmp_path / "first", method="ridge", workers=1, memory="1GB")
+    first = regraft.transplant(base, donor, tmp_path / "first", method="ridge", workers=1, memory="2GB")
     with monkeypatch.context() as patch:
         patch.setattr("regraft.checkpoint.staging.Stage.publish", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):

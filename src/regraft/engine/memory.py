@@ -15,6 +15,8 @@ from regraft.errors import RegraftError
 # What the interpreter and the libraries take before any job runs.
 _LIBRARIES = 200_000_000
 _LIBRARIES_WITH_TORCH = 520_000_000
+# A build of torch for CUDA, as PyPI's is on Linux, loads more even on the CPU; and a GPU in use loads its kernels.
+_CUDA_BUILD, _CUDA_IN_USE = 350_000_000, 700_000_000
 # What is kept for each stored tensor of an input, and for each tensor of the work: its plan, result and hashes.
 _STORED_TENSOR, _PLANNED_TENSOR = 1_800, 1_300
 _USUAL_TENSORS = 10_000_000  # So much of that is in the figures for the libraries.
@@ -68,8 +70,11 @@ class Budget:
         self._in_use = 0
         self._freed = threading.Condition()
 
-    def count_torch(self) -> None:
-        self._libraries = _LIBRARIES_WITH_TORCH
+    def count_torch(self, device: str) -> None:
+        import torch
+
+        is_for_cuda = torch.backends.cuda.is_built()
+        self._libraries = _LIBRARIES_WITH_TORCH + _CUDA_BUILD * is_for_cuda + _CUDA_IN_USE * (device == "cuda")
 
     def count_tensors(self, counts: Sequence[int]) -> None:
         """Set aside what listing the tensors takes, given each input's number. With 60,000, that is most of a run."""

@@ -98,7 +98,7 @@ class Runner:
         self._jobs_device, self.device = device, device if device in here else "cpu"
         if not self._cluster:
             devices.prepare_for_threads(device)
-        self.budget.count_torch()
+        self.budget.count_torch(self.device)
         if self._callers_settings is None:
             self._callers_settings = ExitStack()
             self._callers_settings.callback(torch.set_num_threads, torch.get_num_threads())
