@@ -1,5 +1,8 @@
 """A model that runs block by block gives what the whole one gives, and what stock transformers gives."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -205,6 +208,16 @@ def test_a_student_that_takes_each_weight_on_its_way_ends_as_its_teacher(whole, 
     assert score(student, reference).mean_divergence < 1e-7
     student.load(student.view.checkpoint)
     assert score(student, reference).mean_divergence > 0.01
+
+
+def test_an_abandoned_walk_may_be_collected_on_another_thread(running, monkeypatch):
+    model, complaints = running(tiny.build()), []
+    monkeypatch.setattr(sys, "unraisablehook", complaints.append)
+    walks = [model.walk(model.batches(PASSAGES, tokens=32), before=model.linear_layers)]
+    next(iter(walks[0]))
+    with ThreadPoolExecutor(1) as other:
+        other.submit(walks.clear).result()
+    assert not complaints
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ once for all the batches.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from greenlet import error as GreenletError
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
@@ -185,8 +186,9 @@ def walk(
                 resume([one])
             yield vars(one).pop("state")
     finally:
-        for one in passes:
-            one.throw()
+        with suppress(GreenletError):  # Collected on another thread, the passes are left for their own thread to end.
+            for one in passes:
+                one.throw()
 
 
 def tensors_in(result: Any) -> list[Tensor]:
