@@ -202,8 +202,9 @@ class TestMedia:
 
     @pytest.mark.parametrize("family", ["vit", "resnet"])
     def test_image_classifiers(self, family, images, tmp_path):
-        pair, processor = pair_of(family, tmp_path), tf.ViTImageProcessorPil(size={"height": 16, "width": 16})
-        tiny.save(processor, pair[0])
+        pair = pair_of(family, tmp_path)
+        tiny.save(tf.ViTImageProcessorPil(size={"height": 16, "width": 16}), pair[0])
+        processor = tf.AutoImageProcessor.from_pretrained(pair[0])  # With torchvision, it resizes otherwise.
         inputs = [processor(Image.open(file).convert("RGB"), return_tensors="pt") for file in images.glob("*/?.PNG")]
         (result,) = regraft.compare(*pair, images=images).rows
         assert (result.passages, result.kl.value) == (3, pytest.approx(mean_kl(pair, inputs), rel=1e-3))

@@ -32,7 +32,7 @@ def prepare_for_threads(device: str) -> None:
     if device == "cuda":
         import torch
 
-        torch.linalg.qr(torch.ones(1, 1, device=device))
+        torch.linalg.qr(torch.ones(1, 1, dtype=torch.float32, device=device))
 
 
 @contextmanager

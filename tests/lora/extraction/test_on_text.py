@@ -45,7 +45,7 @@ class TestExtractWithText:
 
         def misleading(hessian):
             whole = hessian.lower.tril() + hessian.lower.tril(-1).T
-            return (whole + 1e-4 * torch.eye(len(whole))).inverse()
+            return (whole + 1e-4 * torch.eye(len(whole), device=whole.device)).inverse()
 
         monkeypatch.setattr("regraft.lora.extraction.on_text.root_of", misleading)
         monkeypatch.setattr("regraft.fitting.distill.train", lambda *_: False)
