@@ -90,9 +90,10 @@ def large(tmp_path_factory):
     ],
     ids=["merge", "transplant"],
 )
-def test_the_process_stays_within_the_size_that_is_named(line, large, monkeypatch):
+def test_the_process_stays_within_the_size_that_is_named(line, large, device, monkeypatch):
     monkeypatch.chdir(large)
-    words = [*line.split(), "-o", "out", "--overwrite", "--device", "cpu", "--workers", "4", "--memory"]
+    device = device if device == "cuda" else "cpu"  # A simulated one does not reach another process.
+    words = [*line.split(), "-o", "out", "--overwrite", "--device", device, "--workers", "4", "--memory"]
     size = named_size(run(*words, "1MB", status=2).stderr)
     status = subprocess.run([sys.executable, "-c", MEASURED, *words, size], capture_output=True, text=True, check=True)
     assert 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", status.stdout)[1]) <= parse_size(size, "--memory")
