@@ -213,6 +213,9 @@ class Workspace:
         """Refuse now what `--memory` would not allow later. `Runner.require_memory` explains the amounts."""
         self.runner.require_memory(what, need, at_most=at_most, kept=kept)
 
+    def require_memory_to_write(self, what: str, plan: Plan, *, before_fit: bool = False) -> None:
+        (self.runner.foresee_memory if before_fit else self.runner.require_memory)(what, plan.need)
+
     def set_output(self, output: PathLike) -> None:
         """Call it once every input is open: a folder that would cost the user a file is refused."""
         flags = {name: self._options.get(name, False) for name in ("overwrite", "resume")}

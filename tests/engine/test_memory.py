@@ -15,7 +15,7 @@ from regraft import RegraftError
 from regraft.engine.memory import Budget, lack_of_free_memory
 from regraft.options import parse_size
 from support import saes, tiny, vocabs
-from support.cli import run
+from support.cli import named_size, run
 
 COMMANDS = {
     "diff": lambda at, **more: regraft.diff(at.base, at.tuned, **more),
@@ -23,6 +23,10 @@ COMMANDS = {
     "exact": lambda at, **more: regraft.extract(at.base, at.tuned, at.out, exact=True, **more),
     "budget": lambda at, **more: regraft.extract(at.base, at.tuned, at.out, budget="100KB", **more),
     "text": lambda at, **more: regraft.extract(at.base, at.tuned, at.out, rank=1, text=at.text, **more),
+    "quantize": lambda at, **more: regraft.quantize(at.base, at.out, to="fp8", text=at.text, **more),
+    "merge": lambda at, **more: regraft.merge([at.base, at.tuned], at.out, text=[at.text] * 2, trials=1, **more),
+    "moe": lambda at, **more: regraft.moe(at.mixture, at.out, **more),
+    "prune": lambda at, **more: regraft.prune(at.base, at.out, layers=1, text=at.text, **more),
     "transplant": lambda at, **more: regraft.transplant(*at.pair, at.out, text=at.prose, force=True, **more),
     "audit": lambda at, **more: regraft.audit(*at.pair, at.grafted, text=at.prose, **more),
     "scan": lambda at, **more: regraft.sae_scan(at.base, at.sae, at.out, text=at.text, **more),
@@ -34,19 +38,17 @@ def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     pair = vocabs.pair(tmp_path_factory.mktemp("pair"))
     regraft.transplant(*pair, folder / "grafted", method="mean")
+    experts = [{"source_model": str(folder / name), "text": str(folder / "text.jsonl")} for name in ("base", "tuned")]
     return SimpleNamespace(
         base=saes.model_in(folder / "base"),
         tuned=saes.model_in(folder / "tuned", tiny.plant(tiny.build(), "q_proj")),
+        mixture={"base_model": str(folder / "base"), "experts": experts},
         text=tiny.write_rows(folder / "text.jsonl", tiny.sentences(120)),
         sae=saes.saelens(folder / "sae"),
         pair=pair,
         prose=vocabs.prose(folder / "prose"),
         grafted=folder / "grafted",
     )
-
-
-def named_size(refusal):
-    return re.search(r"with\s+--memory\s+(\S+)\.", str(refusal))[1]
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import random
-import re
 import shutil
 import signal
 import subprocess
@@ -25,6 +24,7 @@ from regraft.engine.journal import Journal
 from regraft.engine.runner import Runner
 from regraft.formats.container import Slot
 from support import ggufs, tiny
+from support.cli import named_size
 
 LARGE = {"hidden_size": 256, "intermediate_size": 4500, "num_hidden_layers": 2}
 DARE = {"method": "dare_ties", "parameters": ["density=0.4"]}
@@ -84,7 +84,7 @@ class TestMemory:
         with pytest.raises(RegraftError, match="Run it with --memory") as refusal:
             operations[name](out, memory="100MB")
         assert not list(out.parent.iterdir())
-        operations[name](out, workers=2, memory=re.search(r"with --memory (\S+)\.", str(refusal.value))[1])
+        operations[name](out, workers=2, memory=named_size(refusal.value))
         tiny.assert_same_bits(out, expected / name)
 
     def test_a_difference_that_is_not_kept_gives_the_same_bytes(

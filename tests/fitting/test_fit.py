@@ -16,7 +16,7 @@ from regraft.models.running import parking, products
 from regraft.models.running.examples import tokens_in
 from regraft.quantizing.rounding import Gptq
 from support import tiny
-from support.cli import run
+from support.cli import named_size, run
 from support.fits import sequences, stock_kl, watch_splits
 from support.skills import WORDS, make_family
 
@@ -107,13 +107,7 @@ def test_the_cost_comes_first_and_too_little_memory_is_refused_before_any_work(c
     assert cost.steps and cost.seconds > 0 and cost.memory > 5e8
     with pytest.raises(RegraftError, match="Run it with --memory") as refusal:
         fit(command, llamas, out, memory="600MB")
-    fit(
-        command,
-        llamas,
-        out,
-        dry_run=True,
-        memory=re.search(r"--memory (\w+B)", str(refusal.value).rpartition("Run")[2])[1],
-    )
+    fit(command, llamas, out, dry_run=True, memory=named_size(refusal.value))
 
 
 def test_the_terminal_gives_the_cost_and_each_text_has_its_figures(llamas, out):

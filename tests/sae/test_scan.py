@@ -16,6 +16,7 @@ from regraft.data.text import open_text
 from regraft.sae import top_windows
 from regraft.sae.scan import _distinct
 from support import saes, tiny
+from support.cli import named_size
 
 TEXTS = [*tiny.sentences(12, length=19), *tiny.sentences(3, length=5, seed=1), "w9 </s> w8 <s> unheard w7"]
 
@@ -215,7 +216,7 @@ class TestTheSameBytes:
     def test_whatever_the_workers_and_memory(self, again, out, tmp_path):
         with pytest.raises(RegraftError, match=r"Run it with --memory \w+") as refusal:
             again(memory="300MB")
-        again(workers=3, memory=str(refusal.value).split()[-1].rstrip("."))
+        again(workers=3, memory=named_size(refusal.value))
         assert outputs(tmp_path / "again") == outputs(out)
 
     def test_after_an_interruption(self, again, out, tmp_path, monkeypatch):

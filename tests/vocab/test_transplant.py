@@ -13,7 +13,7 @@ import regraft
 from regraft import RegraftError
 from regraft.vocab import new_rows
 from support import deciding, tiny, vocabs
-from support.cli import run
+from support.cli import named_size, run
 from support.vocabs import EMBEDDING, HEAD, findings, ids_in, model_with, shared_and_new
 
 
@@ -534,7 +534,7 @@ def test_workers_memory_and_resuming_change_nothing(base, donor, tmp_path, out, 
 def test_too_little_memory_is_refused_with_the_amount_that_would_do(base, donor, out):
     with pytest.raises(RegraftError, match=r"Run it with --memory (\w+)") as refusal:
         regraft.transplant(base, donor, out, method="omp", memory="100MB")
-    regraft.transplant(base, donor, out, method="omp", memory=str(refusal.value).split()[-1].rstrip("."))
+    regraft.transplant(base, donor, out, method="omp", memory=named_size(refusal.value))
     assert regraft.verify(out).ok
 
 

@@ -60,7 +60,7 @@ class Runner:
         self._callers_settings: ExitStack | None = None
         self._journal: Journal | None = None
         self._nodes: Counter[str] = Counter()
-        self._fell_back = self._resumed = 0
+        self._fell_back = self._resumed = self._foreseen = 0
         self._is_tight = False
 
     def __enter__(self) -> Self:
@@ -141,9 +141,17 @@ class Runner:
         if not here:
             self._require_for_job(work, need, at_most)
             return
-        self.budget.require(need, work, at_most)
+        foreseen, self._foreseen = self._foreseen, 0
+        self.budget.require(max(need, foreseen), work, at_most)
         if lack := lack_of_free_memory(kept + need, self.device):
             raise RegraftError(f"{work} would not fit: that needs {wording.size(kept + need)} of memory, and {lack}")
+
+    def foresee_memory(self, work: str, need: int) -> None:
+        """For jobs that follow a fit. The fit's own check counts them, so that a refusal names one size for both."""
+        if self._cluster:
+            self._require_for_job(work, need)
+        else:
+            self._foreseen = need
 
     def has_memory(self, need: int) -> bool:
         """Whether this process can take that much more."""

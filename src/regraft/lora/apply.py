@@ -50,7 +50,7 @@ def publish_application(
 ) -> ApplyResult:
     output = for_saving(work.runner, applied.checkpoint, options.dtype)
     plan = Plan.for_model(_tallied(applied, output), output.files, options.shard_size, like=base)
-    work.require_memory(f"Applying {adapter.label}", plan.need)
+    work.require_memory_to_write(f"Applying {adapter.label}", plan)
     result = _preview(work, base, adapter, options, applied, output, plan)
     recorded = vars(options) | {"any_base": work.any_base, "device": work.runner.device}
     if work.dry_run:

@@ -51,7 +51,7 @@ def convert_adapter(work: Workspace, base: Checkpoint, adapter: Adapter, to: str
     if adapter.sidecar.patch:
         work.warnings.append("The exact patch holds only for the original files, so the output has none.")
     plan = WRITERS[to](Conversion(work, adapter, placement, dtype, summary))
-    work.require_memory(f"Converting {adapter.label}", plan.need)
+    work.require_memory_to_write(f"Converting {adapter.label}", plan)
     result = ConvertResult(
         base=base.label,
         adapter=adapter.label,

@@ -19,12 +19,14 @@ from regraft.workspace import Workspace
 _RECIPE_FILE = "mergekit_config.yml"
 
 
-def plan_merge(work: Workspace, merger: Merger, model: MergedModel, files: SideFiles) -> Plan:
+def plan_merge(
+    work: Workspace, merger: Merger, model: MergedModel, files: SideFiles, *, before_fit: bool = False
+) -> Plan:
     """Plan the output with these further files, and refuse it if it cannot be written within the memory."""
     output = model.checkpoint
     tensors, lead = with_tallies(output.tensors), merger.parents.models[merger.aligned.lead].base
     plan = Plan.for_model(tensors, {**output.files, **files}, merger.options.shard_size, like=lead)
-    work.require_memory("The merge", plan.need)
+    work.require_memory_to_write("The merge", plan, before_fit=before_fit)
     return plan
 
 

@@ -109,7 +109,7 @@ def prune_model(work: Workspace, model: Model, request: PruneRequest, options: M
         del files[sidefiles.CALIBRATION]
         work.notes.append(f"Left out {sidefiles.CALIBRATION}: `regraft calibrate` fits the new model's temperatures.")
     plan = Plan.for_model(output.stored.tensors, files, request.shard_size)
-    work.require_memory("Writing the model", plan.need)
+    work.require_memory_to_write("Writing the model", plan)
     return work.publish(plan, output.account, result.model_copy(update={"size": plan.nbytes}), options)
 
 

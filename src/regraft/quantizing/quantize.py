@@ -40,7 +40,7 @@ def quantize_model(
     _warn_of_dropped(work, dropped)
     reports: Sequence[FitReport | None] = [None] * len(rungs)
     if request.texts or (request.adds_self and any(rung.needs_text for rung in rungs)):
-        _require_room(work, [*(rung.plan for rung in rungs if not rung.budget), beside])
+        _require_room(work, [*(rung.plan for rung in rungs if not rung.budget), beside], before_fit=True)
         rungs, reports, imatrix = _fitted(work, rungs, request)
         beside = _joined([beside, imatrix])
         fitting = {"max_tokens": request.max_tokens, "context": request.context, "seed": work.seed}
@@ -112,9 +112,9 @@ def _fitted(
     return fitted, [one.report for one in fits], imatrix_plan(fits[0].form, squares) if squares else Plan({}, {})
 
 
-def _require_room(work: Workspace, plans: Sequence[Plan]) -> None:
+def _require_room(work: Workspace, plans: Sequence[Plan], *, before_fit: bool = False) -> None:
     whole = _joined(plans)
-    work.require_memory("Quantizing", whole.need)
+    work.require_memory_to_write("Quantizing", whole, before_fit=before_fit)
     if not work.dry_run:
         whole.require_space(work.stage)
 

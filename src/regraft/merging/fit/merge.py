@@ -61,7 +61,7 @@ def fit_merge(work: Workspace, merger: Merger, asked: MergeFit) -> MergeResult:
     start, aligned = Merge.of(merger), merger.aligned
     work.warnings += start.model.checkpoint.warnings
     if not work.dry_run:
-        plan_merge(work, merger, start.model, {}).require_space(work.stage)
+        plan_merge(work, merger, start.model, {}, before_fit=True).require_space(work.stage)
         require_unchanged(work, merger)
     parents = {text.model: aligned.runnable(text.model) for text in asked.texts}
     teachers = teachers_for(work, start.view.checkpoint, asked.texts, parents, options)

@@ -38,7 +38,7 @@ def build_mixture(
     experts = [_view(work, aligned.models[name]) for name in names]
     mixture = assemble(work, recipe, family, dense, experts)
     plan = _plan(merger, mixture.checkpoint)
-    work.require_memory("The mixture", plan.need)
+    work.require_memory_to_write("The mixture", plan, before_fit=bool(texts))
     work.notes += _on_routing(recipe, family, mixture)
     work.warnings += [*_doubts(recipe, names), *_unlike_in_llama_cpp(family, mixture.checkpoint.config)]
 
