@@ -17,8 +17,10 @@ from regraft.engine import memory
 from regraft.formats import tensor_groups
 from regraft.formats.local_paths import PublicNames
 from regraft.formats.receipt import Receipt, encode_receipt, read_receipt
+from regraft.options import parse_size
 from regraft.results import Private, Record, Result
 from support import FROZEN, tiny
+from support.cli import named_size
 
 V2 = FROZEN / "v2"
 CHANGED = "model.layers.1.experts.17.up.weight"
@@ -156,3 +158,14 @@ def test_the_list_of_tensors_counts_against_the_memory(pair, out, monkeypatch):
     with pytest.raises(RegraftError, match=r"--memory is 300 MB\. Run it with --memory 490MB"):
         regraft.merge(pair, out, memory="300MB", device="cpu")
     assert regraft.merge(pair, out, memory="490MB", device="cpu").memory == 490_000_000
+
+
+def test_what_an_extraction_keeps_of_each_matrix_counts_too(base, tuned, out, monkeypatch):
+    def named():
+        with pytest.raises(RegraftError) as refusal:
+            regraft.extract(base, tuned, out, memory="1MB")
+        return parse_size(named_size(refusal.value), "--memory")
+
+    usual = named()
+    monkeypatch.setattr("regraft.lora.extraction.planner._KEPT_PER_MATRIX", 10_000_000)
+    assert named() - usual == pytest.approx(10_000_000 * len(tiny.tensors_in(base)), abs=10_000_000)

@@ -124,3 +124,9 @@ def test_cudas_libraries_count_against_the_memory(is_built, device, size, monkey
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_built)
     (budget := Budget(None)).count_torch(device)
     assert budget.taken == size
+
+
+def test_work_that_generates_nothing_does_not_load_the_kernel_for_it(inputs, out):
+    code = "import sys, regraft; base, tuned, text, out = sys.argv[1:]; regraft.extract(base, tuned, out); "
+    code += "regraft.compare(base, tuned, text=text); assert 'numba' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, inputs.base, inputs.tuned, inputs.text, out], check=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from regraft import wording
 from regraft.checkpoint.config import affects_outputs
@@ -14,11 +15,9 @@ from regraft.delta.svd import MAX_RANK
 from regraft.engine import progress
 from regraft.errors import RegraftError, refuse_if
 from regraft.fitting.results import FitReport
-from regraft.fitting.teachers import Teacher
 from regraft.inputs import Model
 from regraft.lora.extraction import budget
 from regraft.lora.extraction.intervals import refining_bytes
-from regraft.lora.extraction.on_text import cost_beforehand, fit_to_text, teachers_of
 from regraft.lora.extraction.options import ExtractOptions
 from regraft.lora.extraction.rounds import Factoring, Unit
 from regraft.lora.extraction.selection import TensorSelection, factorable, obstacles
@@ -31,6 +30,12 @@ from regraft.results import Relation
 from regraft.tensors.spec import Spec
 from regraft.workspace import Workspace
 
+if TYPE_CHECKING:
+    from regraft.fitting.teachers import Teacher
+
+_KEPT_PER_MATRIX = 6_000
+"""Its findings, its factors' places and its entries in the adapter. With 60,000 matrices, that is a third of a run."""
+
 
 def extract_adapter(
     work: Workspace, base: Model, tuned: Model, texts: Sequence[Text | None], options: ExtractOptions
@@ -41,8 +46,13 @@ def extract_adapter(
     subjects = subjects_of(pairing, options.seed) + unloaded_subjects(pairing)
     may_factor = factorable(pairing, subjects, options)
     least, most = job_needs(subjects, may_factor, options)
-    teachers = teachers_of(work, pairing, texts, options) if texts else []
-    cost = cost_beforehand(work, pairing, teachers, options, max(least, most)) if teachers else None
+    runner.budget.keep(_KEPT_PER_MATRIX * sum(len(subject.matrices) for subject in subjects))
+    teachers, cost = list["Teacher"](), None
+    if texts:  # The code that runs a model takes 160 MB.
+        from regraft.lora.extraction.on_text import cost_beforehand, teachers_of
+
+        teachers = teachers_of(work, pairing, texts, options)
+        cost = cost_beforehand(work, pairing, teachers, options, max(least, most))
     work.require_memory("The extraction", least, at_most=most)
     sides = compare_sides(work.classes, pairing.base.checkpoint, pairing.tuned.checkpoint, as_loaded=True)
     work.warnings += [*unchecked_warning(pairing.tuned), *_config_warning(sides)]
@@ -138,7 +148,7 @@ def _refuse_if_unwanted(selection: TensorSelection, verdict: Verdict, sides: Sid
 
 
 def _factor(
-    work: Workspace, factoring: Factoring, selection: TensorSelection, teachers: Sequence[Teacher]
+    work: Workspace, factoring: Factoring, selection: TensorSelection, teachers: Sequence["Teacher"]
 ) -> tuple[Factoring, TensorSelection, FitReport | None]:
     """Give every unit its final factors. A budget may turn embeddings and heads into further units."""
     if (nbytes := selection.options.budget) is None:
@@ -148,6 +158,8 @@ def _factor(
         lossy = _fit_within(factoring, selection.units, nbytes)
     if not teachers:
         return factoring, selection, None
+    from regraft.lora.extraction.on_text import fit_to_text
+
     factoring, report = fit_to_text(work, factoring, teachers, lossy, nbytes, list(selection.left_out))
     return factoring, selection, report
 

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from regraft.models.running.attention_kernel import attend
 from regraft.models.running.examples import ENCODER, Batch, Example
 from regraft.models.running.memory import PREFILL_TOKENS
 from regraft.models.running.model import RunningModel
@@ -77,6 +76,8 @@ class _Cache:
     calls: int = 0
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
+        from regraft.models.running.attention_kernel import attend  # Numba is large, so only generating loads it.
+
         if self.calls == len(self.layers):
             self.layers.append([self._table(states) for states in (key, value)])
         tables, self.calls = self.layers[self.calls], self.calls + 1

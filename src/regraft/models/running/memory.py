@@ -15,6 +15,8 @@ from regraft.models.running.parking import can_park
 
 MODELLING_CODE = 100_000_000
 """What transformers imports to run a model, and its tokenizer."""
+_DECODING_CODE = 170_000_000
+"""Numba, and the kernel for attention."""
 PREFILL_TOKENS = 1024
 """The most tokens of prompts that go through the model in one step of generating."""
 _MOST_SEQUENCES = 256
@@ -165,6 +167,9 @@ def _needs(models: Sequence[RunningModel], tokens: int, generates: bool) -> tupl
     footprints, wave = list(map(Footprint, models)), min(max(tokens, BATCH_TOKENS), WAVE_TOKENS)
     kept = MODELLING_CODE + sum(one.model.weights.resident_bytes + one.states(wave) for one in footprints)
     need = max(one.one_pass for one in footprints)
+    if models[1:]:  # The first model's logits wait for those of each other.
+        need += logit_bytes(models[0].vocabulary) // _LOGIT_COPIES
     if generates and models[0].can_generate:
+        kept += _DECODING_CODE * decodes_packed(models[0])
         need = max(need, footprints[0].generating(models[0].context))
     return kept, need
