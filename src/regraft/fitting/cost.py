@@ -22,7 +22,7 @@ from regraft.models.running.model import RunningModel
 _SECONDS_PER_LOGIT = 4e-9  # To save one, read it back and take the divergence.
 _MOST_TIMINGS, _TIMING_SECONDS = 5, 0.25
 _BYTES_PER_SECOND = 1.5e9  # Of weights that have to be computed or written.
-_KEPT_BY_ALLOCATOR = 300_000_000  # Freed memory is only handed back after each block if there is a cap to keep.
+KEPT_BY_ALLOCATOR = 300_000_000  # Freed memory is only handed back after each block if there is a cap to keep.
 
 
 class Cost(NamedTuple):
@@ -45,7 +45,7 @@ class Stages:
         costs = [cost for *_, cost in each]
         peaks = (cost.memory + cost.prefers * budget.fits(cost.memory + cost.prefers) for cost in costs)
         seconds, scratch = sum(cost.seconds for cost in costs), sum(cost.scratch for cost in costs)
-        memory = budget.taken + max(peaks) + _KEPT_BY_ALLOCATOR * (not budget.is_given)
+        memory = budget.taken + max(peaks) + KEPT_BY_ALLOCATOR * (not budget.is_given)
         self.total = FitCost(steps=steps, seconds=seconds, memory=memory, scratch=scratch)
 
     @property

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from regraft.engine import progress
-from regraft.fitting.cost import Cost, Forecast
+from regraft.fitting.cost import KEPT_BY_ALLOCATOR, Cost, Forecast
 from regraft.fitting.fit import Step, Student
 from regraft.fitting.forms import RANK, Continuous, Form, Trainable
 from regraft.fitting.kl import cosines
@@ -44,7 +44,7 @@ class Distillation(Step):
             sum(model.architecture.shapes[f"{name}.weight"]) for name in model.linear_layers if name != model.head
         )
         least, most = (footprint.backward(max(longest, self.piece_tokens), recomputes=one) for one in (True, False))
-        memory = model.weights.block_bytes + least + 4 * _COPIES * RANK * sides
+        memory = model.weights.block_bytes + least + 4 * _COPIES * RANK * sides + _unreturned(model)
         prefers = footprint.further_weights + max(min(most, _MOST_KEPT_ACTIVATIONS) - least, 0)
         seconds = forecast.passes(3.5 * tokens, fast=True, reads=2)
         return Cost(seconds, memory, forecast.model_bytes, prefers)
@@ -67,8 +67,9 @@ class Distillation(Step):
         # What is left to gain sets the pace, as the noise of large steps would undo a close fit.
         pace = min(math.sqrt(student.divergence / _USUAL_DIVERGENCE), 3)
         least, most = (Footprint(model).backward(longest, recomputes=one) for one in (True, False))
-        with held(model, least, work.scratch) as is_whole, model.fast(student.tolerates_bf16):
-            keeps_all = is_whole and most <= _MOST_KEPT_ACTIVATIONS and work.runner.has_memory(most)
+        spare = _unreturned(model)
+        with held(model, least + spare, work.scratch) as is_whole, model.fast(student.tolerates_bf16):
+            keeps_all = is_whole and most <= _MOST_KEPT_ACTIVATIONS and work.runner.has_memory(most + spare)
             with model.with_gradients(recomputes=not keeps_all):
                 is_sound = train(model, trainable, steps, pace)
         return trainable.parts() if is_sound else {}
@@ -87,6 +88,11 @@ class Distillation(Step):
         return list(islice(zip(*endless, strict=True), count))
 
 
+def _unreturned(model: RunningModel) -> int:
+    """Even under a cap, the allocator cannot hand back the gaps between the tensors that a backward pass keeps."""
+    return KEPT_BY_ALLOCATOR * model.runner.budget.is_given
+
+
 def train(model: RunningModel, trainable: Trainable, steps: Sequence[Sequence[_Piece]], pace: float) -> bool:
     """Adam, at a rate that falls to zero over the steps. Returns whether all stayed finite."""
     tensors = [tensor.requires_grad_() for tensor, _ in trainable.rates]
@@ -98,9 +104,10 @@ def train(model: RunningModel, trainable: Trainable, steps: Sequence[Sequence[_P
         with model.hooked(terms), progress.steps("Distilling", len(steps)) as advance:
             for done, pieces in enumerate(steps):
                 for targets, weight in pieces:
-                    predicted = model.forward(Batch(tuple(target.example for target in targets))).rows
-                    if predicted.requires_grad:
-                        (weight * loss(predicted, targets)).backward()
+                    # The logits get no name, so that they are freed before their gradients come.
+                    missed = loss(model.forward(Batch(tuple(target.example for target in targets))).rows, targets)
+                    if missed.requires_grad:
+                        (weight * missed).backward()
                 # Every step gets an equal say, however badly its passages are predicted.
                 if not nn.utils.clip_grad_norm_(tensors, max_norm=1e-2).isfinite():
                     return False

@@ -56,10 +56,10 @@ class LayerByLayer(Step):
         resident = min(states, RESIDENT_BYTES) if can_park(model.device) else states
         blocks = max(sides - 1, 1) * model.weights.block_bytes
         blocks += sum(one.weights.block_bytes for one in forecast.models if sides > 1)
-        counted = resident + blocks + max(memory, footprint.activations())
+        counted = resident + max(blocks + max(memory, footprint.activations()), footprint.one_pass)
         return Cost(
             seconds + sides * forecast.passes(tokens, fast=True),
-            max(counted + min(int(_UNCOUNTED * counted), _MOST_UNCOUNTED), resident + footprint.one_pass),
+            counted + min(int(_UNCOUNTED * counted), _MOST_UNCOUNTED),
             scratch + states - resident,
         )
 

@@ -117,6 +117,7 @@ class SideBySide:
 
     def give_targets(self) -> None:
         """Once the teachers have come this far, what they predict costs little more."""
+        return_freed_memory()  # The logits are too large to go where the solvers' tensors were.
         for model, follower in self._followers.items():
             predictions = follower.walk.predictions()
             for teacher in (teacher for teacher in self.teachers if teacher.model is model):
